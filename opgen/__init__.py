@@ -1,0 +1,1 @@
+"""opgen: forward math in, tuned CUDA forward and backward out."""

@@ -1,0 +1,1 @@
+"""One adapter per array library, each imported on first sight of its arrays."""

@@ -1,0 +1,1 @@
+"""Binding arguments, caching, and running plans on the three back ends."""

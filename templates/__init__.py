@@ -1,0 +1,1 @@
+"""Jinja templates, device helpers and the simulator: the text that kernels are made from."""
