@@ -1,0 +1,158 @@
+"""Loads a CUDA text on a device and launches its kernels there, through CuPy's driver binding."""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from opgen.errors import ArgumentError, BackendError, suggest
+from opgen.runtime import nvrtc
+
+FORMATS = "PqQiIfd"
+MAX_GRID = 2**31 - 1
+MAX_BLOCK = 1024
+MAX_PARAMETER_BYTES = 4096
+
+
+class _Module(NamedTuple):
+    handle: Any  # a cupy.cuda.Module, which unloads itself when dropped
+    context: int
+    kernel_names: tuple[str, ...]
+
+
+_Function = tuple[Any, int, int]  # cupy.cuda.driver, the handle and its context; a named tuple unpacks slower
+
+
+class _Staging(threading.local):
+    """Each thread's room for one launch's arguments, which the driver copies before the launch returns.
+
+    `memory` holds the arguments' size, then the arguments, laid out as a C struct. `extra` is the address of the list
+    that tells cuLaunchKernel where those two are.
+    """
+
+    def __init__(self) -> None:
+        buffer_pointer, buffer_size, end = 1, 2, 0  # CU_LAUNCH_PARAM_*
+        memory = (ctypes.c_uint64 * (1 + MAX_PARAMETER_BYTES // 8))()
+        start = ctypes.addressof(memory)
+        self._list = (ctypes.c_void_p * 5)(buffer_pointer, start + 8, buffer_size, start, end)
+        self.memory_and_extra = memory, ctypes.addressof(self._list)
+
+
+_staging = _Staging()
+_modules: dict[tuple[str, int], _Module] = {}
+_loading = threading.Lock()
+
+
+class Kernel:
+    """One `extern "C"` kernel of a CUDA text. `formats` has a `struct` character for each of its parameters."""
+
+    def __init__(self, source: str, name: str, formats: str, filename: str = "kernel.cu") -> None:
+        if not set(formats) <= set(FORMATS):
+            raise ArgumentError(f"{name}: formats={formats!r} may hold only the characters {' '.join(FORMATS)}.")
+        self.source, self.name, self.formats, self.filename = source, name, formats, filename
+        self._size = struct.calcsize(formats)
+        if self._size > MAX_PARAMETER_BYTES:
+            raise ArgumentError(
+                f"{name} has {self._size} bytes of parameters and a launch carries at most {MAX_PARAMETER_BYTES}: "
+                "pass fewer arrays in one call."
+            )
+        self._pack_into = struct.Struct("Q" + formats).pack_into
+        self._functions: dict[int, _Function] = {}
+
+    def launch(self, device: int, stream: int, grid: int, block: int, args: Sequence[int | float]) -> None:
+        """Queues `grid` blocks of `block` threads on a raw stream handle. The thread's current device is kept."""
+        if not (0 < grid <= MAX_GRID and 0 < block <= MAX_BLOCK):
+            self._check_empty(grid, block, args)
+            return
+        api, function, context = self._functions.get(device) or self._load(device)
+        memory, extra = _staging.memory_and_extra
+        try:
+            self._pack_into(memory, 0, self._size, *args)
+        except (struct.error, OverflowError, TypeError):
+            self._check_arguments(args)
+            raise
+        # Comparing contexts, not device numbers, also covers a new thread, which has a device but no context yet.
+        current = api.ctxGetCurrent()
+        if current != context:
+            api.ctxSetCurrent(context)
+        try:
+            api.launchKernel(function, grid, 1, 1, block, 1, 1, 0, stream, 0, extra if self._size else 0)
+        except api.CUDADriverError as error:
+            raise BackendError(f"{self.name} failed on device {device}, stream {stream:#x}: {error}") from error
+        finally:
+            if current != context:
+                api.ctxSetCurrent(current)
+
+    def _check_empty(self, grid: int, block: int, args: Sequence[int | float]) -> None:
+        """Passes only a launch that has no blocks and is otherwise valid."""
+        if not 0 < block <= MAX_BLOCK:
+            raise ArgumentError(f"{self.name}: a block has 1 to {MAX_BLOCK} threads, not {block}.")
+        if grid != 0:
+            advice = " Split the input's rows over several calls." if grid > 0 else ""
+            raise ArgumentError(f"{self.name}: a grid has 0 to {MAX_GRID} blocks, not {grid}.{advice}")
+        self._check_arguments(args)
+
+    def _check_arguments(self, args: Sequence[int | float]) -> None:
+        if len(args) != len(self.formats):
+            raise ArgumentError(f"{self.name} takes {len(self.formats)} arguments, not {len(args)}.")
+        for index, (code, value) in enumerate(zip(self.formats, args)):
+            try:
+                struct.pack(code, value)
+            except (struct.error, OverflowError, TypeError) as error:
+                raise ArgumentError(
+                    f"{self.name}: argument {index}, {value!r}, does not fit its format {code!r} ({error})."
+                ) from None
+
+    def _load(self, device: int) -> _Function:
+        with _loading:
+            if (self.source, device) not in _modules:
+                _modules[self.source, device] = _load_module(self.source, device, self.filename)
+            module = _modules[self.source, device]
+        if self.name not in module.kernel_names:
+            known = suggest(self.name, module.kernel_names, "kernels")
+            raise BackendError(f'{self.filename} has no extern "C" kernel {self.name!r}. {known}')
+        api = nvrtc.import_cupy().cuda.driver
+        current = api.ctxGetCurrent()
+        api.ctxSetCurrent(module.context)  # the driver loads a kernel's code lazily, at this look-up
+        try:
+            handle = module.handle.get_function(self.name).ptr
+        finally:
+            api.ctxSetCurrent(current)
+        return self._functions.setdefault(device, (api, handle, module.context))
+
+
+def architecture(device: int) -> str:
+    """The target to compile for `device`: its own, or the nearest older one of its generation that NVRTC knows."""
+    cuda = nvrtc.import_cupy().cuda
+    try:
+        count = cuda.runtime.getDeviceCount()
+    except cuda.runtime.CUDARuntimeError as error:
+        raise BackendError(
+            f"No CUDA device can be used ({error}). Install an NVIDIA driver, or pass host arrays to use the simulator."
+        ) from error
+    if not 0 <= device < count:
+        raise BackendError(f"There is no CUDA device {device}: this process sees devices 0 to {count - 1}.")
+    major, minor = divmod(int(cuda.Device(device).compute_capability), 10)
+    runnable = [f"sm_{major}{older}" for older in range(minor, -1, -1)]
+    known = nvrtc.architectures()
+    return next((arch for arch in runnable if arch in known), runnable[0])
+
+
+def _load_module(source: str, device: int, filename: str) -> _Module:
+    cuda = nvrtc.import_cupy().cuda
+    arch = architecture(device)
+    binary = nvrtc.compile_source(source, arch, filename)
+    current = cuda.runtime.getDevice()
+    cuda.runtime.setDevice(device)  # also makes the device's primary context, the one that all libraries share
+    try:
+        handle = cuda.Module()
+        handle.load(binary.cubin)
+        return _Module(handle, cuda.driver.ctxGetCurrent(), tuple(binary.kernels))
+    except cuda.driver.CUDADriverError as error:
+        raise BackendError(
+            f"Device {device} refused {filename}, compiled for {arch}: {error}. "
+            "If the driver is older than NVRTC, update it or install the extra that matches it (cuda12 or cuda13)."
+        ) from error
+    finally:
+        cuda.runtime.setDevice(current)
