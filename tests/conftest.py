@@ -1,0 +1,30 @@
+"""Gives the whole run throwaway caches and a CUDA device: a real GPU if there is one, and otherwise the stand-in."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+
+import pytest
+import standin
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    # pytest-xdist starts its workers after this, so they inherit the variables and share the folders.
+    for variable in ("OPGEN_CACHE_DIR", "CUPY_CACHE_DIR"):
+        if not os.environ.get(variable):
+            folder = tempfile.TemporaryDirectory(prefix="opgen-tests-")
+            config.add_cleanup(folder.cleanup)
+            os.environ[variable] = folder.name
+    if not standin.gpu_present():
+        standin.install()
+
+
+def pytest_report_header() -> str:
+    return f"CUDA device: {'the stand-in driver, not a GPU' if standin.active() else 'a real GPU'}"
+
+
+@pytest.fixture
+def launches() -> Iterator[list[standin.Launch]]:
+    """The kernels that opgen has launched during the test, in order."""
+    with standin.recording() as recorded:
+        yield recorded

@@ -1,0 +1,198 @@
+"""The launch path, on a real GPU where there is one and otherwise on the stand-in."""
+
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import cupy
+import numpy as np
+import pytest
+import standin
+from standin.kernels import AFFINE_FORMATS, ECHO_FORMATS, SOURCE
+
+from opgen.errors import ArgumentError, BackendError
+from opgen.runtime import driver, nvrtc
+
+affine = driver.Kernel(SOURCE, "affine", AFFINE_FORMATS)
+DEVICES = range(cupy.cuda.runtime.getDeviceCount())
+X = np.linspace(-3, 3, 100, dtype=np.float32)
+
+
+def operands(device=0, values=X):
+    with cupy.cuda.Device(device):
+        x, y = cupy.asarray(values), cupy.zeros(values.shape, values.dtype)
+        cupy.cuda.runtime.deviceSynchronize()
+    return x, y
+
+
+def arguments(x, y, scale=2.0, shift=1.0):
+    return [x.data.ptr, y.data.ptr, scale, shift, x.size]
+
+
+def test_a_launch_computes_and_is_recorded(launches):
+    x, y = operands()
+    affine.launch(0, 0, 4, 32, arguments(x, y))
+    np.testing.assert_array_equal(y.get(), X * 2 + 1)
+    (launch,) = launches
+    assert (launch.name, launch.device, launch.stream, launch.grid, launch.block) == ("affine", 0, 0, 4, 32)
+    assert list(launch.unpack(AFFINE_FORMATS)) == arguments(x, y)
+
+
+def test_every_format_arrives_whole():
+    integers, reals = cupy.empty(5, np.uint64), cupy.empty(2, np.float64)
+    args = [-(2**31), -(2**63) + 1, 2**32 - 1, 2**64 - 2, 0.1, 0.1, integers.data.ptr, reals.data.ptr, 7]
+    driver.Kernel(SOURCE, "echo", ECHO_FORMATS).launch(0, 0, 1, 32, args)
+    assert integers.get().tolist() == [2**64 - 2**31, 2**63 + 1, 2**32 - 1, 2**64 - 2, 7]
+    assert reals.get().tolist() == [float(np.float32(0.1)), 0.1]
+
+
+def test_a_kernel_may_have_no_parameters(launches):
+    driver.Kernel(SOURCE, "nothing", "").launch(0, 0, 1, 32, [])
+    assert [(launch.name, launch.args) for launch in launches] == [("nothing", ())]
+
+
+@pytest.mark.parametrize("current", DEVICES[:2])
+@pytest.mark.parametrize("device", DEVICES[:2])
+def test_the_launch_uses_the_given_device_and_stream_and_keeps_the_current_device(device, current, launches):
+    kernel = driver.Kernel(SOURCE, "affine", AFFINE_FORMATS)
+    x, y = operands(device)
+    with cupy.cuda.Device(device):
+        stream = cupy.cuda.Stream(non_blocking=True)
+    with cupy.cuda.Device(current):
+        for _ in ("cold", "warm"):
+            kernel.launch(device, stream.ptr, 1, 128, arguments(x, y))
+            assert cupy.cuda.runtime.getDevice() == current
+    stream.synchronize()
+    np.testing.assert_array_equal(standin.to_host(y), X * 2 + 1)
+    assert [(launch.device, launch.stream) for launch in launches] == [(device, stream.ptr)] * 2
+
+
+def test_a_warm_kernel_launches_as_a_new_threads_first_cuda_call():
+    device = DEVICES[-1]
+    x, y = operands(device)
+    affine.launch(device, 0, 1, 128, arguments(x, y))
+
+    def launch():
+        affine.launch(device, 0, 1, 128, arguments(x, y, scale=4.0))
+        return cupy.cuda.runtime.getDevice()
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(launch).result() == 0
+    np.testing.assert_array_equal(standin.to_host(y), X * 4 + 1)
+
+
+def test_threads_load_one_module_and_keep_their_arguments_apart(monkeypatch):
+    source, threads, rounds = SOURCE + "// loaded by racing threads", 4, 25
+    compiled, compile_source = [], nvrtc.compile_source
+    monkeypatch.setattr(nvrtc, "compile_source", lambda *args: compiled.append(args) or compile_source(*args))
+    shared, start = driver.Kernel(source, "affine", AFFINE_FORMATS), threading.Barrier(threads)
+
+    def accumulate(step):
+        kernel = shared if step % 2 else driver.Kernel(source, "affine", AFFINE_FORMATS)
+        _, total = operands()
+        start.wait(timeout=60)
+        for _ in range(rounds):
+            kernel.launch(0, 0, 1, 128, arguments(total, total, scale=1.0, shift=step))
+        return set(total.get().tolist())
+
+    with ThreadPoolExecutor(threads) as pool:
+        assert list(pool.map(accumulate, range(1, threads + 1))) == [{rounds * (step + 1)} for step in range(threads)]
+    assert len(compiled) == 1
+
+
+def test_a_captured_launch_replays_with_its_own_arguments():
+    x, y = operands()
+    affine.launch(0, 0, 1, 128, arguments(x, x, scale=1.0, shift=0.0))
+    stream = cupy.cuda.Stream(non_blocking=True)
+    cupy.cuda.runtime.deviceSynchronize()
+    stream.begin_capture()
+    affine.launch(0, stream.ptr, 1, 128, arguments(y, y, scale=1.0, shift=3.0))
+    graph = stream.end_capture()
+    assert not y.get().any()
+    affine.launch(0, stream.ptr, 1, 128, arguments(x, x, scale=0.0, shift=9.0))
+    graph.launch(stream)
+    graph.launch(stream)
+    stream.synchronize()
+    assert set(y.get().tolist()) == {6.0}
+
+
+def test_denormals_survive_and_products_are_rounded_before_sums():
+    values = np.array([1e-40, 1 + 2**-12], np.float32)
+    x, y = operands(values=values)
+    affine.launch(0, 0, 1, 32, arguments(x, y, scale=1.0, shift=0.0))
+    assert y.get()[0] == values[0] > 0
+    affine.launch(0, 0, 1, 32, arguments(x, y, scale=1 + 2**-12, shift=-(1 + 2**-11)))
+    assert y.get()[1] == 0  # a fused multiply-add gives 2^-24
+
+
+def test_an_empty_grid_neither_compiles_nor_launches(launches):
+    driver.Kernel("not CUDA", "absent", "P").launch(0, 0, 0, 32, [0])
+    assert launches == []
+
+
+@pytest.mark.parametrize(
+    ("grid", "block", "args", "message"),
+    [
+        (2**31, 32, [0, 0, 1, 1, 0], "0 to 2147483647 blocks, not 2147483648. Split"),
+        (2**32 + 5, 32, [0, 0, 1, 1, 0], "not 4294967301"),
+        (-1, 32, [0, 0, 1, 1, 0], "blocks, not -1"),
+        (1, 0, [0, 0, 1, 1, 0], "1 to 1024 threads, not 0"),
+        (1, 1025, [0, 0, 1, 1, 0], "1 to 1024 threads, not 1025"),
+        (1, 32, [0, 0, 1, 1], "takes 5 arguments, not 4"),
+        (1, 32, [0, 0, 1, 1, 0, 0], "takes 5 arguments, not 6"),
+        (0, 32, [0], "takes 5 arguments, not 1"),
+        (1, 32, [0, 0, 1, 1, 0.5], "argument 4, 0.5, does not fit its format 'q'"),
+        (1, 32, [0, 0, 1, 1, 2**63], "argument 4, 9223372036854775808, does not fit"),
+        (1, 32, [None, 0, 1, 1, 0], "argument 0, None, does not fit"),
+    ],
+)
+def test_a_bad_launch_is_refused(grid, block, args, message, launches):
+    with pytest.raises(ArgumentError, match=message):
+        affine.launch(0, 0, grid, block, args)
+    assert launches == []
+
+
+def test_bad_formats_are_refused():
+    with pytest.raises(ArgumentError, match="only the characters P q Q i I f d"):
+        driver.Kernel(SOURCE, "affine", "PPe")
+    with pytest.raises(ArgumentError, match="4104 bytes of parameters"):
+        driver.Kernel(SOURCE, "affine", "P" * 513)
+
+
+def test_an_unknown_kernel_or_device_is_named():
+    with pytest.raises(BackendError, match=r"mine\.cu has no .* 'afine'\. Did you mean 'affine'"):
+        driver.Kernel(SOURCE, "afine", "", "mine.cu").launch(0, 0, 1, 32, [])
+    with pytest.raises(BackendError, match=f"no CUDA device {len(DEVICES)}"):
+        affine.launch(len(DEVICES), 0, 1, 32, [0, 0, 1, 1, 0])
+
+
+@pytest.mark.parametrize(("capability", "arch"), [("86", "sm_86"), ("97", "sm_90"), ("120", "sm_120")])
+def test_a_device_that_nvrtc_does_not_know_gets_an_older_target_of_its_generation(capability, arch, monkeypatch):
+    monkeypatch.setattr(cupy.cuda, "Device", lambda device: SimpleNamespace(compute_capability=capability))
+    assert driver.architecture(0) == arch
+
+
+def test_with_no_device_the_error_points_to_the_simulator(monkeypatch):
+    def no_driver():
+        raise cupy.cuda.runtime.CUDARuntimeError(35)
+
+    monkeypatch.setattr(cupy.cuda.runtime, "getDeviceCount", no_driver)
+    with pytest.raises(BackendError, match=r"cudaErrorInsufficientDriver.*simulator"):
+        driver.Kernel(SOURCE + "// never loaded", "nothing", "").launch(0, 0, 1, 32, [])
+
+
+def test_a_second_process_launches_from_the_disk_cache(tmp_path):
+    affine.launch(0, 0, 1, 32, [0, 0, 1, 1, 0])
+    (tmp_path / "kernel.cu").write_text(SOURCE)
+    (tmp_path / "script.py").write_text(
+        "import pathlib, sys, cupy\n"
+        "from opgen.runtime.driver import Kernel\n"
+        "del cupy.cuda.nvrtc.compileProgram\n"
+        "x = cupy.zeros(2, 'float32')\n"
+        "kernel = Kernel(pathlib.Path(sys.argv[1]).read_text(), 'affine', 'PPffq')\n"
+        "kernel.launch(0, 0, 1, 32, [x.data.ptr, x.data.ptr, 1, 5, 2])\n"
+        "print(x.get())\n"
+    )
+    child = subprocess.run([*standin.python(), "script.py", "kernel.cu"], cwd=tmp_path, capture_output=True, text=True)
+    assert (child.stderr, child.stdout, child.returncode) == ("", "[5. 5.]\n", 0)

@@ -1,0 +1,71 @@
+"""NumPy in place of the few CuPy functions that opgen needs and that rest on cuBLAS or on CuPy's own kernels."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from standin import machine
+from standin.machine import StandinError
+
+
+def replace_functions() -> None:
+    cupy.matmul, cupy.copyto, cupy.ascontiguousarray = matmul, copyto, ascontiguousarray
+    # Kernels that come compiled into CuPy never reach the stand-in, and CuPy does not notice that they did not run.
+    cupy._core.set_routine_accelerators([])
+    cupy._core.set_reduction_accelerators([])
+    cupy.random.default_rng = cupy.random.Generator = machine.refuse_cupy_kernel
+
+
+def host_view(array: Any) -> np.ndarray:
+    """A NumPy array on the very memory of a stand-in array."""
+    if array.size == 0:
+        return np.empty(array.shape, array.dtype)
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides)]
+    low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+    machine.require_live(array.data.ptr + low, high - low + array.itemsize)
+    first = np.frombuffer((ctypes.c_char * array.itemsize).from_address(array.data.ptr), f"V{array.itemsize}")
+    return as_strided(first, array.shape, array.strides).view(array.dtype)
+
+
+def matmul(a: Any, b: Any, out: Any = None) -> Any:
+    if a.dtype != b.dtype or a.dtype not in (np.float32, np.float64) or min(a.ndim, b.ndim) < 2:
+        raise StandinError("the stand-in multiplies only matrices, or batches of them, both float32 or both float64")
+    if a.shape[-1] != b.shape[-2]:
+        raise ValueError(f"matmul: shapes {a.shape} and {b.shape} do not fit")
+    if out is None:
+        out = cupy.empty((*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype)
+    _submit(np.matmul, a, b, out)
+    return out
+
+
+def copyto(dst: Any, src: Any, casting: Any = "same_kind") -> None:
+    _submit(lambda target, source: np.copyto(target, source, casting), dst, src)
+
+
+def ascontiguousarray(a: Any, dtype: Any = None) -> Any:
+    dtype = a.dtype if dtype is None else np.dtype(dtype)
+    if a.flags.c_contiguous and a.dtype == dtype:
+        return a if a.ndim else a.reshape(1)
+    out = cupy.empty(a.shape or (1,), dtype)
+    copyto(out, a, "unsafe")
+    return out
+
+
+def _submit(function: Callable[..., object], *arrays: Any) -> None:
+    """Queues `function` of the arrays' host views on CuPy's current stream, where CuPy would queue a kernel."""
+    device = cupy.cuda.runtime.getDevice()
+    for array in arrays:
+        if not isinstance(array, cupy.ndarray):
+            raise TypeError(f"the stand-in expects a cupy.ndarray here, not {type(array).__name__}")
+        if array.device.id != device:
+            raise StandinError(f"an array is on device {array.device.id}, but device {device} is current")
+
+    def work() -> None:
+        with np.errstate(all="ignore"):
+            function(*map(host_view, arrays))
+
+    machine.submit(cupy.cuda.get_current_stream().ptr, work)
