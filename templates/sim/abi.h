@@ -1,0 +1,60 @@
+// What a compiled kernel and the runtime agree on. They are separate libraries and share no symbol.
+#pragma once
+
+namespace simt {
+
+using Address = __UINTPTR_TYPE__;
+using Bits = unsigned long long;
+
+constexpr unsigned WARP_SIZE = 32;
+constexpr unsigned ALL_LANES = 0xffffffffu;
+
+enum class Collective : unsigned { sync_warp, shuffle, ballot, match, reduce_max };
+
+struct Index {
+    unsigned x, y, z;
+};
+
+// A `__shared__` array. The address of this record tells one array from another.
+struct SharedDeclaration {
+    const char* name;
+    unsigned size, alignment;
+    int line;
+};
+
+// A kernel as its library exports it. Arguments are packed back to back, with no padding.
+struct Export {
+    void (*run)(const char* arguments);
+    const char* formats;  // a character of Python's `struct` for each parameter
+    const unsigned* sizes;
+};
+
+struct Thread;
+
+// The calls that a kernel makes into the runtime.
+struct Services {
+    Bits (*collective)(Thread*, Collective, unsigned mask, Bits value, unsigned source_lane, int line);
+    void (*barrier)(Thread*, int line);
+    void* (*shared_array)(Thread*, const SharedDeclaration*);
+    void (*access)(Thread*, const void* address, unsigned size, bool is_store, int line);
+};
+
+struct Thread {
+    const Services* services;
+    Index thread_index, block_index, block_size, grid_size;
+    unsigned pass;  // how many times it has called next_pass
+};
+
+// Each fiber's stack lies in an aligned slot, right below its Thread. So a kernel finds threadIdx from its own stack
+// pointer, and needs no thread-local storage, which is slow in a process that loads thousands of libraries.
+constexpr Address SLOT_BYTES = 256 * 1024;
+constexpr Address SLOT_HEADER_BYTES = 2048;
+constexpr Address SLOT_STAGGER_BYTES = 1152;  // without it, the lanes of a warp compete for one cache set
+
+inline Thread* thread_of_slot(Address inside) {
+    const Address slot = inside / SLOT_BYTES;
+    const Address stagger = slot % WARP_SIZE * SLOT_STAGGER_BYTES;
+    return reinterpret_cast<Thread*>((slot + 1) * SLOT_BYTES - SLOT_HEADER_BYTES - stagger);
+}
+
+}  // namespace simt

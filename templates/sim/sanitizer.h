@@ -1,0 +1,222 @@
+// Checks each load and store before it happens. Blocks run one after another.
+//
+// Races are found from the order that barriers impose, not from the order in which fibers happen to run: each byte
+// remembers its last store and its loads since, and an access must be ordered after those that it conflicts with.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "launch.h"
+#include "profiler.h"
+#include "shadow.h"
+
+namespace simt {
+
+struct Access {
+    unsigned block, time, thread;
+    int line;  // 0: there was no such access
+
+    explicit operator bool() const { return line != 0; }
+};
+
+// Which accesses of the running block happen before which. Time ticks at each barrier and each __syncwarp.
+class Ordering {
+  public:
+    unsigned now() const { return now_; }
+
+    void begin_block() {
+        now_ = block_synced_ = 0;
+        std::fill(std::begin(warp_synced_), std::end(warp_synced_), 0);
+        lanes_synced_.clear();
+    }
+
+    void sync_block() { block_synced_ = ++now_; }
+
+    void sync_warp(unsigned warp, unsigned mask) {
+        ++now_;
+        if (mask == ALL_LANES) {
+            warp_synced_[warp] = now_;
+            return;
+        }
+        if (lanes_synced_.size() < (warp + 1) * WARP_SIZE) lanes_synced_.resize((warp + 1) * WARP_SIZE);
+        Clock* lanes = &lanes_synced_[warp * WARP_SIZE];
+        Clock merged = {};
+        for (unsigned lane = 0; lane < WARP_SIZE; ++lane) {
+            if (!(mask >> lane & 1)) continue;
+            for (unsigned other = 0; other < WARP_SIZE; ++other) {
+                merged.of[other] = mask >> other & 1 ? now_ : std::max(merged.of[other], lanes[lane].of[other]);
+            }
+        }
+        for (unsigned lane = 0; lane < WARP_SIZE; ++lane) {
+            if (mask >> lane & 1) lanes[lane] = merged;
+        }
+    }
+
+    enum Gap { none, lanes, warps, blocks };
+
+    // What separates `earlier` from `later`, if nothing orders them.
+    Gap gap(const Access& earlier, const Access& later) const {
+        if (!earlier) return none;
+        if (earlier.block != later.block) return blocks;
+        if (earlier.thread == later.thread || earlier.time < block_synced_) return none;
+        if (earlier.thread / WARP_SIZE != later.thread / WARP_SIZE) return warps;
+        if (earlier.time < warp_synced_[later.thread / WARP_SIZE]) return none;
+        if (later.thread >= lanes_synced_.size()) return lanes;
+        return earlier.time < lanes_synced_[later.thread].of[earlier.thread % WARP_SIZE] ? none : lanes;
+    }
+
+  private:
+    struct Clock {
+        unsigned of[WARP_SIZE];
+    };
+
+    unsigned now_ = 0, block_synced_ = 0;
+    unsigned warp_synced_[MOST_THREADS / WARP_SIZE] = {};
+    std::vector<Clock> lanes_synced_;  // by thread, and only once a __syncwarp has named part of a warp
+};
+
+class Sanitizer {
+  public:
+    Sanitizer(const Buffer* buffers, unsigned count, Profiler* profiler, Fault& fault)
+        : profiler_(profiler), fault_(fault) {
+        for (unsigned i = 0; i < count; ++i) regions_.push_back({buffers[i], false});
+    }
+
+    Ordering ordering;
+
+    void add_shared(const char* name, Address address, unsigned size) {
+        regions_.push_back({{name, address, size, true, false}, true});
+    }
+
+    void begin_block() {
+        ordering.begin_block();
+        if (profiler_) profiler_->begin_block();
+    }
+
+    void begin_round() {
+        if (profiler_) profiler_->begin_round();
+    }
+
+    // False, with the fault described, if the access must not happen.
+    bool check(const Thread& thread, Address address, unsigned size, bool is_store, int line) {
+        const Attempt attempt = {{thread.block_index.x, ordering.now(), thread.thread_index.x, line},
+                                 address, size, is_store};
+        // Buffers may overlap. Bytes are writable if any buffer says so, and hold a value if any buffer says so.
+        const Region *output = nullptr, *input = nullptr;
+        bool can_change = false;
+        for (const Region& region : regions_) {
+            if (address >= region.end() || address + size <= region.address) continue;
+            can_change |= region.can_change();
+            if (address < region.address || address + size > region.end()) continue;
+            if (!output && region.can_change()) output = &region;
+            if (!input && !region.must_write && !region.is_shared) input = &region;
+        }
+        if (!input && !output) return out_of_bounds(attempt);
+        const Region& region = (is_store && output) || !input ? *output : *input;
+        if (address & (size - 1)) {
+            return refuse(attempt, region, "misaligned", 0, "The address must be a multiple of the access's size.");
+        }
+        if (is_store && !output) return refuse(attempt, region, "forbidden", 0, "The buffer is not writable.");
+        if (can_change && !check_history(attempt, region, input != nullptr)) return false;
+        if (profiler_ && !region.is_shared) profiler_->count(thread, address, size, is_store, line);
+        return true;
+    }
+
+    // False, with the fault described, if the launch left part of an output unwritten.
+    bool check_outputs() {
+        for (const Region& region : regions_) {
+            if (!region.must_write) continue;
+            const auto is_written = [](const History& history) { return bool(history.store); };
+            const Address hole = shadow_.first_failing(region.address, region.end(), is_written);
+            if (hole == region.end()) continue;
+            return fault_.describe(0, 0, "unwritten output: no thread stored byte %llu of `%s` (%llu bytes).",
+                                   Bits{hole - region.address}, region.name, region.size);
+        }
+        return true;
+    }
+
+  private:
+    struct Region : Buffer {
+        bool is_shared;
+
+        Address end() const { return address + size; }
+        bool can_change() const { return writable || must_write; }
+    };
+
+    struct Attempt : Access {
+        Address address;
+        unsigned size;
+        bool is_store;
+    };
+
+    // Two loads stand for all: the latest, and the one that is hardest to order together with it. A store that is
+    // ordered after both is ordered after the rest, unless a __syncwarp named only some of the lanes that loaded.
+    struct History {
+        Access store, load, distant_load;
+    };
+
+    bool check_history(const Attempt& attempt, const Region& region, bool holds_input) {
+        for (History& history : shadow_.at(attempt.address, attempt.size)) {
+            if (region.is_shared && history.store.block != attempt.block) history = {};
+            if (ordering.gap(history.store, attempt)) return race(attempt, region, history.store, "store");
+            const Ordering::Gap gap = ordering.gap(history.load, attempt);
+            const Ordering::Gap distant_gap = ordering.gap(history.distant_load, attempt);
+            if (attempt.is_store) {
+                if (gap || distant_gap) {
+                    return race(attempt, region, gap > distant_gap ? history.load : history.distant_load, "load");
+                }
+                history = {attempt, {}, {}};
+            } else {
+                if (!history.store && !holds_input) {
+                    return refuse(attempt, region, "uninitialized", 0,
+                                  "No store to these bytes comes before it: a store or a barrier is missing.");
+                }
+                if (gap > distant_gap) history.distant_load = history.load;
+                history.load = attempt;
+            }
+        }
+        return true;
+    }
+
+    __attribute__((cold)) bool race(const Attempt& attempt, const Region& region, Access other, const char* kind) {
+        const Ordering::Gap gap = ordering.gap(other, attempt);
+        const char* remedy = gap == Ordering::lanes   ? "no __syncwarp() lies between them"
+                             : gap == Ordering::warps ? "no __syncthreads() lies between them"
+                                                      : "nothing can order two blocks";
+        char detail[160];
+        std::snprintf(detail, sizeof detail, "It races with a %s by block %u, thread %u: %s.", kind, other.block,
+                      other.thread, remedy);
+        return refuse(attempt, region, "racing", other.line, detail);
+    }
+
+    __attribute__((cold)) bool out_of_bounds(const Attempt& attempt) {
+        const Region* nearest = nullptr;
+        Address least = 0;
+        for (const Region& region : regions_) {
+            const Address distance = attempt.address < region.address
+                                         ? region.address - attempt.address
+                                         : attempt.address - std::min(attempt.address, region.end());
+            if (nearest && distance >= least) continue;
+            nearest = &region;
+            least = distance;
+        }
+        if (nearest) return refuse(attempt, *nearest, "out-of-bounds", 0, "No buffer holds it; this is the nearest.");
+        return fault_.describe(attempt.line, 0, "out-of-bounds access: the launch was given no buffers.");
+    }
+
+    __attribute__((cold)) bool refuse(const Attempt& attempt, const Region& region, const char* problem, int other_line,
+                                      const char* detail) {
+        return fault_.describe(attempt.line, other_line, "%s %u-byte %s at byte %lld of %s`%s` (%llu bytes). %s",
+                               problem, attempt.size, attempt.is_store ? "store" : "load",
+                               static_cast<long long>(attempt.address - region.address),
+                               region.is_shared ? "shared " : "", region.name, region.size, detail);
+    }
+
+    Profiler* profiler_;
+    Fault& fault_;
+    std::vector<Region> regions_;
+    Shadow<History> shadow_;
+};
+
+}  // namespace simt

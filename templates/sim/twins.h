@@ -1,0 +1,137 @@
+// Host twins of the device helpers that a .cu text keeps under `#ifndef OPGEN_SIM`: memory access and inline PTX.
+#pragma once
+
+#include "cuda_builtins.h"
+#include "cuda_math.h"
+
+template <class T, int N>
+struct Vec;
+
+namespace simt {
+
+#ifdef SIMT_CHECKED
+__attribute__((noinline)) inline void announce(const void* address, unsigned size, bool is_store, int line) {
+    self()->services->access(mutable_self(), address, size, is_store, line);
+}
+#else
+inline void announce(const void*, unsigned, bool, int) {}
+#endif
+
+template <class T>
+inline T read(const void* address, int line) {
+    static_assert(128 % sizeof(T) == 0, "the size of a load must be a power of two, up to 128 bytes");
+    announce(address, sizeof(T), false, line);
+    T value;
+    __builtin_memcpy(&value, address, sizeof value);
+    return value;
+}
+
+template <class T>
+inline void write(void* address, const T& value, int line) {
+    static_assert(128 % sizeof(T) == 0, "the size of a store must be a power of two, up to 128 bytes");
+    announce(address, sizeof(T), true, line);
+    __builtin_memcpy(address, &value, sizeof value);
+}
+
+inline float flush_denormal(float x) {
+    const unsigned bits = __float_as_uint(x);
+    return bits & 0x7f800000u ? x : __uint_as_float(bits & 0x80000000u);
+}
+
+// True of normal powers of two, zeros and infinities.
+inline bool has_no_fraction(float x) { return (__float_as_uint(x) & 0x007fffffu) == 0; }
+
+// In [-1, 1), and always the same for the same x.
+inline double noise(float x) {
+    const unsigned mixed = __float_as_uint(x) * 0x9e3779b1u;
+    return static_cast<int>((mixed ^ mixed >> 15) * 0x85ebca6bu) * 0x1p-31;
+}
+
+// An instruction's result for x, at most `ulps` from `exact`. Powers of two stay exact and no result crosses one, so
+// that, as on the hardware, ex2 of a negative number is never above 1.
+inline float approximate(double exact, float x, double ulps) {
+    const float rounded = exact;
+    if (has_no_fraction(rounded) || rounded != rounded) return flush_denormal(rounded);
+    const long long error = noise(x) * (ulps - 0.5) * 0x1p29;  // a float's ulp is 2^29 of a double's
+    const float result = __longlong_as_double(__double_as_longlong(exact) + error);
+    return flush_denormal((__float_as_uint(result) ^ __float_as_uint(rounded)) >> 23 ? rounded : result);
+}
+
+// Rounds to nearest even in a 16-bit format with this many fraction bits.
+inline unsigned short narrow(double x, int fraction_bits) {
+    if (x != x) return 0x7fff;
+    const Bits bits = __double_as_longlong(x);
+    const unsigned sign = bits >> 48 & 0x8000, infinity = 0x7fff >> fraction_bits << fraction_bits;
+    const int bias = (1 << (14 - fraction_bits)) - 1;
+    const int exponent = static_cast<int>(bits >> 52 & 0x7ff) - 1023 + bias;
+    const int dropped = 52 - fraction_bits + max(1 - exponent, 0);
+    if (dropped > 53) return sign;
+    const Bits significand = (bits & ((1ull << 52) - 1)) | 1ull << 52;
+    const unsigned kept = (significand + (1ull << (dropped - 1)) - 1 + (significand >> dropped & 1)) >> dropped;
+    return sign | min((max(exponent - 1, 0) << fraction_bits) + kept, infinity);  // the leading 1 adds to the exponent
+}
+
+inline unsigned round_to_bf16(float x) {
+    const unsigned bits = __float_as_uint(x);
+    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+}  // namespace simt
+
+template <class T>
+inline T load(const T* address, int line = __builtin_LINE()) {
+    return simt::read<T>(address, line);
+}
+
+template <int N, class T>
+inline Vec<T, N> load(const T* address, int line = __builtin_LINE()) {
+    return simt::read<Vec<T, N>>(address, line);
+}
+
+template <class T>
+inline void store(T* address, T value, int line = __builtin_LINE()) {
+    simt::write(address, value, line);
+}
+
+template <class T, int N>
+inline void store(T* address, Vec<T, N> value, int line = __builtin_LINE()) {
+    simt::write(address, value, line);
+}
+
+inline void next_pass() { ++simt::mutable_self()->pass; }
+
+// ex2, lg2, rcp and rsqrt, each .approx.ftz.f32
+inline float ex2(float x) { return simt::approximate(exp2(static_cast<double>(x)), x, 2); }
+
+inline float rcp(float x) { return simt::approximate(1.0 / simt::flush_denormal(x), x, 1); }
+
+inline float rsq(float x) { return simt::approximate(rsqrt(static_cast<double>(simt::flush_denormal(x))), x, 2); }
+
+inline float lg2(float x) {
+    x = simt::flush_denormal(x);
+    const double exact = log2(static_cast<double>(x));
+    if (simt::has_no_fraction(x)) return exact;
+    if (!(x > 0.5f && x < 2.0f)) return simt::approximate(exact, x, 2);
+    const double result = exact + simt::noise(x) * (0x1p-22 - 0x1p-24);  // near 1 the error is absolute
+    return result * exact > 0 ? result : exact;
+}
+
+// max.NaN.f32 and min.NaN.f32
+inline float max_nan(float a, float b) { return a != a || b != b ? __uint_as_float(0x7fffffffu) : fmaxf(a, b); }
+inline float min_nan(float a, float b) { return a != a || b != b ? __uint_as_float(0x7fffffffu) : fminf(a, b); }
+
+inline unsigned short double_to_f16(double x) { return simt::narrow(x, 10); }
+inline unsigned short double_to_bf16(double x) { return simt::narrow(x, 7); }
+
+inline unsigned pack_bf16(float low, float high) { return simt::round_to_bf16(low) | simt::round_to_bf16(high) << 16; }
+
+inline unsigned pack_f16(float low, float high) {
+    return double_to_f16(low) | static_cast<unsigned>(double_to_f16(high)) << 16;
+}
+
+inline float unpack_f16(unsigned short bits) {
+    const unsigned sign = (bits & 0x8000u) << 16, magnitude = bits & 0x7fffu;
+    if (magnitude >= 0x7c00) return __uint_as_float(sign | 0x7f800000u | magnitude << 13);
+    if (magnitude < 0x0400) return __uint_as_float(sign | __float_as_uint(magnitude * 0x1p-24f));
+    return __uint_as_float(sign | ((magnitude << 13) + ((127 - 15) << 23)));
+}
