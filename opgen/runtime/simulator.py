@@ -21,7 +21,7 @@ _MOST_MODULES = 2048  # each takes about five of the 65,530 mappings that Linux 
 
 _RUNTIME_FLAGS = ("-O2", "-pthread", "-U_FORTIFY_SOURCE")  # a fortified _longjmp refuses to change stacks
 _KERNEL_FLAGS = (
-    "-Og",  # against -O2, under half the build time for four fifths of the speed
+    "-Og",  # a softmax builds in half the time that -O2 takes, and runs at 70% of the speed
     "-fno-strict-aliasing",
     "-ffp-contract=off",
     "-fno-math-errno",
@@ -36,7 +36,7 @@ _LINK_FLAGS = () if sys.platform == "darwin" else ("-nostdlib", "-lm", "-lc", "-
 
 @dataclasses.dataclass(frozen=True)
 class Buffer:
-    """Memory that a checked launch may touch. `must_write` marks an output: writable, unset at first, filled at last."""
+    """Memory that a checked launch may touch. `must_write` marks an output, which starts unset and must be filled."""
 
     name: str
     address: int
@@ -196,7 +196,8 @@ class Kernel:
         for buffer in buffers:
             if not 0 <= buffer.address <= buffer.address + buffer.nbytes < 2**64:
                 raise ArgumentError(f"{buffer} is not a range of memory. Give its lowest address and its size.")
-        rows = [(each.name.encode(), each.address, each.nbytes, each.writable, each.must_write) for each in buffers]
+        names = [buffer.name.encode() for buffer in buffers]
+        rows = [_Buffer(name, b.address, b.nbytes, b.writable, b.must_write) for name, b in zip(names, buffers)]
         table, fault = (_Buffer * len(rows))(*rows), _Fault()
         launch = self.module._runtime.simt_launch_checked
         if not launch(self._export, packed, grid, block, table, len(rows), counts, fault):

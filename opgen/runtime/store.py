@@ -92,7 +92,7 @@ def digest(*parts: str | bytes) -> str:
 
 
 def fetch(key: str, build: Callable[[], bytes]) -> bytes:
-    """The blob stored under `key`, or else `build()`, which is then stored. Threads that ask at once share one build."""
+    """The blob stored under `key`, or else `build()`, which is then stored. Concurrent threads share one build."""
     path = _folder() / f"{digest(key)}.opgen"
     with _lock:
         request = _requests.setdefault(path, _Request())

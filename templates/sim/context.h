@@ -4,8 +4,6 @@
 // `switch_context` suspends the caller in `from` and resumes `to`.
 #pragma once
 
-#include <cstring>
-
 #include "abi.h"
 
 #if (defined(__x86_64__) || defined(__aarch64__)) && !defined(SIMT_PORTABLE)
@@ -14,8 +12,9 @@
 #define SIMT_SWITCH_LABEL ".text\n.p2align 4\n.globl _simt_switch\n.private_extern _simt_switch\n_simt_switch:\n"
 #define SIMT_SWITCH_END ""
 #else
-#define SIMT_SWITCH_LABEL \
-    ".pushsection .text\n.p2align 4\n.globl simt_switch\n.hidden simt_switch\n.type simt_switch, %function\nsimt_switch:\n"
+#define SIMT_SWITCH_LABEL                                                       \
+    ".pushsection .text\n.p2align 4\n.globl simt_switch\n.hidden simt_switch\n" \
+    ".type simt_switch, %function\nsimt_switch:\n"
 #define SIMT_SWITCH_END ".popsection\n"
 #endif
 
@@ -81,7 +80,7 @@ struct Context {
 
 inline void prepare(Context& context, char*, char* top, void (*entry)()) {
     void** frame = reinterpret_cast<void**>(top) - FRAME_WORDS;
-    std::memset(frame, 0, FRAME_WORDS * sizeof(void*));
+    __builtin_memset(frame, 0, FRAME_WORDS * sizeof(void*));
     frame[RETURN_WORD] = reinterpret_cast<void*>(entry);
     context.stack_pointer = frame;
 }

@@ -19,9 +19,10 @@
 
 // The loader turns `__shared__ float sums[8];` into `struct Layout { float sums[8]; }; SIMT_SHARED(Layout, sums);`.
 // The last statement makes a declaration outside any function a compile error.
-#define SIMT_SHARED(Layout, name)                                                                                   \
-    static const ::simt::SharedDeclaration Layout##_##name = {#name, sizeof(Layout::name), alignof(Layout), __LINE__}; \
-    auto& name = *(decltype(Layout::name)*)::simt::shared_array(&Layout##_##name);                                  \
+#define SIMT_SHARED(Layout, name)                                                  \
+    static const ::simt::SharedDeclaration Layout##_##name = {                     \
+        #name, sizeof(Layout::name), alignof(Layout), __LINE__};                   \
+    auto& name = *(decltype(Layout::name)*)::simt::shared_array(&Layout##_##name); \
     (void)name
 
 namespace simt {

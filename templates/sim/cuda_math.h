@@ -77,7 +77,7 @@ inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float fma(float a, float b, float c) { return fmaf(a, b, c); }
 
 // A NaN operand is ignored, and +0 > -0. The C library's versions are slow calls that leave the zeros unordered.
-#define SIMT_FMIN_FMAX(T, smaller, larger)                                                                   \
+#define SIMT_FMIN_FMAX(T, smaller, larger)                                                                     \
     inline T smaller(T a, T b) { return a == b ? (__builtin_signbit(a) ? a : b) : (a < b || b != b ? a : b); } \
     inline T larger(T a, T b) { return a == b ? (__builtin_signbit(a) ? b : a) : (a > b || b != b ? a : b); }
 SIMT_FMIN_FMAX(double, fmin, fmax)

@@ -52,8 +52,9 @@ class Profiler {
     };
 
     std::vector<Address>& next_request(unsigned thread, unsigned size, bool is_store, int line) {
-        auto site = sites_.begin();
-        while (site != sites_.end() && !(site->line == line && site->size == size && site->is_store == is_store)) ++site;
+        const auto site = std::find_if(sites_.begin(), sites_.end(), [&](const Site& known) {
+            return known.line == line && known.size == size && known.is_store == is_store;
+        });
         Site& found = site != sites_.end() ? *site : sites_.emplace_back(Site{line, size, is_store, thread, 0, {}});
         if (found.thread != thread) {
             found.thread = thread;

@@ -2,6 +2,11 @@
 //
 // No thread and no lock outlives a launch, so a forked child can go on launching.
 
+#if defined(__APPLE__) && defined(SIMT_PORTABLE)
+#define _XOPEN_SOURCE 700  // for ucontext.h
+#define _DARWIN_C_SOURCE
+#endif
+
 #include <pthread.h>
 #include <time.h>
 

@@ -9,6 +9,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cstring>
 #include <new>
 #include <vector>
 
@@ -213,7 +214,8 @@ class Worker {
 
     __attribute__((noinline)) Fiber* create_fiber() {
         const Address slot = round_up(stacks_.start(), SLOT_BYTES) + fiber_count_++ * SLOT_BYTES;
-        Fiber* fiber = new (thread_of_slot(slot)) Fiber{{&SERVICES, {}, {}, {0, 1, 1}, {0, 1, 1}, 0}, this, nullptr, {}};
+        const Thread unassigned = {&SERVICES, {}, {}, {0, 1, 1}, {0, 1, 1}, 0};
+        Fiber* fiber = new (thread_of_slot(slot)) Fiber{unassigned, this, nullptr, {}};
         prepare(fiber->context, reinterpret_cast<char*>(slot), reinterpret_cast<char*>(fiber), fiber_main);
         return fiber;
     }
@@ -280,8 +282,8 @@ class Worker {
         for (unsigned thread = 0; thread < launch_.block; ++thread) {
             if (fibers_[thread] && barrier_lines_[thread] == line) continue;
             fault_->describe(line, fibers_[thread] ? barrier_lines_[thread] : 0,
-                             "divergent __syncthreads(): thread %u %s. Every thread of the block must reach it.", thread,
-                             fibers_[thread] ? "waits at another barrier" : "has returned");
+                             "divergent __syncthreads(): thread %u %s. Every thread of the block must reach it.",
+                             thread, fibers_[thread] ? "waits at another barrier" : "has returned");
             stop(first);
         }
     }
@@ -359,9 +361,9 @@ class Worker {
         const unsigned absent = __builtin_ctz(wait.mask & ~lanes_with(wait)), thread = warp_ * WARP_SIZE + absent;
         const bool waits = waiting_ >> absent & 1;
         const int other_line = waits ? waits_[absent].line : fibers_[thread] ? barrier_lines_[thread] : 0;
-        fault_->describe(wait.line, other_line, "divergent %s: thread %u %s. Every lane in the mask %#010x must reach it.",
-                         name_of(wait.kind), thread,
-                         other_line ? "waits at another call, or with another mask" : "has returned", wait.mask);
+        fault_->describe(wait.line, other_line,
+                         "divergent %s: thread %u %s. Every lane in the mask %#010x must reach it.", name_of(wait.kind),
+                         thread, other_line ? "waits at another call or with another mask" : "has returned", wait.mask);
         stop(warp_ * WARP_SIZE + lane);
     }
 
