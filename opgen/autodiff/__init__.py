@@ -1,0 +1,1 @@
+"""From a graph to the graphs of its derivatives. SymPy lives here."""

@@ -1,1 +1,1 @@
-"""One adapter per array library, each imported on first sight of its arrays."""
+"""One adapter for each array library, imported on first sight of its arrays."""

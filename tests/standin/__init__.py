@@ -4,8 +4,8 @@ It has two devices (sm_90 and sm_80), streams, events and graph capture. Device 
 runs in the sanitizing simulator from the bytes that were packed for cuLaunchKernel. Work runs when it is queued, so the
 stand-in shows which stream was used but not a missing wait between two. It says nothing about a GPU's speed.
 
-CuPy's own kernels (`x + 1`, `x.astype`, `x.copy`) raise `StandinError`. `cupy.matmul`, `cupy.copyto` and
-`cupy.ascontiguousarray` are served by NumPy.
+CuPy's own kernels (`x + 1`, `x.astype`, `x.copy`) raise `StandinError`. The few functions that opgen needs,
+such as `cupy.matmul` and `cupy.copyto`, are served by NumPy: see `library.py`.
 
 The test suite installs it where there is no GPU. To run anything else on it:
 

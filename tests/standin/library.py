@@ -14,6 +14,8 @@ from standin.machine import StandinError
 
 def replace_functions() -> None:
     cupy.matmul, cupy.copyto, cupy.ascontiguousarray = matmul, copyto, ascontiguousarray
+    for name in ("argsort", "take", "arange", "searchsorted", "concatenate"):
+        setattr(cupy, name, _on_host(name))
     # Kernels that come compiled into CuPy never reach the stand-in, and CuPy does not notice that they did not run.
     cupy._core.set_routine_accelerators([])
     cupy._core.set_reduction_accelerators([])
@@ -53,6 +55,21 @@ def ascontiguousarray(a: Any, dtype: Any = None) -> Any:
     out = cupy.empty(a.shape or (1,), dtype)
     copyto(out, a, "unsafe")
     return out
+
+
+def _on_host(name: str) -> Callable[..., Any]:
+    """NumPy's function of that name, between device arrays. It runs at once, so a graph cannot capture it."""
+
+    def viewed(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [viewed(item) for item in value]
+        return host_view(value) if isinstance(value, cupy.ndarray) else value
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        stable = {"kind": "stable"} if name == "argsort" else {}
+        return cupy.asarray(getattr(np, name)(*map(viewed, args), **stable, **kwargs))
+
+    return call
 
 
 def _submit(function: Callable[..., object], *arrays: Any) -> None:

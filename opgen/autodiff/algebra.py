@@ -1,0 +1,197 @@
+"""Cotangents as sums of `rational * guards * product of atoms`, and the rules that reach hand-written forms.
+
+A forward product or quotient is opened into its factors; every other node is an atom, so `x - mean` is never
+expanded. Factors cancel, and sums along an axis lose whatever does not vary along it.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from fractions import Fraction
+
+from opgen.autodiff.cotangents import Masked, anywhere
+from opgen.autodiff.derivatives import Product
+from opgen.autodiff.horner import Factors, Horner, Monomial, Terms
+from opgen.ir import build, dtypes
+from opgen.ir.graph import Graph, Names
+from opgen.ir.nodes import Axis, Node, Op, ordered
+
+# Past these sizes a cotangent is frozen into one atom, which keeps the time to derive linear in the graph.
+MOST_TERMS = 16
+MOST_FACTORS = 10
+MOST_GUARDS = 4
+MOST_SUMS = 2  # that one cotangent becomes; more would cost more reductions than hoisting saves
+
+_EXACT = 2**24  # a constant with a larger numerator or denominator stays an atom
+_NONE: frozenset[Node] = frozenset()
+
+
+def _multiply(left: Factors, right: Iterable[tuple[Node, int]], power: int = 1) -> Factors:
+    powers = dict(left)
+    for atom, own in right:
+        powers[atom] = powers.get(atom, 0) + own * power
+    return frozenset((atom, own) for atom, own in powers.items() if own)
+
+
+def _modest(number: Fraction, limit: int = _EXACT) -> bool:
+    return max(abs(number.numerator), number.denominator) <= limit
+
+
+def _degree(factors: Factors) -> int:
+    return sum(abs(power) for _, power in factors)
+
+
+def _accumulate(terms: Terms, monomial: Monomial, coefficient: Fraction) -> None:
+    terms[monomial] = terms.get(monomial, 0) + coefficient
+    if not terms[monomial]:
+        del terms[monomial]
+
+
+class SumAlgebra:
+    def __init__(self, graph: Graph, names: Names) -> None:
+        self.names = names
+        self.horner = Horner(graph.compute)
+        self._opened: dict[Node, tuple[Fraction, Factors]] = {}
+        self._sums: dict[tuple[Factors, frozenset[Axis]], tuple[Fraction, Node]] = {}
+        for node in graph.nodes():
+            self.horner.number(node)
+            if dtypes.is_float(node.dtype):
+                self._open(node)
+
+    def _open(self, node: Node) -> None:
+        """Notes a forward product's factors, and what a forward sum is the sum of."""
+        if node.op is Op.REDUCE and node.attr == "sum":
+            coefficient, factors = self.factors(node.args[0])
+            self._sums[factors, frozenset(node.over)] = (1 / coefficient, node)
+        elif node.op is Op.NEG:
+            coefficient, factors = self.factors(node.args[0])
+            self._opened[node] = (-coefficient, factors)
+        elif node.op in (Op.MUL, Op.DIV) and not node.on_host:
+            (first, left), (second, right) = map(self.factors, node.args)
+            power = 1 if node.op is Op.MUL else -1
+            coefficient, factors = first * second**power, _multiply(left, right, power)
+            if _degree(factors) <= MOST_FACTORS // 2 and _modest(coefficient):
+                self._opened[node] = (coefficient, factors)
+
+    def factors(self, node: Node) -> tuple[Fraction, Factors]:
+        if node.op is Op.CONST and node.attr and math.isfinite(node.attr) and _modest(Fraction(node.attr)):
+            return Fraction(node.attr), frozenset()
+        self.horner.number(node)
+        return self._opened.get(node) or (Fraction(1), frozenset({(node, 1)}))
+
+    def of(self, masked: Masked) -> Terms:
+        if build.is_const(masked.value, 0) or build.FALSE in masked.guards:
+            return {}
+        guards = frozenset(guard for guard in masked.guards if guard is not build.TRUE)
+        self.horner.note_masked(masked.value, masked.guards)
+        return {Monomial(guards, frozenset({(masked.value, 1)})): Fraction(1)}
+
+    def freeze(self, cotangent: Terms) -> Masked:
+        shared = frozenset.intersection(*(monomial.guards for monomial in cotangent)) if cotangent else _NONE
+        rests = dict.fromkeys(monomial.guards - shared for monomial in cotangent)
+        either = build.any_of(build.all_of(self.horner.sort(rest)) for rest in rests)
+        return Masked(self.horner.node(cotangent), (*self.horner.sort(shared), either))
+
+    def _bounded(self, terms: Terms) -> Terms:
+        if any(len(monomial.guards) > MOST_GUARDS for monomial in terms):
+            value, guards = self.freeze(terms)
+            alike: dict[frozenset[Axis], list[Node]] = {}
+            for guard in guards:
+                alike.setdefault(guard.axes, []).append(guard)
+            return self.of(Masked(value, tuple(map(build.all_of, alike.values()))))
+        large = any(_degree(m.factors) > MOST_FACTORS or not _modest(c, _EXACT**2) for m, c in terms.items())
+        return self.of(self.freeze(terms)) if large or len(terms) > MOST_TERMS else terms
+
+    def add(self, left: Terms, right: Terms) -> Terms:
+        total = dict(left)
+        for monomial, coefficient in right.items():
+            _accumulate(total, monomial, coefficient)
+        return self._bounded(total)
+
+    def times(self, cotangent: Terms, product: Product) -> Terms:
+        scale, extra = product.coefficient, Factors()
+        for node, power in product.factors:
+            coefficient, factors = self.factors(node)
+            scale, extra = scale * coefficient**power, _multiply(extra, factors, power)
+        return self._bounded({Monomial(m.guards, _multiply(m.factors, extra)): c * scale for m, c in cotangent.items()})
+
+    def guard(self, cotangent: Terms, condition: Node) -> Terms:
+        conditions, pending = set(), [condition]
+        while pending:
+            part = pending.pop()
+            self.horner.number(part)
+            if part.op is Op.AND and part.args[0].axes != part.args[1].axes:  # a sum may hoist one and not the other
+                pending += part.args
+            elif part is not build.TRUE:
+                conditions.add(part)
+        opposites = {build.negate(part) for part in conditions}
+        result: Terms = {}
+        for monomial, coefficient in cotangent.items():
+            if not monomial.guards & opposites and build.FALSE not in conditions:
+                _accumulate(result, Monomial(monomial.guards | conditions, monomial.factors), coefficient)
+        return self._bounded(result)
+
+    def sum(self, cotangent: Terms, axes: frozenset[Axis]) -> Terms:
+        """A sum is linear, and a factor or guard that does not vary along the axes moves out of it."""
+        result: Terms = {}
+        pending: dict[frozenset[Axis], dict[Monomial, Terms]] = {}
+        for monomial, coefficient in cotangent.items():
+            inner, outer = monomial.split(axes)
+            over = inner.axes & axes
+            scale, count = self.factors(build.cast(build.size(ordered(axes - over)), self.horner.dtype))
+            outer, coefficient = Monomial(outer.guards, _multiply(outer.factors, count)), coefficient * scale
+            known = None if inner.guards else self._known_sum(inner.factors, over)
+            if known is None:
+                _accumulate(pending.setdefault(over, {}).setdefault(outer, {}), inner, coefficient)
+            elif known[0]:
+                _accumulate(result, Monomial(outer.guards, _multiply(outer.factors, known[1])), coefficient * known[0])
+        for over, groups in pending.items():
+            for outer, inside in (groups if len(groups) <= MOST_SUMS else _as_one(groups)).items():
+                for monomial, coefficient in self._reduce(inside, over).items():
+                    whole = Monomial(outer.guards | monomial.guards, _multiply(outer.factors, monomial.factors))
+                    _accumulate(result, whole, coefficient)
+        return self._bounded(result)
+
+    def _known_sum(self, factors: Factors, over: frozenset[Axis]) -> tuple[Fraction, Factors] | None:
+        """A sum that needs no new reduction: of nothing, one that the forward has, or sum(x - mean(x)), which is 0."""
+        if not over:
+            return Fraction(1), frozenset()
+        if (factors, over) in self._sums:
+            coefficient, node = self._sums[factors, over]
+            return coefficient, frozenset({(node, 1)})
+        (atom, power), *others = factors
+        if atom.op is Op.SUB and power == 1 and not others and not atom.args[1].axes & over:
+            (first, x), (second, mean) = map(self.factors, atom.args)
+            scale, count = self.factors(build.cast(build.size(ordered(over)), self.horner.dtype))
+            coefficient, total = self._sums.get((x, over), (Fraction(0), atom))
+            if first * coefficient == second * scale and _multiply(mean, count) == {(total, 1)}:
+                return Fraction(0), frozenset()
+        return None
+
+    def _reduce(self, terms: Terms, over: frozenset[Axis]) -> Terms:
+        if not terms:
+            return {}
+        scale = next(iter(terms.values()))  # outside, so that sums which differ by a constant are one node
+        value, guards = self.freeze({monomial: coefficient / scale for monomial, coefficient in terms.items()})
+        total = build.reduce("sum", value, over)
+        self._name(total, terms)
+        return dict.fromkeys(self.of(Masked(total, anywhere(guards, over))), scale)
+
+    def _name(self, total: Node, terms: Terms) -> None:
+        atoms = self.horner.sort({atom for monomial in terms for atom, _ in monomial.factors})
+        words = [atom.attr[0] if atom.op is Op.INPUT else self.names.get(atom) for atom in reversed(atoms)]
+        if total.op is Op.REDUCE:
+            self.names.setdefault(total, "_".join(["sum", *[word for word in words if word][:3]]))
+
+
+def _as_one(groups: dict[Monomial, Terms]) -> dict[Monomial, Terms]:
+    """Several sums as one, with only what they all share left outside."""
+    counts = Counter(factor for outer in groups for factor in outer.factors)
+    guards = frozenset.intersection(*(outer.guards for outer in groups))
+    shared = Monomial(guards, frozenset(factor for factor, count in counts.items() if count == len(groups)))
+    inside: Terms = {}
+    for outer, terms in groups.items():
+        for inner, coefficient in terms.items():
+            factors = _multiply(inner.factors, outer.factors - shared.factors)
+            _accumulate(inside, Monomial(inner.guards | (outer.guards - guards), factors), coefficient)
+    return {shared: inside}

@@ -1,0 +1,93 @@
+"""The derivative of each smooth primitive, which SymPy finds from the primitive's definition.
+
+SymPy only ever sees these one-primitive templates. A user's expression never enters it: its identities hold for
+real numbers, and not in floating point.
+"""
+
+import functools
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import sympy
+from sympy import cos, erf, exp, log, sin, sqrt, tanh
+
+from opgen.ir import build
+from opgen.ir.nodes import Node, Op
+
+a, b, y, s = sympy.symbols("a b y s")  # the operands, the result, and sigmoid(a)
+
+DEFINITIONS: dict[Op, Any] = {
+    Op.NEG: -a,
+    Op.ADD: a + b,
+    Op.SUB: a - b,
+    Op.MUL: a * b,
+    Op.DIV: a / b,
+    Op.POW: a**b,
+    Op.EXP: exp(a),
+    Op.EXP2: 2**a,
+    Op.EXPM1: exp(a) - 1,
+    Op.LOG: log(a),
+    Op.LOG2: log(a) / log(2),
+    Op.LOG1P: log(1 + a),
+    Op.SQRT: sqrt(a),
+    Op.RSQRT: 1 / sqrt(a),
+    Op.TANH: tanh(a),
+    Op.SIGMOID: 1 / (1 + exp(-a)),
+    Op.SOFTPLUS: log(1 + exp(a)),
+    Op.ERF: erf(a),
+    Op.SIN: sin(a),
+    Op.COS: cos(a),
+}
+
+# How a derivative is rewritten in terms of the result, which the forward has already, and which cannot overflow
+# where an exponential would: exp(-a) / (1 + exp(-a))**2 is NaN at -100 in float32.
+_IN_TERMS_OF_RESULT: dict[Op, list[tuple[Any, Any]]] = {
+    **{op: [(DEFINITIONS[op], y)] for op in (Op.EXP, Op.EXP2, Op.TANH)},
+    Op.SQRT: [(sqrt(a), y)],
+    Op.RSQRT: [(sqrt(a), 1 / y)],
+    Op.SIGMOID: [(1 + exp(-a), 1 / y), (exp(-a), (1 - y) / y)],
+    Op.SOFTPLUS: [(1 + exp(a), 1 / (1 - s)), (exp(a), s / (1 - s))],
+}
+_FUNCTIONS = {exp: Op.EXP, log: Op.LOG, sin: Op.SIN, cos: Op.COS}
+
+
+class Product(NamedTuple):
+    coefficient: Fraction
+    factors: tuple[tuple[Node, int], ...] = ()
+
+
+@functools.cache
+def template(op: Op, operand: int) -> Any:
+    derivative = sympy.diff(DEFINITIONS[op], (a, b)[operand]).subs(_IN_TERMS_OF_RESULT.get(op, []))
+    return sympy.powsimp(derivative) if op is Op.POW else derivative  # b * a**(b - 1), which is defined at a = 0
+
+
+def derivative(op: Op, operand: int, args: Sequence[Node], result: Node) -> Product:
+    """The partial derivative of `result = op(*args)` by one operand."""
+    known = {**dict(zip((a, b), args)), y: result, s: build.apply(Op.SIGMOID, args[0])}
+    return _product(template(op, operand), known, result.dtype)
+
+
+def _product(expression: Any, known: dict[Any, Node], dtype: str) -> Product:
+    number, rest = expression.as_independent(a, b, y, s, as_Add=False)
+    factors = [] if number.is_Rational else [(build.const(float(number), dtype), 1)]
+    for factor in sympy.Mul.make_args(rest) if rest != 1 else ():
+        base, power = factor.args if factor.is_Pow and factor.exp.is_Integer else (factor, 1)
+        factors.append((_node(base, known, dtype), int(power)))
+    return Product(Fraction(number.p, number.q) if number.is_Rational else Fraction(1), tuple(factors))
+
+
+def _node(expression: Any, known: dict[Any, Node], dtype: str) -> Node:
+    if expression in known:
+        return known[expression]
+    if expression.is_number:
+        return build.const(float(expression), dtype)
+    if expression.is_Mul and expression.could_extract_minus_sign():
+        return build.neg(_node(-expression, known, dtype))
+    args = [_node(arg, known, dtype) for arg in expression.args]
+    if expression.is_Pow:
+        return build.mul(args[0], args[0]) if expression.exp == 2 else build.apply(Op.POW, *args)
+    if expression.is_Add or expression.is_Mul:
+        return functools.reduce(build.add if expression.is_Add else build.mul, args)
+    return build.apply(_FUNCTIONS[expression.func], *args)

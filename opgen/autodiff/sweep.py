@@ -1,0 +1,114 @@
+"""The reverse sweep. It knows no primitive but the scan, whose backward is a scan of its step's backward."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Generic
+
+from opgen.autodiff.cotangents import Algebra, C, Masked
+from opgen.autodiff.rules import Edge, Rules
+from opgen.ir import activity, build, dtypes
+from opgen.ir.graph import Names, outside, substitute
+from opgen.ir.nodes import Axis, Node, Op, Scan, walk
+
+Seed = tuple[Node, Node, frozenset[Axis]]  # a value, its cotangent, and all the axes that the value is given
+
+
+class Sweep(Generic[C]):
+    def __init__(self, algebra: Algebra[C], seeds: Sequence[Seed], leaves: Sequence[Node], names: Names) -> None:
+        self.algebra, self.names = algebra, names
+        self.rules = Rules(algebra, self._new_hole)
+        roots = [value for value, _, _ in seeds]
+        self.active = activity.between(roots, leaves)
+        order = walk(roots)
+        self._identities = itertools.count(1 + max((node.attr for node in order if node.op is Op.HOLE), default=0))
+        self.cotangents: dict[Node, C] = {}
+        self.results: dict[Node, list[tuple[Node, C]]] = {}  # of each scan, with their cotangents
+        for value, cotangent, axes in seeds:
+            self._add(value, self.rules.narrow(algebra.of(Masked(cotangent)), axes - value.axes))
+        for node in reversed(_with_steps_first(order)):
+            if node in self.results:
+                self._scan(node)
+            elif node in self.cotangents and node.args:
+                self._visit(node, self.cotangents.pop(node))
+
+    def gradient(self, leaf: Node) -> Node:
+        if leaf not in self.cotangents:
+            return build.const(0, leaf.dtype)
+        return self.algebra.freeze(self.cotangents[leaf]).value
+
+    def _new_hole(self, dtype: str, axes: Iterable[Axis]) -> Node:
+        return build.hole(next(self._identities), dtype, axes)
+
+    def _add(self, node: Node, cotangent: C) -> None:
+        if node in self.active:
+            earlier = self.cotangents.get(node)
+            self.cotangents[node] = cotangent if earlier is None else self.algebra.add(earlier, cotangent)
+
+    def _operands(self, node: Node) -> Iterator[int]:
+        numbers = range(2, len(node.args) // 2 + 1) if node.op is Op.CUSTOM else range(len(node.args))
+        return (number for number in numbers if node.args[number] in self.active)
+
+    def _visit(self, node: Node, cotangent: C) -> None:
+        if node.op in (Op.TRACE, Op.FINAL):
+            self.results.setdefault(node.args[0], []).append((node, cotangent))
+            return
+        for operand in self._operands(node):
+            self._add(node.args[operand], self.rules.pull(Edge(node, operand, node.args, node), cotangent))
+
+    def _scan(self, loop: Node) -> None:
+        """Only what feeds a carry's cotangent stays in the backward's loop. The rest is work on whole sequences."""
+        scan, results = Scan.of(loop), self.results.pop(loop)
+        carried = [n for n, hole in enumerate(scan.holes) if dtypes.is_float(hole.dtype) and hole in self.active]
+        holes = [self._new_hole(scan.holes[n].dtype, scan.holes[n].axes) for n in carried]
+        step = scan.step(result.args[1] for result, _ in results if result.op is Op.TRACE)
+        recorded = {node: build.trace(loop, node) for node in step}
+        self.names.update({recorded[node]: self.names[node] for node in step if node in self.names})
+        leaving: list[tuple[Node, Masked, Callable[[C], C]]] = []
+
+        def send(target: Node, cotangent: C, pull: Callable[[C], C]) -> None:
+            if target in recorded:
+                self._add(target, pull(cotangent))
+            elif target in self.active:
+                leaving.append((target, self.algebra.freeze(cotangent), pull))
+
+        def seed(value: Node, cotangent: C, axes: frozenset[Axis]) -> None:
+            send(value, cotangent, functools.partial(self.rules.narrow, axes=axes - value.axes))
+
+        for number, hole in zip(carried, holes):
+            seed(scan.following[number], self.algebra.of(Masked(hole)), hole.axes)
+        for result, cotangent in results:
+            if result.op is Op.TRACE:
+                seed(result.args[1], cotangent, result.axes)
+        for node in reversed(step):
+            if node in self.cotangents and node.args:
+                cotangent, args = self.cotangents.pop(node), substitute(node.args, recorded)
+                for operand in self._operands(node):
+                    edge = Edge(node, operand, args, recorded[node])
+                    send(node.args[operand], cotangent, functools.partial(self.rules.pull, edge))
+
+        ends = {result.attr: self.algebra.freeze(c).value for result, c in results if result.op is Op.FINAL}
+        initial = [ends.get(number) or build.const(0, hole.dtype) for number, hole in zip(carried, holes)]
+        following = [self.gradient(scan.holes[number]) for number in carried]
+        backward = build.scan(Scan(scan.time, not scan.reverse, scan.lengths, *map(tuple, (holes, initial, following))))
+        for place, number in enumerate(carried):
+            self.cotangents.pop(scan.holes[number], None)
+            start, end = scan.initial[number], build.final(backward, place)
+            self._add(start, self.rules.narrow(self.algebra.of(Masked(end)), end.axes - start.axes))
+        for target, (value, guards), pull in leaving:
+            whole = outside(backward, (value, *guards), self.names)
+            value, guards = whole[0], whole[1:]
+            if value.op is Op.TRACE and value.args[0] is backward:  # 0 past each length already
+                cotangent = self.algebra.of(Masked(value, (*guards, build.active(loop))))
+            else:
+                cotangent = self.algebra.guard(self.algebra.of(Masked(value, guards)), build.active(loop))
+            self._add(target, pull(cotangent))
+
+
+def _with_steps_first(order: list[Node]) -> list[Node]:
+    """The same nodes, with each scan after all that its recorded values read."""
+    traced: dict[Node, list[Node]] = {}
+    for node in order:
+        if node.op is Op.TRACE:
+            traced.setdefault(node.args[0], []).append(node.args[1])
+    return walk(order, lambda node: (*traced.get(node, ()), *node.args)) if traced else order

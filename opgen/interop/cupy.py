@@ -1,0 +1,79 @@
+"""CuPy arrays."""
+
+import contextlib
+from typing import Any
+
+import cupy
+import numpy as np
+
+from opgen.interop.numpy import dtype_name, element_strides
+from opgen.ir import dtypes
+from opgen.runtime.arrays import Adapter, Device, Shape
+
+_UNCHANGED = contextlib.nullcontext()
+
+
+def on(device: Device) -> Any:
+    """A context in which `device` is the current one."""
+    return _UNCHANGED if cupy.cuda.runtime.getDevice() == device else cupy.cuda.Device(device)
+
+
+def _can_view(array: Any, shape: Shape) -> bool:
+    """Whether a reshape needs no copy. NumPy judges it, on an array of the same strides that it never reads."""
+    try:
+        np.lib.stride_tricks.as_strided(np.empty(1, f"V{array.itemsize}"), array.shape, array.strides).reshape(
+            shape, copy=False
+        )
+    except ValueError:
+        return False
+    return True
+
+
+class CuPyAdapter(Adapter):
+    name = "CuPy"
+
+    def describe(self, array: Any) -> tuple[str, Shape, Device]:
+        return dtype_name(array.dtype), array.shape, array.data.device_id
+
+    def memory(self, array: Any) -> tuple[int, Shape | None]:
+        return array.data.ptr, element_strides(array)
+
+    def empty(self, shape: Shape, dtype: str, device: Device) -> Any:
+        with on(device):
+            return cupy.ndarray(shape, dtypes.to_numpy(dtype))
+
+    def full(self, shape: Shape, value: float, dtype: str, device: Device) -> Any:
+        with on(device):
+            return cupy.asarray(np.full(shape, value, dtypes.to_numpy(dtype)))
+
+    def copy_into(self, target: Any, source: Any) -> None:
+        with on(target.data.device_id):
+            cupy.copyto(target, source)
+
+    def reshape(self, array: Any, shape: Shape) -> Any:
+        viewable = array.flags.c_contiguous or _can_view(array, shape)
+        return (array if viewable else self.copy(array)).reshape(shape)
+
+    def stream(self, device: int) -> int:
+        return cupy.cuda.get_current_stream(device).ptr
+
+    def matmul(self, left: Any, right: Any, out: Any) -> None:
+        with on(out.data.device_id):
+            # CuPy would round a product of half-precision matrices to half precision.
+            cupy.matmul(
+                *(x if x.dtype == out.dtype else cupy.ascontiguousarray(x, out.dtype) for x in (left, right)), out
+            )
+
+    def sort(self, keys: Any, order: Any, begin: Any, end: Any) -> None:
+        with on(keys.data.device_id):
+            cupy.copyto(order, cupy.argsort(keys))  # CuPy's sort is stable
+            in_order, wanted = cupy.take(keys, order), cupy.arange(begin.size)
+            cupy.copyto(begin, cupy.searchsorted(in_order, wanted, "left"))
+            cupy.copyto(end, cupy.searchsorted(in_order, wanted, "right"))
+
+
+ADAPTER = CuPyAdapter()
+
+
+def adapter_for(cls: type) -> Adapter | None:
+    return ADAPTER if issubclass(cls, cupy.ndarray) else None

@@ -1,0 +1,50 @@
+"""NumPy arrays and scalars, with bfloat16 through ml_dtypes."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from opgen.ir import dtypes
+from opgen.runtime.arrays import Adapter, Device, Shape
+
+
+@functools.cache
+def dtype_name(dtype: np.dtype) -> str:
+    return dtype.name if dtype.isnative else f"byte-swapped {dtype.name}"
+
+
+def element_strides(array: Any) -> Shape | None:
+    size = array.itemsize
+    return None if any(stride % size for stride in array.strides) else tuple([s // size for s in array.strides])
+
+
+class NumPyAdapter(Adapter):
+    name = "NumPy"
+
+    def describe(self, array: Any) -> tuple[str, Shape, Device]:
+        return dtype_name(array.dtype), array.shape, None
+
+    def memory(self, array: Any) -> tuple[int, Shape | None]:
+        if not isinstance(array, np.ndarray):  # a NumPy scalar lends out only a copy of its value
+            return 0, None
+        return array.ctypes.data, element_strides(array)
+
+    def empty(self, shape: Shape, dtype: str, device: Device) -> Any:
+        return np.empty(shape, dtypes.to_numpy(dtype))
+
+    def full(self, shape: Shape, value: float, dtype: str, device: Device) -> Any:
+        return np.full(shape, value, dtypes.to_numpy(dtype))
+
+    def copy_into(self, target: Any, source: Any) -> None:
+        np.copyto(target, source)
+
+    def reshape(self, array: Any, shape: Shape) -> Any:
+        return np.asarray(array).reshape(shape)
+
+
+ADAPTER = NumPyAdapter()
+
+
+def adapter_for(cls: type) -> Adapter | None:
+    return ADAPTER if issubclass(cls, np.ndarray | np.generic) and not issubclass(cls, np.flexible) else None

@@ -1,0 +1,391 @@
+"""Constructors for nodes. Each folds what is exact to fold, and keeps the bounds of integers."""
+
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opgen.ir import dtypes, pointwise
+from opgen.ir.nodes import COMPARISONS, POINTWISE, Axes, Axis, Node, Op, Scan, make, ordered, volume
+
+Operand = Node | bool | int | float
+
+
+def const(value: Any, dtype: str) -> Node:
+    value = float(value) if dtypes.is_float(dtype) else bool(value) if dtype == "bool" else int(value)
+    return make(Op.CONST, (), dtype, value, bounds=(value, value) if dtype == "int64" else None)
+
+
+TRUE, FALSE = const(True, "bool"), const(False, "bool")
+
+
+def is_const(node: Node, value: float) -> bool:
+    return node.op is Op.CONST and (node.attr == value or (value != value and node.attr != node.attr))
+
+
+def tensor(name: str, stored: str, axes: Iterable[Axis], compute: str) -> Node:
+    bounds = dtypes.int_range(stored) if stored in dtypes.INTS else None
+    return make(Op.INPUT, (), dtypes.widened(stored, compute), (name, stored), into=ordered(axes), bounds=bounds)
+
+
+def scalar(name: str, dtype: str) -> Node:
+    return make(Op.SCALAR, (), dtype, name, bounds=_any_value(dtype))
+
+
+def hole(identity: Any, dtype: str, axes: Iterable[Axis]) -> Node:
+    return make(Op.HOLE, (), dtype, identity, into=ordered(axes), bounds=_any_value(dtype))
+
+
+def _any_value(dtype: str) -> tuple[int, int] | None:
+    return dtypes.INT64 if dtype == "int64" else None
+
+
+def _most(axes: Axes) -> int:
+    """The most elements that the axes can span: a named axis is under 2^31."""
+    named = (axis.size if axis.static else 2**62 if "..." in axis.name + str(axis.size) else 2**31 - 1 for axis in axes)
+    return min(math.prod(int(size) for size in named), 2**62)
+
+
+def size(axes: Axes) -> Node:
+    if all(axis.static for axis in axes):
+        return const(volume(axes), "int64")
+    return make(Op.SIZE, (), "int64", over=axes, bounds=(0, _most(axes)))
+
+
+def iota(*axes: Axis) -> Node:
+    if _most(axes) <= 1:
+        return const(0, "int64")
+    return make(Op.IOTA, (), "int64", into=axes, bounds=(0, _most(axes) - 1))
+
+
+# Pointwise
+
+
+def _bounds(op: Op, args: Sequence[Node], attr: Any) -> tuple[int, int]:
+    spans = [arg.bounds or ((0, 1) if arg.dtype == "bool" else dtypes.INT64) for arg in args]
+    (a, b), (c, d) = spans[0], spans[-1]
+    corners: Sequence[int] = dtypes.INT64
+    match op:
+        case Op.CAST | Op.STOP:
+            corners = (a, b)
+        case Op.NARROW:
+            corners = dtypes.int_range(attr)
+        case Op.NEG:
+            corners = (-a, -b)
+        case Op.ADD:
+            corners = (a + c, b + d)
+        case Op.SUB:
+            corners = (a - d, b - c)
+        case Op.MUL:
+            corners = (a * c, a * d, b * c, b * d)
+        case Op.FLOORDIV if c > 0:
+            corners = (a // c, a // d, b // c, b // d)
+        case Op.FLOORDIV if a >= 0 and c >= 0:
+            corners = (0, b)
+        case Op.MOD if c >= 0:
+            corners = (0, max(d - 1, 0))
+        case Op.MAXIMUM:
+            corners = (max(a, c), max(b, d))
+        case Op.MINIMUM:
+            corners = (min(a, c), min(b, d))
+        case Op.WHERE:
+            corners = (*spans[1], c, d)
+        case Op.SIGN:
+            corners = (-1, 1)
+    low, high = min(corners), max(corners)
+    return (low, high) if dtypes.INT64[0] <= low and high <= dtypes.INT64[1] else dtypes.INT64
+
+
+def _fold_integers(op: Op, x: Node, y: Node) -> Node | None:
+    """What the operands' bounds decide, and one spelling for each comparison with a constant."""
+    assert x.bounds and y.bounds
+    (a, b), (c, d) = x.bounds, y.bounds
+    match op:
+        case Op.LT if b < c or a >= d:
+            return const(b < c, "bool")
+        case Op.LE if b <= c or a > d:
+            return const(b <= c, "bool")
+        case Op.EQ if b < c or a > d or x is y:
+            return const(x is y, "bool")
+        case Op.LT if y.op is Op.SIZE and y.over == {Op.IOTA: x.into, Op.TOP_K: x.over}.get(x.op):
+            return TRUE
+        case Op.LT if x.op is Op.CONST:
+            return apply(Op.LE, a + 1, y)
+        case Op.LE if y.op is Op.CONST:
+            return apply(Op.LT, x, c + 1)
+        case Op.MAXIMUM if b <= c or d <= a:
+            return x if d <= a else y
+        case Op.MINIMUM if b <= c or d <= a:
+            return x if b <= c else y
+        case Op.MUL if is_const(x, 0) or is_const(y, 0):
+            return const(0, "int64")
+        case Op.FLOORDIV if is_const(y, 1):
+            return x
+        case Op.FLOORDIV | Op.MOD if a >= 0 and b < c:
+            return x if op is Op.MOD else const(0, "int64")
+        case Op.MOD if is_const(y, 1):
+            return const(0, "int64")
+    return None
+
+
+def _fold(op: Op, args: Sequence[Node], dtype: str) -> Node | None:
+    """Identities that hold for every value, NaN included, but for the sign of a zero."""
+    x, y = args[0], args[-1]
+    match op:
+        case Op.CAST if x.dtype == dtype:
+            return x
+        case Op.NEG | Op.NOT if x.op is op:
+            return x.args[0]
+        case Op.ADD | Op.SUB if is_const(y, 0):
+            return x
+        case Op.ADD | Op.SUB if is_const(x, 0):
+            return y if op is Op.ADD else apply(Op.NEG, y)
+        case Op.ADD | Op.SUB if y.op is Op.NEG:
+            return apply(Op.SUB if op is Op.ADD else Op.ADD, x, y.args[0])
+        case Op.MUL | Op.DIV if is_const(y, 1):
+            return x
+        case Op.MUL if is_const(x, 1):
+            return y
+        case Op.AND | Op.OR if dtype == "bool":
+            neutral, decisive = (TRUE, FALSE) if op is Op.AND else (FALSE, TRUE)
+            if decisive in args or (x.op is Op.NOT and x.args[0] is y) or (y.op is Op.NOT and y.args[0] is x):
+                return decisive
+            return y if x is neutral else x if y is neutral or x is y else None
+        case Op.WHERE if x.op is Op.CONST or args[1] is y:
+            return y if x is FALSE else args[1]
+        case Op.WHERE if x.op is Op.NOT:
+            return where(x.args[0], y, args[1])
+        case Op.WHERE if args[1].op is Op.WHERE and args[1].args[0] is x:
+            return where(x, args[1].args[1], y)
+        case Op.WHERE if args[1].op is Op.TRACE and is_const(y, 0) and x is active(args[1].args[0]):
+            return args[1]
+    return _fold_integers(op, x, y) if len(args) == 2 and x.bounds and y.bounds else None
+
+
+def apply(op: Op, *operands: Operand, dtype: str | None = None, attr: Any = None) -> Node:
+    """A pointwise node. A Python number takes the dtype of the nodes beside it."""
+    values = operands[1:] if op is Op.WHERE else operands
+    common = next((value.dtype for value in values if isinstance(value, Node)), dtype)
+    assert common is not None
+    args = tuple(value if isinstance(value, Node) else const(value, common) for value in operands)
+    dtype = dtype or ("bool" if op in COMPARISONS else common)
+    if all(arg.op is Op.CONST for arg in args):
+        with np.errstate(all="ignore"):
+            return const(pointwise.apply(op, [pointwise.widen(a.attr, a.dtype) for a in args], dtype, attr), dtype)
+    folded = _fold(op, args, dtype)
+    return folded or make(op, args, dtype, attr, bounds=_bounds(op, args, attr) if dtype == "int64" else None)
+
+
+add = functools.partial(apply, Op.ADD)
+sub = functools.partial(apply, Op.SUB)
+mul = functools.partial(apply, Op.MUL)
+div = functools.partial(apply, Op.DIV)
+neg = functools.partial(apply, Op.NEG)
+less = functools.partial(apply, Op.LT)
+equal = functools.partial(apply, Op.EQ)
+negate = functools.partial(apply, Op.NOT)
+
+
+def where(condition: Node, chosen: Operand, otherwise: Operand, dtype: str | None = None) -> Node:
+    return apply(Op.WHERE, condition, chosen, otherwise, dtype=dtype)
+
+
+def cast(x: Node, dtype: str) -> Node:
+    return apply(Op.CAST, x, dtype=dtype)
+
+
+def all_of(conditions: Iterable[Node]) -> Node:
+    return functools.reduce(functools.partial(apply, Op.AND), conditions, TRUE)
+
+
+def any_of(conditions: Iterable[Node]) -> Node:
+    return functools.reduce(functools.partial(apply, Op.OR), conditions, FALSE)
+
+
+def in_range(ids: Node, axes: Axes) -> Node:
+    return all_of([apply(Op.LE, 0, ids), less(ids, size(axes))])
+
+
+def clamp(ids: Node, axes: Axes) -> Node:
+    """The nearest index that is in range; 0 on an empty axis."""
+    if in_range(ids, axes) is TRUE:
+        return ids
+    return apply(Op.MAXIMUM, apply(Op.MINIMUM, ids, sub(size(axes), 1)), 0)
+
+
+# Structural. An operand may lack axes that the node consumes: it is then constant along them.
+
+
+def identity(kind: str, dtype: str) -> Node:
+    """What a reduction of nothing gives."""
+    low, high = dtypes.INT64 if dtype == "int64" else (-math.inf, math.inf)
+    return const({"sum": 0, "prod": 1, "any": 0, "all": 1, "max": low, "peak": low, "min": high}[kind], dtype)
+
+
+def _empty(axes: Iterable[Axis]) -> bool:
+    return any(axis.size == 0 for axis in axes)
+
+
+def _times_size(x: Node, axes: Iterable[Axis]) -> Node:
+    return mul(x, cast(size(ordered(axes)), x.dtype))
+
+
+def reduce(kind: str, x: Node, axes: Iterable[Axis]) -> Node:
+    axes = frozenset(axes)
+    if _empty(axes):
+        return identity(kind, x.dtype)
+    # A product over an axis that x lacks stays a reduction, as does anything over one that may be empty.
+    absent = {axis for axis in axes - x.axes if kind == "sum" or (kind != "prod" and axis.static)}
+    over = ordered(axes - absent)
+    if over:
+        bounds = x.bounds if kind in ("max", "min") and all(a.static for a in over) else _any_value(x.dtype)
+        if kind == "sum" and x.bounds and max(map(abs, x.bounds)) * _most(over) < 2**63:
+            bounds = (min(x.bounds[0], 0) * _most(over), max(x.bounds[1], 0) * _most(over))
+        x = make(Op.REDUCE, (x,), x.dtype, kind, over, bounds=bounds)
+    elif kind == "peak":
+        x = apply(Op.STOP, x)
+    return _times_size(x, absent) if kind == "sum" else x
+
+
+def gather(x: Node, over: Axes, ids: Node) -> Node:
+    if _empty(over):
+        return const(0, x.dtype)
+    if x.axes.isdisjoint(over) or ids is iota(*over):
+        return x
+    if x is iota(*over):
+        return ids
+    return make(Op.GATHER, (x, ids), x.dtype, over=over, bounds=x.bounds)
+
+
+def lookup(x: Node, indices: Mapping[Axis, Node]) -> Node:
+    """`x` with an index in place of each of some axes, all at once."""
+    over = ordered(axis for axis, index in indices.items() if axis in x.axes and index is not iota(axis))
+    if _empty(over):
+        return const(0, x.dtype)
+    return make(Op.LOOKUP, (x, *(indices[axis] for axis in over)), x.dtype, over=over, bounds=x.bounds) if over else x
+
+
+def unflatten(flat: Node, axes: Axes) -> dict[Axis, Node]:
+    """The index along each axis that a flat index, which is in range, stands for."""
+    if flat.op is Op.IOTA and [axis.size for axis in flat.into] == [axis.size for axis in axes]:
+        return {axis: iota(other) for axis, other in zip(axes, flat.into)}
+    indices = {}
+    for axis in reversed(axes[1:]):
+        indices[axis], flat = apply(Op.MOD, flat, size((axis,))), apply(Op.FLOORDIV, flat, size((axis,)))
+    return {**dict.fromkeys(axes[:1], flat), **indices}
+
+
+def scatter(x: Node, ids: Node, over: Iterable[Axis], into: Axes) -> Node:
+    over = frozenset(over)
+    if _empty((*over, *into)) or is_const(x, 0):
+        return const(0, x.dtype)
+    x = reduce("sum", x, over - ids.axes)
+    if not over & ids.axes:
+        return where(equal(iota(*into), ids), x, 0)
+    return make(Op.SCATTER, (x, ids), x.dtype, None, ordered(over & ids.axes), into, _any_value(x.dtype))
+
+
+def top_k(x: Node, over: Axes, into: Axis) -> Node:
+    if x.axes.isdisjoint(over) or into.size == 0:
+        return iota(into)
+    return make(Op.TOP_K, (x,), "int64", over=over, into=(into,), bounds=(0, _most(over) - 1))
+
+
+def reshape(x: Node, over: Axes, into: Axes) -> Node:
+    if over == into or x.axes.isdisjoint(over):
+        return x
+    if x.op is Op.RESHAPE and x.into == over:
+        return reshape(x.args[0], x.over, into)
+    return make(Op.RESHAPE, (x,), x.dtype, over=over, into=into, bounds=x.bounds)
+
+
+def inside_window(over: Axis, into: Axis, offset: int) -> Node:
+    return in_range(add(iota(into), offset), (over,))
+
+
+def window(x: Node, over: Axis, into: Axis, offset: int) -> Node:
+    inside = inside_window(over, into, offset)
+    if over not in x.axes or inside is FALSE or _empty((over, into)):
+        return where(inside, const(0, x.dtype) if over in x.axes else x, 0)
+    if over == into and offset == 0:
+        return x
+    bounds = x.bounds and (min(x.bounds[0], 0), max(x.bounds[1], 0))
+    return make(Op.WINDOW, (x,), x.dtype, offset, (over,), (into,), bounds)
+
+
+def dot(a: Node, b: Node, axes: Iterable[Axis]) -> Node:
+    """The sum of a * b along `axes`: a DOT where it is a product of matrices, else a multiply and a reduce."""
+    axes = frozenset(axes)
+    shared = axes & a.axes & b.axes
+    if not (shared and a.axes - b.axes - axes and b.axes - a.axes - axes and dtypes.is_float(a.dtype)) or _empty(axes):
+        return reduce("sum", mul(a, b), axes)
+    a, b = reduce("sum", a, axes - b.axes), reduce("sum", b, (axes & b.axes) - shared)
+    return make(Op.DOT, (a, b), a.dtype, over=ordered(shared))
+
+
+def custom(value: Node, cotangent: Node, arguments: Sequence[Node], gradients: Sequence[Node]) -> Node:
+    return make(Op.CUSTOM, (value, cotangent, *arguments, *gradients), value.dtype)
+
+
+def scan(parts: Scan) -> Node:
+    args = (parts.lengths, *parts.holes, *parts.initial, *parts.following)
+    return make(Op.SCAN, args, "bool", parts.reverse, (parts.time,))
+
+
+def active(loop: Node) -> Node:
+    """Whether a step of a scan comes before its sequence's end."""
+    return less(iota(*loop.over), loop.args[0])
+
+
+def trace(loop: Node, value: Node) -> Node:
+    if not value.holes - loop.holes:
+        return where(active(loop), value, 0)
+    axes = ordered(value.axes.union(loop.over, loop.args[0].axes))
+    bounds = value.bounds and (min(value.bounds[0], 0), max(value.bounds[1], 0))
+    return make(Op.TRACE, (loop, value), value.dtype, into=axes, bounds=bounds)
+
+
+def final(loop: Node, index: int) -> Node:
+    carry = Scan.of(loop).holes[index]
+    axes = ordered(carry.axes.difference(loop.over))
+    return make(Op.FINAL, (loop,), carry.dtype, index, into=axes, bounds=carry.bounds)
+
+
+def rebuild(node: Node, args: Sequence[Node], over: Axes | None = None, into: Axes | None = None) -> Node:
+    """`node` on other operands, and on other axes if they are given."""
+    args = tuple(args)
+    over, into = node.over if over is None else over, node.into if into is None else into
+    if args == node.args and over == node.over and into == node.into:
+        return node
+    if node.op in POINTWISE:
+        return apply(node.op, *args, dtype=node.dtype, attr=node.attr)
+    match node.op:
+        case Op.INPUT | Op.HOLE:
+            into = ordered(into)
+        case Op.SIZE:
+            return size(over)
+        case Op.IOTA:
+            return iota(*into)
+        case Op.REDUCE:
+            return reduce(node.attr, args[0], over)
+        case Op.GATHER:
+            return gather(args[0], over, args[1])
+        case Op.LOOKUP:
+            return lookup(args[0], dict(zip(over, args[1:])))
+        case Op.SCATTER:
+            return scatter(args[0], args[1], over, into)
+        case Op.TOP_K:
+            return top_k(args[0], over, *into)
+        case Op.RESHAPE:
+            return reshape(args[0], over, into)
+        case Op.WINDOW:
+            return window(args[0], over[0], into[0], node.attr)
+        case Op.DOT:
+            return dot(args[0], args[1], over)
+        case Op.TRACE:
+            return trace(*args)
+        case Op.FINAL:
+            return final(args[0], node.attr)
+    return make(node.op, args, node.dtype, node.attr, over, into, node.bounds)

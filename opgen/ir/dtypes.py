@@ -1,0 +1,64 @@
+"""Storage dtypes, by name. Values in a graph are only ever bool, int64, float32 or float64."""
+
+import functools
+
+import numpy as np
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+INTS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+ALL = (*FLOATS, *INTS, "bool")
+
+ALIASES = {
+    "f16": "float16",
+    "fp16": "float16",
+    "half": "float16",
+    "bf16": "bfloat16",
+    "f32": "float32",
+    "fp32": "float32",
+    "f64": "float64",
+    "fp64": "float64",
+    "double": "float64",
+    **{name.replace("uint", "u").replace("int", "i"): name for name in INTS},
+}
+
+INT32 = (-(2**31), 2**31 - 1)
+INT64 = (-(2**63), 2**63 - 1)
+
+
+def is_float(dtype: str) -> bool:
+    return dtype in FLOATS
+
+
+@functools.cache
+def itemsize(dtype: str) -> int:
+    return 1 if dtype == "bool" else int("".join(filter(str.isdigit, dtype))) // 8
+
+
+def int_range(dtype: str) -> tuple[int, int]:
+    """The values that a stored integer has once it is read. A uint64 from 2^63 up wraps."""
+    bits = 8 * itemsize(dtype)
+    if bits == 64:
+        return INT64
+    return (0, 2**bits - 1) if dtype.startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+
+
+def widened(dtype: str, compute: str) -> str:
+    """The dtype of a stored value once it is read."""
+    return compute if dtype in FLOATS else "int64" if dtype in INTS else dtype
+
+
+@functools.cache
+def to_numpy(dtype: str) -> np.dtype:
+    if dtype == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(dtype)
+
+
+def canonical(dtype: object) -> str | None:
+    """Our name for a name, an alias, or a NumPy, PyTorch or JAX dtype; None if we have none."""
+    if not isinstance(dtype, str):
+        dtype = getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
+    name = ALIASES.get(dtype.lower(), dtype.lower())
+    return name if name in ALL else None

@@ -1,0 +1,244 @@
+"""The one node type, over named axes. Equal nodes are the same object, so `is` compares whole expressions.
+
+Nodes carry no serial number: every order comes from a walk of the graph, which keeps output byte-stable
+whatever else the process has compiled. Build them with `opgen.ir.build`, which folds and keeps bounds.
+"""
+
+import enum
+import math
+import threading
+import weakref
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Axis(NamedTuple):
+    """A named axis. Its size is a number, or the name of a size that is known only at run time."""
+
+    name: str
+    size: int | str
+
+    @property
+    def static(self) -> bool:
+        return isinstance(self.size, int)
+
+    @property
+    def length(self) -> int:
+        assert isinstance(self.size, int), f"{self} has a run-time size"
+        return self.size
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Axes = tuple[Axis, ...]
+
+
+def ordered(axes: Iterable[Axis]) -> Axes:
+    """A set of axes in an order that does not depend on the hash seed."""
+    return tuple(sorted(axes, key=lambda axis: (axis.name, str(axis.size))))
+
+
+def volume(axes: Iterable[Axis], run_time: int = 1024) -> int:
+    """How many elements the axes span, counting `run_time` for each size that is not known."""
+    return math.prod(axis.length if axis.static else run_time for axis in axes)
+
+
+def fresh(axis: Axis, taken: Container[Axis]) -> Axis:
+    """An axis of the same size that is not in `taken`. No spec can write its name."""
+    while axis in taken:
+        axis = Axis(axis.name + "'", axis.size)
+    return axis
+
+
+class Op(enum.Enum):
+    # Leaves
+    INPUT = "input"  # attr: (name, stored dtype)
+    SCALAR = "scalar"  # attr: name; passed by value
+    CONST = "const"  # attr: the value
+    SIZE = "size"  # the product of the sizes of `over`
+    IOTA = "iota"  # the flat index over `into`, outermost first
+    HOLE = "hole"  # attr: its identity; a scan's carry, or a custom gradient's cotangent
+
+    # Pointwise
+    NEG = "neg"
+    ADD = "add"
+    SUB = "sub"
+    MUL = "mul"
+    DIV = "div"
+    FLOORDIV = "floordiv"
+    MOD = "mod"
+    POW = "pow"
+    EXP = "exp"
+    EXP2 = "exp2"
+    EXPM1 = "expm1"
+    LOG = "log"
+    LOG2 = "log2"
+    LOG1P = "log1p"
+    SQRT = "sqrt"
+    RSQRT = "rsqrt"
+    TANH = "tanh"
+    SIGMOID = "sigmoid"
+    SOFTPLUS = "softplus"
+    ERF = "erf"
+    SIN = "sin"
+    COS = "cos"
+    ABS = "abs"
+    SIGN = "sign"
+    FLOOR = "floor"
+    CEIL = "ceil"
+    ROUND = "round"
+    MAXIMUM = "maximum"
+    MINIMUM = "minimum"
+    LT = "lt"
+    LE = "le"
+    EQ = "eq"
+    AND = "and"
+    OR = "or"
+    XOR = "xor"
+    NOT = "not"
+    WHERE = "where"
+    CAST = "cast"  # between the four value dtypes
+    NARROW = "narrow"  # attr: a stored dtype; rounds to it and widens again
+    STOP = "stop_gradient"
+    UNIFORM = "uniform"  # (key, index); attr: the draw's place in the spec
+    # Pointwise, made by the scheduler
+    FMA = "fma"
+    FAST_EXP = "fast_exp"  # of a value that is at most 0
+    FAST_RCP = "fast_rcp"  # of a value that is at least 1
+
+    # Structural. Each consumes the axes `over` and brings in the axes `into`.
+    REDUCE = "reduce"  # attr: sum, prod, max, min, any, all, or peak (a max whose value cannot matter)
+    GATHER = "gather"  # (x, ids): ids are flat over `over`, and in range
+    SCATTER = "scatter"  # (x, ids): sums along `over`; ids are flat over `into`, and in range
+    TOP_K = "top_k"  # the ids, flat over `over`
+    RESHAPE = "reshape"
+    WINDOW = "window"  # y[j] = x[j + attr], or 0 outside x
+    DOT = "dot"
+    CUSTOM = "custom"  # (value, cotangent hole, *arguments, *gradients)
+    SCAN = "scan"  # (lengths, *holes, *initial values, *next values); attr: reverse
+    TRACE = "trace"  # (scan, a value of its step): that value at every step, 0 past the length
+    FINAL = "final"  # (scan,); attr: which carry
+    # Structural, made by the scheduler
+    LOOKUP = "lookup"  # (x, *indices): one index for each axis of `over`, all applied at once
+    PARTIAL = "partial"  # a reduction's first stage; `into` is the axis of its partial results
+    SORT = "sort"  # (keys,); attr: order, begin or end of the keys' stable sort
+    SEGMENT_SUM = "segment_sum"  # (x, count): the sum of the first `count` elements along `over`
+
+    __hash__ = object.__hash__  # Enum's own hashes the name in Python, and passes hash ops all the time
+
+
+_OPS = list(Op)
+POINTWISE = frozenset(_OPS[_OPS.index(Op.NEG) : _OPS.index(Op.FAST_RCP) + 1])
+COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ})
+
+
+@dataclass(frozen=True, eq=False, repr=False, slots=True, weakref_slot=True)
+class Node:
+    op: Op
+    args: tuple["Node", ...]
+    dtype: str
+    attr: Any
+    over: Axes
+    into: Axes
+    # The rest follows from the fields above.
+    axes: frozenset[Axis]  # a value is constant along every other axis
+    holes: frozenset[Any]  # the identities of the holes that it depends on and does not bind
+    on_host: bool  # made of constants, sizes and by-value scalars alone
+    bounds: tuple[int, int] | None  # of an integer, inclusive
+
+    def __repr__(self) -> str:
+        return f"<{self.op.value} {'' if self.attr is None else self.attr} {[a.name for a in ordered(self.axes)]}>"
+
+
+_interned: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
+_NONE: frozenset[Any] = frozenset()
+
+
+def make(
+    op: Op,
+    args: tuple[Node, ...],
+    dtype: str,
+    attr: Any = None,
+    over: Axes = (),
+    into: Axes = (),
+    bounds: tuple[int, int] | None = None,
+) -> Node:
+    """The node with these fields, exactly as given."""
+    # By repr, 1, 1.0 and True differ, as do 0.0 and -0.0, and NaN equals itself.
+    key = (op, args, dtype, repr(attr) if op is Op.CONST else attr, over, into)
+    with _lock:
+        node = _interned.get(key)
+        if node is None:
+            on_host = op in (Op.CONST, Op.SCALAR, Op.SIZE) or (op in POINTWISE and all(a.on_host for a in args))
+            axes, holes = _axes(op, args, over, into), _holes(op, args, attr)
+            node = _interned[key] = Node(op, args, dtype, attr, over, into, axes, holes, on_host, bounds)
+        return node
+
+
+def _axes(op: Op, args: tuple[Node, ...], over: Axes, into: Axes) -> frozenset[Axis]:
+    if op in (Op.GATHER, Op.LOOKUP):  # the indices may carry the very axis that is gathered
+        return args[0].axes.difference(over).union(*(index.axes for index in args[1:]))
+    if op is Op.CUSTOM:
+        return args[1].axes
+    if op in (Op.TRACE, Op.FINAL, Op.SORT):
+        return frozenset(into)
+    return _NONE.union(*(arg.axes for arg in args)).difference(over).union(into)
+
+
+def _holes(op: Op, args: tuple[Node, ...], attr: Any) -> frozenset[Any]:
+    if op is Op.HOLE:
+        return frozenset({attr})
+    if op in (Op.TRACE, Op.FINAL):
+        return args[0].holes
+    holes = _NONE.union(*(arg.holes for arg in args))
+    if op is Op.SCAN:
+        return holes.difference(hole.attr for hole in args[1 : 1 + len(args) // 3])
+    return holes - {args[1].attr} if op is Op.CUSTOM else holes
+
+
+def walk(roots: Iterable[Node], operands: Callable[[Node], Iterable[Node]] = lambda node: node.args) -> list[Node]:
+    """Every node that the roots reach through `operands`, each after its operands, left to right."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    for root in roots:
+        if root in seen:
+            continue
+        seen.add(root)
+        stack = [(root, iter(operands(root)))]
+        while stack:
+            node, rest = stack[-1]
+            for operand in rest:
+                if operand not in seen:
+                    seen.add(operand)
+                    stack.append((operand, iter(operands(operand))))
+                    break
+            else:
+                order.append(node)
+                stack.pop()
+    return order
+
+
+class Scan(NamedTuple):
+    """The parts of a SCAN node. A step's values have the time axis, like any other tensor."""
+
+    time: Axis
+    reverse: bool
+    lengths: Node
+    holes: tuple[Node, ...]
+    initial: tuple[Node, ...]
+    following: tuple[Node, ...]
+
+    @classmethod
+    def of(cls, node: Node) -> "Scan":
+        count, rest = len(node.args) // 3, node.args[1:]
+        return cls(node.over[0], node.attr, node.args[0], rest[:count], rest[count : 2 * count], rest[2 * count :])
+
+    def step(self, traced: Iterable[Node] = ()) -> list[Node]:
+        """The nodes that depend on a carry and that a carry, or one of `traced`, depends on, in order."""
+        mine = {hole.attr for hole in self.holes}
+        bound = mine.union(*(node.holes for node in self.following))  # a custom gradient's cotangent is not
+        reached = walk((*self.holes, *self.following, *traced), lambda node: node.args if node.holes & mine else ())
+        return [node for node in reached if node.holes & mine and node.holes <= bound]

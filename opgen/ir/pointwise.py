@@ -1,0 +1,85 @@
+"""What each pointwise op means, in NumPy, on float64, int64 and bool."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opgen.ir import dtypes, philox
+from opgen.ir.nodes import Op
+
+_erf = np.frompyfunc(math.erf, 1, 1)
+
+
+def _sigmoid(x: Any) -> Any:
+    small = np.exp(-np.abs(x))
+    return np.where(x >= 0, 1.0, small) / (1.0 + small)
+
+
+_FUNCTIONS: dict[Op, Callable[..., Any]] = {
+    Op.NEG: np.negative,
+    Op.ADD: np.add,
+    Op.SUB: np.subtract,
+    Op.MUL: np.multiply,
+    Op.DIV: np.divide,
+    Op.FLOORDIV: np.floor_divide,
+    Op.MOD: np.mod,
+    Op.POW: np.power,
+    Op.EXP: np.exp,
+    Op.EXP2: np.exp2,
+    Op.EXPM1: np.expm1,
+    Op.LOG: np.log,
+    Op.LOG2: np.log2,
+    Op.LOG1P: np.log1p,
+    Op.SQRT: np.sqrt,
+    Op.RSQRT: lambda x: 1.0 / np.sqrt(x),
+    Op.TANH: np.tanh,
+    Op.SIGMOID: _sigmoid,
+    Op.SOFTPLUS: lambda x: np.logaddexp(x, 0.0),
+    Op.ERF: lambda x: np.asarray(_erf(x), np.float64),
+    Op.SIN: np.sin,
+    Op.COS: np.cos,
+    Op.ABS: np.abs,
+    Op.SIGN: np.sign,
+    Op.FLOOR: np.floor,
+    Op.CEIL: np.ceil,
+    Op.ROUND: np.rint,
+    Op.MAXIMUM: np.maximum,
+    Op.MINIMUM: np.minimum,
+    Op.LT: np.less,
+    Op.LE: np.less_equal,
+    Op.EQ: np.equal,
+    Op.AND: np.bitwise_and,
+    Op.OR: np.bitwise_or,
+    Op.XOR: np.bitwise_xor,
+    Op.NOT: np.invert,
+    Op.WHERE: np.where,
+    Op.STOP: lambda x: x,
+    Op.FMA: lambda a, b, c: a * b + c,
+    Op.FAST_EXP: np.exp,
+    Op.FAST_RCP: lambda x: 1.0 / x,
+}
+
+
+def widen(x: Any, dtype: str) -> np.ndarray:
+    """`x` as the evaluator holds a value of `dtype`: every float is a float64."""
+    return np.asarray(x).astype(np.float64 if dtypes.is_float(dtype) else dtype, copy=False)
+
+
+def _to_integer(x: np.ndarray) -> np.ndarray:
+    """Truncates and saturates, as the GPU does; NaN gives the most negative integer."""
+    low, high = dtypes.INT64
+    inside = np.where(np.abs(x) < 2.0**63, x, 0.0).astype(np.int64)
+    return np.where(x >= 2.0**63, high, np.where(x > -(2.0**63), inside, low))
+
+
+def apply(op: Op, args: Sequence[np.ndarray], dtype: str, attr: Any = None) -> np.ndarray:
+    """The value of a pointwise node. Call it under `np.errstate(all="ignore")`."""
+    if op is Op.CAST:
+        return _to_integer(args[0]) if dtype == "int64" and args[0].dtype.kind == "f" else widen(args[0], dtype)
+    if op is Op.NARROW:
+        return widen(args[0].astype(dtypes.to_numpy(attr)), dtype)
+    if op is Op.UNIFORM:
+        return (philox.word(args[0], attr, args[1]) >> 8) * 2.0**-24
+    return np.asarray(_FUNCTIONS[op](*args))

@@ -1,0 +1,213 @@
+"""The vocabulary for sizes and indices, and for moving elements between axes."""
+
+import builtins
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from opgen.errors import ArgumentError, SpecError
+from opgen.ir import build, dtypes
+from opgen.ir.nodes import Axes, Axis, fresh
+from opgen.language import tracer
+from opgen.language.annotations import check_axis_name
+from opgen.language.pointwise import require, where
+from opgen.language.tensor import Tensor, Value, as_float, as_number, broadcast, lift, of_dtype
+from opgen.language.tracer import PHANTOM, AxisLike, actual_size
+
+
+def _axes(axis: AxisLike, of: Value | None) -> Axes:
+    return tracer.current().resolve(axis, None if of is None else lift(of).dims)
+
+
+def _integer(value: Any, what: str) -> int:
+    if not hasattr(value, "__index__"):
+        raise SpecError(f"{what} must be a comptime integer, not {value!r}.")
+    return operator.index(value)
+
+
+def _replace(dims: Axes, old: Axes, new: Axes) -> Axes:
+    """`dims` with `new` where the first of `old` stood."""
+    kept = [axis for axis in dims if axis not in old]
+    for axis in new:
+        if any(other.name == axis.name for other in kept):
+            raise SpecError(f"this tensor already has an axis {axis.name!r}. Choose another name.")
+    place = next((place for place, axis in enumerate(dims) if axis in old), len(dims))
+    return (*kept[:place], *new, *kept[place:])
+
+
+def size(axis: AxisLike, of: Value | None = None) -> Tensor:
+    """The size of an axis. Using it in Python's own `if` or `range` puts the axis in the signature."""
+    return Tensor(build.size(_axes(axis, of)))
+
+
+def arange(axis: AxisLike, of: Value | None = None) -> Tensor:
+    """Each element's index along an axis. Over several axes the index is flat."""
+    axes = _axes(axis, of)
+    return Tensor(build.iota(*axes), axes)
+
+
+def full(value: Value, axes: AxisLike) -> Tensor:
+    """`value` at every position of the axes."""
+    value = lift(value)
+    value = as_float(value) if dtypes.is_float(value.node.dtype) else value
+    return Tensor(value.node, broadcast(_axes(axes, None), value.dims))
+
+
+def _filled(inside: Tensor, x: Tensor, fill: Value) -> Tensor:
+    if not dtypes.is_float(x.node.dtype) and not isinstance(fill, Tensor) and (fill != fill or fill == 0):
+        fill = Tensor(build.const(0, x.node.dtype))  # integers and conditions have no NaN
+    return where(inside, x, fill)
+
+
+def gather(x: Value, axis: AxisLike, ids: Value, fill: Value = math.nan) -> Tensor:
+    """`x` at the positions `ids` along `axis`, and `fill` for an id out of range. Negative ids do not wrap."""
+    x, ids = lift(x), of_dtype(ids, "int64", "gather's ids")
+    over = x.tracer.resolve(axis, x.dims, consumed=True)
+    kept = tuple(dim for dim in x.dims if dim not in over)
+    broadcast(kept, ids.dims)
+    dims = _replace(x.dims, over, tuple(dim for dim in ids.dims if dim not in kept))
+    picked = Tensor(build.gather(x.node, over, build.clamp(ids.node, over)), dims)
+    return _filled(Tensor(build.in_range(ids.node, over), ids.dims), picked, fill)
+
+
+def scatter_add(x: Value, ids: Value, over: AxisLike, into: AxisLike) -> Tensor:
+    """Sums `x` along `over` into the positions `ids` of the existing axis `into`. Ids out of range are dropped."""
+    x, ids = as_number(x), of_dtype(ids, "int64", "scatter_add's ids")
+    dims = broadcast(x.dims, ids.dims)
+    summed = x.tracer.resolve(over, dims, consumed=True)
+    target = x.tracer.resolve(into, None, consumed=True)
+    entries = build.where(build.in_range(ids.node, target), x.node, 0)
+    return Tensor(build.scatter(entries, build.clamp(ids.node, target), summed, target), _replace(dims, summed, target))
+
+
+def top_k(x: Value, axis: AxisLike, k: int, into: str) -> tuple[Tensor, Tensor]:
+    """The `k` largest values, descending, and their ids. Ties go to the lower index, and NaN ranks highest."""
+    x, k = as_number(x), _integer(k, "top_k's k")
+    over = x.tracer.resolve(axis, x.dims, consumed=True)
+    available = math.prod(map(actual_size, over))
+    message = f"top_k needs k between 1 and the size of {', '.join(repr(a.name) for a in over)}, and k is {k}."
+    if not 1 <= k <= available:
+        raise ArgumentError(f"{message} The size is {available}.")
+    require(Tensor(build.size(over)) >= k, message)
+    slot = x.tracer.new_axis(into, k)
+    dims = _replace(x.dims, over, (slot,))
+    ids = build.top_k(x.node, over, slot)
+    return Tensor(build.gather(x.node, over, ids), dims), Tensor(ids, dims)
+
+
+def _window(x: Tensor, axis: Axis, into: Axis, offset: int) -> Tensor:
+    return Tensor(build.window(x.node, axis, into, offset), _replace(x.dims, (axis,), (into,)))
+
+
+def shift(x: Value, axis: str, n: int, fill: Value = 0) -> Tensor:
+    """Moves element i to i + n, and puts `fill` where nothing arrives."""
+    x, n = lift(x), _integer(n, "shift's n")
+    along = x.tracer.find(axis, x.dims)
+    moved = _window(x, along, along, -n)
+    if not isinstance(fill, Tensor) and fill == 0:
+        return moved
+    return _filled(Tensor(build.inside_window(along, along, -n), (along,)), moved, fill)
+
+
+def slice(x: Value, axis: str, start: int | None, stop: int | None, into: str) -> Tensor:
+    """The elements from `start` up to `stop`, by Python's rules for slices, along the new axis `into`."""
+    x = lift(x)
+    along = x.tracer.find(axis, x.dims)
+    ends = [None if end is None else _integer(end, "each end of a slice") for end in (start, stop)]
+    chosen = range(x.tracer.number(along))[builtins.slice(*ends)]
+    return _window(x, along, x.tracer.new_axis(into, len(chosen)), chosen.start)
+
+
+def reshaped(x: Tensor, over: Axes, into: Axes) -> Tensor:
+    return Tensor(build.reshape(x.node, over, into), _replace(x.dims, over, into))
+
+
+def alias(state: tracer.Tracer, axis: Axis, name: str) -> Axis:
+    """Another axis whose size is that of `axis`, whatever that turns out to be."""
+    twin = Axis(name, axis.size)
+    state.renames.append((axis, twin))
+    return twin
+
+
+def rename(x: Value, /, **names: str) -> Tensor:
+    """Gives axes other names, all at once: `rename(x, old="new")`."""
+    x = lift(x)
+    moves = []
+    for old, new in names.items():  # by way of private names, so that two axes can swap
+        axis = x.tracer.find(old, x.dims)
+        between = axis if len(names) == 1 else alias(x.tracer, axis, fresh(axis, x.node.axes.union(x.dims)).name)
+        x = reshaped(x, (axis,), (between,))
+        moves.append((between, alias(x.tracer, between, check_axis_name(new))))
+    for between, target in moves:
+        x.tracer.known.setdefault(target, [])
+        x = reshaped(x, (between,), (target,))
+    return x
+
+
+def split(x: Value, axis: str, /, **sizes: int | None) -> Tensor:
+    """Splits an axis into factors, outermost first. One size may be None: it takes what is left."""
+    x = lift(x)
+    whole = x.tracer.find(axis, x.dims)
+    total = x.tracer.number(whole)
+    given = {name: _integer(size, f"the size of {name!r}") for name, size in sizes.items() if size is not None}
+    if not sizes or len(sizes) - len(given) > 1:
+        raise SpecError('split needs sizes, with at most one None, as in split(x, "dim", pair=2, half=None).')
+    known = math.prod(given.values())
+    if min(given.values(), default=1) < 1 or (total % known if len(given) < len(sizes) else total != known):
+        factors = ", ".join(f"{name}={size}" for name, size in sizes.items())
+        raise ArgumentError(f"axis {axis!r} has size {total}, which does not split into {factors}.")
+    return reshaped(x, (whole,), tuple(x.tracer.new_axis(name, given.get(name, total // known)) for name in sizes))
+
+
+def merge(x: Value, axes: AxisLike, into: str) -> Tensor:
+    """Joins axes into one, outermost first."""
+    x = lift(x)
+    parts = x.tracer.resolve(axes, x.dims)
+    total = math.prod(x.tracer.number(part) for part in parts if part != PHANTOM)
+    return reshaped(x, parts, (x.tracer.new_axis(into, total),))
+
+
+def unstack(x: Value, axis: str) -> tuple[Tensor, ...]:
+    """One tensor for each position along `axis`."""
+    x = lift(x)
+    along = x.tracer.find(axis, x.dims)
+    dims = _replace(x.dims, (along,), ())
+    picks = (build.gather(x.node, (along,), build.const(index, "int64")) for index in range(x.tracer.number(along)))
+    return tuple(Tensor(node, dims) for node in picks)
+
+
+def _some(xs: Iterable[Value], what: str) -> list[Tensor]:
+    tensors = [lift(x) for x in xs]
+    if not tensors:
+        raise SpecError(f"{what} needs at least one tensor.")
+    return tensors
+
+
+def _choose(conditions: Sequence[Tensor], tensors: Sequence[Tensor], dims: Axes) -> Tensor:
+    result = Tensor(build.const(False, "bool"))
+    for condition, tensor in zip(reversed(conditions), reversed(tensors)):
+        result = where(condition, tensor, result)
+    return Tensor(result.node, dims)
+
+
+def stack(xs: Iterable[Value], into: str) -> Tensor:
+    """The tensors side by side along the new axis `into`."""
+    tensors = _some(xs, "stack")
+    axis = tracer.current().new_axis(into, len(tensors))
+    position = Tensor(build.iota(axis), (axis,))
+    dims = _replace(broadcast(*(tensor.dims for tensor in tensors)), (), (axis,))
+    return _choose([position == index for index in range(len(tensors))], tensors, dims)
+
+
+def concat(xs: Iterable[Value], axis: str, into: str) -> Tensor:
+    """The tensors end to end along `axis`, which becomes `into`."""
+    tensors = _some(xs, "concat")
+    state = tracer.current()
+    parts = [state.find(axis, tensor.dims) for tensor in tensors]
+    starts = list(itertools.accumulate((state.number(part) for part in parts), initial=0))
+    joined = state.new_axis(into, starts[-1])
+    moved = [_window(tensor, part, joined, -start) for tensor, part, start in zip(tensors, parts, starts)]
+    inside = [Tensor(build.inside_window(part, joined, -start), (joined,)) for part, start in zip(parts, starts)]
+    return _choose(inside, moved, broadcast(*(tensor.dims for tensor in moved)))

@@ -1,0 +1,140 @@
+"""`@og.op`, and what one can do with the op that it makes."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, overload
+
+from opgen import gradients, options, random
+from opgen.errors import ArgumentError, SpecError
+from opgen.ir.transforms import Jvp
+from opgen.language import tracer
+from opgen.language.calls import inline
+from opgen.language.spec import Spec
+from opgen.language.trace import Trace
+from opgen.runtime import calls, targets
+from opgen.runtime.binding import Arguments
+from opgen.runtime.function import Function
+
+if TYPE_CHECKING:
+    from opgen.specialization import Specialization
+
+P = ParamSpec("P")
+Example = Mapping[str, Any]
+
+
+class Op(Generic[P]):
+    """A spec, ready to call on arrays or from another spec."""
+
+    __name__: str
+
+    def __init__(self, spec: Spec, examples: Sequence[Example] = ()) -> None:
+        if isinstance(examples, Mapping) or not all(isinstance(example, Mapping) for example in examples):
+            message = 'examples is a list of signatures, as in examples=[{"feature": 768, "x": "bfloat16"}].'
+            raise SpecError(tracer.cite(spec.file, spec.line, message))
+        functools.update_wrapper(self, spec.function)
+        self._spec, self.examples = spec, tuple(dict(example) for example in examples)
+        self._signatures = calls.Signatures(spec, self._prepare)
+
+    def __repr__(self) -> str:
+        return f"<op {self._spec.name}({', '.join(self._spec.parameters)})>"
+
+    def __reduce__(self) -> str:
+        return self._spec.function.__qualname__
+
+    def _prepare(self, arguments: Arguments, trace: Trace, function: Function) -> None:
+        """Sees the function of each new signature before it runs."""
+
+    def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Arguments, calls.Match]:
+        arguments = Arguments(self._spec, self._spec.bind(args, kwargs))
+        return arguments, self._signatures.match(arguments)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
+        if tracer.active.tracer is not None:
+            return inline(self._spec, args, kwargs)
+        call = calls.ready(*self._bind(args, kwargs), random.key_of)
+        return call.results(call.match.adapter.apply(call.function, call.arrays, call.scalars))
+
+    def vjp(
+        self, /, *args: Any, wrt: Iterable[str] | None = None, **kwargs: Any
+    ) -> tuple[Any, Callable[[Any], dict[str, Any]]]:
+        """The outputs, and a function from their cotangents to the gradient of each parameter in `wrt`.
+
+        `wrt` defaults to every float tensor. The pullback takes a tuple for several outputs, with None for zero. It
+        reads the arguments again, so leave them unchanged until then.
+        """
+        arguments, match = self._bind(args, kwargs)
+        names, numbers = gradients.select(arguments, wrt)
+        call, chosen = calls.ready(arguments, match, random.key_of), options.current()
+        outputs, pull = match.adapter.vjp(call.function, call.arrays, call.scalars, numbers)
+        shapes = [tuple(output.shape) for output in outputs]
+
+        def pullback(cotangents: Any) -> dict[str, Any]:
+            with options.using(chosen):
+                found = pull(gradients.cotangents(arguments, match, cotangents, shapes))
+            return gradients.assemble(arguments, match, names, dict(zip(numbers, found)))
+
+        return call.results(outputs), pullback
+
+    def jvp(self, /, *args: Any, tangents: Mapping[str, Any], **kwargs: Any) -> tuple[Any, Any]:
+        """The outputs, and their derivatives along `tangents`, which maps parameters to arrays like their own."""
+        arguments, match = self._bind(args, kwargs)
+        given = gradients.tangents(arguments, match, tangents)
+        (_, function, arrays, scalars) = call = calls.ready(arguments, match, random.key_of)
+        outputs = match.adapter.apply(function, arrays, scalars)
+        derivative = function.transformed(Jvp(tuple(given)))
+        found = dict(zip(function.floats, match.adapter.apply(derivative, [*arrays, *given.values()], scalars)))
+        return call.results(outputs), call.results([found.get(number) for number in range(len(outputs))])
+
+    def into(self, *arrays: Any) -> Callable[P, Any]:
+        """The op, writing its outputs into these arrays. None leaves an output to be allocated.
+
+        An input may be a target where no thread still needs what another overwrites; else the call is refused.
+        """
+        given = arrays[0] if len(arrays) == 1 and isinstance(arrays[0], tuple | list) else arrays
+
+        def write(*args: P.args, **kwargs: P.kwargs) -> Any:
+            arguments, match = self._bind(args, kwargs)
+            targets.check(self._spec.name, match, given)
+            return targets.run(calls.ready(arguments, match, random.key_of), given)
+
+        return write
+
+    def specialize(self, /, **signature: Any) -> "Specialization":
+        """The op at one signature, to read and to measure: dtypes by parameter, sizes by axis, and flags."""
+        from opgen.specialization import specialize
+
+        return specialize(self, signature)
+
+
+@overload
+def op(function: Callable[P, Any], /) -> Op[P]: ...
+@overload
+def op(*, examples: Sequence[Example] = (), dynamic: Sequence[str] = ()) -> Callable[[Callable[P, Any]], Op[P]]: ...
+def op(function: Any = None, /, *, examples: Sequence[Example] = (), dynamic: Sequence[str] = ()) -> Any:
+    """Makes a spec an op. `examples` are signatures to generate and check; `dynamic` axes get run-time sizes."""
+    scope = dict(sys._getframe(1).f_locals)  # for annotations that are strings and name a local class
+
+    def decorate(spec: Callable[P, Any]) -> Op[P]:
+        return Op(Spec(spec, dynamic, scope), examples)
+
+    return decorate if function is None else decorate(function)
+
+
+def value_and_grad(op: Op[P], wrt: Iterable[str] | None = None) -> Callable[P, tuple[Any, dict[str, Any]]]:
+    """A function that gives the op's outputs, and the gradients of the first one, which must be a single number."""
+    if not isinstance(op, Op):
+        raise ArgumentError(f"value_and_grad takes an op, not {op!r}. Put the whole loss in a function under @og.op.")
+    wrt = wrt if wrt is None or isinstance(wrt, str) else tuple(wrt)
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> tuple[Any, dict[str, Any]]:
+        outputs, pullback = op.vjp(*args, wrt=wrt, **kwargs)
+        first, *others = outputs if isinstance(outputs, tuple) else (outputs,)
+        if first.shape:
+            raise ArgumentError(
+                f"value_and_grad differentiates one number, and the first output of {op.__name__} has shape "
+                f"{tuple(first.shape)}. Reduce it in the spec, or use {op.__name__}.vjp."
+            )
+        return outputs, pullback((1.0, *[None] * len(others)))
+
+    return call

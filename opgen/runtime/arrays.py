@@ -1,0 +1,153 @@
+"""What opgen needs of an array library, and the look-up of an array's adapter."""
+
+import ctypes
+import importlib
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from opgen.errors import ArgumentError
+from opgen.ir import dtypes
+
+if TYPE_CHECKING:
+    from opgen.runtime.function import Function
+
+Shape = tuple[int, ...]
+Device = int | None  # a CUDA device's number, or None for the host
+Pullback = Callable[[Sequence[Any]], list[Any]]
+
+# A library's adapter is imported when one of its arrays first appears. Each module has `adapter_for(cls)`.
+_MODULES = {
+    "numpy": "opgen.interop.numpy",
+    "ml_dtypes": "opgen.interop.numpy",
+    "cupy": "opgen.interop.cupy",
+    "torch": "opgen.interop.torch",
+    "jax": "opgen.interop.jax",
+    "jaxlib": "opgen.interop.jax",
+    "autograd": "opgen.interop.autograd",
+}
+_adapters: dict[type, "Adapter | None"] = {}
+
+
+class Adapter:
+    """One array library. A library whose arrays hide their memory overrides `apply` and `vjp` instead of using it."""
+
+    name: str
+    default_int = "int64"
+    priority = 0  # among the arrays of a call, the adapter with the highest adopts the others
+    mutable = True
+
+    def describe(self, array: Any) -> tuple[str, Shape, Device]:
+        """The dtype's name, which need not be one of ours, the shape and the device."""
+        raise NotImplementedError
+
+    def memory(self, array: Any) -> tuple[int, Shape | None]:
+        """The address of the first element, and the strides in elements, or None if they are not whole."""
+        raise NotImplementedError
+
+    def empty(self, shape: Shape, dtype: str, device: Device) -> Any:
+        """A contiguous array, aligned to 16 bytes."""
+        raise NotImplementedError
+
+    def full(self, shape: Shape, value: float, dtype: str, device: Device) -> Any:
+        raise NotImplementedError
+
+    def copy_into(self, target: Any, source: Any) -> None:
+        raise NotImplementedError
+
+    def copy(self, array: Any) -> Any:
+        dtype, shape, device = self.describe(array)
+        twin = self.empty(shape, dtype, device)
+        self.copy_into(twin, array)
+        return twin
+
+    def reshape(self, array: Any, shape: Shape) -> Any:
+        """A view where the strides allow one, and else a copy on the same device."""
+        return array.reshape(shape)
+
+    def transpose(self, array: Any, order: Sequence[int]) -> Any:
+        return array.transpose(order)
+
+    def number(self, array: Any) -> float | int | None:
+        """The value of a 0-d array if it can be read without waiting for a device, and else None."""
+        return array.item() if self.describe(array)[2] is None else None
+
+    def stream(self, device: int) -> int:
+        """The handle of the caller's current stream."""
+        raise NotImplementedError
+
+    def matmul(self, left: Any, right: Any, out: Any) -> None:
+        """Multiplies batches of matrices on a device, accumulating in the dtype of `out`, with TF32 off."""
+        raise NotImplementedError
+
+    def sort(self, keys: Any, order: Any, begin: Any, end: Any) -> None:
+        """On a device, fills `order` with the keys' stable sort, and `begin` and `end` with each key's run in it."""
+        raise NotImplementedError
+
+    def adopt(self, array: Any, owner: "Adapter", path: str) -> Any:
+        """An array of another library, as one that this adapter can take."""
+        raise ArgumentError(
+            f"{path} is a {owner.name} array, and another argument is a {self.name} array. Convert one of them."
+        )
+
+    def draw_key(self, arrays: Sequence[Any]) -> Any:
+        """The key for an op that is given none and is in no `og.rng` scope; None for the default generator's."""
+        return None
+
+    def apply(self, function: "Function", arrays: Sequence[Any], scalars: Sequence[float]) -> list[Any]:
+        """Runs an op. A framework records it for its own differentiation here."""
+        return function.run(self, arrays, scalars)
+
+    def vjp(
+        self, function: "Function", arrays: Sequence[Any], scalars: Sequence[float], wrt: tuple[int, ...]
+    ) -> tuple[list[Any], Pullback]:
+        outputs, saved = function.forward(self, arrays, scalars, wrt)
+        return outputs, lambda cotangents: function.pullback(self, arrays, scalars, wrt, saved, cotangents)
+
+    def written(self, arrays: Sequence[Any]) -> None:
+        """Called after opgen has written into the caller's own arrays."""
+
+
+def adapter_of(value: Any) -> Adapter | None:
+    """The adapter of an array; None for anything else."""
+    cls = type(value)
+    try:
+        return _adapters[cls]
+    except KeyError:
+        libraries = dict.fromkeys(str(base.__module__).partition(".")[0] for base in cls.__mro__)
+        modules = (importlib.import_module(_MODULES[name]) for name in libraries if name in _MODULES)
+        return _adapters.setdefault(cls, next(filter(None, (module.adapter_for(cls) for module in modules)), None))
+
+
+def register(cls: type, adapter: Adapter) -> None:
+    _adapters[cls] = adapter
+
+
+def contiguous_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[place + 1 :]) for place in range(len(shape)))
+
+
+def is_contiguous(shape: Shape, strides: Shape | None) -> bool:
+    wanted = contiguous_strides(shape)
+    return 0 in shape or (strides is not None and all(a == b or n == 1 for a, b, n in zip(strides, wanted, shape)))
+
+
+def extent(address: int, shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
+    """The lowest address of an array's elements, and how many bytes they span."""
+    reaches = [(size - 1) * stride * itemsize for size, stride in zip(shape, strides)]
+    low = sum(min(reach, 0) for reach in reaches)
+    return address + low, 0 if 0 in shape else sum(map(abs, reaches)) + itemsize
+
+
+def host_view(adapter: Adapter, array: Any) -> np.ndarray:
+    """A NumPy array on the memory of a host array, valid while that array lives."""
+    if isinstance(array, np.ndarray | np.generic):
+        return np.asarray(array)
+    (name, shape, _), (address, strides) = adapter.describe(array), adapter.memory(array)
+    dtype = dtypes.to_numpy(name)
+    assert strides is not None
+    low, size = extent(address, shape, strides, dtype.itemsize)
+    memory: Any = (ctypes.c_char * size).from_address(low) if size else None
+    return np.ndarray(shape, dtype, memory, address - low if size else 0, [s * dtype.itemsize for s in strides])

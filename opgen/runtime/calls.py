@@ -1,0 +1,133 @@
+"""From a call's arguments to the function that serves it, tracing the spec only for a new signature."""
+
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from opgen.errors import ArgumentError
+from opgen.ir.transforms import InMemory
+from opgen.language.spec import Spec
+from opgen.language.trace import DRAW_OFFSET, Trace, trace
+from opgen.runtime.arrays import Adapter, Device, Shape, adapter_of
+from opgen.runtime.binding import Arguments
+from opgen.runtime.function import Function
+
+MANY_SIZES = 8  # of one axis, each with its own kernels
+_REMEMBERED = 1024  # shapes for each op
+
+
+class Match(NamedTuple):
+    """What all the calls with one key and one set of shapes share."""
+
+    trace: Trace
+    function: Function
+    adapter: Adapter
+    device: Device
+    port_shapes: list[Shape]
+    output_shapes: list[Shape]
+    direct: bool  # the arrays are the adapter's own, and have their ports' shapes
+
+
+class Call(NamedTuple):
+    """A call that is ready for `adapter.apply(function, arrays, scalars)`."""
+
+    match: Match
+    function: Function
+    arrays: list[Any]
+    scalars: list[float]
+
+    def results(self, outputs: Sequence[Any]) -> Any:
+        """The function's outputs as the op returns them."""
+        shaped = [reshaped(self.match.adapter, x, shape) for x, shape in zip(outputs, self.match.output_shapes)]
+        return shaped[0] if self.match.trace.single else tuple(shaped)
+
+
+def reshaped(adapter: Adapter, array: Any, shape: Shape) -> Any:
+    return array if array is None or array.shape == shape else adapter.reshape(array, shape)
+
+
+class Signatures:
+    """One op's traces and functions. `prepare` sees each new function before it is used."""
+
+    def __init__(self, spec: Spec, prepare: Callable[[Arguments, Trace, Function], None]) -> None:
+        self.spec, self.prepare = spec, prepare
+        self._matches: dict[tuple[Any, ...], Match] = {}
+        self._traces: dict[tuple[Any, ...], list[tuple[Trace, Function]]] = {}
+        self._functions: dict[str, Function] = {}
+        self._sizes: dict[str, set[int]] = {}
+        self._lock = threading.RLock()
+
+    def match(self, arguments: Arguments) -> Match:
+        key = (*arguments.key, *arguments.shapes, *map(type, arguments.scalars.values()))
+        found = self._matches.get(key)
+        if found is None:
+            arguments.check()
+            adapter, shapes = arguments.adapter(), arguments.shapes
+            traced, function = self._trace(arguments, adapter)
+            ports = traced.port_shapes(shapes)
+            direct = ports == shapes and all(given.adapter is adapter for given in arguments.given)
+            device = arguments.given[0].device if arguments.given else None
+            if len(self._matches) >= _REMEMBERED:
+                self._matches.clear()
+            found = Match(traced, function, adapter, device, ports, traced.output_shapes(shapes), direct)
+            self._matches[key] = found
+        return found
+
+    def _trace(self, arguments: Arguments, adapter: Adapter) -> tuple[Trace, Function]:
+        with self._lock:
+            known = self._traces.setdefault((*arguments.key, adapter.default_int), [])
+            for traced, function in known:
+                if traced.fits(arguments.shapes):
+                    return traced, function
+            traced = trace(self.spec, *arguments.leaves(), adapter.default_int)
+            digest = traced.graph.digest()
+            if digest not in self._functions:
+                function = Function(traced.graph, traced.reasons)
+                self.prepare(arguments, traced, function)
+                self._functions[digest] = function
+            known.append((traced, self._functions[digest]))
+            self._count_sizes(traced)
+            return known[-1]
+
+    def _count_sizes(self, traced: Trace) -> None:
+        for axis, size in traced.sizes.items():
+            seen = self._sizes.setdefault(axis, set())
+            if size not in seen and len(seen) == MANY_SIZES - 1:
+                warnings.warn(
+                    f"{self.spec.name} has compiled {MANY_SIZES} sizes of axis {axis!r}. If it keeps changing, make it "
+                    f"a run-time size: @og.op(dynamic=[{axis.rpartition('.')[2]!r}]).",
+                    stacklevel=7,
+                )
+            seen.add(size)
+
+
+def ready(arguments: Arguments, match: Match, key_of: Callable[[Any, Adapter, Sequence[Any]], Any]) -> Call:
+    """Gives the arrays their ports' shapes, draws the keys that the op uses, and puts the scalars in order."""
+    adapter, function, arrays, values = match.adapter, match.function, arguments.arrays, arguments.scalars
+    if not match.direct:
+        owned = (
+            x if g.adapter is adapter else adapter.adopt(x, g.adapter, g.path) for x, g in zip(arrays, arguments.given)
+        )
+        arrays = [reshaped(adapter, array, shape) for array, shape in zip(owned, match.port_shapes)]
+    if match.trace.keys:
+        values = {
+            **values,
+            DRAW_OFFSET: 0,
+            **{name: key_of(values.get(name), adapter, arrays) for name in match.trace.keys},
+        }
+    scalars = [values[name] for name in function.scalars]
+    if set(map(type, scalars)) <= {float, int}:
+        return Call(match, function, arrays, scalars)
+    stored, arrays = [], list(arrays)
+    for name, value in zip(function.scalars, scalars):
+        if owner := adapter_of(value):
+            dtype, _, device = owner.describe(value)
+            if device != match.device and arguments.given:
+                raise ArgumentError(
+                    f"{name} is on device {device} and the tensors are not. Pass it as a Python number."
+                )
+            stored.append((name, dtype))
+            arrays.append(value if owner is adapter else adapter.adopt(value, owner, name))
+    function = function.transformed(InMemory(tuple(stored)))
+    return Call(match, function, arrays, [values[name] for name in function.scalars])

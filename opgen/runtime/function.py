@@ -1,0 +1,214 @@
+"""An op at one signature, on flat lists of arrays and scalars: what `Op` and the frameworks' adapters both call."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from opgen import options
+from opgen.errors import ArgumentError, SpecError
+from opgen.ir import activity, dtypes
+from opgen.ir.evaluate import Evaluator
+from opgen.ir.graph import Graph, poison
+from opgen.ir.nodes import Op, walk
+from opgen.ir.plan import Program, Variant, resolve
+from opgen.ir.transforms import InMemory, Transform, Vjp
+from opgen.runtime import backends, programs, reference, store
+from opgen.runtime.arrays import Adapter, Device, Shape, host_view
+from opgen.runtime.execute import Runner
+
+Arrays = Sequence[Any]
+Scalars = Sequence[float]
+
+
+class Function:
+    """A traced graph under some transforms. Its arrays have one dimension for each of their port's.
+
+    `inputs`, `scalars` and `outputs` are known at once; nothing is derived or compiled until it runs.
+    """
+
+    def __init__(self, graph: Graph, reasons: Sequence[str], transforms: tuple[Transform, ...] = ()) -> None:
+        self.graph, self.reasons, self.transforms = graph, reasons, transforms
+        self.inputs, self.outputs, self.scalars = graph.inputs, graph.outputs, [node.attr for node in graph.scalars]
+        for transform in transforms:
+            self.inputs, self.outputs = transform.ports(self.inputs, self.outputs)
+            if isinstance(transform, InMemory):
+                self.scalars = [name for name in self.scalars if name not in dict(transform.scalars)]
+        self.floats = tuple(number for number, port in enumerate(self.outputs) if dtypes.is_float(port.dtype))
+        self.filename = f"{graph.name}.cu"
+        self._on_host = [
+            (condition, reason)
+            for condition, reason in zip(graph.requires, reasons)
+            if condition.on_host and all(n.attr in self.scalars for n in walk([condition]) if n.op is Op.SCALAR)
+        ]
+        self._accepted = ""
+        self._derived: dict[Transform, Function] = {}
+        self._reached: dict[tuple[int, ...], frozenset[int]] = {}
+        self._programs: dict[Variant, Program] = {}
+        self._runners: dict[tuple[Any, ...], Runner] = {}
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Differs between any two functions that differ, in any process."""
+        return store.digest(self.graph.digest(), repr(self.transforms))
+
+    def transformed(self, transform: Transform) -> "Function":
+        if transform not in self._derived:
+            self._derived[transform] = Function(self.graph, self.reasons, (*self.transforms, transform))
+        return self._derived[transform]
+
+    def reached(self, wrt: Iterable[int], present: tuple[int, ...]) -> tuple[int, ...]:
+        """Those of the inputs `wrt` whose gradient from the outputs `present` is not None."""
+        if present not in self._reached:
+            if all(isinstance(transform, InMemory) for transform in self.transforms):
+                self._reached[present] = activity.reached_inputs(self.graph, present)
+            else:
+                every = (number for number, port in enumerate(self.inputs) if port.differentiable)
+                self._reached[present] = frozenset(every if present else ())
+        return tuple(number for number in wrt if number in self._reached[present])
+
+    def output_shapes(self, shapes: Sequence[Sequence[Any]]) -> list[Shape]:
+        sizes = reference.sizes_of(self.inputs, shapes)
+        return [tuple(resolve(size, sizes) for size in port.shape) for port in self.outputs]
+
+    def variant(self, wrt: Sequence[int] | None = None, present: tuple[int, ...] | None = None) -> Variant:
+        """With no `wrt`, the variant of a plain call: for an op as written, it holds the default backward too."""
+        wrt = (() if self.transforms else range(len(self.inputs))) if wrt is None else wrt
+        saves_for, backward = (Vjp(self.reached(wrt, p), p) for p in (self.floats, present or self.floats))
+        invariant = options.current().batch_invariant and self._has_dot
+        if not saves_for.wrt:
+            return Variant(self.transforms, batch_invariant=invariant)
+        return Variant(self.transforms, saves_for, backward, invariant)
+
+    @functools.cached_property
+    def _has_dot(self) -> bool:
+        return any(node.op is Op.DOT for node in self.graph.nodes())
+
+    def program(self, variant: Variant) -> Program:
+        if variant not in self._programs:
+            self._programs[variant] = programs.fetch(self.graph, variant)
+        return self._programs[variant]
+
+    def adopt(self, program: Program, filename: str) -> None:
+        """Runs `program`, which a generated package holds, for the forward and the default backward."""
+        self._programs[dataclasses.replace(self.variant(), batch_invariant=False)] = program
+        self.filename = filename
+
+    def _runner(self, backend: str, wrt: tuple[int, ...] | None, present: tuple[int, ...] | None = None) -> Runner:
+        """The forward's runner, or with `present` the backward's."""
+        chosen = options.current()
+        key = (backend, chosen.sanitize, chosen.batch_invariant, wrt, present)
+        runner = self._runners.get(key)
+        if runner is not None:
+            store.counters.memory_hits += 1
+            return runner
+        try:
+            program = self.program(self.variant(wrt, present))
+        except SpecError:
+            if wrt is not None:
+                raise
+            program = self.program(self.variant(()))  # a backward that cannot be compiled does not stop a plain call
+        plan = program.backward if present else program.forward
+        assert plan is not None
+        target = backends.make(backend, program.source, self.filename, chosen.sanitize)
+        return self._runners.setdefault(key, Runner(plan, target))
+
+    def check(self, shapes: Sequence[Sequence[int]], scalars: Scalars) -> None:
+        """Raises if a requirement on scalars and sizes alone fails."""
+        key = repr((shapes, scalars))
+        if key != self._accepted:
+            run = Evaluator({}, dict(zip(self.scalars, scalars)), reference.sizes_of(self.inputs, shapes))
+            for (condition, reason), holds in zip(self._on_host, run(c for c, _ in self._on_host)):
+                if not holds.array:
+                    names = [node.attr for node in walk([condition]) if node.op is Op.SCALAR]
+                    given = ", ".join(f"{name}={run.scalars[name]!r}" for name in names)
+                    raise ArgumentError(reason + (f"\nThe call has {given}." if given else ""))
+            self._accepted = key
+
+    def _start(self, adapter: Adapter, arrays: Arrays, scalars: Scalars) -> tuple[str, Device, dict[str, float]]:
+        if self._on_host:
+            self.check([tuple(array.shape) for array in arrays], scalars)
+        device = adapter.describe(arrays[0])[2] if arrays else None
+        return backends.choose(device), device, dict(zip(self.scalars, scalars))
+
+    def run(self, adapter: Adapter, arrays: Arrays, scalars: Scalars, into: Arrays = ()) -> list[Any]:
+        """The outputs. Each that has an array in `into` is written there."""
+        backend, device, named = self._start(adapter, arrays, scalars)
+        if backend == "reference":
+            return self._evaluate(adapter, arrays, named, into)
+        return self._runner(backend, None).run(adapter, device, arrays, named, into=into)[0]
+
+    def forward(
+        self, adapter: Adapter, arrays: Arrays, scalars: Scalars, wrt: tuple[int, ...]
+    ) -> tuple[list[Any], list[Any]]:
+        """The outputs, and what `pullback` needs beside the inputs. No output is among that, so any may be changed."""
+        backend, device, named = self._start(adapter, arrays, scalars)
+        if backend == "reference":
+            return self._evaluate(adapter, arrays, named), []
+        return self._runner(backend, wrt).run(adapter, device, arrays, named, save=True)
+
+    def pullback(
+        self,
+        adapter: Adapter,
+        arrays: Arrays,
+        scalars: Scalars,
+        wrt: tuple[int, ...],
+        saved: Arrays,
+        cotangents: Arrays,
+    ) -> list[Any]:
+        """A gradient or None for each of `wrt`, from a cotangent or None for each output.
+
+        Call it under the options of its forward. To differentiate it, use `transformed(Vjp(...))` instead: that
+        takes nothing saved.
+        """
+        present = tuple([number for number in self.floats if cotangents[number] is not None])
+        reached = self.reached(wrt, present)
+        if not reached:
+            return [None] * len(wrt)
+        backend, device, named = self._start(adapter, arrays, scalars)
+        given = [*arrays, *(cotangents[number] for number in present)]
+        if backend == "reference":
+            gradients = self.transformed(Vjp(reached, present))._evaluate(adapter, given, named)
+        else:
+            gradients, _ = self._runner(backend, wrt, present).run(adapter, device, [*given, *saved], named)
+        found = dict(zip(reached, gradients))
+        return [found.get(number) for number in wrt]
+
+    def run_many(self, adapter: Adapter, sets: Sequence[Arrays], scalars: Scalars, targets: tuple[int, ...]) -> None:
+        """Runs an elementwise op on many sets of arrays, many to a launch. Output n overwrites input `targets[n]`."""
+        if not sets:
+            return
+        backend, device, named = self._start(adapter, sets[0], scalars)
+        if backend == "reference":
+            for arrays in sets:
+                self._evaluate(adapter, arrays, named, [arrays[number] for number in targets])
+            return
+        from opgen.runtime.grouped import GroupedRunner
+
+        key = (backend, options.current().sanitize, targets)
+        if key not in self._runners:
+            program = self.program(Variant(self.transforms, grouped=targets))
+            target = backends.make(backend, program.source, self.filename, options.current().sanitize)
+            self._runners[key] = GroupedRunner(program.forward, target)
+        runner = self._runners[key]
+        assert isinstance(runner, GroupedRunner)
+        runner.run_many(adapter, device, sets, named, targets)
+
+    @functools.cached_property
+    def reference_graph(self) -> Graph:
+        """The graph that the reference back end evaluates."""
+        graph = self.graph
+        if self.transforms:
+            from opgen.autodiff.derive import derive
+
+            graph = derive(graph, self.transforms, plain=True)
+        return poison(graph)
+
+    def _evaluate(self, adapter: Adapter, arrays: Arrays, scalars: Mapping[str, float], into: Arrays = ()) -> list[Any]:
+        values = reference.evaluate(self.reference_graph, [host_view(adapter, array) for array in arrays], scalars)
+        values = [reference.rounded(value, port.dtype) for value, port in zip(values, self.outputs)]
+        outputs = []
+        for port, value, target in zip(self.outputs, values, [*into, *[None] * len(values)]):
+            outputs.append(adapter.empty(value.shape, port.dtype, None) if target is None else target)
+            host_view(adapter, outputs[-1])[...] = value
+        return outputs

@@ -1,0 +1,63 @@
+"""Arrays that a caller gives beside the arguments: checks them, and writes outputs into them."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from opgen.errors import ArgumentError
+from opgen.ir import dtypes
+from opgen.runtime.arrays import Shape, adapter_of, extent, is_contiguous
+from opgen.runtime.calls import Call, Match, reshaped
+
+
+def like(match: Match, array: Any, dtype: str, shape: Shape, what: str) -> Any:
+    """`array`, which must have this dtype and shape, and be where the call's arrays are."""
+    owner = adapter_of(array)
+    if owner is None:
+        raise ArgumentError(f"{what} must be a {dtype} array of shape {shape}, not a {type(array).__name__}.")
+    has, size, device = owner.describe(array)
+    if (has, size) != (dtype, shape):
+        raise ArgumentError(f"{what} must be {dtype} of shape {shape}, not {has} of shape {size}.")
+    if device != match.device:
+        raise ArgumentError(f"{what} must be on the device of the arguments. Move it: opgen never does.")
+    return array if owner is match.adapter else match.adapter.adopt(array, owner, what)
+
+
+def check(name: str, match: Match, targets: Sequence[Any]) -> None:
+    adapter, ports = match.adapter, match.function.outputs
+    if len(targets) != len(ports):
+        raise ArgumentError(f"{name} has {len(ports)} outputs, and into is given {len(targets)}. Use None to skip one.")
+    if not adapter.mutable:
+        raise ArgumentError(f"{adapter.name} arrays cannot be written into. Call {name} without into.")
+    spans = []
+    for target, port, shape in zip(targets, ports, match.output_shapes):
+        if target is not None:
+            what = f"{name}: the target for {port.name}"
+            address, strides = adapter.memory(like(match, target, port.dtype, shape, what))
+            repeats = strides is None or any(stride == 0 and size > 1 for stride, size in zip(strides, shape))
+            if 0 not in shape and (repeats or not getattr(getattr(target, "flags", None), "writeable", True)):
+                raise ArgumentError(f"{what} is read-only or broadcast. Give an array of its own.")
+            if strides is not None and is_contiguous(shape, strides):
+                spans.append(extent(address, shape, strides, dtypes.itemsize(port.dtype)))
+    for (low, size), (following, _) in itertools.pairwise(sorted(span for span in spans if span[1])):
+        if low + size > following:
+            raise ArgumentError(f"{name}: two targets share memory. Give each output its own.")
+
+
+def run(call: Call, targets: Sequence[Any]) -> Any:
+    match, adapter = call.match, call.match.adapter
+    shapes = call.function.output_shapes([array.shape for array in call.arrays])
+    direct = [
+        reshaped(adapter, target, flat)
+        if target is not None and is_contiguous(shape, adapter.memory(target)[1])
+        else None
+        for target, shape, flat in zip(targets, match.output_shapes, shapes)
+    ]
+    results = []
+    outputs = call.function.run(adapter, call.arrays, call.scalars, direct)
+    for output, target, written, shape in zip(outputs, targets, direct, match.output_shapes):
+        results.append(reshaped(adapter, output, shape) if target is None else target)
+        if target is not None and written is None:
+            adapter.copy_into(target, reshaped(adapter, output, shape))
+    adapter.written([target for target in targets if target is not None])
+    return results[0] if match.trace.single else tuple(results)
