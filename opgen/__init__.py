@@ -1,6 +1,10 @@
 """Write an op's forward math; get tuned, readable CUDA for its forward and backward."""
 
+import importlib as _importlib
+import typing as _typing
+
 from opgen.errors import ArgumentError, BackendError, CheckError, OpgenError, SpecError
+from opgen.errors import suggest as _suggest
 from opgen.ir.keys import key
 from opgen.language.annotations import (
     BFloat16,
@@ -96,6 +100,20 @@ from opgen.ops import Op, op, value_and_grad
 from opgen.options import config
 from opgen.runtime.store import cache_info
 
+if _typing.TYPE_CHECKING:
+    from opgen import optim, tree
+    from opgen.checking import check
+    from opgen.random import Generator, rng, seed
+else:
+    _LAZY = {"check": "checking", "Generator": "random", "rng": "random", "seed": "random", "optim": "", "tree": ""}
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"opgen has no {name!r}. {_suggest(name, __all__, 'names').partition('Known')[0]}")
+        module = _importlib.import_module(f"opgen.{_LAZY[name] or name}")
+        return getattr(module, name) if _LAZY[name] else module
+
+
 __all__ = [
     "ArgumentError",
     "BFloat16",
@@ -108,6 +126,7 @@ __all__ = [
     "Float32",
     "Float64",
     "Frozen",
+    "Generator",
     "Int",
     "Int8",
     "Int16",
@@ -132,6 +151,7 @@ __all__ = [
     "cache_info",
     "cast",
     "ceil",
+    "check",
     "clip",
     "concat",
     "config",
@@ -165,14 +185,17 @@ __all__ = [
     "minimum",
     "normal",
     "op",
+    "optim",
     "prod",
     "relu",
     "rename",
     "require",
+    "rng",
     "round",
     "rsqrt",
     "scan",
     "scatter_add",
+    "seed",
     "shift",
     "sigmoid",
     "sign",
@@ -189,6 +212,7 @@ __all__ = [
     "sum",
     "tanh",
     "top_k",
+    "tree",
     "uniform",
     "unstack",
     "value_and_grad",

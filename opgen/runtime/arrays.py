@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -69,6 +70,26 @@ class Adapter:
 
     def transpose(self, array: Any, order: Sequence[int]) -> Any:
         return array.transpose(order)
+
+    def astype(self, array: Any, dtype: str) -> Any:
+        return array.astype(dtypes.to_numpy(dtype))
+
+    def concatenate(self, arrays: Sequence[Any], dtype: str) -> Any:
+        """The elements of one or more arrays, end to end in a new vector on their device."""
+        raise NotImplementedError
+
+    def split(self, vector: Any, shapes: Sequence[Shape]) -> list[Any]:
+        """Consecutive pieces of a vector, as views where the library has them."""
+        ends = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
+        return [vector[start:stop].reshape(shape) for (start, stop), shape in zip(ends, shapes)]
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        """A copy on the host. Only for what a user asks to move, such as an optimizer's `state_dict`."""
+        raise NotImplementedError
+
+    def from_numpy(self, array: np.ndarray, device: Device) -> Any:
+        """A copy in this library, on `device`."""
+        raise NotImplementedError
 
     def number(self, array: Any) -> float | int | None:
         """The value of a 0-d array if it can be read without waiting for a device, and else None."""

@@ -111,7 +111,7 @@ class Arguments:
             return None
         if isinstance(value, numbers.Integral) and not dtypes.INT64[0] <= int(value) <= dtypes.INT64[1]:
             raise ArgumentError(f"{self.spec.name}: {path} is an integer that does not fit 64 bits.")
-        return float(value) if kind == "float" else int(value)
+        return float(value) if kind == "float" else int(value)  # type: ignore[call-overload]
 
     def _flag(self, accepts: Accepts, value: Any, path: str) -> None:
         flag = _plain(value)
