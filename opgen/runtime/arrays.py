@@ -117,6 +117,17 @@ class Adapter:
         """The key for an op that is given none and is in no `og.rng` scope; None for the default generator's."""
         return None
 
+    def stateful_key(self, draw: Callable[[], Any], arrays: Sequence[Any]) -> Any:
+        """The key for a call that takes it from a Generator with `draw()`: a Key, or a 0-d int64 array.
+
+        A framework that runs a call twice, or replays its launches, keeps the keys right here.
+        """
+        return draw()
+
+    def key_bits(self, array: Any) -> Any:
+        """A key that is given as an array of this library, as a Key or as an array that `apply` takes."""
+        raise ArgumentError(f"A {self.name} array is no random key. Pass og.key(seed), an og.Generator or a JAX key.")
+
     def apply(self, function: "Function", arrays: Sequence[Any], scalars: Sequence[float]) -> list[Any]:
         """Runs an op. A framework records it for its own differentiation here."""
         return function.run(self, arrays, scalars)
