@@ -134,6 +134,8 @@ def alias(state: tracer.Tracer, axis: Axis, name: str) -> Axis:
 def rename(x: Value, /, **names: str) -> Tensor:
     """Gives axes other names, all at once: `rename(x, old="new")`."""
     x = lift(x)
+    if x.tracer.probing:  # a carry that is still a number is constant along the axes that it will have
+        names = {old: new for old, new in names.items() if any(dim.name == old for dim in x.dims)}
     moves = []
     for old, new in names.items():  # by way of private names, so that two axes can swap
         axis = x.tracer.find(old, x.dims)

@@ -108,6 +108,8 @@ def dot(a: Value, b: Value, axis: AxisLike) -> Tensor:
     sides = [as_number(lift(a)), as_number(lift(b))]
     broadcast(*(side.dims for side in sides))
     dims = tuple(dict.fromkeys(sides[0].dims + sides[1].dims))
-    over = builtins.min((side.tracer.resolve(axis, side.dims, consumed=True) for side in sides), key=len)
+    state = sides[0].tracer
+    searched = [dims] if state.probing else [side.dims for side in sides]  # a carry may not have the axis yet
+    over = builtins.min((state.resolve(axis, found, consumed=True) for found in searched), key=len)
     left, right = promote(sides)
     return Tensor(build.dot(left, right, over), (dim for dim in dims if dim not in over))
