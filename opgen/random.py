@@ -1,16 +1,136 @@
-"""Where an op's random key comes from."""
+"""Where an op's random key comes from: its argument, the thread's scope, a framework, or the default generator."""
 
-from collections.abc import Sequence
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from opgen.errors import ArgumentError
+from opgen.ir import keys
 from opgen.ir.keys import Key
-from opgen.runtime.arrays import Adapter
+from opgen.runtime.arrays import Adapter, adapter_of
+
+__all__ = ["Generator", "rng", "seed"]
+
+_STATE_VERSION = 1
+
+_lock = threading.Lock()  # one for all generators, so that a forked child can replace it
+
+
+class Generator:
+    """A sequence of keys, for arrays of any library and device. Threads may share one: no key is given twice."""
+
+    def __init__(self, seed: int | Key) -> None:
+        if not isinstance(seed, Key) and not hasattr(seed, "__index__"):
+            raise ArgumentError(f"A seed is an integer or an og.key, not {_shown(seed)}.")
+        self._root = seed if isinstance(seed, Key) else keys.key(seed)
+        self._position = 0
+
+    def next_key(self) -> Key:
+        with _lock:
+            root, position = self._root, self._position
+            self._position = (position + 1) % 2**64
+        return keys.in_sequence(root, position)
+
+    @property
+    def state(self) -> dict[str, int]:
+        """A snapshot, as plain data. Setting it makes the generator go on from there."""
+        with _lock:
+            return {"version": _STATE_VERSION, "key": self._root.bits, "position": self._position}
+
+    @state.setter
+    def state(self, state: Mapping[str, int]) -> None:
+        root, position = _read_state(state)
+        with _lock:
+            self._root, self._position = root, position
+
+    def __getstate__(self) -> dict[str, int]:
+        return self.state
+
+    def __setstate__(self, state: Mapping[str, int]) -> None:
+        self.state = state
+
+    def __repr__(self) -> str:
+        return f"<Generator of {self._root!r} at position {self._position}>"
+
+
+def _read_state(state: Any) -> tuple[Key, int]:
+    if not isinstance(state, Mapping) or "version" not in state:
+        raise ArgumentError(f"A generator's state is a dict that `generator.state` gave, not {_shown(state)}.")
+    version = keys.whole_number(state["version"], "A generator state's version", 0)
+    if version > _STATE_VERSION:
+        raise ArgumentError(
+            f"This generator state has format version {version}, and this opgen reads up to version "
+            f"{_STATE_VERSION}. Upgrade opgen."
+        )
+    bits, position = (keys.whole_number(state.get(n), f"A generator state's {n}", 0) for n in ("key", "position"))
+    return Key(bits), position
+
+
+def _shown(value: Any) -> str:
+    if value is None or isinstance(value, int | float | str):
+        return repr(value)
+    return f"a {type(value).__module__.partition('.')[0]}.{type(value).__name__}".replace("builtins.", "")
+
+
+class _Scope(threading.local):
+    # A thread-local attribute, not a ContextVar: torch.compile can trace and guard only the former.
+    generator: Generator | None = None
+
+
+_scope = _Scope()
+_default = Generator(0)
+_seeded = False
+
+
+def rng(seed_or_generator: int | Key | Generator) -> contextlib.AbstractContextManager[Generator]:
+    """Inside a `with` block, this thread's ops that are given no key draw from this generator, or from a new one."""
+    return _drawing_from(
+        seed_or_generator if isinstance(seed_or_generator, Generator) else Generator(seed_or_generator)
+    )
+
+
+@contextlib.contextmanager
+def _drawing_from(generator: Generator) -> Iterator[Generator]:
+    outer, _scope.generator = _scope.generator, generator
+    try:
+        yield generator
+    finally:
+        _scope.generator = outer
+
+
+def seed(n: int) -> None:
+    """Resets the default generator, which all threads share. Until then each process draws differently."""
+    global _seeded
+    _default.state, _seeded = Generator(n).state, True
+
+
+def _start_process() -> None:
+    global _lock
+    _lock = threading.Lock()  # a thread that held it at a fork does not exist in the child
+    if not _seeded:
+        _default.state = Generator(int.from_bytes(os.urandom(8))).state
+
+
+_start_process()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_process)
 
 
 def key_of(given: Any, adapter: Adapter, arrays: Sequence[Any]) -> Any:
     """The 64 bits for one call's draws: a signed Python integer, or a 0-d integer array that a kernel reads."""
-    key = adapter.draw_key(arrays) if given is None else given
-    if not isinstance(key, Key):
-        raise ArgumentError("This op draws random numbers: pass key=og.key(seed).")
-    return key.bits - (key.bits >> 63 << 64)
+    if given is None:
+        source = _scope.generator or adapter.draw_key(arrays)
+        source = _default if source is None else source
+    elif isinstance(given, Key | Generator):
+        source = given
+    elif owner := adapter_of(given):
+        source = owner.key_bits(given)
+    else:
+        raise ArgumentError(
+            f"key must be og.key(seed), an og.Generator or a JAX key, not {_shown(given)}. "
+            "opgen has one generator for all libraries and devices, and draws from no other."
+        )
+    key = adapter.stateful_key(source.next_key, arrays) if isinstance(source, Generator) else source
+    return key.bits - (key.bits >> 63 << 64) if isinstance(key, Key) else key

@@ -1,18 +1,30 @@
 """Random keys: 64 bits that name a stream of draws, the same on every back end."""
 
 import operator
+from typing import Any
 
 from opgen.errors import ArgumentError
 from opgen.ir import philox
 
-_SEED, _SPLIT, _FOLD = 1, 2, 3  # the counter's last word, which is 0 in every draw
+# The counter's last word, which is 0 in every draw. Saved keys and generators rest on these numbers.
+_SEED, _SPLIT, _FOLD, _SEQUENCE = 1, 2, 3, 4
 _WORD = 0xFFFFFFFF
 
 
-def _derive(bits: int, number: object, purpose: int, what: str) -> "Key":
-    if isinstance(number, bool) or not hasattr(number, "__index__") or not -(2**63) <= operator.index(number) < 2**64:
-        raise ArgumentError(f"{what} must be an integer of at most 64 bits, not {number!r}.")
-    index = operator.index(number) % 2**64
+def whole_number(value: Any, what: str, lowest: int = -(2**63)) -> int:
+    """`value`, which must be an integer from `lowest` that fits 64 bits, signed or not."""
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or not lowest <= number < 2**64:
+        kind = "an integer" if lowest else "a non-negative integer"
+        raise ArgumentError(f"{what} must be {kind} of at most 64 bits, not {value!r}.")
+    return number
+
+
+def _derive(bits: int, number: int, purpose: int) -> "Key":
+    index = number % 2**64
     low, high, _, _ = philox.block((index & _WORD, index >> 32, 0, purpose), (bits & _WORD, bits >> 32))
     return Key(high << 32 | low)
 
@@ -23,7 +35,7 @@ class Key:
     __slots__ = ("_bits",)
 
     def __init__(self, bits: int) -> None:
-        self._bits = operator.index(bits) % 2**64
+        self._bits = whole_number(bits, "bits") % 2**64
 
     @property
     def bits(self) -> int:
@@ -31,13 +43,11 @@ class Key:
 
     def split(self, n: int = 2) -> tuple["Key", ...]:
         """`n` keys, independent of each other and of this one."""
-        if isinstance(n, bool) or not hasattr(n, "__index__") or n < 0:
-            raise ArgumentError(f"n must be a number of keys, not {n!r}.")
-        return tuple(_derive(self._bits, index, _SPLIT, "n") for index in range(n))
+        return tuple(_derive(self._bits, index, _SPLIT) for index in range(whole_number(n, "n", 0)))
 
     def fold(self, i: int) -> "Key":
         """The key for item `i`, such as a step or a layer."""
-        return _derive(self._bits, i, _FOLD, "i")
+        return _derive(self._bits, whole_number(i, "i"), _FOLD)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Key) and other._bits == self._bits
@@ -54,4 +64,9 @@ class Key:
 
 def key(seed: int) -> Key:
     """The key of an integer seed."""
-    return _derive(0, seed, _SEED, "seed")
+    return _derive(0, whole_number(seed, "seed"), _SEED)
+
+
+def in_sequence(root: Key, position: int) -> Key:
+    """A generator's key at `position`. It is none of the keys that `root` splits or folds into."""
+    return _derive(root.bits, position, _SEQUENCE)
