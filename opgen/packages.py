@@ -1,0 +1,141 @@
+"""Opens a generated package: gives its ops, which run the .cu files beside them.
+
+Every package's `__init__.py` calls `Package(__name__)`, and every later opgen must open it. So `Package`, the manifest
+and the text of `describe` change only under a new `FORMAT`, with the earlier ones still read.
+"""
+
+import copy
+import dataclasses
+import enum
+import importlib
+import json
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from opgen import containers
+from opgen.errors import BackendError, OpgenError, suggest
+from opgen.ir.plan import Program
+from opgen.language.trace import Trace, trace
+from opgen.ops import Op
+from opgen.runtime.binding import Arguments
+from opgen.runtime.function import Function
+
+FORMAT = 1
+MANIFEST = "opgen.json"
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    try:
+        manifest = json.loads(path.read_bytes())
+        later = manifest["format"] > FORMAT
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise BackendError(f"{path} is missing or damaged ({error}). Restore it, or generate a new package.") from None
+    if later:
+        raise BackendError(f"{folder} has format {manifest['format']}, from a later opgen. Upgrade opgen to use it.")
+    return manifest
+
+
+class Package:
+    """The generated package that is being imported as `name`."""
+
+    def __init__(self, name: str) -> None:
+        self._module = sys.modules[name]
+        self.name, self.folder = name, Path(str(self._module.__file__)).absolute().parent
+        self._manifest = read_manifest(self.folder)
+
+    def export(self, name: str) -> Any:
+        """The package's `__getattr__`: an op or a class, whose spec is imported now."""
+        ops, classes = self._manifest["ops"], self._manifest["classes"]
+        entry = ops.get(name) or classes.get(name)
+        if entry is None:
+            raise AttributeError(f"{self.name} has no {name!r}. {suggest(name, [*ops, *classes], 'names')}")
+        # The library ships with its own specs, and shares their classes.
+        specs = "opgen.specs" if self.name == "opgen.generated" else f"{self.name}.{entry['specs']}"
+        found = getattr(importlib.import_module(f"{specs}.{entry['module']}".rstrip(".")), name)
+        if name in ops:
+            found = _PackagedOp(found, self, name, specs, entry["kernels"])
+        return vars(self._module).setdefault(name, found)
+
+    def names(self) -> list[str]:
+        """The package's `__dir__`."""
+        return sorted({*vars(self._module), *self._manifest["ops"], *self._manifest["classes"]})
+
+
+class _PackagedOp(Op[Any]):
+    def __init__(self, op: Op[Any], package: Package, name: str, specs: str, kernels: Sequence[Any]) -> None:
+        super().__init__(op._spec, op.examples)
+        self.__module__, self.__name__, self.__qualname__ = package.name, name, name
+        self._folder, self._specs, self._kernels = package.folder, specs, kernels
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+    def _prepare(self, arguments: Arguments, trace: Trace, function: Function) -> None:
+        signature = describe(arguments, function, self._specs)
+        for shipped in self._kernels:
+            if shipped["signature"] == signature and _traces_alike(arguments, trace, shipped["shapes"]):
+                function.adopt(self._program(shipped), str(self._folder / shipped["source"]))
+                return
+
+    def _program(self, shipped: Mapping[str, Any]) -> Program:
+        source, plan = self._folder / shipped["source"], self._folder / shipped["plan"]
+        try:
+            text = source.read_text(encoding="utf-8-sig", errors="replace")
+            return dataclasses.replace(Program.from_json(plan.read_bytes()), source=text)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            problem = f"{source if not source.is_file() else plan} is missing or damaged ({error})"
+            raise BackendError(f"{problem}. Generate the package again.") from None
+
+
+def _traces_alike(arguments: Arguments, traced: Trace, shapes: Sequence[Sequence[int]]) -> bool:
+    """Ports do not show how many axes `...` stands for, and a spec may depend on that through `x.axes`."""
+    if list(map(len, shapes)) == list(map(len, arguments.shapes)):
+        return True
+    shipped = copy.copy(arguments)
+    shipped.shapes = [tuple(shape) for shape in shapes]
+    try:
+        graph = trace(arguments.spec, *shipped.leaves(), arguments.adapter().default_int).graph
+    except OpgenError:
+        return False
+    return graph.digest() == traced.graph.digest()
+
+
+def describe(arguments: Arguments, function: Function, specs: str = "") -> str:
+    """A call's signature as canonical text. Classes from the package `specs` are named without that package."""
+    ports = {port.name: _array(port.dtype, port.shape) for port in function.inputs}
+
+    def items(path: str, value: Any) -> Iterator[str]:
+        if path in ports:
+            yield f"{path}={ports[path]}"
+        elif path in arguments.flags:
+            yield f"{path}={_flag(arguments.flags[path], specs)}"
+        elif path in arguments.scalars:
+            yield path
+        elif opened := containers.children(value):
+            if containers.field_names(type(value)) is not None:
+                yield f"{path}={_flag(type(value), specs)}"
+            elif not opened[0]:
+                yield f"{path}={value!r}"
+            for key, item in zip(*opened):
+                yield from items(containers.extend(path, value, key), item)
+
+    given = [item for name in arguments.spec.parameters for item in items(name, arguments.values[name])]
+    return f"{' '.join(given)} -> {' '.join(_array(port.dtype, port.shape) for port in function.outputs)}"
+
+
+def _array(dtype: str, shape: Sequence[int | str]) -> str:
+    return f"{dtype}[{','.join(map(str, shape))}]"
+
+
+def _flag(value: Any, specs: str) -> str:
+    if isinstance(value, enum.Enum):
+        return f"{_flag(type(value), specs)}.{value.name}"
+    if isinstance(value, tuple):
+        return f"({''.join(_flag(item, specs) + ',' for item in value)})"
+    if hasattr(value, "__qualname__"):
+        name = f"{getattr(value, '__module__', '')}.{value.__qualname__}"
+        return name.removeprefix(specs) if specs and name.startswith(f"{specs}.") else name
+    return repr(value)
