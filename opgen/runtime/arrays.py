@@ -13,6 +13,8 @@ from opgen.errors import ArgumentError
 from opgen.ir import dtypes
 
 if TYPE_CHECKING:
+    from opgen.runtime.binding import Arguments
+    from opgen.runtime.calls import Match
     from opgen.runtime.function import Function
 
 Shape = tuple[int, ...]
@@ -27,9 +29,12 @@ _MODULES = {
     "torch": "opgen.interop.torch",
     "jax": "opgen.interop.jax",
     "jaxlib": "opgen.interop.jax",
-    "autograd": "opgen.interop.autograd",
+    "autograd": "opgen.interop.autograd_boxes",
 }
 _adapters: dict[type, "Adapter | None"] = {}
+
+# The classes of a framework's symbolic numbers, each with the class that it stands for. Calling that pins the value.
+SYMBOLIC: dict[type, type] = {}
 
 
 class Adapter:
@@ -39,6 +44,7 @@ class Adapter:
     default_int = "int64"
     priority = 0  # among the arrays of a call, the adapter with the highest adopts the others
     mutable = True
+    sharded = False  # an array is spread over processes, and `call_sharded` runs its ops
 
     def describe(self, array: Any) -> tuple[str, Shape, Device]:
         """The dtype's name, which need not be one of ours, the shape and the device."""
@@ -95,6 +101,14 @@ class Adapter:
         """The value of a 0-d array if it can be read without waiting for a device, and else None."""
         return array.item() if self.describe(array)[2] is None else None
 
+    def by_value(self, scalar: Any) -> bool:
+        """Whether `apply` takes this 0-d array among its scalars. A kernel reads any other from memory."""
+        return False
+
+    def example_size(self, size: Any) -> int:
+        """A number that a symbolic size may be, without pinning it."""
+        return size
+
     def stream(self, device: int) -> int:
         """The handle of the caller's current stream."""
         raise NotImplementedError
@@ -137,6 +151,18 @@ class Adapter:
     ) -> tuple[list[Any], Pullback]:
         outputs, saved = function.forward(self, arrays, scalars, wrt)
         return outputs, lambda cotangents: function.pullback(self, arrays, scalars, wrt, saved, cotangents)
+
+    def call_sharded(self, arguments: "Arguments", match: "Match") -> Any:
+        """An op's results, from arrays that cannot be given their ports' shapes as a whole."""
+        raise NotImplementedError
+
+    def watches(self, arrays: Sequence[Any]) -> bool:
+        """Whether the framework must see each write to or from these arrays, so that `assign` has to make it."""
+        return False
+
+    def assign(self, target: Any, source: Any) -> None:
+        """Like `copy_into`, for a caller's array."""
+        self.copy_into(target, source)
 
     def written(self, arrays: Sequence[Any]) -> None:
         """Called after opgen has written into the caller's own arrays."""

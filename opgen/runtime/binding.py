@@ -13,7 +13,7 @@ from opgen.ir import dtypes
 from opgen.language import annotations
 from opgen.language.annotations import Accepts, TensorType
 from opgen.language.spec import ScalarLeaf, Spec, TensorLeaf
-from opgen.runtime.arrays import Adapter, Device, Shape, adapter_of
+from opgen.runtime.arrays import SYMBOLIC, Adapter, Device, Shape, adapter_of
 
 MAX_TENSORS = 256
 MAX_AXIS = 2**31 - 1
@@ -32,6 +32,10 @@ class Given(NamedTuple):
     device: Device
 
 
+class _Boxed(Exception):
+    """An argument is a container that HIPS autograd traces."""
+
+
 class Arguments:
     """One call's arguments. Calls with equal `key` differ only in their shapes, their data and their scalars."""
 
@@ -44,8 +48,13 @@ class Arguments:
         self.scalars: dict[str, Any] = {}  # a number; a 0-d array that only a kernel can read; or whatever is a key
         self.flags: dict[str, Any] = {}
         self._kinds: dict[str, str] = {}
-        for name, accepts in spec.parameters.items():
-            self._visit(accepts, values[name], name, "", ())
+        try:
+            for name, accepts in spec.parameters.items():
+                self._visit(accepts, values[name], name, "", ())
+        except _Boxed:
+            from opgen.interop.autograd_boxes import opened
+
+            Arguments.__init__(self, spec, {name: opened(value, name) for name, value in values.items()})
 
     def _refuse(self, path: str, accepts: Accepts, value: Any) -> ArgumentError:
         shown = f"a {type(value).__name__}" if adapter_of(value) or len(repr(value)) > 40 else repr(value)
@@ -64,7 +73,7 @@ class Arguments:
             self._structure(accepts, value, path, parents)
         elif accepts.tensor and (adapter := adapter_of(value)) and not (accepts.scalar and not value.shape):
             dtype, shape, device = adapter.describe(value)
-            self.key.append((adapter, dtype, len(shape), device))
+            self.key.append((adapter, dtype, len(shape), device, adapter.default_int))
             self.arrays.append(value)
             self.shapes.append(shape)
             self.given.append(Given(path, accepts.tensor, scope, adapter, dtype, device))
@@ -100,6 +109,8 @@ class Arguments:
         """A run-time scalar's value, or None if this is not one."""
         if type(value) is float:
             return value if kind == "float" else None
+        if type(value) in SYMBOLIC:
+            return value if SYMBOLIC[type(value)] in (int, float if kind == "float" else int) else None
         if adapter := adapter_of(value):
             dtype, shape, _ = adapter.describe(value)
             if shape or not (dtype in dtypes.INTS or (kind == "float" and dtype in dtypes.FLOATS)):
@@ -114,6 +125,8 @@ class Arguments:
         return float(value) if kind == "float" else int(value)  # type: ignore[call-overload]
 
     def _flag(self, accepts: Accepts, value: Any, path: str) -> None:
+        if type(value).__module__ == "autograd.builtins" and hasattr(value, "_trace"):
+            raise _Boxed
         flag = _plain(value)
         if not any(annotations.fits_flag(flag, option) for option in accepts.flag):
             raise self._refuse(path, accepts, value)
@@ -205,6 +218,8 @@ def _plain(value: Any) -> Any:
     """A flag as the Python value that it stands for."""
     if type(value) in (list, tuple):
         return tuple(map(_plain, value))
+    if type(value) in SYMBOLIC:
+        return SYMBOLIC[type(value)](value)
     return value.item() if isinstance(value, np.generic) else value
 
 

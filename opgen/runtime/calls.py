@@ -1,5 +1,6 @@
 """From a call's arguments to the function that serves it, tracing the spec only for a new signature."""
 
+import copy
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -60,7 +61,10 @@ class Signatures:
 
     def match(self, arguments: Arguments) -> Match:
         key = (*arguments.key, *arguments.shapes, *map(type, arguments.scalars.values()))
-        found = self._matches.get(key)
+        try:
+            found = self._matches.get(key)
+        except TypeError:  # a symbolic size has no hash
+            return self._match_symbolic(arguments)
         if found is None:
             arguments.check()
             adapter, shapes = arguments.adapter(), arguments.shapes
@@ -73,6 +77,18 @@ class Signatures:
             found = Match(traced, function, adapter, device, ports, traced.output_shapes(shapes), direct)
             self._matches[key] = found
         return found
+
+    def _match_symbolic(self, arguments: Arguments) -> Match:
+        """Traces at example sizes. The framework learns what the trace relies on from the comparisons made here."""
+        arguments.check()
+        adapter, shapes = arguments.adapter(), arguments.shapes
+        example = copy.copy(arguments)
+        example.shapes = [tuple(map(adapter.example_size, shape)) for shape in shapes]
+        traced, function = self._trace(example, adapter)
+        if not traced.fits(shapes):
+            raise ArgumentError(f"{self.spec.name}: an axis whose size is comptime has a size that depends on data.")
+        ports, device = traced.port_shapes(shapes), arguments.given[0].device
+        return Match(traced, function, adapter, device, ports, traced.output_shapes(shapes), direct=False)
 
     def _trace(self, arguments: Arguments, adapter: Adapter) -> tuple[Trace, Function]:
         with self._lock:
@@ -121,7 +137,7 @@ def ready(arguments: Arguments, match: Match, key_of: Callable[[Any, Adapter, Se
         return Call(match, function, arrays, scalars)
     stored, arrays = [], list(arrays)
     for name, value in zip(function.scalars, scalars):
-        if owner := adapter_of(value):
+        if (owner := adapter_of(value)) and not adapter.by_value(value):
             dtype, _, device = owner.describe(value)
             if device != match.device and arguments.given:
                 raise ArgumentError(
@@ -129,5 +145,6 @@ def ready(arguments: Arguments, match: Match, key_of: Callable[[Any, Adapter, Se
                 )
             stored.append((name, dtype))
             arrays.append(value if owner is adapter else adapter.adopt(value, owner, name))
-    function = function.transformed(InMemory(tuple(stored)))
+    if stored:
+        function = function.transformed(InMemory(tuple(stored)))
     return Call(match, function, arrays, [values[name] for name in function.scalars])

@@ -29,11 +29,17 @@ def check(name: str, match: Match, targets: Sequence[Any]) -> None:
         raise ArgumentError(f"{name} has {len(ports)} outputs, and into is given {len(targets)}. Use None to skip one.")
     if not adapter.mutable:
         raise ArgumentError(f"{adapter.name} arrays cannot be written into. Call {name} without into.")
-    spans = []
+    spans, watched = (
+        [],
+        adapter.watches([x for x in targets if (owner := adapter_of(x)) and owner.name == adapter.name]),
+    )
     for target, port, shape in zip(targets, ports, match.output_shapes):
         if target is not None:
             what = f"{name}: the target for {port.name}"
-            address, strides = adapter.memory(like(match, target, port.dtype, shape, what))
+            target = like(match, target, port.dtype, shape, what)
+            if watched:  # it may have no memory, and the framework checks the write
+                continue
+            address, strides = adapter.memory(target)
             repeats = strides is None or any(stride == 0 and size > 1 for stride, size in zip(strides, shape))
             if 0 not in shape and (repeats or not getattr(getattr(target, "flags", None), "writeable", True)):
                 raise ArgumentError(f"{what} is read-only or broadcast. Give an array of its own.")
@@ -46,6 +52,9 @@ def check(name: str, match: Match, targets: Sequence[Any]) -> None:
 
 def run(call: Call, targets: Sequence[Any]) -> Any:
     match, adapter = call.match, call.match.adapter
+    given = [target for target in targets if target is not None]
+    if adapter.watches([*call.arrays, *given, *call.scalars]):
+        return _assign(call, targets)
     shapes = call.function.output_shapes([array.shape for array in call.arrays])
     direct = [
         reshaped(adapter, target, flat)
@@ -59,5 +68,17 @@ def run(call: Call, targets: Sequence[Any]) -> Any:
         results.append(reshaped(adapter, output, shape) if target is None else target)
         if target is not None and written is None:
             adapter.copy_into(target, reshaped(adapter, output, shape))
-    adapter.written([target for target in targets if target is not None])
+    adapter.written(given)
     return results[0] if match.trace.single else tuple(results)
+
+
+def _assign(call: Call, targets: Sequence[Any]) -> Any:
+    """An ordinary call, and then a copy into each target that the framework records."""
+    adapter, single = call.match.adapter, call.match.trace.single
+    outputs = call.results(adapter.apply(call.function, call.arrays, call.scalars))
+    results = [outputs] if single else list(outputs)
+    for number, target in enumerate(targets):
+        if target is not None:
+            adapter.assign(target, results[number])
+            results[number] = target
+    return results[0] if single else tuple(results)

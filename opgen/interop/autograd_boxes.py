@@ -1,0 +1,183 @@
+"""The values that HIPS autograd traces. An op is one primitive over the NumPy or CuPy arrays inside its boxes."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import autograd.numpy
+import numpy as np
+from autograd.builtins import DictBox, SequenceBox
+from autograd.core import defjvp_argnums, defvjp_argnums
+from autograd.extend import defjvp, defvjp, primitive, vspace
+from autograd.numpy.numpy_boxes import ArrayBox
+from autograd.tracer import getval, isbox
+
+from opgen import containers, options
+from opgen.ir.transforms import Jvp, Vjp
+from opgen.runtime.arrays import Adapter, Device, Pullback, Shape, adapter_of
+from opgen.runtime.function import Function
+
+
+def opened(value: Any, path: str) -> Any:
+    """`value` with each traced container as a plain container of traced items."""
+
+    def open_box(path: str, leaf: Any) -> Any:
+        if isinstance(leaf, DictBox | SequenceBox):
+            inner = getval(leaf)
+            keys, _ = containers.children(inner) or ((), ())
+            places = keys if isinstance(leaf, DictBox) else range(len(keys))
+            return containers.rebuild(inner, keys, [open_box(path, leaf[place]) for place in places])
+        return leaf
+
+    return containers.map_leaves(open_box, value, path)
+
+
+def _bare(value: Any) -> Any:
+    """The array in a box. autograd traces Python floats too."""
+    value = getval(value)
+    return value if adapter_of(value) else np.asarray(value)
+
+
+def _owner(value: Any) -> Adapter:
+    owner = adapter_of(_bare(value))
+    assert owner
+    return owner
+
+
+@primitive
+def _conform(array: Any, shape: Shape, dtype: str) -> Any:
+    """Reshapes and converts through the array's own adapter, since `autograd.numpy` knows only NumPy's."""
+    owner, array = _owner(array), _bare(array)
+    return owner.reshape(array if owner.describe(array)[0] == dtype else owner.astype(array, dtype), shape)
+
+
+def _like(array: Any, model: Any) -> Any:
+    dtype, shape, _ = ADAPTER.describe(model)
+    return _conform(array, shape, dtype)
+
+
+defvjp(_conform, lambda result, array, shape, dtype: lambda cotangent: _like(cotangent, array))
+defjvp(_conform, lambda tangent, result, array, shape, dtype: _conform(tangent, shape, dtype))
+
+
+@dataclasses.dataclass
+class _Call:
+    """One call, with what its run leaves behind: autograd is shown only the float outputs."""
+
+    function: Function
+    scalars: Sequence[float]
+    wrt: tuple[int, ...]
+    options: options.Options
+    outputs: Sequence[Any] = ()
+    saved: Sequence[Any] = ()
+
+    def packed(self, floats: Sequence[Any]) -> Any:
+        return floats[0] if len(self.function.floats) == 1 else tuple(floats)
+
+    def unpacked(self, value: Any) -> dict[int, Any]:
+        floats = self.function.floats
+        return {number: value if len(floats) == 1 else value[place] for place, number in enumerate(floats)}
+
+
+@primitive
+def _run(call: _Call, *arrays: Any) -> Any:
+    call.outputs, call.saved = call.function.forward(
+        _owner(arrays[0]), list(map(_bare, arrays)), call.scalars, call.wrt
+    )
+    return call.packed([call.outputs[number] for number in call.function.floats])
+
+
+def _gradients(
+    function: Function, arrays: Sequence[Any], scalars: Sequence[float], wrt: Sequence[int], given: dict[int, Any]
+) -> dict[int, Any]:
+    """From the inputs alone, so that an outer `grad` can differentiate them."""
+    reached = function.reached(wrt, tuple(given))
+    if not reached:
+        return {}
+    backward = function.transformed(Vjp(reached, tuple(given)))
+    return dict(zip(reached, ADAPTER.apply(backward, [*arrays, *given.values()], scalars)))
+
+
+def _vjp(places: Sequence[int], result: Any, args: Sequence[Any], kwargs: Any) -> Callable[[Any], list[Any]]:
+    (call, *arrays), wrt = args, [place - 1 for place in places]
+
+    def pullback(cotangent: Any) -> list[Any]:
+        given = {number: _like(x, call.outputs[number]) for number, x in call.unpacked(cotangent).items()}
+        with options.using(call.options):
+            if any(map(isbox, (*arrays, *given.values()))):
+                found = _gradients(call.function, arrays, call.scalars, wrt, given)
+            else:
+                bare, cotangents = list(map(_bare, arrays)), list(map(given.get, range(len(call.outputs))))
+                pulled = call.function.pullback(_owner(bare[0]), bare, call.scalars, call.wrt, call.saved, cotangents)
+                found = dict(zip(call.wrt, pulled))
+        return [vspace(arrays[n]).zeros() if found.get(n) is None else found[n] for n in wrt]
+
+    return pullback
+
+
+def _jvp(places: Sequence[int], tangents: Sequence[Any], result: Any, args: Sequence[Any], kwargs: Any) -> Any:
+    (call, *arrays), wrt = args, tuple(place - 1 for place in places)
+    given = [_like(tangent, arrays[number]) for number, tangent in zip(wrt, tangents)]
+    return call.packed(ADAPTER.apply(call.function.transformed(Jvp(wrt)), [*arrays, *given], call.scalars))
+
+
+defvjp_argnums(_run, _vjp)
+defjvp_argnums(_run, _jvp)
+
+
+class BoxAdapter(Adapter):
+    name = "traced autograd"
+    priority = 1
+    mutable = False
+
+    def describe(self, array: Any) -> tuple[str, Shape, Device]:
+        return _owner(array).describe(_bare(array))
+
+    def full(self, shape: Shape, value: float, dtype: str, device: Device) -> Any:
+        if device is None:
+            return _owner(0.0).full(shape, value, dtype, device)
+        from opgen.interop import cupy
+
+        return cupy.ADAPTER.full(shape, value, dtype, device)
+
+    def reshape(self, array: Any, shape: Shape) -> Any:
+        return _conform(array, shape, self.describe(array)[0])
+
+    def astype(self, array: Any, dtype: str) -> Any:
+        return _conform(array, self.describe(array)[1], dtype)
+
+    def concatenate(self, arrays: Sequence[Any], dtype: str) -> Any:
+        return autograd.numpy.concatenate([_conform(array, (_bare(array).size,), dtype) for array in arrays])
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        return _owner(array).to_numpy(_bare(array))
+
+    def number(self, array: Any) -> float | int | None:
+        return _owner(array).number(_bare(array))
+
+    def adopt(self, array: Any, owner: Adapter, path: str) -> Any:
+        return array if owner.name in ("NumPy", "CuPy") else super().adopt(array, owner, path)
+
+    def apply(self, function: Function, arrays: Sequence[Any], scalars: Sequence[float]) -> list[Any]:
+        wrt = function.reached([number for number, array in enumerate(arrays) if isbox(array)], function.floats)
+        if not wrt:
+            return function.run(_owner(arrays[0]), list(map(_bare, arrays)), scalars)
+        call = _Call(function, scalars, wrt, options.current())
+        floats = call.unpacked(_run(call, *(x if number in wrt else _bare(x) for number, x in enumerate(arrays))))
+        return [floats.get(number, output) for number, output in enumerate(call.outputs)]
+
+    def vjp(
+        self, function: Function, arrays: Sequence[Any], scalars: Sequence[float], wrt: tuple[int, ...]
+    ) -> tuple[list[Any], Pullback]:
+        def pullback(cotangents: Sequence[Any]) -> list[Any]:
+            given = {number: x for number, x in enumerate(cotangents) if x is not None}
+            return list(map(_gradients(function, arrays, scalars, wrt, given).get, wrt))
+
+        return self.apply(function, arrays, scalars), pullback
+
+
+ADAPTER = BoxAdapter()
+
+
+def adapter_for(cls: type) -> Adapter | None:
+    return ADAPTER if issubclass(cls, ArrayBox) else None

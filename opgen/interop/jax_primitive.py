@@ -1,0 +1,174 @@
+"""The one JAX primitive. Its parameter holds a function, and each rule binds it again with a transformed one."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from opgen import options
+from opgen.errors import ArgumentError
+from opgen.interop import jax_buffers
+from opgen.interop.numpy import ADAPTER as NUMPY
+from opgen.ir import dtypes
+from opgen.ir.transforms import Batch, InMemory, Jvp, Transform, Vjp
+from opgen.runtime.function import Function
+
+MANY_SCALARS = 4  # sets of values, each an XLA executable, before an unjitted op passes its scalars in memory
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Job:
+    function: Function
+    scalars: tuple[float, ...] = dataclasses.field(compare=False)
+    options: options.Options
+    source: "Job | None" = None  # the job whose function this one's transforms
+    spelling: str = ""  # of the scalars, for comparing: -0.0 is not 0.0, and NaN is NaN
+
+    @classmethod
+    def of(cls, function: Function, scalars: Sequence[float]) -> "Job":
+        return cls(function, tuple(scalars), options.current(), spelling=repr(scalars))
+
+    def transformed(self, transform: Transform) -> "Job":
+        return dataclasses.replace(self, function=self.function.transformed(transform), source=self)
+
+    def __repr__(self) -> str:
+        steps = [type(transform).__name__.lower() for transform in self.function.transforms]
+        return ".".join([self.function.graph.name, *steps])
+
+
+PRIMITIVE = Primitive("opgen")
+PRIMITIVE.multiple_results = True
+
+
+def _varying(aval: Any) -> frozenset[Any]:
+    """The axes of a `shard_map` along which a value differs."""
+    return aval.manual_axis_type.varying
+
+
+def _vary(array: Any, axes: frozenset[Any]) -> Any:
+    missing = axes - _varying(jax.typeof(array))
+    return jax.lax.pcast(array, tuple(sorted(missing, key=str)), to="varying") if missing else array
+
+
+def bind(job: Job, arrays: Sequence[Any]) -> list[Any]:
+    """In a `shard_map`, the cast of a replicated input is what sums its gradient over the devices."""
+    axes = frozenset().union(*(_varying(jax.typeof(array)) for array in arrays))
+    return PRIMITIVE.bind(*(_vary(array, axes) for array in arrays), job=job)
+
+
+def _results(job: Job, arrays: Sequence[Any]) -> list[Any]:
+    ports, shapes = job.function.outputs, job.function.output_shapes([array.shape for array in arrays])
+    return [jax.ShapeDtypeStruct(shape, dtypes.to_numpy(port.dtype)) for port, shape in zip(ports, shapes)]
+
+
+@PRIMITIVE.def_abstract_eval
+def _abstract(*avals: Any, job: Job) -> list[Any]:
+    first = avals[0]
+    whole = first.sharding.update(spec=jax.P())
+    return [first.update(x.shape, x.dtype, False, sharding=whole) for x in _results(job, avals)]
+
+
+def on_host(array: Any) -> bool:
+    """Whether an array is concrete, and lies whole in the host's memory."""
+    if isinstance(array, jax.core.Tracer):
+        return False
+    if not isinstance(array, jax.Array):
+        return jax.default_backend() == "cpu"
+    return isinstance(array.sharding, jax.sharding.SingleDeviceSharding) and array.device.platform == "cpu"
+
+
+@functools.lru_cache(maxsize=1024)
+def _jitted(job: Job) -> Any:
+    return jax.jit(functools.partial(PRIMITIVE.bind, job=job))
+
+
+_spellings: dict[Function, set[str]] = {}
+
+
+def _with_scalars_in_memory(job: Job) -> tuple[Job, list[Any]]:
+    values = [np.array([value], "float64" if isinstance(value, float) else "int64") for value in job.scalars]
+    stored = tuple((name, value.dtype.name) for name, value in zip(job.function.scalars, values))
+    return Job(job.function.transformed(InMemory(stored)), (), job.options), [v.view(np.uint32) for v in values]
+
+
+@PRIMITIVE.def_impl
+def _run(*arrays: Any, job: Job) -> list[Any]:
+    if all(map(on_host, arrays)):  # no XLA executable is needed, for any shape or scalar
+        with options.using(job.options):
+            views = list(map(jax_buffers.host_array, job.function.inputs, arrays))
+            outputs = job.function.run(NUMPY, views, job.scalars)
+        placed = [array.device for array in arrays if isinstance(array, jax.Array) and array.committed]
+        return jax.device_put(outputs, placed[0] if placed else None)
+    seen = _spellings.setdefault(job.function, set())
+    if len(seen) < MANY_SCALARS:
+        seen.add(job.spelling)
+    if job.scalars and job.spelling not in seen:
+        job, words = _with_scalars_in_memory(job)
+        arrays = (*arrays, *words)
+    with jax.disable_jit(False):
+        return _jitted(job)(*arrays)
+
+
+def _lower(platform: str, context: Any, *operands: Any, job: Job) -> Any:
+    def call(*arrays: Any) -> list[Any]:
+        callback = jax_buffers.callback(platform, job.function, job.scalars, job.options)
+        outputs = buffer_callback(callback, _results(job, arrays))(*arrays)
+        return [_vary(output, _varying(aval)) for output, aval in zip(outputs, context.avals_out)]
+
+    return mlir.lower_fun(call, multiple_results=True)(context, *operands)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, job: Job) -> tuple[list[Any], list[Any]]:
+    function, outputs = job.function, bind(job, primals)
+    wrt = function.reached([n for n, tangent in enumerate(tangents) if type(tangent) is not ad.Zero], function.floats)
+    found = {}
+    if wrt:
+        found = dict(zip(function.floats, bind(job.transformed(Jvp(wrt)), [*primals, *(tangents[n] for n in wrt)])))
+    return outputs, [found.get(n, ad.Zero(jax.typeof(x).to_tangent_aval())) for n, x in enumerate(outputs)]
+
+
+def gradients(job: Job, arrays: Sequence[Any], wrt: Sequence[int], cotangents: dict[int, Any]) -> dict[int, Any]:
+    """The gradients by input, from the cotangents by output."""
+    reached = job.function.reached(wrt, tuple(cotangents))
+    if not reached:
+        return {}
+    return dict(zip(reached, bind(job.transformed(Vjp(reached, tuple(cotangents))), [*arrays, *cotangents.values()])))
+
+
+def _transpose(cotangents: Sequence[Any], *arrays: Any, job: Job) -> list[Any]:
+    linear = [number for number, array in enumerate(arrays) if ad.is_undefined_primal(array)]
+    given = {number: cotangent for number, cotangent in enumerate(cotangents) if type(cotangent) is not ad.Zero}
+    source = job.source
+    if source and isinstance(last := job.function.transforms[-1], Jvp) and linear[0] >= len(source.function.inputs):
+        # The transpose of a function's Jvp is its Vjp.
+        count, floats = len(source.function.inputs), source.function.floats
+        primal = {number: last.wrt[number - count] for number in linear}
+        found = gradients(source, arrays[:count], list(primal.values()), {floats[n]: x for n, x in given.items()})
+        return [found.get(primal[number]) if number in primal else None for number in range(len(arrays))]
+    if not any(isinstance(transform, Jvp | Vjp) for transform in job.function.transforms):
+        raise ArgumentError(f"{job!r} is not known to be linear, so JAX cannot transpose it. Use jax.vjp.")
+    # A linear function has the same Vjp everywhere.
+    anywhere = [jnp.zeros(x.aval.shape, x.aval.dtype) if ad.is_undefined_primal(x) else x for x in arrays]
+    return list(map(gradients(job, anywhere, linear, given).get, range(len(arrays))))
+
+
+def _batch(arrays: Sequence[Any], dims: Sequence[int | None], *, job: Job) -> tuple[list[Any], list[int]]:
+    """The mapped axis stays an axis of its own: as more rows, it would be summed into a weight's gradient."""
+    mapped = tuple(number for number, dim in enumerate(dims) if dim is not None)
+    moved = [array if dim is None else jnp.moveaxis(array, dim, 0) for array, dim in zip(arrays, dims)]
+    outputs = bind(job.transformed(Batch(mapped)), moved)
+    return outputs, [0] * len(outputs)
+
+
+ad.primitive_jvps[PRIMITIVE] = _jvp
+ad.primitive_transposes[PRIMITIVE] = _transpose
+batching.primitive_batchers[PRIMITIVE] = _batch
+mlir.register_lowering(PRIMITIVE, functools.partial(_lower, "cpu"), platform="cpu")
+mlir.register_lowering(PRIMITIVE, functools.partial(_lower, "cuda"), platform="cuda")

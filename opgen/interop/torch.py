@@ -1,0 +1,77 @@
+"""PyTorch tensors. The other `torch_*` modules hold their memory, autograd, keys, compilation and sharding."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from opgen import options
+from opgen.interop import torch_autograd, torch_dispatch, torch_keys
+from opgen.interop.torch_dispatch import Job
+from opgen.interop.torch_memory import TensorMemory
+from opgen.runtime.arrays import SYMBOLIC, Adapter, Pullback
+from opgen.runtime.function import Function
+
+SYMBOLIC.update({torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool})
+
+_ANY_SIZE = 7919  # for a size that depends on data; a prime, so that it passes for no other by chance
+
+
+class TorchAdapter(TensorMemory):
+    def number(self, array: Any) -> float | int | None:
+        return array.item() if array.is_cpu and torch_dispatch.has_memory((array,)) else None
+
+    def by_value(self, scalar: Any) -> bool:
+        return isinstance(scalar, torch.Tensor) and scalar.is_cpu
+
+    def example_size(self, size: Any) -> int:
+        hint = size if isinstance(size, int) else size.node.hint
+        return _ANY_SIZE if hint is None else hint
+
+    def draw_key(self, arrays: Sequence[Any]) -> Any:
+        return torch_keys.next_key(None, arrays)
+
+    def stateful_key(self, draw: Callable[[], Any], arrays: Sequence[Any]) -> Any:
+        return torch_keys.next_key(draw, arrays)
+
+    def apply(self, function: Function, arrays: Sequence[Any], scalars: Sequence[float]) -> list[Any]:
+        return torch_autograd.apply(function, arrays, scalars, options.current())
+
+    def vjp(
+        self, function: Function, arrays: Sequence[Any], scalars: Sequence[float], wrt: tuple[int, ...]
+    ) -> tuple[list[Any], Pullback]:
+        if self.watches([*arrays, *scalars]):
+            outputs, fast = self.apply(function, arrays, scalars), None
+        else:
+            outputs, fast = super().vjp(function, arrays, scalars, wrt)
+
+        def pullback(cotangents: Sequence[Any]) -> list[Any]:
+            if fast and not self.watches([cotangent for cotangent in cotangents if cotangent is not None]):
+                return fast(cotangents)
+            found = torch_autograd.gradients(Job(function, options.current()), arrays, scalars, wrt, cotangents)
+            return [found.get(number) for number in wrt]
+
+        return outputs, pullback
+
+    def watches(self, arrays: Sequence[Any]) -> bool:
+        if torch_autograd.transformed() or not torch_dispatch.has_memory(arrays):
+            return True
+        return torch.is_grad_enabled() and any(getattr(array, "requires_grad", False) for array in arrays)
+
+    def assign(self, target: Any, source: Any) -> None:
+        target.copy_(source)
+
+
+ADAPTER = TorchAdapter()
+
+
+def adapter_for(cls: type) -> Adapter | None:
+    if not issubclass(cls, torch.Tensor):
+        return None
+    distributed = sys.modules.get("torch.distributed.tensor")
+    if distributed and issubclass(cls, distributed.DTensor):
+        from opgen.interop import torch_dtensor
+
+        return torch_dtensor.ADAPTER
+    return ADAPTER

@@ -1,0 +1,112 @@
+"""Random keys for tensors that stay right when PyTorch recomputes, maps, compiles or replays a call.
+
+A checkpoint restores PyTorch's generators before it recomputes, and no other. So every draw takes a ticket from
+PyTorch's generator and files its key under it. During a backward, a ticket that is on file gets the same key again.
+"""
+
+import collections
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._functorch import pyfunctorch
+
+from opgen import random
+from opgen.interop import torch_dispatch
+from opgen.interop.torch_dispatch import LIBRARY
+from opgen.interop.torch_memory import MEMORY, META, torch_device
+from opgen.ir import dtypes
+from opgen.ir.keys import Key
+from opgen.runtime.arrays import Device
+
+Draw = Callable[[], Key]
+
+REMEMBERED = 1 << 16  # draws between a forward and its recomputation
+
+_filed: collections.OrderedDict[int, Key] = collections.OrderedDict()
+_lock = threading.Lock()
+_generators: dict[str, Draw] = {}  # those that compiled graphs draw from
+
+
+def _random_bits(device: Device) -> Any:
+    return torch.randint(*dtypes.INT64, (), dtype=torch.int64, device=torch_device(device))
+
+
+def _signed(key: Key) -> int:
+    return key.bits - (key.bits >> 63 << 64)
+
+
+def _capturing(device: Device) -> bool:
+    return device is not None and torch.cuda.is_current_stream_capturing()
+
+
+def _ticket(device: Device) -> int:
+    """Advances the generator of `device`, with no launch and no wait."""
+    if device is None:
+        return _random_bits(None).item()
+    generator = torch.cuda.default_generators[device]
+    with _lock:
+        offset = generator.get_offset()
+        generator.set_offset(offset + 4)  # it moves by whole Philox blocks
+    return Key(generator.initial_seed()).fold(offset).bits
+
+
+def _recalled(draw: Draw | None, device: Device) -> Key:
+    ticket = _ticket(device)
+    with _lock:
+        key = _filed.get(ticket) if torch._C._current_graph_task_id() >= 0 else None
+        if key is None:
+            key = _filed[ticket] = draw() if draw else Key(ticket)
+        _filed.move_to_end(ticket)
+        if len(_filed) > REMEMBERED:
+            _filed.popitem(last=False)
+    return key
+
+
+def _draw_now(draw: Draw | None, device: Device) -> Any:
+    if _capturing(device):  # a replay repeats every argument, so the key is in memory, where PyTorch redraws it
+        return _random_bits(device) ^ _signed(_recalled(draw, None))
+    return _recalled(draw, device)
+
+
+def next_key(draw: Draw | None, arrays: Sequence[Any]) -> Any:
+    """A Key or a 0-d int64 tensor, from `draw` or else from PyTorch's generator."""
+    device = MEMORY.describe(arrays[0])[2] if arrays else None
+    if device == META:
+        return Key(0)
+    with torch._C._DisableFuncTorch():
+        if torch_dispatch.traced():
+            # Two operators with equal arguments would be merged into one draw. A fresh tensor equals no other.
+            key = torch.ops.opgen.key.default(torch.empty(0, device=torch_device(device)), _named(draw))
+        else:
+            key = _draw_now(draw, device)
+    if torch_dispatch.transforms_active() and _varies_under_vmap():
+        key = _random_bits(device) ^ (_signed(key) if isinstance(key, Key) else key)
+    return key
+
+
+def _varies_under_vmap() -> bool:
+    """Whether a vmap asks for different draws, or for none. PyTorch's own draw then does either."""
+    levels = pyfunctorch.retrieve_all_functorch_interpreters()
+    return any(isinstance(level, pyfunctorch.VmapInterpreter) and level.randomness() != "same" for level in levels)
+
+
+def _named(draw: Draw | None) -> str:
+    """The generator, for a graph. A scope's has no name: the graph draws from the scope in which it runs."""
+    generator = getattr(draw, "__self__", None)
+    if draw is None or generator is random._scope.generator:
+        return ""
+    _generators[name := f"generator:{id(generator):x}"] = draw
+    return name
+
+
+def _key(fresh: Any, generator: str) -> Any:
+    scope, device = random._scope.generator, MEMORY.describe(fresh)[2]
+    key = _draw_now(_generators[generator] if generator else scope.next_key if scope else None, device)
+    return MEMORY.full((), _signed(key), "int64", device) if isinstance(key, Key) else key
+
+
+LIBRARY.define("key(Tensor fresh, str generator) -> Tensor", tags=(torch.Tag.nondeterministic_seeded,))
+LIBRARY.impl("key", _key, "CompositeExplicitAutograd")
+torch.library.register_fake("opgen::key", lambda fresh, _: fresh.new_empty((), dtype=torch.int64), lib=LIBRARY)

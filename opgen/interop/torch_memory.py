@@ -1,0 +1,119 @@
+"""PyTorch tensors as memory: what the runtime needs to launch kernels on them. Autograd sees none of it."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from opgen.errors import ArgumentError
+from opgen.ir import dtypes
+from opgen.runtime.arrays import Adapter, Device, Shape, host_view
+
+META = -1  # the device of a tensor that has no data
+DTYPES = {name: getattr(torch, name) for name in dtypes.ALL}
+
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_HOST = torch.device("cpu")
+_precision_lock = threading.Lock()
+
+
+def torch_device(device: Device) -> Any:
+    return _HOST if device is None else torch.device("meta") if device == META else torch.device("cuda", device)
+
+
+def _device_of(tensor: Any) -> Device:
+    if tensor.is_cuda:
+        return tensor.get_device()
+    if tensor.is_meta:
+        return META
+    raise ArgumentError(f"opgen runs on CUDA devices and on the host, and a tensor is on {tensor.device}. Move it.")
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    """PyTorch has only a switch for the whole process, so it is left alone unless TF32 is on."""
+    settings = torch.backends.cuda.matmul
+    with _precision_lock:
+        own = settings.fp32_precision
+        if own != "tf32":
+            yield
+            return
+        settings.fp32_precision = "none"
+        inherited = settings.fp32_precision == own
+        settings.fp32_precision = "ieee"
+        try:
+            yield
+        finally:
+            settings.fp32_precision = "none" if inherited else own
+
+
+class TensorMemory(Adapter):
+    """Never calls `tensor.numpy()`: that makes a storage non-resizable, and FSDP2 resizes its parameters'."""
+
+    name = "PyTorch"
+
+    def describe(self, array: Any) -> tuple[str, Shape, Device]:
+        if array.layout is not torch.strided or array.is_nested:
+            raise ArgumentError("opgen takes dense tensors, and one is sparse or nested. Make it dense, or pad it.")
+        name = _NAMES.get(array.dtype) or str(array.dtype).removeprefix("torch.")
+        return name, tuple(array.shape), None if array.is_cpu else _device_of(array)
+
+    def memory(self, array: Any) -> tuple[int, Shape | None]:
+        address = array.data_ptr()
+        if not address and array.numel():
+            raise ArgumentError(f"A {type(array).__name__} of shape {tuple(array.shape)} has no memory of its own.")
+        return address, array.stride()
+
+    def empty(self, shape: Shape, dtype: str, device: Device) -> Any:
+        return torch.empty(shape, dtype=DTYPES[dtype], device=torch_device(device))
+
+    def full(self, shape: Shape, value: float, dtype: str, device: Device) -> Any:
+        return torch.full(shape, value, dtype=DTYPES[dtype], device=torch_device(device))
+
+    def copy_into(self, target: Any, source: Any) -> None:
+        target.detach().copy_(source.detach())
+
+    def transpose(self, array: Any, order: Sequence[int]) -> Any:
+        return array.permute(tuple(order))
+
+    def astype(self, array: Any, dtype: str) -> Any:
+        return array.to(DTYPES[dtype])
+
+    def concatenate(self, arrays: Sequence[Any], dtype: str) -> Any:
+        return torch.cat([array.reshape(-1).to(DTYPES[dtype]) for array in arrays])
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        on_host = array.detach().cpu().resolve_neg()
+        return host_view(self, on_host).copy()
+
+    def from_numpy(self, array: np.ndarray, device: Device) -> Any:
+        on_host = self.empty(array.shape, array.dtype.name, None)
+        host_view(self, on_host)[...] = array
+        return on_host.to(torch_device(device))
+
+    def stream(self, device: int) -> int:
+        return torch._C._cuda_getCurrentRawStream(device)  # what torch.cuda.current_stream wraps in an object
+
+    def matmul(self, left: Any, right: Any, out: Any) -> None:
+        left, right, out = left.detach(), right.detach(), out.detach()
+        if left.dtype == right.dtype != out.dtype == torch.float32 and left.element_size() == 2:
+            torch.bmm(left, right, out_dtype=out.dtype, out=out)
+        else:
+            with _without_tf32():
+                torch.bmm(left.to(out.dtype), right.to(out.dtype), out=out)
+
+    def sort(self, keys: Any, order: Any, begin: Any, end: Any) -> None:
+        in_order, places = torch.sort(keys, stable=True)
+        wanted = torch.arange(begin.numel(), dtype=keys.dtype, device=keys.device)
+        order.copy_(places)
+        begin.copy_(torch.searchsorted(in_order, wanted, side="left"))
+        end.copy_(torch.searchsorted(in_order, wanted, side="right"))
+
+    def written(self, arrays: Sequence[Any]) -> None:
+        torch.autograd.graph.increment_version(list(arrays))  # else a backward would use the new values silently
+
+
+MEMORY = TensorMemory()
