@@ -6,8 +6,6 @@ Inside a cell, a state's axis is "unit". Outside it is "hidden", which is also t
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-import numpy as np
-
 import opgen as og
 
 Inputs = Annotated[og.Float, "batch time feature"]
@@ -89,13 +87,10 @@ def recur(
     return y, *(og.rename(og.stack(state, "direction"), unit="hidden") for state in zip(*finals))
 
 
-def _example(gates: int, feature: int = 32, hidden: int = 64) -> dict[str, Any]:
-    rows = gates * hidden
-    shapes = [(rows, feature), (rows, hidden), (rows,), (rows,)]
-    return {"forward": RNNWeights(*(np.zeros(s, "float32") for s in shapes)), "feature": feature, "lengths": "int64"}
+_EXAMPLE = {"feature": 32, "hidden": 64, "lengths": "int64", "forward.b_ih": "float32", "forward.b_hh": "float32"}
 
 
-@og.op(examples=[_example(gates=1)])
+@og.op(examples=[_EXAMPLE | {"gates": 64}])
 def rnn(
     x: Inputs,
     forward: RNNWeights,
@@ -117,7 +112,7 @@ def rnn(
     return y, h
 
 
-@og.op(examples=[_example(gates=3)])
+@og.op(examples=[_EXAMPLE | {"gates": 3 * 64}])
 def gru(
     x: Inputs,
     forward: RNNWeights,
@@ -143,7 +138,7 @@ def gru(
     return y, h
 
 
-@og.op(examples=[_example(gates=4)])
+@og.op(examples=[_EXAMPLE | {"gates": 4 * 64}])
 def lstm(
     x: Inputs,
     forward: RNNWeights,

@@ -1,0 +1,272 @@
+"""og.scan and og.cumsum: values and derivatives against loops in PyTorch, and what a step may do."""
+
+from typing import Annotated, NamedTuple
+
+import numpy as np
+import pytest
+import torch
+from torch_twin import assert_close, assert_matches, padded, to_torch
+
+import opgen as og
+
+Series = Annotated[og.Float, "batch time"]
+PerRow = Annotated[og.Float, "batch"]
+Sequences = Annotated[og.Float, "batch time unit"]
+States = Annotated[og.Float, "batch unit"]
+Lengths = Annotated[og.Int, "batch"]
+
+LENGTHS = np.array([3, 0, 5, 1])
+
+
+@pytest.fixture(autouse=True)
+def sanitized():
+    with og.config(sanitize=True):
+        yield
+
+
+def draw(*shapes, seed=0):
+    rng = np.random.default_rng(seed)
+    return [rng.standard_normal(shape) for shape in shapes]
+
+
+def loop(step, carries, xs, lengths, reverse=False):
+    """What scan means, one row at a time. A step's output is shaped like its input."""
+    finals, ys = [], torch.zeros_like(xs)
+    for row, carry in enumerate(carries):
+        for t in range(lengths[row])[:: -1 if reverse else 1]:
+            carry, ys[row, t] = step(carry, xs[row, t])
+        finals.append(carry)
+    return torch.stack(finals), ys
+
+
+@og.op
+def mixing(
+    x: Sequences,
+    w: Annotated[og.Float, "unit source"],
+    start: States,
+    lengths: Lengths,
+    reverse: og.Comptime[bool] = True,
+) -> tuple[States, Sequences]:
+    """A step with a dot and a reduction, which closes over `w` and outputs something other than its carry."""
+
+    def step(h, x):
+        mixed = og.tanh(og.dot(og.rename(h, unit="source"), w, "source") + x)
+        return mixed - og.mean(mixed, "unit"), mixed * h + 1
+
+    return og.scan(step, start, x, "time", lengths=lengths, reverse=reverse)
+
+
+def mixing_in_torch(x, w, start, lengths, reverse=True):
+    def step(h, x):
+        mixed = torch.tanh(w @ h + x)
+        return mixed - mixed.mean(), mixed * h + 1
+
+    return loop(step, start, x, lengths, reverse)
+
+
+def mixing_arguments(seed=0):
+    x, w, start = draw((4, 5, 6), (6, 6), (4, 6), seed=seed)
+    return padded(x, LENGTHS), w / 2, start
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_values_and_gradients(reverse):
+    assert_matches(mixing, mixing_in_torch, *mixing_arguments(), LENGTHS, reverse)
+
+
+def test_a_cotangent_in_the_padding_reaches_no_gradient():
+    (last, y), pullback = mixing.vjp(*mixing_arguments(), LENGTHS)
+    clean, dirty = pullback((last, y)), pullback((last, padded(y, LENGTHS)))
+    for name, gradient in clean.items():
+        assert_close(dirty[name], gradient, 0, name)
+
+
+def test_jvp():
+    arguments, tangents = mixing_arguments(), mixing_arguments(seed=1)
+    _, found = mixing.jvp(*arguments, LENGTHS, tangents=dict(zip(("x", "w", "start"), tangents)))
+    _, expected = torch.autograd.functional.jvp(
+        lambda *a: mixing_in_torch(*a, LENGTHS), *to_torch((arguments, tangents))
+    )
+    for pair in zip(found, expected):
+        assert_close(*pair)
+
+
+def test_second_derivatives():
+    def curvature(function, arguments):
+        last, y = function(*arguments, torch.tensor(LENGTHS))
+        gradients = torch.autograd.grad(last.sin().sum() + y.square().sum(), arguments, create_graph=True)
+        return torch.autograd.grad(sum(gradient.square().sum() for gradient in gradients), arguments)
+
+    with_nan = [torch.tensor(array, requires_grad=True) for array in mixing_arguments()]
+    for pair in zip(curvature(mixing, with_nan), curvature(mixing_in_torch, to_torch(mixing_arguments()))):
+        assert_close(*pair)
+
+
+class Tally(NamedTuple):
+    count: og.Tensor
+    peak: og.Tensor
+    negative: og.Tensor
+
+
+def test_carries_of_any_dtype_start_as_numbers_inside_a_structure():
+    @og.op
+    def records(x: Series, lengths: Lengths) -> tuple[PerRow, Lengths, Annotated[og.Bool, "batch time"]]:
+        def step(so_far, x):
+            tally = Tally(so_far.count + (x > so_far.peak), og.maximum(so_far.peak, x), so_far.negative | (x < 0))
+            return tally, tally.negative
+
+        tally, negative = og.scan(step, Tally(0, -np.inf, False), x, "time", lengths=lengths)
+        return tally.peak, tally.count, negative
+
+    x = np.array([[1.0, 3, -2, 4], [2, -1, np.nan, np.nan]])
+    (peak, count, negative), pullback = records.vjp(x, np.array([4, 2]))
+    assert (peak.tolist(), count.tolist()) == ([4, 2], [3, 1])
+    np.testing.assert_array_equal(negative, [[0, 0, 1, 1], [0, 1, 0, 0]])
+    np.testing.assert_array_equal(pullback((np.ones(2), None, None))["x"], [[0, 0, 0, 1], [1, 0, 0, 0]])
+
+
+def test_carries_that_swap_or_come_from_outside_the_step():
+    @og.op
+    def delayed(x: Series, fill: PerRow) -> Series:
+        return og.scan(lambda held, x: ((x, held[0]), held[1]), (fill, 2 * fill), x, "time")[1]
+
+    assert_matches(delayed, lambda x, f: torch.cat([2 * f[:, None], f[:, None], x[:, :-2]], 1), *draw((3, 5), 3))
+
+
+def test_a_step_that_closes_over_the_whole_sequence():
+    @og.op
+    def attend(x: Series, lengths: Lengths) -> Series:
+        memory = og.rename(x, time="source")
+
+        def step(query, x):
+            query = og.sum(og.softmax(query * memory, "source") * memory, "source") + x
+            return query, query
+
+        return og.scan(step, 0.0, x, "time", lengths=lengths)[1]
+
+    def attend_in_torch(x, lengths):
+        query, queries = torch.zeros(len(x)), []
+        for item in x.T:
+            query = ((query[:, None] * x).softmax(1) * x).sum(1) + item
+            queries.append(query)
+        return torch.stack(queries, 1) * (torch.arange(5) < lengths[:, None])
+
+    assert_matches(attend, attend_in_torch, *draw((4, 5)), LENGTHS)
+
+
+def test_a_carry_may_choose_what_a_step_gathers():
+    @og.op
+    def walk(table: Annotated[og.Float, "node target"], x: Annotated[og.Float, "batch time target"]) -> Series:
+        def step(node, x):
+            scores = og.gather(table, "node", node) + x
+            return og.argmax(scores, "target"), og.max(scores, "target")
+
+        return og.scan(step, 0, x, "time")[1]
+
+    def walk_in_torch(table, x):
+        node, best = torch.zeros(len(x), dtype=torch.int64), []
+        for item in x.unbind(1):
+            score, node = (table[node] + item).max(1)
+            best.append(score)
+        return torch.stack(best, 1)
+
+    assert_matches(walk, walk_in_torch, *draw((4, 4), (3, 6, 4)))
+
+
+def test_a_requirement_in_a_step_holds_only_before_the_length():
+    @og.op
+    def balance(x: Series, lengths: Lengths) -> PerRow:
+        def step(total, x):
+            og.require(total + x >= 0)
+            return total + x, None
+
+        return og.scan(step, 0.0, x, "time", lengths=lengths)[0]
+
+    x = np.array([[2.0, -1, -5], [1, -2, 5]])
+    np.testing.assert_array_equal(balance(x, np.array([2, 3])), [1, np.nan])
+
+
+@og.op
+def random_walk(x: Series, key: og.Key | None = None) -> tuple[Series, Series]:
+    def step(position, x):
+        draw = og.uniform(key, "batch")
+        position = position + x * draw
+        return position, (position, draw)
+
+    return og.scan(step, 0.0, x, "time")[1]
+
+
+def test_a_draw_differs_at_every_step_and_the_backward_sees_the_same():
+    (positions, draws), pullback = random_walk.vjp(np.ones((50, 40)), og.key(0))
+    assert len(np.unique(draws)) > 1990 and abs(draws.mean() - 0.5) < 0.03
+    assert abs(np.corrcoef(draws[:, 1:].ravel(), draws[:, :-1].ravel())[0, 1]) < 0.1
+    assert_close(positions, draws.cumsum(1))
+    assert_close(pullback((np.ones((50, 40)), np.zeros((50, 40))))["x"], draws * np.arange(40, 0, -1))
+
+
+def test_a_draw_does_not_depend_on_the_padding():
+    short, long = (random_walk(np.ones((3, time)), og.key(0))[1] for time in (4, 9))
+    np.testing.assert_array_equal(short, long[:, :4])
+
+
+@og.op
+def running_sum(x: Annotated[og.Float, "... time"]) -> Annotated[og.Float, "... time"]:
+    return og.cumsum(x, "time")
+
+
+@pytest.mark.parametrize("shape", [(7,), (2, 3, 37), (3, 1), (3, 0), (0, 4)])
+def test_cumsum(shape):
+    assert_matches(running_sum, lambda x: x.cumsum(-1), *draw(shape))
+
+
+def test_cumsum_of_float16_accumulates_in_float32():
+    assert running_sum(np.ones(4096, np.float16))[-1] == 4096  # float16 additions stop at 2,048
+
+
+def test_cumsum_of_conditions_counts_along_a_leading_axis():
+    @og.op
+    def ranks(chosen: Annotated[og.Bool, "token expert"]) -> Annotated[og.Int, "token expert"]:
+        return og.cumsum(chosen, "token")
+
+    chosen = draw((9, 5))[0] > 0
+    np.testing.assert_array_equal(ranks(chosen), chosen.cumsum(0), strict=True)
+
+
+def test_cumsum_between_reductions_along_its_own_axis():
+    @og.op
+    def distribution(x: Series) -> Series:
+        cumulative = og.cumsum(og.softmax(x, "time"), "time")
+        return cumulative - og.mean(cumulative, "time")
+
+    def distribution_in_torch(x):
+        cumulative = x.softmax(1).cumsum(1)
+        return cumulative - cumulative.mean(1, keepdim=True)
+
+    assert_matches(distribution, distribution_in_torch, *draw((3, 11)))
+
+
+def leak(x):
+    kept = []
+    og.scan(lambda total, x: (kept.append(total) or total + x, x), 0.0, x, "time")
+    return kept[-1]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (lambda x: og.scan(lambda total, x: total + x, 0.0, x, "time"), r"must return \(carry, y\)"),
+        (lambda x: og.scan(lambda total, x: ((total, x), x), 0.0, x, "time"), "a carry like the one it is given"),
+        (lambda x: og.scan(lambda total, x: (total, x), x, x, "time"), "cannot have its axis 'time'"),
+        (lambda x: og.scan(lambda total, x: (total, x), 0.0, x, "tiem"), "no axis 'tiem'.*time"),
+        (lambda x: og.scan(lambda total, x: (total, x), 0.0, x, "time", lengths=1.5), "lengths must be integers"),
+        (lambda x: og.scan(lambda total, x: (og.cumsum(x, "batch"), x), 0.0, x, "time"), "inside another scan"),
+        (leak, "used outside"),
+    ],
+)
+def test_mistakes_are_explained(body, message):
+    @og.op
+    def mistaken(x: Series) -> PerRow:
+        return body(x)
+
+    with pytest.raises(og.SpecError, match=rf"test_scan\.py:\d+: .*{message}"):
+        mistaken(np.ones((2, 3)))
