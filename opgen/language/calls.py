@@ -86,7 +86,10 @@ def inline(spec: Spec, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             tensor = arguments[name] = lift(value)
             own = {axis.name: axis for axis in tensor.dims if axis.name in declared.axes}
             rest = tuple(axis for axis in tensor.dims if axis.name not in own)
-            if len(own) < len(set(declared.axes) - {"..."}) or (rest and "..." not in declared.axes):
+            lacking = len(own) < len(set(declared.axes) - {"..."})
+            if lacking and state.probing:  # a carry has no axes yet: the next trial run of the step will do
+                return lift(0.0) if spec.returns[0].single else (lift(0.0),) * len(spec.returns[0].members)
+            if lacking or (rest and "..." not in declared.axes):
                 raise SpecError(
                     f'{spec.name} needs {name} to have axes "{" ".join(declared.axes)}", and this one has '
                     f'"{_describe(tensor.dims)}". Axes bind by name: use og.rename.'

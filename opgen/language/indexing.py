@@ -135,7 +135,10 @@ def rename(x: Value, /, **names: str) -> Tensor:
     """Gives axes other names, all at once: `rename(x, old="new")`."""
     x = lift(x)
     if x.tracer.probing:  # a carry that is still a number is constant along the axes that it will have
-        names = {old: new for old, new in names.items() if any(dim.name == old for dim in x.dims)}
+        present = {dim.name for dim in x.dims}
+        for axis in [axis for axis in x.tracer.known if axis.name in names.keys() - present]:
+            x.tracer.known.setdefault(alias(x.tracer, axis, check_axis_name(names[axis.name])), [])
+        names = {old: new for old, new in names.items() if old in present}
     moves = []
     for old, new in names.items():  # by way of private names, so that two axes can swap
         axis = x.tracer.find(old, x.dims)
