@@ -8,6 +8,7 @@ import torch
 from torch_twin import assert_close, assert_matches, padded, to_torch
 
 import opgen as og
+from opgen.specs.norms import layer_norm
 
 Series = Annotated[og.Float, "batch time"]
 PerRow = Annotated[og.Float, "batch"]
@@ -171,6 +172,42 @@ def test_a_carry_may_choose_what_a_step_gathers():
         return torch.stack(best, 1)
 
     assert_matches(walk, walk_in_torch, *draw((4, 4), (3, 6, 4)))
+
+
+def test_a_step_may_call_an_op_on_a_carry_that_starts_as_a_number():
+    @og.op
+    def normalized(x: Sequences, lengths: Lengths) -> Sequences:
+        def step(h, x):
+            h = og.rename(layer_norm(og.rename(h, unit="feature")), feature="unit") + x
+            return h, h
+
+        return og.scan(step, 0.0, x, "time", lengths=lengths)[1]
+
+    def normalized_in_torch(x, lengths):
+        return loop(lambda h, x: (torch.nn.functional.layer_norm(h, [6]) + x,) * 2, 0 * x[:, 0], x, lengths)[1]
+
+    assert_matches(normalized, normalized_in_torch, mixing_arguments()[0], LENGTHS)
+
+
+def test_a_custom_gradient_in_a_step():
+    @og.custom_gradient
+    def spike(voltage):
+        return og.cast(voltage > 0, "float64"), lambda dy: (dy * og.sigmoid(voltage),)
+
+    @og.op
+    def neuron(x: Series, lengths: Lengths) -> Series:
+        def step(voltage, x):
+            fired = spike(voltage + x)
+            return voltage + x - fired, fired
+
+        return og.scan(step, 0.0, x, "time", lengths=lengths)[1]
+
+    def step_in_torch(voltage, x):
+        smooth = torch.nn.functional.softplus(voltage + x)
+        fired = smooth - smooth.detach() + (voltage + x > 0)
+        return voltage + x - fired, fired
+
+    assert_matches(neuron, lambda x, n: loop(step_in_torch, 0 * x[:, 0], x, n)[1], *draw((4, 5)), LENGTHS)
 
 
 def test_a_requirement_in_a_step_holds_only_before_the_length():

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch_twin import assert_close, assert_matches, map_arrays, padded
 
 import opgen as og
-from opgen.specs.recurrent import RNNWeights, gru, lstm, rnn
+from opgen.specs.recurrent import Inputs, Lengths, Outputs, RNNWeights, gru, lstm, rnn
 
 GATES = {rnn: 1, gru: 3, lstm: 4}
 MODULES = {rnn: torch.nn.RNN, gru: torch.nn.GRU, lstm: torch.nn.LSTM}
@@ -74,6 +74,19 @@ def test_optionals_are_independent(op, given, lengths):
     rng = np.random.default_rng(0)
     x, no_biases = rng.standard_normal((3, 4, FEATURE)), RNNWeights(*draw_weights(op, 5, rng)[:2])
     assert_matches(op, packed(op), x, no_biases, lengths=lengths and np.array([3, 1, 4], lengths), **given)
+
+
+def test_layers_of_different_sizes_stack_inside_one_spec():
+    @og.op
+    def stacked(x: Inputs, first: RNNWeights, second: RNNWeights, lengths: Lengths) -> Outputs:
+        y, _ = gru(x, first, lengths=lengths)
+        return rnn(og.rename(y, output="feature"), second, lengths=lengths)[0]
+
+    def twin(x, first, second, lengths):
+        return packed(rnn)(packed(gru)(x, first, lengths=lengths)[0], second, lengths=lengths)[0]
+
+    given, second = draw_arguments(gru, 4, 1, [2, 3], 3), draw_weights(rnn, 7, np.random.default_rng(0), feature=4)
+    assert_matches(stacked, twin, given["x"], given["forward"], second, given["lengths"])
 
 
 def test_bfloat16_rounds_only_its_results():
