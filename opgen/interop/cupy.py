@@ -1,6 +1,7 @@
 """CuPy arrays."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import cupy
@@ -44,6 +45,8 @@ class CuPyAdapter(Adapter):
 
     def full(self, shape: Shape, value: float, dtype: str, device: Device) -> Any:
         with on(device):
+            if not any(np.float64(value).tobytes()):  # all bits clear: a memset, with no copy from the host
+                return cupy.zeros(shape, dtypes.to_numpy(dtype))
             return cupy.asarray(np.full(shape, value, dtypes.to_numpy(dtype)))
 
     def copy_into(self, target: Any, source: Any) -> None:
@@ -53,6 +56,25 @@ class CuPyAdapter(Adapter):
     def reshape(self, array: Any, shape: Shape) -> Any:
         viewable = array.flags.c_contiguous or _can_view(array, shape)
         return (array if viewable else self.copy(array)).reshape(shape)
+
+    def astype(self, array: Any, dtype: str) -> Any:
+        with on(array.data.device_id):
+            twin = cupy.ndarray(array.shape, dtypes.to_numpy(dtype))
+            cupy.copyto(twin, array, "unsafe")
+        return twin
+
+    def concatenate(self, arrays: Sequence[Any], dtype: str) -> Any:
+        with on(arrays[0].data.device_id):
+            vectors = [self.reshape(array, (array.size,)) for array in arrays]
+            return cupy.concatenate(vectors, dtype=dtypes.to_numpy(dtype), casting="unsafe")
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        with on(array.data.device_id):
+            return cupy.ascontiguousarray(array).get().reshape(array.shape)
+
+    def from_numpy(self, array: np.ndarray, device: Device) -> Any:
+        with on(device):
+            return cupy.asarray(np.asarray(array, order="C"))
 
     def stream(self, device: int) -> int:
         return cupy.cuda.get_current_stream(device).ptr
@@ -73,6 +95,22 @@ class CuPyAdapter(Adapter):
 
 
 ADAPTER = CuPyAdapter()
+
+
+def fetch(array: Any, source: int, target: int) -> Any:
+    """An array of any library on device `source`, as a CuPy array on device `target`. The host is not on the way."""
+    with on(source):
+        if not isinstance(array, cupy.ndarray):
+            array = cupy.from_dlpack(array.detach() if hasattr(array, "detach") else array)
+        if source == target:
+            return array
+        array = cupy.ascontiguousarray(array).reshape(array.shape)
+        cupy.cuda.get_current_stream().synchronize()  # the copy is queued on the other device
+    with on(target):
+        twin = cupy.ndarray(array.shape, array.dtype)
+        twin.data.copy_from_device_async(array.data, array.nbytes, cupy.cuda.get_current_stream())
+        cupy.cuda.get_current_stream().synchronize()  # `array` may be a temporary, which its pool hands out again
+    return twin
 
 
 def adapter_for(cls: type) -> Adapter | None:

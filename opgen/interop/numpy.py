@@ -1,6 +1,7 @@
 """NumPy arrays and scalars, with bfloat16 through ml_dtypes."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,15 @@ class NumPyAdapter(Adapter):
 
     def reshape(self, array: Any, shape: Shape) -> Any:
         return np.asarray(array).reshape(shape)
+
+    def concatenate(self, arrays: Sequence[Any], dtype: str) -> Any:
+        return np.concatenate(list(map(np.asarray, arrays)), None, dtype=dtypes.to_numpy(dtype), casting="unsafe")
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        return np.array(array, order="C")
+
+    def from_numpy(self, array: np.ndarray, device: Device) -> Any:
+        return np.array(array, order="C")
 
 
 ADAPTER = NumPyAdapter()

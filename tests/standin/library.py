@@ -1,6 +1,7 @@
 """NumPy in place of the few CuPy functions that opgen needs and that rest on cuBLAS or on CuPy's own kernels."""
 
 import ctypes
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from standin.machine import StandinError
 
 def replace_functions() -> None:
     cupy.matmul, cupy.copyto, cupy.ascontiguousarray = matmul, copyto, ascontiguousarray
+    cupy.asarray = functools.partial(asarray, cupy.asarray)
     for name in ("argsort", "take", "arange", "searchsorted", "concatenate"):
         setattr(cupy, name, _on_host(name))
     # Kernels that come compiled into CuPy never reach the stand-in, and CuPy does not notice that they did not run.
@@ -54,6 +56,16 @@ def ascontiguousarray(a: Any, dtype: Any = None) -> Any:
         return a if a.ndim else a.reshape(1)
     out = cupy.empty(a.shape or (1,), dtype)
     copyto(out, a, "unsafe")
+    return out
+
+
+def asarray(original: Callable[..., Any], a: Any, *args: Any, **kwargs: Any) -> Any:
+    """CuPy sends a 0-d array with a kernel of its own, which a graph can capture, and any other with a copy."""
+    if not isinstance(a, np.ndarray | np.generic | int | float) or np.ndim(a):
+        return original(a, *args, **kwargs)
+    value = np.array(a, args[0] if args else kwargs.get("dtype"))
+    out = cupy.empty((), value.dtype)
+    _submit(lambda target: np.copyto(target, value), out)
     return out
 
 
