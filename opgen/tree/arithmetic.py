@@ -1,0 +1,106 @@
+"""Trees as vectors, leaf by leaf. Results stay in the leaves' library and on their device."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opgen.errors import ArgumentError
+from opgen.tree import kernels
+from opgen.tree.layout import Layout, take_apart
+from opgen.tree.vectors import Located, common_dtype, common_home, join, moved, owner, total
+
+_SMALL = 1 << 16  # elements: a leaf up to this size is joined to others, since copying it costs less than a launch
+
+
+def trainables(tree: Any) -> list[Any]:
+    """The float arrays that are not frozen, each once, with dict keys sorted and fields in declared order."""
+    return take_apart(tree, "tree")[1]
+
+
+def map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """`tree` with `function(array, *arrays)` for each trainable, where `arrays` are at its place in `others`.
+
+    The function is called once for a tied array, and is given None where one of `others` has None.
+    """
+    layout, arrays = take_apart(tree, "tree")
+    names = (f"others[{number}]" for number in range(len(others)))
+    columns = [_one_each(layout, layout.match(other, name), name) for other, name in zip(others, names)]
+    return layout.build([function(*row) for row in zip(arrays, *columns)])
+
+
+def zeros_like(tree: Any) -> Any:
+    """`tree` with zeros for each trainable."""
+    layout, arrays = take_apart(tree, "tree")
+    return layout.build(
+        [
+            kernels.tree_zeros(array) if t.adapter.sharded else t.adapter.full(t.shape, 0.0, t.dtype, t.device)
+            for t, array in zip(layout.trainables, arrays)
+        ]
+    )
+
+
+def add(a: Any, b: Any) -> Any:
+    """The tree `a` plus `b`, in new arrays of the dtypes of `a`. None in `b` counts as zeros."""
+    layout, arrays = take_apart(a, "a")
+    pairs = zip(arrays, _one_each(layout, layout.match_here(b, "b"), "b"))
+    return layout.build([kernels.tree_scale(x, 1.0) if y is None else kernels.tree_add(x, y) for x, y in pairs])
+
+
+def scale(tree: Any, factor: Any) -> Any:
+    """`tree` times a number or a 0-d array, in new arrays."""
+    layout, arrays = take_apart(tree, "tree")
+    return layout.build([kernels.tree_scale(array, factor) for array in arrays])
+
+
+def inner(a: Any, b: Any, like: Any = None) -> Any:
+    """The sum of the products of two trees' elements, as a 0-d array of at least float32. None counts as zeros.
+
+    An array that is tied in one tree meets each of the different arrays that the other has in its places.
+    """
+    layout, arrays = take_apart(a, "a")
+    rows = [
+        [(f"a{trainable.path}", x), (f"b{path}", y)]
+        for trainable, x, places in zip(layout.trainables, arrays, layout.match(b, "b"))
+        for path, y in _distinct(places)
+    ]
+    return _sum_over(kernels.tree_inner, rows, like if rows or like is not None else next(iter(arrays), None))
+
+
+def norm(tree: Any, like: Any = None) -> Any:
+    """The Euclidean norm of all the trainables, as a 0-d array of at least float32."""
+    layout, arrays = take_apart(tree, "tree")
+    rows = [[(f"tree{trainable.path}", array)] for trainable, array in zip(layout.trainables, arrays)]
+    return kernels.tree_root(_sum_over(kernels.tree_squares, rows, like))
+
+
+def _distinct(places: Sequence[Located]) -> list[Located]:
+    return list({id(array): (path, array) for path, array in places}.values())
+
+
+def _one_each(layout: Layout, found: Sequence[Sequence[Located]], name: str) -> list[Any]:
+    """For each trainable, the one array or None in the other tree. Summing or untying unasked would hide a mistake."""
+    for places in found:
+        if len(places) > 1 and len(distinct := _distinct(places)) > 1:
+            (first, _), (second, _) = distinct[:2]
+            raise ArgumentError(
+                f"{layout.name}{first} and {layout.name}{second} are one array, but {name}{first} and {name}{second} "
+                "are two. To sum tied gradients, use og.tree.flatten(grads, tied_as=params) and its unflatten. To "
+                "accumulate gradients for an optimizer, start from the first ones, not from zeros_like(params)."
+            )
+    return [places[0][1] if places else None for places in found]
+
+
+def _sum_over(reduction: Callable[..., Any], rows: Sequence[Sequence[Located]], like: Any) -> Any:
+    """The total of `reduction`, a sum over elements, on each row of arrays."""
+    adapter, device = common_home((leaf for row in rows for leaf in row), like)
+    here = [[moved(array, adapter, device) for _, array in row] for row in rows]
+    if adapter.sharded and here:  # shards cannot be joined
+        return total([reduction(*row) for row in here])
+    dtype = common_dtype(["float32", *(owner(array).describe(array)[0] for row in here for array in row)])
+    small = [row for row in here if math.prod(row[0].shape) <= _SMALL]
+    large = [row for row in here if math.prod(row[0].shape) > _SMALL]
+    joined = [[join(adapter, device, column, dtype) for column in zip(*small)]] if small else []
+    parts = [reduction(*row) for row in joined + large]
+    if len(parts) == 1:
+        return parts[0]
+    return kernels.tree_total(join(adapter, device, parts, dtype)) if parts else adapter.full((), 0.0, dtype, device)
