@@ -1,0 +1,50 @@
+"""What the row ops cost at real models' shapes: launches, bytes, spills and compilations."""
+
+import numpy as np
+from library.row_cases import each_case
+
+import opgen as og
+
+
+def specialized(case):
+    return case.op.specialize(**case.arrays(1), **case.flags)
+
+
+def ideal_bytes(case, rows):
+    """Each input read and each output written once, forward and backward."""
+    arrays = case.arrays(1)
+    cotangents = case.cotangents(arrays)
+    outputs, grads = case.run(arrays, cotangents)
+
+    def total(named):
+        return sum(array.nbytes * (rows if name in case.rowwise else 1) for name, array in named.items())
+
+    forward = total(arrays) + sum(y.nbytes * (rows if y.ndim else 1) for y in outputs)
+    return forward, forward + total(grads)
+
+
+@each_case()
+def test_launches_and_bytes(case):
+    rows = 2048 if max(np.prod(row) for _, *row in case.rowwise.values()) <= 4096 else 8
+    launches = specialized(case).profile(rows=rows)
+    for backward, ideal in enumerate(ideal_bytes(case, rows)):
+        these = [launch for launch in launches if launch.backward == backward]
+        assert 1 <= len(these) <= case.launches[backward]
+        assert sum(launch.bytes_moved for launch in these) <= 1.1 * ideal
+
+
+@each_case()
+def test_no_spills(case):
+    kernels = specialized(case).compile(arch="sm_90")
+    assert kernels
+    assert not {kernel.name: kernel.spill_bytes for kernel in kernels if kernel.spill_bytes}
+
+
+@each_case()
+def test_a_new_batch_or_scalar_compiles_nothing(case):
+    counts = []
+    for rows, value in [(3, 0.5), (1, 0.0), (8, 1.0), (17, 0.25)]:
+        arrays = case.arrays(rows)
+        case.run(arrays, case.cotangents(arrays), **({case.scalar: value} if case.scalar else {}))
+        counts.append(og.cache_info().compiles)
+    assert len(set(counts)) == 1
