@@ -7,7 +7,9 @@ from typing import Any
 from opgen.errors import ArgumentError
 from opgen.tree import kernels
 from opgen.tree.layout import Layout, take_apart
-from opgen.tree.vectors import Located, common_dtype, common_home, join, moved, owner, total
+from opgen.tree.vectors import common_dtype, common_home, join, moved, owner, total, whereabouts
+
+Located = tuple[str, Any]  # a leaf's path, and its array
 
 _SMALL = 1 << 16  # elements: a leaf up to this size is joined to others, since copying it costs less than a launch
 
@@ -92,7 +94,7 @@ def _one_each(layout: Layout, found: Sequence[Sequence[Located]], name: str) -> 
 
 def _sum_over(reduction: Callable[..., Any], rows: Sequence[Sequence[Located]], like: Any) -> Any:
     """The total of `reduction`, a sum over elements, on each row of arrays."""
-    adapter, device = common_home((leaf for row in rows for leaf in row), like)
+    adapter, device = common_home((whereabouts(*leaf) for row in rows for leaf in row), like)
     here = [[moved(array, adapter, device) for _, array in row] for row in rows]
     if adapter.sharded and here:  # shards cannot be joined
         return total([reduction(*row) for row in here])

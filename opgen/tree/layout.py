@@ -54,6 +54,28 @@ class _Place:
     def __init__(self, value: Any, number: int | None, fixed: bool) -> None:
         self.value, self.number, self.fixed = value, number, fixed
 
+    def build(self, arrays: Sequence[Any]) -> Any:
+        return self.value if self.number is None else arrays[self.number]
+
+
+class _Branch:
+    """A container's position. Its `shell` is a copy with None for each item, so the original may change or die."""
+
+    __slots__ = ("items", "keys", "shell")
+
+    def __init__(self, container: Any, keys: Sequence[Any], items: "list[_Branch | _Place]") -> None:
+        plain = type(container) is dict
+        self.shell = dict.fromkeys(container) if plain else containers.rebuild(container, keys, [None] * len(keys))
+        self.keys, self.items = keys, items
+
+    def build(self, arrays: Sequence[Any]) -> Any:
+        items = [item.build(arrays) for item in self.items]
+        if type(self.shell) is not dict:
+            return containers.rebuild(self.shell, self.keys, items)
+        filled = self.shell.copy()  # most containers are plain dicts, for which this is quicker
+        filled.update(zip(self.keys, items))
+        return filled
+
 
 @functools.cache
 def _fields(cls: type) -> dict[str, Accepts]:
@@ -89,10 +111,8 @@ def _declared(container: Any, keys: Sequence[Any], accepts: Accepts | None) -> I
     return itertools.repeat(accepts and accepts.item)
 
 
-def _is_fixed(accepts: Accepts | None, value: Any) -> bool:
+def _is_fixed(accepts: Accepts, value: Any) -> bool:
     """Whether an op gives this leaf no gradient: it is frozen, or it is a run-time scalar."""
-    if accepts is None:
-        return False
     if accepts.scalar and not getattr(value, "shape", ()):
         return True
     return accepts.tensor is not None and accepts.tensor.frozen
@@ -112,71 +132,21 @@ def _a(value: Any) -> str:
 class Layout:
     """A tree without its trainables' data. Make one with `take_apart`."""
 
-    def __init__(self, name: str, template: Any, trainables: list[Trainable]) -> None:
-        self.name, self.trainables = name, trainables
-        self._template = template  # a copy of the containers, with a _Place for each leaf
+    def __init__(self, name: str, root: _Branch | _Place, trainables: list[Trainable]) -> None:
+        self.name, self._root, self.trainables = name, root, trainables
 
     def build(self, arrays: Sequence[Any]) -> Any:
         """The tree, with these arrays as its trainables."""
-
-        def fill(node: Any) -> Any:
-            if type(node) is _Place:
-                return node.value if node.number is None else arrays[node.number]
-            keys, items = containers.children(node) or ((), ())
-            return containers.rebuild(node, keys, [fill(item) for item in items])
-
-        return fill(self._template)
+        return self._root.build(arrays)
 
     def match(self, tree: Any, name: str) -> list[list[tuple[str, Any]]]:
         """For each trainable, the path and the array at each of its places in `tree`, but for those that hold None.
 
         Each array is a float array of its trainable's shape. None may stand for a whole container.
         """
-        found: list[list[tuple[str, Any]]] = [[] for _ in self.trainables]
-
-        def refuse(path: str, has: str, wanted: str) -> ArgumentError:
-            return ArgumentError(f"{name}{path} {has}, but {self.name}{path} {wanted}. The two trees must match.")
-
-        def visit_leaf(place: _Place, value: Any, path: str) -> None:
-            adapter = adapter_of(value) if containers.field_names(type(value)) is None else None
-            dtype, shape, _ = adapter.describe(value) if adapter else ("", (), None)
-            if place.number is None:
-                if dtypes.is_float(dtype) if place.value is None else containers.children(value) is not None:
-                    raise refuse(path, f"is {_a(value)}", f"is {_a(place.value)}")
-                return
-            wanted = self.trainables[place.number]
-            if not dtypes.is_float(dtype):
-                raise refuse(path, f"has dtype {dtype}" if adapter else f"is {_a(value)}", "is a float array")
-            if shape != wanted.shape:
-                raise refuse(path, f"has shape {shape}", f"has shape {wanted.shape}")
-            found[place.number].append((path, value))
-
-        def visit(node: Any, value: Any, path: str, parents: tuple[Any, ...]) -> None:
-            if value is None:
-                return
-            opened = containers.children(value := _unboxed(value))
-            if opened is not None:
-                containers.check_depth(value, name + path, parents)
-            if type(node) is _Place:
-                if node.value is None and node.number is None and not node.fixed and opened is not None:
-                    raise refuse(path, f"is {_a(value)}", "is None")
-                if not node.fixed:
-                    visit_leaf(node, value, path)
-                return
-            if opened is None or _kind(value) != _kind(node):
-                raise refuse(path, f"is {_a(value)}", f"is {_a(node)}")
-            (keys, items), (given, values) = containers.children(node) or ((), ()), opened
-            if keys != given:
-                known, present = set(keys), set(given)
-                odd = next(key for key in (*keys, *given) if (key in known) != (key in present))
-                states = ("is missing", "exists") if odd in known else ("exists", "does not")
-                raise refuse(containers.extend(path, node, odd), *states)
-            inner = (*parents, value)
-            for key, item, other in zip(keys, items, values):
-                visit(item, other, containers.extend(path, node, key), inner)
-
-        visit(self._template, tree, "", ())
-        return found
+        matcher = _Matcher(self, name)
+        matcher.visit(self._root, tree, "", ())
+        return matcher.found
 
     def match_here(self, tree: Any, name: str) -> list[list[tuple[str, Any]]]:
         """`match`, where each array must also be of its trainable's library, and on its device."""
@@ -207,37 +177,94 @@ def _unboxed(value: Any) -> Any:
     return opened(value, "")
 
 
-def take_apart(tree: Any, name: str) -> tuple[Layout, list[Any]]:
-    """A tree's layout and its trainables. Messages call the tree `name`."""
-    trainables: list[Trainable] = []
-    arrays: list[Any] = []
-    numbers: dict[int, int] = {}  # by the array's id
-    fixed: list[_Place] = []
+# The walks are classes: a nested function that calls itself is a cycle, and would keep arrays until a collection.
 
-    def visit(value: Any, accepts: Accepts | None, path: str, parents: tuple[Any, ...]) -> Any:
+
+class _Matcher:
+    def __init__(self, layout: Layout, name: str) -> None:
+        self.layout, self.name = layout, name
+        self.found: list[list[tuple[str, Any]]] = [[] for _ in layout.trainables]
+
+    def refuse(self, path: str, has: str, wanted: str) -> ArgumentError:
+        return ArgumentError(f"{self.name}{path} {has}, but {self.layout.name}{path} {wanted}. The trees must match.")
+
+    def visit(self, node: _Branch | _Place, value: Any, path: str, parents: tuple[Any, ...]) -> None:
+        if value is None:
+            return
         opened = containers.children(value := _unboxed(value))
         if opened is not None:
-            containers.check_depth(value, name + path, parents)
+            containers.check_depth(value, self.name + path, parents)
+        if isinstance(node, _Place):
+            if node.fixed:
+                return
+            if opened is not None:
+                raise self.refuse(
+                    path, f"is {_a(value)}", f"is {_a(node.value) if node.number is None else 'an array'}"
+                )
+            self.visit_leaf(node, value, path)
+            return
+        if opened is None or _kind(value) != _kind(node.shell):
+            raise self.refuse(path, f"is {_a(value)}", f"is {_a(node.shell)}")
+        keys, values = opened
+        if keys != node.keys:
+            known, present = set(node.keys), set(keys)
+            odd = next(key for key in (*node.keys, *keys) if (key in known) != (key in present))
+            states = ("is missing", "exists") if odd in known else ("exists", "does not")
+            raise self.refuse(containers.extend(path, value, odd), *states)
+        inner = (*parents, value)
+        for key, item, other in zip(keys, node.items, values):
+            self.visit(item, other, containers.extend(path, value, key), inner)
+
+    def visit_leaf(self, place: _Place, value: Any, path: str) -> None:
+        adapter = adapter_of(value)
+        dtype, shape, _ = adapter.describe(value) if adapter else ("", (), None)
+        if place.number is None:
+            if place.value is None and dtypes.is_float(dtype):
+                raise self.refuse(path, "is an array", "is None")
+            return
+        if not dtypes.is_float(dtype):
+            raise self.refuse(path, f"has dtype {dtype}" if adapter else f"is {_a(value)}", "is a float array")
+        if shape != (wanted := self.layout.trainables[place.number].shape):
+            raise self.refuse(path, f"has shape {shape}", f"has shape {wanted}")
+        self.found[place.number].append((path, value))
+
+
+class _Reader:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.trainables: list[Trainable] = []
+        self.arrays: list[Any] = []
+        self.numbers: dict[int, int] = {}  # by the array's id
+        self.fixed: list[_Place] = []
+
+    def visit(self, value: Any, accepts: Accepts | None, path: str, parents: tuple[Any, ...]) -> _Branch | _Place:
+        opened = containers.children(value := _unboxed(value))
+        if opened is not None:
+            containers.check_depth(value, self.name + path, parents)
             (keys, items), inner = opened, (*parents, value)
-            places = [
-                visit(item, declared, containers.extend(path, value, key), inner)
+            nodes = [
+                self.visit(item, declared, containers.extend(path, value, key), inner)
                 for key, item, declared in zip(keys, items, _declared(value, keys, accepts))
             ]
-            return containers.rebuild(value, keys, places)
-        if _is_fixed(accepts, value):
-            fixed.append(_Place(value, None, True))
-            return fixed[-1]
-        if id(value) not in numbers:
+            return _Branch(value, keys, nodes)
+        if accepts and _is_fixed(accepts, value):
+            self.fixed.append(_Place(value, None, True))
+            return self.fixed[-1]
+        if id(value) not in self.numbers:
             adapter = adapter_of(value)
             if adapter is None or not dtypes.is_float((described := adapter.describe(value))[0]):
                 return _Place(value, None, False)
-            numbers[id(value)] = len(arrays)
-            arrays.append(value)
-            trainables.append(Trainable(path, adapter, *described))
-        return _Place(None, numbers[id(value)], False)
+            self.numbers[id(value)] = len(self.arrays)
+            self.arrays.append(value)
+            self.trainables.append(Trainable(path, adapter, *described))
+        return _Place(None, self.numbers[id(value)], False)
 
-    template = visit(tree, None, "", ())
-    for place in fixed:
-        if id(place.value) in numbers:  # frozen here and trained elsewhere: it stays tied
-            place.number, place.value = numbers[id(place.value)], None
-    return Layout(name, template, trainables), arrays
+
+def take_apart(tree: Any, name: str) -> tuple[Layout, list[Any]]:
+    """A tree's layout and its trainables. Messages call the tree `name`."""
+    reader = _Reader(name)
+    root = reader.visit(tree, None, "", ())
+    for place in reader.fixed:
+        if id(place.value) in reader.numbers:  # frozen here and trained elsewhere: it stays tied
+            place.number, place.value = reader.numbers[id(place.value)], None
+    return Layout(name, root, reader.trainables), reader.arrays

@@ -14,8 +14,6 @@ from opgen.runtime.arrays import Adapter, Device, adapter_of
 from opgen.tree import kernels
 from opgen.tree.layout import Layout, home, same_library, take_apart
 
-Located = tuple[str, Any]  # a leaf's whole path, and its array
-
 
 def owner(array: Any) -> Adapter:
     adapter = adapter_of(array)
@@ -29,7 +27,11 @@ def common_dtype(names: Iterable[str]) -> str:
     return present.pop() if len(present) == 1 else "float64" if "float64" in present else "float32"
 
 
-def common_home(leaves: Iterable[Located], like: Any = None) -> tuple[Adapter, Device]:
+def whereabouts(path: str, array: Any) -> tuple[str, Adapter, Device]:
+    return path, owner(array), owner(array).describe(array)[2]
+
+
+def common_home(leaves: Iterable[tuple[str, Adapter, Device]], like: Any = None) -> tuple[Adapter, Device]:
     """The library and device of `like`, or else those that all the leaves share; NumPy's if there are none."""
     if like is not None:
         adapter = adapter_of(like)
@@ -39,9 +41,8 @@ def common_home(leaves: Iterable[Located], like: Any = None) -> tuple[Adapter, D
             )
         return adapter, adapter.describe(like)[2]
     homes: dict[tuple[Adapter, Device], str] = {}
-    for path, array in leaves:
-        adapter = owner(array)
-        homes.setdefault((adapter, adapter.describe(array)[2]), path)
+    for path, library, device in leaves:
+        homes.setdefault((library, device), path)
     chosen = max(homes, key=lambda found: found[0].priority, default=(owner(np.empty(0)), None))
     for (adapter, device), path in homes.items():
         if device != chosen[1] or not same_library(adapter, chosen[0]):
@@ -85,7 +86,7 @@ def flatten(tree: Any, like: Any = None, *, tied_as: Any = None) -> tuple[Any, C
     """
     if tied_as is None:
         layout, arrays = take_apart(tree, "tree")
-        adapter, device = common_home(zip((f"tree{t.path}" for t in layout.trainables), arrays), like)
+        adapter, device = common_home(_homes(layout), like)
         if like is not None:
             arrays = [moved(array, adapter, device) for array in arrays]
             # A library may lack a dtype: JAX has float64 only on request.
@@ -93,8 +94,8 @@ def flatten(tree: Any, like: Any = None, *, tied_as: Any = None) -> tuple[Any, C
         else:
             leaf_dtypes = [trainable.dtype for trainable in layout.trainables]
     else:
-        layout, params = take_apart(tied_as, "tied_as")
-        adapter, device, arrays = _gradients(layout, params, tree, like)
+        layout, _ = take_apart(tied_as, "tied_as")
+        adapter, device, arrays = _gradients(layout, tree, like)
         leaf_dtypes = [trainable.dtype for trainable in layout.trainables]
     if adapter.sharded:
         raise ArgumentError(
@@ -103,10 +104,14 @@ def flatten(tree: Any, like: Any = None, *, tied_as: Any = None) -> tuple[Any, C
     return join(adapter, device, arrays, common_dtype(leaf_dtypes)), _Unflatten(layout, leaf_dtypes)
 
 
-def _gradients(layout: Layout, params: Sequence[Any], tree: Any, like: Any) -> tuple[Adapter, Device, list[Any]]:
+def _homes(layout: Layout) -> list[tuple[str, Adapter, Device]]:
+    return [(layout.name + t.path, t.adapter, t.device) for t in layout.trainables]
+
+
+def _gradients(layout: Layout, tree: Any, like: Any) -> tuple[Adapter, Device, list[Any]]:
     found = layout.match(tree, "tree")
-    given = [(f"tree{path}", array) for places in found for path, array in places]
-    adapter, device = common_home(given or zip((f"tied_as{t.path}" for t in layout.trainables), params), like)
+    given = [whereabouts(f"tree{path}", array) for places in found for path, array in places]
+    adapter, device = common_home(given or _homes(layout), like)
     arrays = []
     for trainable, places in zip(layout.trainables, found):
         here = [moved(array, adapter, device) for _, array in places]

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import gc
 import weakref
 from typing import Annotated, NamedTuple
 
@@ -133,7 +132,6 @@ def test_unflatten_holds_neither_the_arrays_nor_the_containers():
     alive = weakref.ref(tree["w"])
     vector, unflatten = og.tree.flatten(tree)
     tree["later"] = tree.pop("w") + 1
-    gc.collect()
     assert alive() is None and list(unflatten(vector)) == ["w"]
 
 

@@ -1,7 +1,9 @@
 """`og.optim`: its steps against `torch.optim`, and what it refuses."""
 
 import dataclasses
+import gc
 import math
+import weakref
 
 import cupy
 import jax
@@ -119,6 +121,21 @@ def test_immutable_numpy_leaves_are_replaced():
     stepped = opt.step(opt.step(params, grads), grads)
     assert_same(og.tree.flatten(stepped)[0], floats(0.5, 0.5))
     assert_same(og.tree.flatten(params)[0], floats(1, 1))
+
+
+def test_gradients_are_freed_without_waiting_for_a_collection():
+    params = [floats(1)]
+    opt = og.optim.Adam(params)
+    opt.step(params, [floats(1)])
+    gc.disable()
+    try:
+        grads = [floats(1)]
+        alive = weakref.ref(grads[0])
+        opt.step(params, grads)
+        del grads
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_a_gradient_may_be_a_parameter():
