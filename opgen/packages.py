@@ -64,11 +64,19 @@ class Package:
         return sorted({*vars(self._module), *self._manifest["ops"], *self._manifest["classes"]})
 
 
+class _Latest(dict[str, Function]):
+    """Shares no function between signatures: two with one graph may each have a file, or only one of them."""
+
+    def __contains__(self, digest: object) -> bool:
+        return False
+
+
 class _PackagedOp(Op[Any]):
     def __init__(self, op: Op[Any], package: Package, name: str, specs: str, kernels: Sequence[Any]) -> None:
         super().__init__(op._spec, op.examples)
         self.__module__, self.__name__, self.__qualname__ = package.name, name, name
         self._folder, self._specs, self._kernels = package.folder, specs, kernels
+        self._signatures._functions = _Latest()
 
     def __reduce__(self) -> str:
         return self.__name__
@@ -90,12 +98,13 @@ class _PackagedOp(Op[Any]):
             raise BackendError(f"{problem}. Generate the package again.") from None
 
 
-def _traces_alike(arguments: Arguments, traced: Trace, shapes: Sequence[Sequence[int]]) -> bool:
+def _traces_alike(arguments: Arguments, traced: Trace, shipped_shapes: Sequence[str]) -> bool:
     """Ports do not show how many axes `...` stands for, and a spec may depend on that through `x.axes`."""
+    shapes = [tuple(map(int, shape.split())) for shape in shipped_shapes]
     if list(map(len, shapes)) == list(map(len, arguments.shapes)):
         return True
     shipped = copy.copy(arguments)
-    shipped.shapes = [tuple(shape) for shape in shapes]
+    shipped.shapes = shapes
     try:
         graph = trace(arguments.spec, *shipped.leaves(), arguments.adapter().default_int).graph
     except OpgenError:
@@ -103,8 +112,8 @@ def _traces_alike(arguments: Arguments, traced: Trace, shapes: Sequence[Sequence
     return graph.digest() == traced.graph.digest()
 
 
-def describe(arguments: Arguments, function: Function, specs: str = "") -> str:
-    """A call's signature as canonical text. Classes from the package `specs` are named without that package."""
+def describe(arguments: Arguments, function: Function, specs: str | None) -> str:
+    """A call's signature as canonical text. A class is named from within the package `specs`, or with None, bare."""
     ports = {port.name: _array(port.dtype, port.shape) for port in function.inputs}
 
     def items(path: str, value: Any) -> Iterator[str]:
@@ -130,12 +139,14 @@ def _array(dtype: str, shape: Sequence[int | str]) -> str:
     return f"{dtype}[{','.join(map(str, shape))}]"
 
 
-def _flag(value: Any, specs: str) -> str:
+def _flag(value: Any, specs: str | None) -> str:
     if isinstance(value, enum.Enum):
         return f"{_flag(type(value), specs)}.{value.name}"
     if isinstance(value, tuple):
         return f"({''.join(_flag(item, specs) + ',' for item in value)})"
     if hasattr(value, "__qualname__"):
         name = f"{getattr(value, '__module__', '')}.{value.__qualname__}"
-        return name.removeprefix(specs) if specs and name.startswith(f"{specs}.") else name
+        if specs is None:
+            return value.__qualname__
+        return name.removeprefix(specs) if name.startswith(f"{specs}.") else name
     return repr(value)

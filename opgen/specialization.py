@@ -62,9 +62,7 @@ class Specialization:
         self._variant = self._function.variant()
 
     def __repr__(self) -> str:
-        from opgen.packages import describe
-
-        return f"<{self._function.graph.name} at {describe(self._bound.arguments, self._function)}>"
+        return f"<{self._function.graph.name} at {self._bound}>"
 
     def _repr_markdown_(self) -> str:
         fence = "`" * 4  # longer than any that a comment holds
@@ -85,6 +83,9 @@ class Specialization:
         from opgen import compiler
 
         return compiler.differentiate(self._function.graph, self._variant)
+
+    def _titled(self) -> dict[str, Graph]:
+        return {title: graph for title, graph in zip(("forward", "backward"), self._graphs) if graph}
 
     @functools.cached_property
     def formulas(self) -> "Formulas":

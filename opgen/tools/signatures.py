@@ -18,6 +18,7 @@ from opgen.ir import dtypes
 from opgen.language import annotations
 from opgen.language.annotations import Accepts, TensorType
 from opgen.ops import Op
+from opgen.packages import describe
 from opgen.runtime.arrays import Shape, adapter_of
 from opgen.runtime.binding import Arguments
 from opgen.runtime.calls import Match
@@ -45,6 +46,9 @@ class Bound:
     arguments: Arguments
     match: Match
     sizes: Mapping[str, int]  # those run-time sizes that were asked for, by their names in the ports
+
+    def __str__(self) -> str:
+        return describe(self.arguments, self.match.function, None).rpartition(" ->")[0]
 
 
 @dataclass(eq=False)

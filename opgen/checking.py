@@ -1,0 +1,265 @@
+"""`og.check`: an op's kernels against the reference, and its gradients against differences."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opgen import containers, gradients, options
+from opgen.errors import ArgumentError, CheckError, suggest
+from opgen.interop.numpy import ADAPTER
+from opgen.ir import dtypes
+from opgen.ir.graph import Port
+from opgen.ir.plan import resolve
+from opgen.ir.transforms import Vjp
+from opgen.ops import Op
+from opgen.runtime import driver, nvrtc, reference
+from opgen.runtime.arrays import Adapter, Device, adapter_of
+from opgen.tools import differences, rounding, samples, signatures
+
+_AWKWARD_SIZES = (37, 11, 45, 7, 3)  # for run-time axes: no multiple of a vector or a warp, and no two alike
+_FEWEST, _MOST = 2**10, 2**16  # elements in the largest value, as far as run-time sizes decide that
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One output or gradient, at the element or in the direction that comes closest to its tolerance."""
+
+    name: str
+    against: str  # "reference" or "differences"
+    error: float
+    tolerance: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+    @property
+    def share(self) -> float:
+        """The error as a share of the tolerance."""
+        return float(_shares(np.asarray(self.error), np.asarray(self.tolerance)))
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `og.check` compared. `notes` say what it could not."""
+
+    op: str
+    signature: str
+    backend: str
+    comparisons: tuple[Comparison, ...]
+    notes: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        lines = [f"{self.op} at {self.signature}, on {self.backend}"]
+        for c in self.comparisons:
+            verdict = "ok" if c.passed else "FAILED"
+            lines.append(f"    {c.name} against {c.against}: off by {c.error:.2g}, within {c.tolerance:.2g}: {verdict}")
+        return "\n".join(lines + [f"    {note}" for note in self.notes])
+
+
+def check(
+    op: Op[Any], /, *, inputs: Mapping[str, Any] | None = None, wrt: Iterable[str] | None = None, **signature: Any
+) -> Report:
+    """Runs an op's kernels at one signature, and raises `CheckError` unless they and their gradients are right.
+
+    Outputs and gradients are compared with the reference back end's, and those gradients with differences. `inputs`
+    gives arguments by name, and the rest are drawn. `wrt` limits the gradients that must agree with differences.
+    The kernels run in the sanitizing simulator, unless the back end is set or an input is on a device.
+    """
+    if not isinstance(op, Op):
+        raise ArgumentError(f"check takes an op, not {op!r}. Put the function under @og.op.")
+    checker = _Checker(op, signature, {} if inputs is None else inputs, wrt)
+    failures = checker.run()
+    if failures:
+        heading = f"{op.__name__} fails its check at {checker.signature}, on {checker.backend}:"
+        raise CheckError("\n    ".join([heading, *failures]))
+    return Report(op.__name__, checker.signature, checker.backend, tuple(checker.worst.values()), tuple(checker.notes))
+
+
+class _Checker:
+    def __init__(
+        self, op: Op[Any], signature: Mapping[str, Any], inputs: Mapping[str, Any], wrt: Iterable[str] | None
+    ) -> None:
+        self.given = _arrays_in(op, signature, inputs)
+        self.bound = signatures.bind(op, {**signature, **inputs}, guess=True)
+        self.function, self.chosen = self.bound.match.function, {*signature, *inputs}
+        self.signature = str(self.bound)
+        self.wrt = self.function.reached(range(len(self.function.inputs)), self.function.floats)
+        self.differenced = set(gradients.select(self.bound.arguments, wrt)[1])
+        self.backend, self.adapter, self.device = _place(self.given.values())
+        self.rng = np.random.default_rng(0)
+        self.worst: dict[tuple[str, str], Comparison] = {}
+        self.failures: dict[tuple[str, str], str] = {}
+        self.notes = ["no kernel ran: the back end is the reference itself"] * (self.backend == "reference")
+        for number in sorted(self.differenced.intersection(self.wrt, differences.surrogates(self.function.graph))):
+            name = self.function.inputs[number].name
+            self.notes.append(f"d{name} is not compared with differences: a custom gradient stands in for a flat one")
+            self.differenced.remove(number)
+
+    def _sizes(self) -> dict[str, int]:
+        free = [name for name in samples.run_time_sizes(self.function.inputs) if name not in self.bound.sizes]
+        sizes = {name: _AWKWARD_SIZES[min(n, len(_AWKWARD_SIZES) - 1)] for n, name in enumerate(free)}
+        sizes |= self.bound.sizes
+        shapes = {node.axes for node in self.function.graph.nodes()}
+
+        def elements() -> int:
+            return max((math.prod(resolve(axis.size, sizes) for axis in axes) for axes in shapes), default=1)
+
+        while free and elements() < _FEWEST and sizes[free[0]] < _FEWEST:
+            sizes[free[0]] = 2 * sizes[free[0]] + 1
+        while free and elements() > _MOST and sizes[largest := max(free, key=sizes.__getitem__)] > 3:
+            sizes[largest] = sizes[largest] // 2 | 1
+        return sizes
+
+    def run(self) -> list[str]:
+        """What is wrong, in words."""
+        function, sizes, scalars = self.function, self._sizes(), samples.scalars(self.bound)
+        arrays = samples.arrays(function.graph, sizes, self.rng)
+        for number, port in enumerate(function.inputs):
+            if port.name in self.given:
+                arrays[number] = _on_host(self.given[port.name]).reshape(arrays[number].shape)
+        cotangents = {number: samples.floats(function.outputs[number], sizes, self.rng) for number in function.floats}
+        function.check([array.shape for array in arrays], list(scalars.values()))
+        self._compare(arrays, scalars, cotangents)
+        # A default such as scale=1.0 or smoothing=0.0 would hide a kernel that gets its scalar wrong.
+        moved = {n: 0.75 * x + 0.125 for n, x in scalars.items() if type(x) is float and n not in self.chosen}
+        if moved and not self.failures:
+            with contextlib.suppress(ArgumentError, _MostlyNaNError):  # the spec need not take these values
+                function.check([array.shape for array in arrays], list((scalars | moved).values()))
+                self._compare(arrays, scalars | moved, cotangents)
+            settings = ", ".join(f"{name}={value:g}" for name, value in moved.items())
+            return [f"with {settings}: {failure}" for failure in self.failures.values()]
+        return list(self.failures.values())
+
+    def _compare(self, arrays: list[np.ndarray], scalars: dict[str, float], cotangents: dict[int, np.ndarray]) -> None:
+        function = self.function
+        ports, expected = function.outputs, rounding.expect(function.reference_graph, arrays, scalars)
+        if self.wrt:
+            backward = function.transformed(Vjp(self.wrt, function.floats))
+            ports += backward.outputs
+            expected += rounding.expect(backward.reference_graph, [*arrays, *cotangents.values()], scalars)
+        for port, (values, _) in zip(ports, expected):
+            if dtypes.is_float(port.dtype) and (share := np.isnan(values).sum() / max(values.size, 1)) > 0.5:
+                raise _MostlyNaNError(
+                    f"{function.graph.name}: the reference's {port.name} is {share:.0%} NaN on these inputs, so a "
+                    'check would prove nothing. Give valid ones, as in og.check(op, inputs={"x": array}).'
+                )
+        if self.backend != "reference":
+            for results in self._launch(arrays, list(scalars.values()), cotangents):
+                for port, result, (values, tolerance) in zip(ports, results, expected):
+                    self._against_reference(port, _on_host(result), values, tolerance)
+        if self.differenced.intersection(self.wrt):
+            self._against_differences(arrays, scalars, cotangents)
+
+    def _launch(
+        self, arrays: Sequence[np.ndarray], scalars: Sequence[float], cotangents: Mapping[int, np.ndarray]
+    ) -> list[list[Any]]:
+        """The outputs of a plain call; then those of a call that saves for its backward, with the gradients."""
+        function, adapter = self.function, self.adapter
+        placed = [adapter.from_numpy(array, self.device) for array in arrays]
+        given = {number: adapter.from_numpy(array, self.device) for number, array in cotangents.items()}
+        with options.using(dataclasses.replace(options.current(), backend=self.backend, sanitize=True)):
+            results = [function.run(adapter, placed, scalars)]
+            if self.wrt:
+                outputs, saved = function.forward(adapter, placed, scalars, self.wrt)
+                seeds = [given.get(number) for number in range(len(outputs))]
+                results.append(outputs + function.pullback(adapter, placed, scalars, self.wrt, saved, seeds))
+        return results
+
+    def _record(self, found: Comparison, complaint: str) -> None:
+        key = (found.name, found.against)
+        if key not in self.worst or found.share > self.worst[key].share:
+            self.worst[key] = found
+        if not found.passed:
+            self.failures.setdefault(key, complaint)
+
+    def _against_reference(self, port: Port, result: np.ndarray, values: np.ndarray, tolerance: np.ndarray) -> None:
+        if not values.size:
+            return
+        stored = reference.rounded(values, port.dtype)
+        errors = rounding.distance(result, values if dtypes.is_float(port.dtype) else stored)
+        errors = np.where(np.isinf(errors) & (result == stored), 0, errors)  # too large for its dtype
+        shares = _shares(errors, tolerance)
+        at = np.unravel_index(np.argmax(shares), shares.shape)
+        self._record(
+            Comparison(port.name, "reference", float(errors[at]), float(tolerance[at])),
+            f"{port.name} differs from the reference in {(shares > 1).sum():,} of {shares.size:,} elements. At "
+            f"{list(map(int, at))} it is {result[at].item():.9g}, not {values[at].item():.9g} ± {tolerance[at]:.2g}.",
+        )
+
+    def _against_differences(
+        self, arrays: Sequence[np.ndarray], scalars: Mapping[str, float], cotangents: Mapping[int, np.ndarray]
+    ) -> None:
+        function = self.function
+        backward = function.transformed(Vjp(self.wrt, function.floats))
+        around = differences.Differences(function.reference_graph, arrays, scalars)
+        weights = {n: np.where(np.isfinite(around.outputs[n]), x.astype(np.float64), 0) for n, x in cotangents.items()}
+        derived = reference.evaluate(backward.reference_graph, [*arrays, *weights.values()], scalars)
+        hint = " Check the custom gradient; if it is meant to differ, leave this parameter out of wrt."
+        for number, port, gradient in zip(self.wrt, backward.outputs, derived):
+            if number not in self.differenced:
+                continue
+            slopes = list(around.compare(number, gradient, weights, self.rng))
+            for by_gradient, by_differences, tolerance in slopes:
+                self._record(
+                    Comparison(port.name, "differences", abs(by_gradient - by_differences), tolerance),
+                    f"{port.name} is not the derivative: along a random direction it gives {by_gradient:.9g}, and "
+                    f"differences give {by_differences:.9g} ± {tolerance:.2g}."
+                    + hint
+                    * differences.has_custom_gradient(function.graph),
+                )
+            note = f"{port.name} is not compared with differences: the inputs lie on the edge of the domain"
+            if not slopes and note not in self.notes:
+                self.notes.append(note)
+
+
+class _MostlyNaNError(CheckError):
+    pass
+
+
+def _shares(errors: np.ndarray, tolerances: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return np.where((errors == 0) | np.isinf(tolerances), 0.0, errors / tolerances)
+
+
+def _arrays_in(op: Op[Any], signature: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arrays among `inputs`, by path."""
+    if not isinstance(inputs, Mapping):
+        raise ArgumentError('check takes inputs by parameter, as in inputs={"x": array}.')
+    leaves: dict[str, Any] = {}
+    for name, value in inputs.items():
+        if name not in op._spec.parameters:
+            known = suggest(str(name), op._spec.parameters, "parameters")
+            raise ArgumentError(f"inputs names {name!r}, which is no parameter of {op.__name__}. {known}")
+        containers.map_leaves(leaves.setdefault, value, name)
+    arrays = {path: leaf for path, leaf in leaves.items() if adapter_of(leaf)}
+    for path, array in arrays.items():
+        named, has = dtypes.canonical(signature.get(path)), dtypes.canonical(array.dtype)
+        if named and named != has:
+            raise ArgumentError(f"{op.__name__}: the signature has {path}={named}, but inputs[{path!r}] is {has}.")
+    return arrays
+
+
+def _place(given: Iterable[Any]) -> tuple[str, Adapter, Device]:
+    """The back end to check, and where its arrays go."""
+    devices = (adapter.describe(array)[2] for array in given if (adapter := adapter_of(array)))
+    device = next((device for device in devices if device is not None), None)
+    backend = options.current().backend or ("sim" if device is None else "cuda")
+    if backend != "cuda":
+        return backend, ADAPTER, None
+    cupy = nvrtc.import_cupy()
+    driver.architecture(0)  # says what is missing if there is no device
+    from opgen.interop.cupy import ADAPTER as CUPY
+
+    return backend, CUPY, cupy.cuda.runtime.getDevice() if device is None else device
+
+
+def _on_host(array: Any) -> np.ndarray:
+    adapter = adapter_of(array)
+    assert adapter
+    return adapter.to_numpy(array)

@@ -1,0 +1,53 @@
+"""`opgen check`: `og.check` on each example or each signature given, as a table."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+from rich.table import Table
+from rich.text import Text
+
+from opgen import checking, options
+from opgen.cli import terminal, words
+from opgen.errors import CheckError
+from opgen.tools import signatures
+
+
+def check(
+    arguments: words.Words,
+    backend: Annotated[str | None, typer.Option(metavar="sim|cuda", help="Where the kernels run.")] = None,
+    differences: Annotated[bool, typer.Option(help="Also compare the gradients with differences.")] = True,
+    max_variants: words.MostVariants = words.MOST_VARIANTS,
+) -> None:
+    """Compare ops' kernels with the reference, and their gradients with differences."""
+    requests = words.read(arguments, max_variants)
+    cases = [(r.found, signature) for r in requests for signature in r.given or r.found.op.examples or [{}]]
+    described = [str(signatures.bind(found.op, signature, guess=True)) for found, signature in cases]
+    table = Table("op", "signature", "kernels", "gradients", "result", box=None, pad_edge=False)
+    for column in table.columns:
+        column.overflow = "fold"
+    remarks, failed = [], 0
+    with options.config(backend=backend) if backend else contextlib.nullcontext():
+        for (found, signature), text in zip(terminal.progress(cases, "checking", lambda c: c[0].name), described):
+            try:
+                report = checking.check(found.op, wrt=None if differences else (), **signature)
+            except CheckError as error:
+                failed += 1
+                remarks.append(str(error))
+                table.add_row(found.name, text, "", "", Text("FAILED", "bold red"))
+            else:
+                remarks += [f"{found.name}: {note}." for note in report.notes]
+                shares = (_worst(report.comparisons, against) for against in ("reference", "differences"))
+                table.add_row(found.name, text, *shares, Text("ok", "green"))
+    console = terminal.console()
+    console.print(table)
+    summary = f"{len(cases) - failed} of {len(cases)} passed. Errors are the largest, as a share of their tolerance."
+    print("", *dict.fromkeys(remarks), summary, sep="\n")
+    if failed:
+        raise typer.Exit(1)
+
+
+def _worst(comparisons: Sequence[checking.Comparison], against: str) -> str:
+    worst = max((c for c in comparisons if c.against == against), key=lambda c: c.share, default=None)
+    return "-" if worst is None else f"{worst.error:.1e} ({worst.share:.0%})"

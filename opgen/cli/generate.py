@@ -1,0 +1,84 @@
+"""`opgen generate`: writes an importable package, or says whether one is up to date."""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opgen import options
+from opgen.cli import terminal, words
+from opgen.errors import ArgumentError
+from opgen.packages import describe
+from opgen.tools import folders, signatures
+from opgen.tools.sources import Found
+
+
+def generate(
+    arguments: words.Words,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The package's folder.")],
+    check: Annotated[bool, typer.Option("--check", help="Write nothing, and fail if DIR is stale.")] = False,
+    max_variants: words.MostVariants = words.MOST_VARIANTS,
+) -> None:
+    """Write an importable package, with a .cu file for each example and each signature given."""
+    from opgen.tools.packaging import Kernels, package_files
+
+    requests, output = words.read(arguments, max_variants), output.expanduser()
+    cases = [(request.found, bound) for request in requests for bound in _signatures(request, max_variants)]
+    compiled = []
+    with options.config(batch_invariant=False):  # what a package runs; the environment must not change its bytes
+        for found, bound in terminal.progress(cases, "compiling", lambda case: case[0].name):
+            function = bound.match.function
+            compiled.append(Kernels(found, bound, function.program(function.variant())))
+    files = package_files([request.found for request in requests], compiled)
+    changes = folders.compare(output, files)
+    summary = f"{terminal.count(len(requests), 'op')}, {terminal.count(len(compiled), '.cu file')}"
+    if not changes:
+        print(f"{output} is up to date: {summary}.")
+    elif check:
+        _report_stale(output, changes)
+    else:
+        for kept in folders.update(output, files, changes):
+            print(f"warning: a file was edited by hand. That version is now {kept}.", file=sys.stderr)
+        for name in changes.missing + changes.different:
+            if name.endswith(".cu"):
+                print(output / name)
+        print(f"Wrote {output}: {summary}.")
+        if not output.resolve().name.isidentifier():
+            print(f"warning: `import` cannot spell {output.resolve().name!r}. Rename the folder.", file=sys.stderr)
+
+
+def _signatures(request: words.Request, most: int) -> list[signatures.Bound]:
+    found = request.found
+    bound = [signatures.bind(found.op, signature) for signature in (*found.op.examples, *request.given)]
+    distinct = {describe(each.arguments, each.match.function, found.folder.package): each for each in reversed(bound)}
+    if len(distinct) > most:
+        raise ArgumentError(
+            f"{found.name} has {len(distinct)} signatures, over the limit of {most}. Give fewer, or raise "
+            "--max-variants."
+        )
+    return list(reversed(distinct.values())) or _by_default(found)
+
+
+def _by_default(found: Found) -> list[signatures.Bound]:
+    """With no example and no signature, the defaults serve if they need no size."""
+    with contextlib.suppress(signatures.MissingError):
+        bound = signatures.bind(found.op, {})
+        if not bound.match.trace.sizes:
+            return [bound]
+    print(
+        f"warning: {found.name} gets no .cu file, and will compile on first use. To ship one, give its sizes as "
+        "name=value, or in @og.op(examples=[...]).",
+        file=sys.stderr,
+    )
+    return []
+
+
+def _report_stale(output: Path, changes: folders.Changes) -> None:
+    kinds = {"missing": changes.missing, "different": changes.different, "left over": changes.unwanted}
+    for kind, names in kinds.items():
+        for name in names:
+            print(f"{'edited' if name in changes.edited else kind}: {output / name}")
+    print(f"{output} is stale. Run the same command without --check.")
+    raise typer.Exit(1)

@@ -1,0 +1,59 @@
+"""`opgen show`: an op's CUDA, or another view of it."""
+
+from typing import Annotated
+
+import typer
+
+from opgen.cli import terminal, words
+from opgen.errors import ArgumentError
+from opgen.ir.printer import listing
+from opgen.runtime import sass as disassembler
+from opgen.specialization import Specialization
+from opgen.tools.drawing import to_dot
+
+_LANGUAGES = {"cuda": "cuda", "math": "python", "plan": "text", "ir": "python", "sass": "text", "dot": "dot"}
+
+
+def show(
+    arguments: words.Words,
+    math: Annotated[bool, typer.Option("--math", help="The formulas of the outputs and the gradients.")] = False,
+    plan: Annotated[bool, typer.Option("--plan", help="The launches, their placement, and what is saved.")] = False,
+    ir: Annotated[bool, typer.Option("--ir", help="The forward and backward graphs, a node on each line.")] = False,
+    sass: Annotated[bool, typer.Option("--sass", help="The machine code. Needs CuPy and nvdisasm.")] = False,
+    dot: Annotated[bool, typer.Option("--dot", help="The graphs, for Graphviz.")] = False,
+    arch: Annotated[str, typer.Option(metavar="sm_NN", help="The target of --sass.")] = "sm_90",
+) -> None:
+    """Print an op's CUDA, or another view of it."""
+    views = [view for view, on in {"math": math, "plan": plan, "ir": ir, "sass": sass, "dot": dot}.items() if on]
+    if len(views) > 1:
+        raise ArgumentError(f"--{views[0]} and --{views[1]} are different views. Give one.")
+    first, *others = words.read(arguments)
+    if others:
+        names = ", ".join(request.found.name for request in (first, *others))
+        file = first.found.folder.sources[first.found.module].path
+        raise ArgumentError(f"show takes one op, and here are several: {names}. Pick one: {file}:{first.found.name}")
+    if len(first.given) > 1:
+        several = next(name for name in first.given[0] if len({given[name] for given in first.given}) > 1)
+        raise ArgumentError(f"show takes one signature, and {several} has several values. Give one.")
+    view = views[0] if views else "cuda"
+    specialization = first.found.op.specialize(**(first.given[0] if first.given else {}))
+    terminal.print_code(_text(specialization, view, arch), _LANGUAGES[view])
+
+
+def _text(specialization: Specialization, view: str, arch: str) -> str:
+    match view:
+        case "math":
+            return str(specialization.formulas)
+        case "plan":
+            return str(specialization.plan)
+        case "ir":
+            return "\n\n".join(f"# {title}\n{listing(graph)}" for title, graph in specialization._titled().items())
+        case "dot":
+            return to_dot(specialization._titled())
+        case "sass":
+            return "\n".join(
+                f"// {k.name} on {arch}: {k.registers} registers, {k.spill_bytes} bytes spilled, {k.shared_bytes} "
+                f"bytes shared\n{disassembler.disassemble(k.cubin, k.name)}"
+                for k in specialization.compile(arch)
+            )
+    return specialization.source
