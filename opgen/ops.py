@@ -116,7 +116,7 @@ class Op(Generic[P]):
         """
         given = arrays[0] if len(arrays) == 1 and isinstance(arrays[0], tuple | list) else arrays
 
-        def write(*args: P.args, **kwargs: P.kwargs) -> Any:
+        def write(*args: "P.args", **kwargs: "P.kwargs") -> Any:  # quoted, or torch.compile guards on them
             if _compiling():
                 from opgen.interop import torch_compile
 
@@ -154,7 +154,7 @@ def value_and_grad(op: Op[P], wrt: Iterable[str] | None = None) -> Callable[P, t
         raise ArgumentError(f"value_and_grad takes an op, not {op!r}. Put the whole loss in a function under @og.op.")
     wrt = wrt if wrt is None or isinstance(wrt, str) else tuple(wrt)
 
-    def call(*args: P.args, **kwargs: P.kwargs) -> tuple[Any, dict[str, Any]]:
+    def call(*args: "P.args", **kwargs: "P.kwargs") -> tuple[Any, dict[str, Any]]:
         outputs, pullback = op.vjp(*args, wrt=wrt, **kwargs)
         first, *others = outputs if isinstance(outputs, tuple) else (outputs,)
         if first.shape:

@@ -4,6 +4,7 @@ Dynamo sees only `call` and `write`, which turn the arguments into tensors, numb
 `_call` enters the graph whole. It rebuilds the arguments and makes an ordinary call, on fake tensors while compiling.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,9 @@ import torch
 import opgen.interop.torch  # noqa: F401  (it registers the symbolic numbers, which may come before any tensor)
 from opgen import containers, options, random
 from opgen.errors import ArgumentError
+from opgen.interop.torch_keys import Pinned
 from opgen.ir.keys import Key
+from opgen.runtime.arrays import Adapter, register
 
 Encoded = tuple[Any, ...]  # a kind, then its parts
 
@@ -32,9 +35,36 @@ def _token(value: Any) -> str:
 
 
 @torch.compiler.assume_constant_result
-def _scope_at_entry() -> int:
-    """Dynamo runs this, and does not read it, so it misses the scopes that the compiled code opens."""
-    return id(random._scope.generator)
+def _outer_scope() -> random.Generator | None:
+    """Dynamo runs this and does not read it, so it misses a scope that the compiled code opens."""
+    return random._scope.generator
+
+
+@torch.compiler.assume_constant_result
+def _exists(generator: random.Generator) -> bool:
+    """Of an object that the compiled code makes, Dynamo has only an empty shell."""
+    return bool(vars(generator))
+
+
+@torch.compiler.assume_constant_result
+def _make_guardable() -> None:
+    """Dynamo puts no guard on a thread-local attribute that still has only its class's default."""
+    options._scope.options, random._scope.generator = options._scope.options, random._scope.generator
+
+
+@dataclasses.dataclass
+class _SymbolicKey:
+    """A key that changes between runs of a graph. `Key` would pin its bits."""
+
+    bits: Any
+
+
+class _SymbolicKeys(Adapter):
+    def key_bits(self, array: _SymbolicKey) -> Any:
+        return array.bits - array.bits // 2**63 * 2**64  # to Inductor, a shift by 63 is infinite
+
+
+register(_SymbolicKey, _SymbolicKeys())
 
 
 def _encode(value: Any, depth: int = 0) -> Encoded:
@@ -54,6 +84,8 @@ def _encode(value: Any, depth: int = 0) -> Encoded:
         return ("named", _token(cls), [_encode(item, depth + 1) for item in value])
     if isinstance(value, list | tuple):
         return ("list" if isinstance(value, list) else "tuple", [_encode(item, depth + 1) for item in value])
+    if isinstance(value, random.Generator) and not _exists(value):
+        torch._dynamo.graph_break(msg="Make an og.Generator, or open og.rng(seed), outside the compiled function.")
     return ("object", _token(value))
 
 
@@ -62,11 +94,10 @@ def _decode(encoded: Encoded) -> Any:
     if kind == "plain":
         return parts[0]
     if kind == "object":
-        return _pinned[parts[0]]
+        value = _pinned[parts[0]]
+        return Pinned(value) if isinstance(value, random.Generator) else value
     if kind == "key":
-        key = object.__new__(Key)
-        key._bits = parts[0]  # perhaps symbolic, which `Key()` would pin
-        return key
+        return Key(parts[0]) if isinstance(parts[0], int) else _SymbolicKey(parts[0])
     items = map(_decode, parts[-1])
     if kind == "named":
         return tuple.__new__(_pinned[parts[0]], items)
@@ -77,15 +108,19 @@ def _decode(encoded: Encoded) -> Any:
 
 @torch.compiler.allow_in_graph
 def _call(op: str, encoded: Encoded, chosen: Sequence[Any] | None) -> Any:
-    args, kwargs = _decode(encoded)
-    with options.using(options.Options(*chosen) if chosen else options.current()):
+    args, kwargs, scope = _decode(encoded)
+    drawing = random.rng(scope) if scope else contextlib.nullcontext()
+    with drawing, options.using(options.Options(*chosen) if chosen else options.current()):
         return _pinned[op](*args, **kwargs)
 
 
 def call(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    _make_guardable()
     o = options._scope.options
     chosen = None if o is None else (o.backend, o.sanitize, o.batch_invariant, o.cache_dir, o.cache_size)
-    return _call(_token(op), _encode((args, kwargs)), chosen)
+    scope = random._scope.generator
+    inner = None if scope is None or scope is _outer_scope() else scope
+    return _call(_token(op), _encode((args, kwargs, inner)), chosen)
 
 
 def write(op: Any, targets: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

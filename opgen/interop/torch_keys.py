@@ -54,10 +54,12 @@ def _ticket(device: Device) -> int:
 
 def _recalled(draw: Draw | None, device: Device) -> Key:
     ticket = _ticket(device)
+    in_backward = torch._C._current_graph_task_id() >= 0
+    key = (_filed.get(ticket) if in_backward else None) or (draw() if draw else Key(ticket))
+    if in_backward:
+        return key
     with _lock:
-        key = _filed.get(ticket) if torch._C._current_graph_task_id() >= 0 else None
-        if key is None:
-            key = _filed[ticket] = draw() if draw else Key(ticket)
+        _filed[ticket] = key
         _filed.move_to_end(ticket)
         if len(_filed) > REMEMBERED:
             _filed.popitem(last=False)
@@ -92,10 +94,22 @@ def _varies_under_vmap() -> bool:
     return any(isinstance(level, pyfunctorch.VmapInterpreter) and level.randomness() != "same" for level in levels)
 
 
+class Pinned(random.Generator):
+    """Stands for a generator that compiled code names, even while it is also the scope's."""
+
+    def __init__(self, generator: random.Generator) -> None:
+        self.generator = generator
+
+    def next_key(self) -> Key:
+        return self.generator.next_key()
+
+
 def _named(draw: Draw | None) -> str:
     """The generator, for a graph. A scope's has no name: the graph draws from the scope in which it runs."""
     generator = getattr(draw, "__self__", None)
-    if draw is None or generator is random._scope.generator:
+    if isinstance(generator, Pinned):
+        generator, draw = generator.generator, generator.generator.next_key
+    elif draw is None or generator is random._scope.generator:
         return ""
     _generators[name := f"generator:{id(generator):x}"] = draw
     return name

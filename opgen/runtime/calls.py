@@ -3,7 +3,7 @@
 import copy
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opgen.errors import ArgumentError
@@ -135,11 +135,17 @@ def ready(arguments: Arguments, match: Match, key_of: Callable[[Any, Adapter, Se
     scalars = [values[name] for name in function.scalars]
     if set(map(type, scalars)) <= {float, int}:
         return Call(match, function, arrays, scalars)
-    stored, arrays = [], list(arrays)
-    for name, value in zip(function.scalars, scalars):
+    return with_scalars(match, function, arrays, values)
+
+
+def with_scalars(match: Match, function: Function, arrays: Sequence[Any], values: Mapping[str, Any]) -> Call:
+    """The call in which each scalar whose value only a kernel can read is one more input."""
+    adapter, stored, arrays, placed = match.adapter, [], list(arrays), bool(arrays)
+    for name in function.scalars:
+        value = values[name]
         if (owner := adapter_of(value)) and not adapter.by_value(value):
             dtype, _, device = owner.describe(value)
-            if device != match.device and arguments.given:
+            if device != match.device and placed:
                 raise ArgumentError(
                     f"{name} is on device {device} and the tensors are not. Pass it as a Python number."
                 )
