@@ -15,6 +15,7 @@ from opgen.autodiff.horner import Factors, Horner, Monomial, Terms
 from opgen.ir import build, dtypes
 from opgen.ir.graph import Graph, Names
 from opgen.ir.nodes import Axis, Node, Op, ordered
+from opgen.ir.positions import picked, settle
 
 # Past these sizes a cotangent is frozen into one atom, which keeps the time to derive linear in the graph.
 MOST_TERMS = 16
@@ -90,7 +91,7 @@ class SumAlgebra:
         shared = frozenset.intersection(*(monomial.guards for monomial in cotangent)) if cotangent else _NONE
         rests = dict.fromkeys(monomial.guards - shared for monomial in cotangent)
         either = build.any_of(build.all_of(self.horner.sort(rest)) for rest in rests)
-        return Masked(self.horner.node(cotangent), (*self.horner.sort(shared), either))
+        return Masked(self.horner.node(cotangent), (*self.horner.sort(shared), settle(either)))
 
     def _bounded(self, terms: Terms) -> Terms:
         if any(len(monomial.guards) > MOST_GUARDS for monomial in terms):
@@ -131,11 +132,14 @@ class SumAlgebra:
                 _accumulate(result, Monomial(monomial.guards | conditions, monomial.factors), coefficient)
         return self._bounded(result)
 
-    def sum(self, cotangent: Terms, axes: frozenset[Axis]) -> Terms:
+    def sum(self, cotangent: Terms, summed: frozenset[Axis]) -> Terms:
         """A sum is linear, and a factor or guard that does not vary along the axes moves out of it."""
         result: Terms = {}
         pending: dict[frozenset[Axis], dict[Monomial, Terms]] = {}
-        for monomial, coefficient in cotangent.items():
+        for whole, coefficient in cotangent.items():
+            monomial, axes = self._sift(whole, summed)
+            if build.FALSE in monomial.guards:
+                continue
             inner, outer = monomial.split(axes)
             over = inner.axes & axes
             scale, count = self.factors(build.cast(build.size(ordered(axes - over)), self.horner.dtype))
@@ -151,6 +155,20 @@ class SumAlgebra:
                     whole = Monomial(outer.guards | monomial.guards, _multiply(outer.factors, monomial.factors))
                     _accumulate(result, whole, coefficient)
         return self._bounded(result)
+
+    def _sift(self, monomial: Monomial, axes: frozenset[Axis]) -> tuple[Monomial, frozenset[Axis]]:
+        """A sum under a guard that picks one position is the term at that position. Gives the axes still to sum."""
+        for axis, index in filter(None, map(picked, self.horner.sort(monomial.guards))):
+            if axis in axes:
+                guards = [settle(build.gather(guard, (axis,), index)) for guard in self.horner.sort(monomial.guards)]
+                powers = dict(monomial.factors)
+                factors = [(build.gather(atom, (axis,), index), powers[atom]) for atom in self.horner.sort(powers)]
+                for node in (*guards, *(atom for atom, _ in factors)):
+                    self.horner.number(node)
+                return self._sift(
+                    Monomial(frozenset(guards) - {build.TRUE}, _multiply(Factors(), factors)), axes - {axis}
+                )
+        return monomial, axes
 
     def _known_sum(self, factors: Factors, over: frozenset[Axis]) -> tuple[Fraction, Factors] | None:
         """A sum that needs no new reduction: of nothing, one that the forward has, or sum(x - mean(x)), which is 0."""
@@ -175,7 +193,7 @@ class SumAlgebra:
         value, guards = self.freeze({monomial: coefficient / scale for monomial, coefficient in terms.items()})
         total = build.reduce("sum", value, over)
         self._name(total, terms)
-        return dict.fromkeys(self.of(Masked(total, anywhere(guards, over))), scale)
+        return dict.fromkeys(self.of(Masked(total, tuple(map(settle, anywhere(guards, over))))), scale)
 
     def _name(self, total: Node, terms: Terms) -> None:
         atoms = self.horner.sort({atom for monomial in terms for atom, _ in monomial.factors})

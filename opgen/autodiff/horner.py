@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from opgen.ir import build
 from opgen.ir.nodes import Axis, Node, Op, volume
+from opgen.ir.positions import picked
 
 Factors = frozenset[tuple[Node, int]]
 
@@ -74,7 +75,15 @@ class Horner:
             chosen = {m: c for m, c in terms.items() if condition in m.guards}
             return self._guarded({Monomial(m.guards - {condition}, m.factors): c for m, c in chosen.items()})
 
+        def apart(monomial: Monomial) -> bool:
+            mine = picked(guard)
+            return bool(mine) and any(p and p[0] == mine[0] and p != mine for p in map(picked, monomial.guards) if mine)
+
         opposite = build.negate(guard)
+        if all(guard in monomial.guards or apart(monomial) for monomial in terms):  # the parts of an unstacked axis
+            return build.where(
+                guard, under(guard), self._guarded({m: c for m, c in terms.items() if guard not in m.guards})
+            )
         rest = {m: c for m, c in terms.items() if guard not in m.guards and opposite not in m.guards}
         return build.add(self._guarded(rest), build.where(guard, under(guard), under(opposite)))
 

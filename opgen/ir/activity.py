@@ -52,7 +52,9 @@ def between(roots: Iterable[Node], leaves: Collection[Node]) -> set[Node]:
     return set(walk([leaf for leaf in leaves if leaf in edges], users.__getitem__))
 
 
-def reached_inputs(graph: Graph, outputs: Iterable[int]) -> frozenset[int]:
+def reached_inputs(graph: Graph, outputs: Collection[int]) -> frozenset[int]:
     """The numbers of the inputs on which one of these outputs depends differentiably."""
     reached = sources(graph.values[number] for number in outputs)
-    return frozenset(n for n, port in enumerate(graph.inputs) if port.differentiable and graph.read(port) in reached)
+    # Whatever is done to an input of no elements is folded away, so it counts as reached: its gradient costs nothing.
+    inputs = ((n, port) for n, port in enumerate(graph.inputs) if port.differentiable)
+    return frozenset(n for n, port in inputs if graph.read(port) in reached or (0 in port.shape and outputs))

@@ -30,6 +30,20 @@ def tensor(name: str, stored: str, axes: Iterable[Axis], compute: str) -> Node:
     return make(Op.INPUT, (), dtypes.widened(stored, compute), (name, stored), into=ordered(axes), bounds=bounds)
 
 
+def stored(name: str, value: Node, axes: Iterable[Axis], dtype: str) -> Node:
+    """A computed value, read back from the buffer `name`, with what is known of its bounds."""
+    return make(Op.INPUT, (), value.dtype, (name, dtype, value.bounds), (), ordered(axes), value.bounds)
+
+
+def storage(value: Node) -> str:
+    """The narrowest dtype that holds a value exactly."""
+    for name in ("uint8", "int16", "int32") if value.bounds else ():
+        low, high = dtypes.int_range(name)
+        if value.bounds and low <= value.bounds[0] and value.bounds[1] <= high:
+            return name
+    return value.dtype
+
+
 def scalar(name: str, dtype: str) -> Node:
     return make(Op.SCALAR, (), dtype, name, bounds=_any_value(dtype))
 
@@ -252,16 +266,21 @@ def reduce(kind: str, x: Node, axes: Iterable[Axis]) -> Node:
 def gather(x: Node, over: Axes, ids: Node) -> Node:
     if _empty(over):
         return const(0, x.dtype)
-    if x.axes.isdisjoint(over) or ids is iota(*over):
+    if x.axes.isdisjoint(over) or (ids.op is Op.IOTA and ids.into == over):
         return x
     if x is iota(*over):
         return ids
     return make(Op.GATHER, (x, ids), x.dtype, over=over, bounds=x.bounds)
 
 
+def direct_axis(index: Node) -> Axis | None:
+    """The axis whose own position an index is, if it is one."""
+    return index.into[0] if index.op is Op.IOTA and len(index.into) == 1 else None
+
+
 def lookup(x: Node, indices: Mapping[Axis, Node]) -> Node:
     """`x` with an index in place of each of some axes, all at once."""
-    over = ordered(axis for axis, index in indices.items() if axis in x.axes and index is not iota(axis))
+    over = ordered(axis for axis, index in indices.items() if axis in x.axes and direct_axis(index) != axis)
     if _empty(over):
         return const(0, x.dtype)
     return make(Op.LOOKUP, (x, *(indices[axis] for axis in over)), x.dtype, over=over, bounds=x.bounds) if over else x
@@ -309,8 +328,8 @@ def window(x: Node, over: Axis, into: Axis, offset: int) -> Node:
     inside = inside_window(over, into, offset)
     if over not in x.axes or inside is FALSE or _empty((over, into)):
         return where(inside, const(0, x.dtype) if over in x.axes else x, 0)
-    if over == into and offset == 0:
-        return x
+    if over.size == into.size and offset == 0:
+        return reshape(x, (over,), (into,))
     bounds = x.bounds and (min(x.bounds[0], 0), max(x.bounds[1], 0))
     return make(Op.WINDOW, (x,), x.dtype, offset, (over,), (into,), bounds)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -120,6 +121,11 @@ def outside(loop: Node, values: Iterable[Node], names: Names | None = None) -> t
     return substitute(values, {node: build.trace(loop, node) for node in Scan.of(loop).step()}, names)
 
 
+def count_uses(roots: Iterable[Node]) -> Counter[Node]:
+    roots = tuple(roots)
+    return Counter([*roots, *(arg for node in walk(roots) for arg in node.args)])
+
+
 def inherit(names: Names | None, old: Node, new: Node) -> None:
     if names is not None and old in names and new.op is not Op.CONST:
         names.setdefault(new, names[old])
@@ -130,7 +136,11 @@ def drop_gradient_marks(node: Node) -> Node | None:
     return node.args[0] if node.op in (Op.STOP, Op.CUSTOM) else None
 
 
-def poison(graph: Graph) -> Graph:
+def _select_nan(valid: Node, value: Node) -> Node:
+    return build.where(valid, value, math.nan)
+
+
+def poison(graph: Graph, select: Callable[[Node, Node], Node] = _select_nan) -> Graph:
     """Makes each float output NaN where a requirement fails. It comes after all algebra, which would cancel it."""
     names = dict(graph.names)
     values = []
@@ -138,7 +148,7 @@ def poison(graph: Graph) -> Graph:
         if dtypes.is_float(port.dtype):
             valid = build.all_of(build.reduce("all", ok, ok.axes.difference(port.axes)) for ok in graph.requires)
             names.setdefault(valid, "valid")
-            value = build.where(valid, value, math.nan)
+            value = select(valid, value)
         values.append(value)
     return dataclasses.replace(graph, values=tuple(values), requires=(), names=names)
 

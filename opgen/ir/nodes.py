@@ -6,11 +6,12 @@ whatever else the process has compiled. Build them with `opgen.ir.build`, which 
 
 import enum
 import math
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 
 class Axis(NamedTuple):
@@ -123,7 +124,8 @@ class Op(enum.Enum):
     # Structural, made by the scheduler
     LOOKUP = "lookup"  # (x, *indices): one index for each axis of `over`, all applied at once
     PARTIAL = "partial"  # a reduction's first stage; `into` is the axis of its partial results
-    SORT = "sort"  # (keys,); attr: order, begin or end of the keys' stable sort
+    SORT = "sort"  # (keys,): their stable order, flat over `over`; attr: the axes that a key is flat over
+    RUN = "run"  # (sort,); attr: begin or end; where each key's run does so in that order
     SEGMENT_SUM = "segment_sum"  # (x, count): the sum of the first `count` elements along `over`
 
     __hash__ = object.__hash__  # Enum's own hashes the name in Python, and passes hash ops all the time
@@ -199,10 +201,13 @@ def _holes(op: Op, args: tuple[Node, ...], attr: Any) -> frozenset[Any]:
     return holes - {args[1].attr} if op is Op.CUSTOM else holes
 
 
-def walk(roots: Iterable[Node], operands: Callable[[Node], Iterable[Node]] = lambda node: node.args) -> list[Node]:
+_T = TypeVar("_T")
+
+
+def walk(roots: Iterable[_T], operands: Callable[[_T], Iterable[_T]] = operator.attrgetter("args")) -> list[_T]:
     """Every node that the roots reach through `operands`, each after its operands, left to right."""
-    order: list[Node] = []
-    seen: set[Node] = set()
+    order: list[_T] = []
+    seen: set[_T] = set()
     for root in roots:
         if root in seen:
             continue

@@ -81,8 +81,10 @@ def formula(root: Node, names: Mapping[Node, str]) -> str:
         return node is root or node not in names
 
     spelled: dict[Node, tuple[str, int]] = {}
-    for node in walk([root], lambda node: node.args if opened(node) else ()):
-        spelled[node] = _spell(node, [spelled[arg] for arg in node.args]) if opened(node) else (names[node], _ATOM)
+    for node in walk([root], lambda node: node.args if opened(node) and node.op is not Op.SCAN else ()):
+        spelled[node] = (
+            _spell(node, [spelled[a] for a in node.args if a in spelled]) if opened(node) else (names[node], _ATOM)
+        )
     return spelled[root][0]
 
 

@@ -139,7 +139,7 @@ class Tracer:
 
     def _read_names(self, frame: FrameType) -> None:
         for name, value in frame.f_locals.items():
-            if getattr(type(value), "traced", False) and value.node.args and name.strip("_"):
+            if getattr(type(value), "traced", False) and (value.node.args or value.node.holes) and name.strip("_"):
                 self.names.setdefault(value.node, name)
 
     def new_axis(self, name: object, size: int) -> Axis:

@@ -1,6 +1,7 @@
 """Loads a CUDA text on a device and launches its kernels there, through CuPy's driver binding."""
 
 import ctypes
+import re
 import struct
 import threading
 from collections.abc import Sequence
@@ -9,10 +10,10 @@ from typing import Any, NamedTuple
 from opgen.errors import ArgumentError, BackendError, suggest
 from opgen.runtime import nvrtc
 
-FORMATS = "PqQiIfd"
+FORMATS = re.compile(r"([PqQiIfd]|\d+s)*")  # the last is a struct of so many bytes
 MAX_GRID = 2**31 - 1
 MAX_BLOCK = 1024
-MAX_PARAMETER_BYTES = 4096
+MAX_PARAMETER_BYTES = 32764  # since CUDA 12.1
 
 
 class _Module(NamedTuple):
@@ -33,7 +34,7 @@ class _Staging(threading.local):
 
     def __init__(self) -> None:
         buffer_pointer, buffer_size, end = 1, 2, 0  # CU_LAUNCH_PARAM_*
-        memory = (ctypes.c_uint64 * (1 + MAX_PARAMETER_BYTES // 8))()
+        memory = (ctypes.c_uint64 * (2 + MAX_PARAMETER_BYTES // 8))()
         start = ctypes.addressof(memory)
         self._list = (ctypes.c_void_p * 5)(buffer_pointer, start + 8, buffer_size, start, end)
         self.memory_and_extra = memory, ctypes.addressof(self._list)
@@ -48,8 +49,8 @@ class Kernel:
     """One `extern "C"` kernel of a CUDA text. `formats` has a `struct` character for each of its parameters."""
 
     def __init__(self, source: str, name: str, formats: str, filename: str = "kernel.cu") -> None:
-        if not set(formats) <= set(FORMATS):
-            raise ArgumentError(f"{name}: formats={formats!r} may hold only the characters {' '.join(FORMATS)}.")
+        if not FORMATS.fullmatch(formats):
+            raise ArgumentError(f"{name}: formats={formats!r} may hold only P q Q i I f d, and structs such as 16s.")
         self.source, self.name, self.formats, self.filename = source, name, formats, filename
         self._size = struct.calcsize(formats)
         if self._size > MAX_PARAMETER_BYTES:
@@ -94,9 +95,10 @@ class Kernel:
         self._check_arguments(args)
 
     def _check_arguments(self, args: Sequence[int | float]) -> None:
-        if len(args) != len(self.formats):
-            raise ArgumentError(f"{self.name} takes {len(self.formats)} arguments, not {len(args)}.")
-        for index, (code, value) in enumerate(zip(self.formats, args)):
+        codes = re.findall(r"\d*\D", self.formats)
+        if len(args) != len(codes):
+            raise ArgumentError(f"{self.name} takes {len(codes)} arguments, not {len(args)}.")
+        for index, (code, value) in enumerate(zip(codes, args)):
             try:
                 struct.pack(code, value)
             except (struct.error, OverflowError, TypeError) as error:

@@ -179,7 +179,7 @@ class _Run:
 
     def launch(self, step: Launch) -> None:
         grid, placed = self.grids[step.kernel], self.placed
-        if not grid:
+        if not grid or not any(placed[name].address for name in step.writes):
             return
         args, host = [], self.runner.host(self.scalars, self.sizes)
         for argument in step.arguments:

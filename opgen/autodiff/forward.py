@@ -1,0 +1,117 @@
+"""Rewrites of the forward, made before it is differentiated. Each removes a reduction, a select or an underflow."""
+
+import dataclasses
+import math
+
+from opgen.ir import build, dtypes
+from opgen.ir.graph import Graph, Names, inherit, substitute
+from opgen.ir.nodes import POINTWISE, Axis, Node, Op, walk
+
+LARGEST_PUSHED = 64  # nodes; gathers of gathers would otherwise copy a graph exponentially
+
+
+def simplify(graph: Graph) -> Graph:
+    names = dict(graph.names)
+    graph = assume_requirements(graph, names)
+    graph = graph.rewrite(lambda node: push_gather(node, names), names)  # first: renormalize looks through no gather
+    graph = graph.rewrite(lambda node: renormalize(node, names), names)
+    peaks = {(node.args[0], node.over): node for node in graph.nodes() if node.op is Op.REDUCE and node.attr == "peak"}
+    return graph.rewrite(lambda node: reuse_peak(node, peaks), names)
+
+
+def assume_requirements(graph: Graph, names: Names) -> Graph:
+    """Takes each requirement as true inside the outputs, where a false one ends in NaN anyway.
+
+    Safe only where the NaN covers all that the condition reaches: no integer output, and no mixing of its rows.
+    """
+    mixed = {axis for node in walk(graph.values) if node.op is not Op.SIZE for axis in node.over}
+    exposed = set(walk(value for value in graph.values if not dtypes.is_float(value.dtype)))
+    facts: dict[Node, Node] = {}
+    for condition in graph.requires:
+        if not condition.axes & mixed:
+            parts = walk(
+                [condition], lambda n: n.args if n.op is Op.AND or (n.op is Op.REDUCE and n.attr == "all") else ()
+            )
+            facts |= {part: build.TRUE for part in parts if part not in exposed and part.op is not Op.CONST}
+    return dataclasses.replace(graph, values=substitute(graph.values, facts, names)) if facts else graph
+
+
+def push_gather(node: Node, names: Names) -> Node | None:
+    """gather(f(x)) -> f(gather(x)) for a pointwise f, which then runs on the chosen elements alone. Exact."""
+    if node.op is not Op.GATHER or node.args[0].op not in POINTWISE or node.holes or node.args[1].op is Op.CONST:
+        return None
+    source, ids = node.args
+
+    def opened(part: Node) -> bool:
+        return part.op in POINTWISE and not part.axes.isdisjoint(node.over)
+
+    region = walk([source], lambda part: part.args if opened(part) else ())
+    if len(region) > LARGEST_PUSHED:
+        return None
+    done: dict[Node, Node] = {}
+    for part in region:
+        done[part] = (
+            build.rebuild(part, [done[a] for a in part.args]) if opened(part) else build.gather(part, node.over, ids)
+        )
+    return done[source]
+
+
+def renormalize(node: Node, names: Names) -> Node | None:
+    """w / sum(w) -> softmax(log w), where w is an exponential or a sigmoid times what the sum does not vary.
+
+    Equal in real numbers, and finite where every w underflows. It loses a NaN in the factor that cancels.
+    """
+    match node:
+        case Node(op=Op.DIV, args=(w, Node(op=Op.REDUCE, attr="sum", args=(summed,), over=over))) if summed is w:
+            logits = _logarithm(w, frozenset(over))
+        case _:
+            return None
+    if logits is None:
+        return None
+    peak = build.reduce("peak", logits, over)
+    e = build.apply(Op.EXP, build.sub(logits, peak))
+    total = build.reduce("sum", e, over)
+    for part, name in ((logits, "score"), (peak, "peak"), (e, "e"), (total, "total")):
+        names.setdefault(part, name)
+    inherit(names, node, build.div(e, total))
+    return build.div(e, total)
+
+
+def _logarithm(w: Node, over: frozenset[Axis], depth: int = 0) -> Node | None:
+    """log(w), up to a term that does not vary along `over`."""
+    varies = [bool(arg.axes & over) for arg in w.args]
+    if depth > 8:
+        return None
+    match w.op:
+        case Op.EXP:
+            (x,) = w.args
+            shifted = x.op is Op.SUB and x.args[1].op is Op.REDUCE and x.args[1].attr == "peak"
+            return x.args[0] if shifted and not x.args[1].axes & over else x
+        case Op.SIGMOID:
+            return build.neg(build.apply(Op.SOFTPLUS, build.neg(w.args[0])))
+        case Op.MUL | Op.DIV if varies == [True, False] or (varies == [False, True] and w.op is Op.MUL):
+            return _logarithm(w.args[varies.index(True)], over, depth + 1)
+        case Op.WHERE:
+            sides = [_logarithm_of_fill(side) or _logarithm(side, over, depth + 1) for side in w.args[1:]]
+            if sides[0] and sides[1] and any(map(_logarithm_of_fill, w.args[1:])):
+                return build.where(w.args[0], sides[0], sides[1])
+    return None
+
+
+def _logarithm_of_fill(side: Node) -> Node | None:
+    return (
+        build.const(-math.inf, side.dtype)
+        if build.is_const(side, 0)
+        else side
+        if build.is_const(side, math.nan)
+        else None
+    )
+
+
+def reuse_peak(node: Node, peaks: dict[tuple[Node, tuple[Axis, ...]], Node]) -> Node | None:
+    """all(x < c) -> max(x) < c, where a softmax has that maximum already. Exact: the maximum propagates NaN."""
+    match node:
+        case Node(op=Op.REDUCE, attr="all", args=(Node(op=Op.LT, args=(x, Node(op=Op.CONST) as bound)),), over=over):
+            if (x, over) in peaks and bound.attr > -math.inf:
+                return build.less(peaks[x, over], bound)
+    return None

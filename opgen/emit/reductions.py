@@ -1,0 +1,195 @@
+"""Reductions and top-k: fold a thread's registers, then combine across the threads of the reduced axes."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from opgen.emit import expressions as cpp
+from opgen.emit.expressions import Expr
+from opgen.emit.frame import Array, Element, Frame
+from opgen.emit.values import Values
+from opgen.ir import build, dtypes
+from opgen.ir.nodes import Axis, Node, Op, volume
+from opgen.schedule.arithmetic import below_peak, is_softmax_total
+
+MOST_UNROLLED_ROUNDS = 16  # of a top-k
+_SHORT_INDEX = {"bfloat16": 0xFFFF, "float16": 0x1FFF}  # the bits that are 0 in such a value's float32
+
+
+class Sink(NamedTuple):
+    """Something to do for each element of some axes, once the roots are computed there."""
+
+    roots: tuple[Node, ...]
+    axes: frozenset[Axis]
+    emit: Callable[[], None]
+
+
+Run = Callable[[Sequence[Sink]], None]
+
+
+def across(kind: str, x: Expr, mask: int) -> Expr:
+    if x.type == "bool":
+        holds = x.text if kind == "any" else f"!{x.within(cpp.UNARY)}"
+        found = f"any_lane<{mask:#x}>({holds})" if mask < 32 else f"{across('max', Expr(f'int({holds})', 'int'), mask)}"
+        return Expr(found if kind == "any" else f"!{found}", "bool")
+    real = x.type in ("float", "double")
+    op = {"sum": "Sum", "prod": "Product", "min": "Min" if real else "Least"}.get(kind, "Max" if real else "Greatest")
+    scope = "lanes" if mask < 32 else "warps" if mask & 31 == 31 else "block"
+    return cpp.call(f"across_{scope}<{op}, {mask:#x}>", x.type, x)
+
+
+def combine(frame: Frame, kind: str, array: Array, mask: int) -> None:
+    if mask:
+        with frame.each(array.axes) as element:
+            frame.do(f"{array.at(element)} = {across(kind, array.at(element), mask)}")
+
+
+def online_peak(node: Node, among: Iterable[Node]) -> Node | None:
+    """The peak that a softmax's total can be summed beside, in one pass, by rescaling as the peak grows."""
+    found = below_peak(node.args[0]) if is_softmax_total(node) else None
+    return found[1] if found and found[1] in among else None
+
+
+class Reducer:
+    def __init__(self, frame: Frame, values: Values, run: Run) -> None:
+        self.frame, self.values, self.run = frame, values, run
+
+    def reduce(self, nodes: Sequence[Node], riders: Sequence[Sink] = ()) -> None:
+        """Reductions along the same loops, in one pass that `riders` share. A peak comes before its total."""
+        frame, values = self.frame, self.values
+        if len(nodes) == 1 and self._one_element_each(nodes[0]):
+            return
+        totals = {peak: node for node in nodes if (peak := online_peak(node, nodes))}
+        arrays: dict[Node, Array] = {}
+        looped = frame.loops_of(frozenset(nodes[0].over))
+
+        def start(node: Node) -> Array:
+            ctype = cpp.type_of(node)
+            first = build.identity(_kind(node), node.dtype).attr
+            first = min(max(first, dtypes.INT32[0]), dtypes.INT32[1]) if ctype == "int" else first
+            return frame.declare(values.hint(node), ctype, node.axes, cpp.literal(first, ctype))
+
+        def accumulate(node: Node) -> None:
+            arrays[node] = arrays.get(node) or start(node)
+            if node in totals:
+                self._online(node, arrays[node], totals[node], arrays[totals[node]])
+            else:
+                self._fold(node, arrays[node])
+
+        arrays |= {node: start(node) for node in nodes if looped}
+        own = [node for node in nodes if node not in totals.values()]
+        sinks = [Sink(n.args[:1], n.args[0].axes.union(n.over), lambda n=n: accumulate(n)) for n in own]  # type: ignore[misc]
+        self.run([*sinks, *riders])
+        for node in nodes:
+            mask = frame.placement.mask(node.over)
+            if node.op is Op.PARTIAL:
+                mask = frame.placement.block - frame.placement.rows_per_block & ~frame.placement.tile_mask
+            before = self._copy(arrays[node]) if node in totals else None
+            combine(frame, _kind(node), arrays[node], mask)
+            if before:
+                self._rescale(totals[node], arrays[totals[node]], before, arrays[node], final=True)
+            values.keep(node, arrays[node])
+        frame.end_phase("; ".join(values.describe(arrays[node].name, node) for node in nodes))
+
+    def _one_element_each(self, node: Node) -> bool:
+        """Emits a reduction to which each thread brings just one element, if this is one."""
+        frame, (x, *_), over = self.frame, node.args, frozenset(node.over)
+        mask = frame.placement.mask(over)
+        if not mask or frame.held(x.axes | over) or frame.loops_of(over) or any(map(frame.overhangs, over)):
+            return False
+        self.run([Sink((x,), x.axes, lambda: None)])
+        own = cpp.convert(self.values.at(x, {}), cpp.type_of(node))
+        name = frame.let(self.values.hint(node), across(_kind(node), own, mask)).text
+        self.values.keep(node, Array(name, own.type, ()))
+        frame.end_phase(self.values.describe(name, node))
+        return True
+
+    def _over(self, node: Node, element: Element) -> list[str]:
+        rows = self.frame.live[-1:] if node.op is Op.PARTIAL else []
+        return rows + self.frame.within(node.over, element)
+
+    def _fold(self, node: Node, array: Array) -> None:
+        frame, values, (x, *_), kind = self.frame, self.values, node.args, _kind(node)
+        with frame.each(x.axes.union(node.over)) as element, frame.when(self._over(node, element)):
+            total = array.at(element)
+            if kind == "sum" and x.op is Op.MUL and x in values.inlined and dtypes.is_float(x.dtype) and not x.on_host:
+                factors = [values.at(arg, element) for arg in x.args]
+                frame.do(
+                    f"{total} = {cpp.call('fmaf' if array.type == 'float' else 'fma', array.type, *factors, total)}"
+                )
+            elif kind in ("sum", "prod", "any", "all"):
+                frame.do(f"{total} {dict(sum='+', prod='*', any='|', all='&')[kind]}= {values.at(x, element)}")  # noqa: C408
+            else:
+                function = ("min" if kind == "min" else "max") + "_nan" * dtypes.is_float(x.dtype)
+                frame.do(f"{total} = {function}({total}, {cpp.convert(values.at(x, element), array.type)})")
+
+    def _copy(self, array: Array) -> Array:
+        if not array.axes:
+            return Array(self.frame.let(f"{array.name}_before", array.at({})).text, array.type, ())
+        twin = self.frame.declare(f"{array.name}_before", array.type, array.axes)
+        with self.frame.each(array.axes) as element:
+            self.frame.do(f"{twin.at(element)} = {array.at(element)}")
+        return twin
+
+    def _exp(self, total: Node, x: Expr, shift: Expr) -> Expr:
+        return cpp.spell(total.args[0], [cpp.infix(x, "-", shift, cpp.SUM)])
+
+    def _rescale(self, node: Node, total: Array, before: Array, peak: Array, *, final: bool = False) -> None:
+        with self.frame.each(total.axes) as element:
+            now = peak.at(element) if final else _finite(peak.at(element))
+            self.frame.do(f"{total.at(element)} *= {self._exp(node, _finite(before.at(element)), now)}")
+
+    def _online(self, node: Node, peak: Array, total_node: Node, total: Array) -> None:
+        frame, before = self.frame, self._copy(peak)
+        self._fold(node, peak)
+        self._rescale(total_node, total, before, peak)
+        with frame.each(node.args[0].axes.union(node.over)) as element, frame.when(self._over(node, element)):
+            term = self._exp(total_node, self.values.at(node.args[0], element), _finite(peak.at(element)))
+            frame.do(f"{total.at(element)} += {term}")
+
+    def top_k(self, node: Node) -> None:
+        """Each round finds the greatest key below the last winner, whose subtraction wraps those around to the top."""
+        frame, values, (x,), (slot,) = self.frame, self.values, node.args, node.into
+        kept, looped = node.axes - {slot}, frame.loops_of(frozenset(node.over))
+        ktype, make_key, index_of = self._keys(node)
+        if not looped:
+            self.run([Sink((x,), x.axes, lambda: None)])
+        ids = frame.declare(values.hint(node), "int", node.axes, cpp.integer(0))
+        last = frame.declare("winner", ktype, kept, Expr("{}", ktype))
+        with frame.rounds(slot.length, unrolled=slot.length <= MOST_UNROLLED_ROUNDS and not looped) as number:
+            best = frame.declare("gap", ktype, kept, Expr("{}", ktype))
+
+            def compare() -> None:
+                with frame.each(x.axes.union(node.over)) as element, frame.when(frame.within(node.over, element)):
+                    key = make_key(values.at(x, element), cpp.convert(values.flat(node.over, element), "int"))
+                    frame.do(f"{best.at(element)} = Greatest::of({best.at(element)}, {key} - {last.at(element)})")
+
+            self.run([Sink((x,), x.axes.union(node.over), compare)])
+            combine(frame, "max", best, frame.placement.mask(node.over))
+            with frame.each(kept) as element:
+                frame.do(f"{last.at(element)} = {last.at(element)} + {best.at(element)}")
+            with frame.each(node.axes) as element, frame.when([f"{frame.position(slot, element)} == {number}"]):
+                frame.do(f"{ids.at(element)} = {index_of.format(last.at(element))}")
+        values.keep(node, ids)
+        frame.end_phase(values.describe(ids.name, node))
+
+    def _keys(self, node: Node) -> tuple[str, Callable[[Expr, Expr], str], str]:
+        """The narrowest key type that serves, how to make a key, and how to get the index back."""
+        (x,) = node.args
+        rank = "ranked_integer" if x.dtype == "int64" else "ranked"
+        load = self.values.kernel.loads.get(x)
+        room = _SHORT_INDEX.get(load.memory.dtype, 0) if load and x.dtype == "float32" else 0
+        if volume(node.over, run_time=2**31) <= room:
+            return "unsigned", lambda v, i: f"short_key<{room:#x}>({rank}({v}), {i})", f"~{{}} & {room:#x}"
+        if cpp.type_of(x) in ("float", "int"):
+            return "unsigned long long", lambda v, i: f"long_key({rank}({v}), {i})", "~unsigned({})"
+        return "WideKey", lambda v, i: f"wide_key({rank}({v}), {i})", "~unsigned({}.low)"
+
+
+def _kind(node: Node) -> str:
+    return "sum" if node.op is Op.SEGMENT_SUM else node.attr
+
+
+def _finite(peak: Expr) -> Expr:
+    """While a thread has seen only -inf, its shift is the lowest finite number, and its terms are 0 rather than NaN."""
+    lowest = -3.4028234663852886e38 if peak.type == "float" else -1.7976931348623157e308
+    return cpp.call("max_nan", peak.type, peak, cpp.literal(lowest, peak.type))

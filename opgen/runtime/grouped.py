@@ -1,0 +1,67 @@
+"""Runs an elementwise plan in place on many sets of arrays, with the table that `opgen.emit.grouped` describes."""
+
+import dataclasses
+import itertools
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from opgen.ir import dtypes
+from opgen.ir.plan import Argument, Launch
+from opgen.runtime import simulator
+from opgen.runtime.arrays import Adapter, Device
+from opgen.runtime.execute import Runner
+
+_NEVER = 2**32 - 1
+
+
+class GroupedRunner(Runner):
+    def run_many(
+        self,
+        adapter: Adapter,
+        device: Device,
+        sets: Sequence[Sequence[Any]],
+        scalars: Mapping[str, float],
+        targets: Sequence[int],
+    ) -> None:
+        """Each set's arrays are vectors of one length. One that is not contiguous is copied, and copied back."""
+        plan = self.plan
+        (step,) = plan.steps
+        assert isinstance(step, Launch) and not plan.temporaries, "only an elementwise op runs on many sets"
+        numbers = {buffer.name: number for number, buffer in enumerate(plan.inputs)}
+        numbers |= {buffer.name: number for buffer, number in zip(plan.outputs, targets)}
+        columns = list(dict.fromkeys(numbers[a.name] for a in step.arguments if a.kind == "pointer"))
+        host = self.host(scalars, {})
+        values = [argument for argument in step.arguments if argument.kind == "value"]
+        packer = struct.Struct(f"={(len(columns) + 1) * plan.grouped}Q{plan.grouped}I")
+        launch = dataclasses.replace(step, arguments=(Argument("table", "", 0, f"{packer.size}s"), *values))
+        ((_, vector),), per_block = step.grid[0].factors, step.grid[0].per
+        sets = [arrays for arrays in sets if arrays[0].shape[0]]
+        for start in range(0, len(sets), plan.grouped):
+            chunk = sets[start : start + plan.grouped]
+            sizes, padding = [arrays[0].shape[0] for arrays in chunk], plan.grouped - len(chunk)
+            table, copies = [], []
+            for number in columns:
+                for arrays, size in zip(chunk, sizes):
+                    address, strides = adapter.memory(arrays[number])
+                    if strides is None or (strides[0] != 1 and size > 1) or address % plan.inputs[number].alignment:
+                        copies.append((number, arrays[number], adapter.copy(arrays[number])))
+                        address = adapter.memory(copies[-1][2])[0]
+                    table.append(address)
+                table += [0] * padding
+            *firsts, grid = itertools.accumulate((-(-size // (vector * per_block)) for size in sizes), initial=0)
+            packed = packer.pack(*table, *sizes, *[0] * padding, *firsts, *[_NEVER] * padding)
+
+            def buffers(table: list[int] = table, sizes: list[int] = sizes) -> list[simulator.Buffer]:
+                return [
+                    simulator.Buffer(
+                        plan.inputs[n].name, address, size * dtypes.itemsize(plan.inputs[n].dtype), n in targets
+                    )
+                    for column, n in enumerate(columns)
+                    for address, size in zip(table[column * plan.grouped :], sizes)
+                ]
+
+            self.backend.launch(adapter, device, launch, grid, [packed, *(host[a.index] for a in values)], buffers)
+            for number, original, copy in copies:
+                if number in targets:
+                    adapter.copy_into(original, copy)

@@ -1,0 +1,75 @@
+"""One kernel before it is placed: its stores, the nodes that it computes for them, and its loads."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from opgen.ir import build
+from opgen.ir.nodes import Axis, Node, Op, walk
+from opgen.schedule.memory import Access, Memory, Store
+
+# The nodes in which elements meet. No two kernels compute the same one.
+HEAVY = frozenset({Op.REDUCE, Op.PARTIAL, Op.TOP_K, Op.SCATTER, Op.SEGMENT_SUM, Op.SCAN})
+SHORTEST_VECTOR = 8  # an innermost axis up to this long is loaded whole, even if constants pick from it
+
+
+class Kernel:
+    """`source` gives the buffer of a value that the kernel reads, and None for one that it computes."""
+
+    def __init__(self, stores: Sequence[Store], source: Callable[[Node], Memory | None]) -> None:
+        self.stores = tuple(stores)
+        self.loads: dict[Node, Access] = {}
+        self._operands: dict[Node, tuple[Node, ...]] = {}
+
+        def visit(node: Node) -> tuple[Node, ...]:
+            memory = source(node.args[0] if node.op is Op.LOOKUP and not source(node) else node)
+            if memory and (source(node) or not _names_register(node, memory)):
+                access = Access.at(memory, {} if source(node) else dict(zip(node.over, node.args[1:])))
+                self.loads[node] = access
+                operands = tuple(
+                    i for n, i in enumerate(access.indices) if not access.along(n) and i.op is not Op.CONST
+                )
+            else:
+                operands = () if node.on_host else node.args
+            self._operands[node] = operands
+            return operands
+
+        found = walk((store.value for store in stores), visit)
+        self.heavy = [node for node in found if node.op in HEAVY and node not in self.loads]
+        self.lookups = [node for node in found if node.op is Op.LOOKUP and node not in self.loads]
+        self.scans = [node for node in self.heavy if node.op is Op.SCAN]
+        self.uses = Counter([*(s.value for s in stores), *(arg for node in found for arg in self._operands[node])])
+        self.nodes = self._loads_first(found)
+
+    def operands(self, node: Node) -> tuple[Node, ...]:
+        return self._operands[node]
+
+    def _loads_first(self, found: list[Node]) -> list[Node]:
+        """A load waits longest, and cannot move above a barrier. One that every row shares comes from a cache."""
+        late: set[Node] = set()
+        for node in found:
+            if (node.op in HEAVY and node not in self.loads) or node.holes or not late.isdisjoint(self.operands(node)):
+                late.add(node)
+        early = [node for node in self.loads if node not in late and not all(axis.static for axis in node.axes)]
+        return walk([*sorted(early, key=lambda node: bool(self.operands(node))), *found], self.operands)
+
+    def accesses(self) -> list[Access]:
+        """Every load and store, the most bytes first."""
+        return sorted([*self.loads.values(), *(Access.at(s.memory) for s in self.stores)], key=lambda a: -a.bytes)
+
+    def meetings(self) -> list[frozenset[Axis]]:
+        """The sets of axes that some value, or the work on one, has together."""
+        sets = [node.axes for node in self.nodes if node.op is not Op.SCAN or node in self.loads]
+        sets += [frozenset(store.memory.axes) for store in self.stores]
+        sets += [frozenset(n.over).union(*(a.axes for a in n.args)) for n in self.heavy if n.op is not Op.SCAN]
+        return list(dict.fromkeys(sets))
+
+    def constant_axes(self) -> list[Axis]:
+        """The axes whose positions constants pick, as `unstack` and `stack` do."""
+        picked = [a for node in self.lookups for a, index in zip(node.over, node.args[1:]) if index.op is Op.CONST]
+        compared = [n.args[0] for n in self.nodes if n.op is Op.EQ and n not in self.loads and n.args[1].op is Op.CONST]
+        return list(dict.fromkeys([*picked, *filter(None, map(build.direct_axis, compared))]))
+
+
+def _names_register(node: Node, memory: Memory) -> bool:
+    (last,) = memory.axes[-1:]
+    return node.over == (last,) and node.args[1].op is Op.CONST and last.static and last.length <= SHORTEST_VECTOR

@@ -1,0 +1,85 @@
+"""The steps that are not kernels: products of matrices, sorts, and scans that one kernel cannot hold."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from opgen.ir import build
+from opgen.ir.graph import Graph, Port, substitute
+from opgen.ir.nodes import Axes, Axis, Node, Op, Scan
+from opgen.ir.plan import Dot, Matrices
+from opgen.ir.positions import positional
+from opgen.schedule.memory import AxisOrder, Memory
+
+
+def viewed(operand: Node) -> tuple[Node, dict[Axis, Axis]]:
+    """The value that must be in memory for a dot's operand, and the names that the operand gives its axes."""
+    if operand.op is Op.LOOKUP:
+        renames = {old: build.direct_axis(index) for old, index in zip(operand.over, operand.args[1:])}
+        same = {old: new for old, new in renames.items() if new and new.size == old.size}
+        if len(same) == len(renames) and len(operand.axes) == len(operand.args[0].axes):
+            return operand.args[0], same
+    return operand, {}
+
+
+def dot_layouts(node: Node, order: AxisOrder) -> list[Axes]:
+    """The orders of axes in which a product of matrices can write a dot, the preferred one first."""
+    a, b = (arg.axes.difference(node.over) for arg in node.args)
+    layouts = [order(a & b) + order(first - second) + order(second - first) for first, second in ((a, b), (b, a))]
+    return sorted(layouts, key=lambda layout: layout[-1] != order(node.axes)[-1])
+
+
+def dot_step(node: Node, homes: Mapping[Node, Memory], order: AxisOrder) -> Dot:
+    result = homes[node]
+    left, right = node.args if result.axes[-1] in node.args[1].axes else reversed(node.args)
+    batch, rows, columns = (
+        tuple(axis for axis in result.axes if (axis in left.axes, axis in right.axes) == pattern)
+        for pattern in ((True, True), (True, False), (False, True))
+    )
+
+    def matrices(operand: Node, *groups: Axes) -> Matrices:
+        source, renames = viewed(operand)
+        axes = [renames.get(axis, axis) for axis in homes[source].axes]
+        first, second, third = (tuple(map(axes.index, group)) for group in groups)
+        return Matrices(homes[source].name, tuple(axis.size for axis in axes), (first, second, third))
+
+    source, renames = viewed(left)
+    inner = tuple(axis for old in homes[source].axes if (axis := renames.get(old, old)) in node.over)
+    return Dot(
+        matrices(left, batch, rows, inner), matrices(right, batch, inner, columns), matrices(node, batch, rows, columns)
+    )
+
+
+def loop_operands(loop: Node, traces: Sequence[Node]) -> list[Node]:
+    """What the steps of a scan read from outside it, but for what constants and scalars give."""
+    scan = Scan.of(loop)
+    used = [scan.lengths, *scan.following, *(arg for node in scan.step(t.args[1] for t in traces) for arg in node.args)]
+    return [node for node in dict.fromkeys(used) if not (node.holes or node.on_host or positional(node))]
+
+
+def loop_body(
+    graph: Graph,
+    loop: Node,
+    traces: Sequence[Node],
+    carries: Sequence[Memory],
+    homes: Mapping[Node, Memory],
+    counter: str,
+) -> Graph:
+    """One step of a scan as an op: from the carries and the operands to the next carries and a step of each trace."""
+    scan = Scan.of(loop)
+
+    def at_step(memory: Memory) -> Port:
+        return Port(memory.name, memory.dtype, tuple(dim for dim in memory.dims if dim != (scan.time,)))
+
+    operands = loop_operands(loop, traces)
+    inputs = [*map(at_step, carries), *(at_step(homes[node]) for node in operands)]
+    known = {
+        node: build.stored(port.name, node, port.axes, port.dtype)
+        for node, port in zip((*scan.holes, *operands), inputs)
+    }
+    lengths, *values = substitute((scan.lengths, *scan.following, *(t.args[1] for t in traces)), known, graph.names)
+    active = build.TRUE if lengths.op is Op.SIZE else build.less(build.scalar(counter, "int64"), lengths)
+    kept = [known[hole] for hole in scan.holes] + [build.const(0, trace.dtype) for trace in traces]
+    outputs = [dataclasses.replace(port, name=f"{port.name}.next") for port in inputs[: len(carries)]]
+    outputs += [at_step(homes[trace]) for trace in traces]
+    selected = tuple(build.where(active, value, otherwise) for value, otherwise in zip(values, kept))
+    return dataclasses.replace(graph, inputs=tuple(inputs), outputs=tuple(outputs), values=selected)

@@ -1,0 +1,306 @@
+"""Gives each axis of a kernel its place: `index = (step * threads + thread) * vector + v`.
+
+A thread's number is `[high | tile | low]`. The tile's bits tell apart the threads that share a row; the others
+count rows. Axes that meet in a value take disjoint bits, and axes that never meet reuse them.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from opgen.ir import dtypes
+from opgen.ir.nodes import Axes, Axis, Node, Op, Scan, volume
+from opgen.schedule import tuning
+from opgen.schedule.kernel import Kernel
+from opgen.schedule.memory import Access, AxisOrder
+from opgen.schedule.roles import Roles, assign
+
+
+@dataclass(frozen=True)
+class Place:
+    vector: int = 1
+    threads: int = 1
+    shift: int = 0  # of its bits in the thread's number
+    steps: int = 1  # unrolled
+    looped: bool = False  # the steps repeat until the axis ends
+
+    @property
+    def registers(self) -> int:
+        return self.vector * self.steps
+
+    @property
+    def span(self) -> int:
+        return self.registers * self.threads
+
+    @property
+    def mask(self) -> int:
+        return (self.threads - 1) << self.shift
+
+
+@dataclass(frozen=True)
+class Placement:
+    roles: Roles
+    places: Mapping[Axis, Place]
+    loops: Axes  # the tile's looped axes, outermost first
+    wide: Axis | None  # the row axis that is contiguous in memory, if one is
+    low_bits: int
+    tile_bits: int
+    block: int
+    most_parts: int
+
+    @property
+    def tile_mask(self) -> int:
+        return ((1 << self.tile_bits) - 1) << self.low_bits
+
+    @property
+    def tiles_per_block(self) -> int:
+        return self.block >> self.tile_bits
+
+    @property
+    def rows_per_block(self) -> int:
+        """The other tiles of a block work on spread rows."""
+        if not self.roles.spread:
+            return self.tiles_per_block
+        return 1 << self.low_bits if self.wide in self.roles.rows else 1
+
+    def mask(self, axes: Iterable[Axis]) -> int:
+        return sum({bit for axis in axes for bit in _bits(self.places[axis].mask)})
+
+    def registers(self, axes: Iterable[Axis]) -> int:
+        return math.prod(self.places[axis].registers for axis in axes)
+
+    def through_shared(self, node: Node) -> bool:
+        return node.op is Op.SCATTER or self.mask(node.over) != 0
+
+    def describe(self) -> tuple[str, ...]:
+        lines = []
+        for axis in self.roles.tile + self.roles.spread + self.roles.rows:
+            place = self.places[axis]
+            if axis in self.roles.tile or place.vector > 1:
+                threads = f"{place.threads} thread{'s' * (place.threads > 1)} x " * (axis in self.roles.tile)
+                vector = f", in vectors of {place.vector}" * (place.vector > 1)
+                looped = ", looped" * place.looped
+                lines.append(f"{axis.name}: {threads}{place.registers} per thread{vector}{looped}")
+        lines += [f"{axis.name}: in order, in one loop" for axis in self.roles.serial]
+        return (
+            *lines,
+            *[f"each block sums its share of {', '.join(map(str, self.roles.spread))}"] * bool(self.roles.spread),
+        )
+
+
+def _bits(mask: int) -> list[int]:
+    return [1 << bit for bit in range(mask.bit_length()) if mask >> bit & 1]
+
+
+def _log2(count: int) -> int:
+    """Rounded up."""
+    return max(count - 1, 0).bit_length()
+
+
+def place(kernel: Kernel, order: AxisOrder, *, alone: bool = False) -> Placement | None:
+    """The placement with the fewest loops that fits the budgets. A kernel that is `alone` cannot be split further."""
+    roles = assign(kernel, order)
+    if roles is None:
+        return None
+    placer = _Placer(kernel, roles, order)
+    looped = {axis for axis in roles.tile if not axis.static}
+    while True:
+        loops = placer.loop_order(looped)
+        if loops is None:
+            return None
+        placement = placer.lay_out(loops, placer.first_guess(looped))
+        while not placer.fits(placement) and placement.low_bits + placement.tile_bits < _log2(tuning.LARGEST_BLOCK):
+            placement = placer.lay_out(loops, placement.tile_bits + 1)
+        if placer.fits(placement):
+            return placement
+        candidates = order(roles.loopable - looped)
+        if not candidates or kernel.scans:
+            settle = alone and not kernel.scans and placer.widest(placement) <= tuning.MOST_ELEMENTS_ALONE
+            return placement if settle and placer.shared_bytes(placement) <= tuning.SHARED_BYTES else None
+        looped.add(max(candidates, key=lambda axis: axis.length))
+
+
+class _Placer:
+    def __init__(self, kernel: Kernel, roles: Roles, order: AxisOrder) -> None:
+        self.kernel, self.roles, self.order = kernel, roles, order
+        self.tile = frozenset(roles.tile)
+        self.meetings = kernel.meetings()
+        self.accesses = kernel.accesses()
+        self.words = 2 if any(node.dtype == "float64" and node.axes for node in kernel.nodes) else 1
+        self.carried = {axis for loop in kernel.scans for hole in Scan.of(loop).holes for axis in hole.axes}
+        self.exchanges = kernel.lookups + [node for node in kernel.heavy if node.op is Op.SCATTER]
+        inner = next(filter(None, map(self._innermost, self.accesses)), None)
+        self.wide = inner[0] if inner and inner[0] in roles.rows + roles.spread else None
+        self.wide_vector = self._wide_vector(self.wide) if self.wide else 1
+
+    def _innermost(self, access: Access) -> tuple[Axis, int] | None:
+        """The axis along which neighbouring threads should lie, and how many bytes one step along it moves."""
+        size = dtypes.itemsize(access.memory.dtype)
+        for place in reversed(range(len(access.indices))):
+            along = access.along(place)
+            if along and along[0] not in self.roles.unthreaded:
+                return along[0], size
+            if not along and access.indices[place].axes:
+                moving = self.order(access.indices[place].axes & (self.tile | access.axes) - set(self.roles.serial))
+                return (moving[-1], 16) if len(moving) == 1 else None
+            size *= volume([access.memory.axes[place]])
+        return None
+
+    def _vector(self, axis: Axis) -> int:
+        """The widest vector along `axis` that serves the accesses that matter and divides its size."""
+        found = [(inner[1], a.bytes) for a in self.accesses if (inner := self._innermost(a)) and inner[0] == axis]
+        sizes = [size for size, moved in found if 4 * moved >= found[0][1]]
+        vector = 1 << _log2(min(max(16 // min(sizes, default=16), 1), tuning.WIDEST_VECTOR))
+        return math.gcd(vector, axis.length) if axis.static else vector
+
+    def _wide_vector(self, axis: Axis) -> int:
+        uneven = [node.args[1].axes for node in self.kernel.heavy if node.op is Op.SEGMENT_SUM]
+        shared = any(
+            node.op is Op.SCATTER or not self.roles.unthreaded.issuperset(node.over) for node in self.exchanges
+        )
+        # Where the rows themselves are all that is contiguous, one to a thread keeps more threads busy.
+        if self.kernel.scans or shared or any(axis in axes for axes in uneven):
+            return 1
+        vector = self._vector(axis)
+        if not self.tile and not self.kernel.heavy and not axis.static:
+            vector *= tuning.ELEMENTWISE_VECTORS
+        return vector
+
+    def loop_order(self, looped: set[Axis]) -> Axes | None:
+        """An order in which no reduction is repeated by a loop that its result does not vary along."""
+        if looped and (self.roles.serial or not looped <= self.roles.loopable):
+            return None
+        inside = [(node.axes & looped, looped.intersection(node.over), node) for node in self.kernel.heavy]
+        loops = tuple(sorted(self.order(looped), key=lambda axis: -sum(axis in kept for kept, _, _ in inside)))
+        busy = self.roles.spread or not all(axis.static for axis in self.roles.rows)
+        for kept, _, node in inside:
+            if kept and (kept != set(loops[: len(kept)]) or node.op is Op.PARTIAL or not busy):
+                return None
+        return loops
+
+    def _low_bits(self, tile_bits: int) -> int:
+        if self.wide is None or not (tile_bits or self.roles.spread) or self.kernel.scans:
+            return 0
+        if self.wide in self.roles.spread and not tile_bits:
+            return 0
+        chunks = volume([self.wide]) // self.wide_vector
+        return min(_log2(chunks), 5 if self.wide_vector == 1 or not tile_bits else 3)
+
+    def first_guess(self, looped: set[Axis]) -> int:
+        elements = max(volume((meeting & self.tile) - looped) for meeting in self.meetings) * self.words
+        threaded = max(volume((meeting & self.tile) - self.roles.unthreaded) for meeting in self.meetings)
+        if self.kernel.scans:
+            threads = tuning.scan_threads(elements, volume((self.carried & self.tile) - self.roles.unthreaded))
+        elif looped:
+            threads = tuning.looped_threads(all(axis.static for axis in looped), self.wide is not None)
+        else:
+            threads = tuning.row_threads(elements * self.wide_vector)
+        bits = min(_log2(threads), _log2(threaded))
+        return min(bits, _log2(tuning.LARGEST_BLOCK) - self._low_bits(bits))
+
+    def _visits(self) -> list[tuple[Axis, int]]:
+        """The tile's axes in the order in which they choose bits, each with the elements of the value that asks."""
+        visits = [(axis, 0) for axis in reversed(self.order(self.carried))]
+        for access in self.accesses:
+            inward = [axis for index in access.indices for axis in self.order(index.axes)]
+            visits += [(axis, volume(access.axes & self.tile)) for axis in reversed(inward)]
+        for meeting in sorted(self.meetings, key=lambda meeting: -volume(meeting & self.tile)):
+            visits += [(axis, volume(meeting & self.tile)) for axis in reversed(self.order(meeting))]
+        first: dict[Axis, int] = {}
+        return [(a, first.setdefault(a, n)) for a, n in visits if a in self.tile and a not in first]
+
+    def lay_out(self, loops: Axes, tile_bits: int) -> Placement:
+        roles, low = self.roles, self._low_bits(tile_bits)
+        tile_bits = min(tile_bits, _log2(tuning.LARGEST_BLOCK) - low)
+        places = {axis: Place() for meeting in self.meetings for axis in meeting}
+        places |= {axis: Place() for axis in (*roles.serial, *roles.spread)}
+        if self.wide:
+            places[self.wide] = Place(self.wide_vector)
+        for axis, elements in self._visits():
+            taken = 0
+            for other in {other for meeting in self.meetings if axis in meeting for other in meeting}:
+                taken |= places[other].mask
+            free = [bit for bit in range(low, low + tile_bits) if not taken >> bit & 1 and axis not in roles.unthreaded]
+            free = [bit for count, bit in enumerate(free) if bit == free[0] + count]
+            places[axis] = self._place(axis, free, elements >> tile_bits, axis in loops, innermost=axis in loops[-1:])
+        shares = tile_bits or any(node.op is Op.SCATTER for node in self.exchanges)
+        partials = [volume(node.axes & self.tile) for node in self.kernel.heavy if node.op is Op.PARTIAL]
+        block, most_parts = tuning.geometry(low + tile_bits, partials, bool(roles.rows))
+        if self.kernel.scans and shares:  # a block to a sequence, so that every thread takes the same steps
+            tile_bits = max(tile_bits, 5)
+            block = 1 << tile_bits
+        placement = Placement(roles, places, loops, self.wide, low, tile_bits, block, most_parts)
+        while self.shared_bytes(placement) > tuning.SHARED_BYTES and placement.block > max(32, 1 << low + tile_bits):
+            placement = dataclasses.replace(placement, block=placement.block // 2)
+        return placement
+
+    def _place(self, axis: Axis, free: list[int], share: int, looped: bool, *, innermost: bool) -> Place:
+        if axis in self.carried:  # the highest bits: what a step contracts then gets lanes, and needs only shuffles
+            free = free[max(len(free) - _log2(axis.length), 0) :]
+            vector = 1 if free else math.gcd(axis.length, 4)
+        elif self.kernel.scans:
+            vector = math.gcd(axis.length, 4, 1 << max(_log2(axis.length) - len(free), 0))
+        else:
+            vector = (
+                self._vector(axis) if looped or not free else min(self._vector(axis), 1 << _log2(share + 1) >> 1 or 1)
+            )
+        if axis in self.roles.unthreaded:
+            vector = math.gcd(axis.length, tuning.WIDEST_VECTOR)
+        chunks = -(-volume([axis], run_time=2**31) // vector)
+        threads = 1 << min(len(free), _log2(chunks))
+        steps = -(-chunks // threads)
+        if looped:
+            beside = (
+                max(volume(m & self.tile - {axis}, run_time=1) for m in self.meetings if axis in m) * self.wide_vector
+            )
+            steps = min(steps, max(tuning.looped_elements(axis.static) // vector // beside, 1) if innermost else 1)
+        return Place(vector, threads, free[0] if threads > 1 else 0, steps, looped)
+
+    def widest(self, placement: Placement) -> int:
+        return max(map(placement.registers, self.meetings))
+
+    def shared_bytes(self, placement: Placement) -> int:
+        buffers = [
+            node if node.op is Op.SCATTER else node.args[0] for node in self.exchanges if placement.through_shared(node)
+        ]
+        per_tile = sum(
+            volume(x.axes & self.tile) * min(dtypes.itemsize(x.dtype), 8) + 16 for x in dict.fromkeys(buffers)
+        )
+        return per_tile * placement.tiles_per_block
+
+    def _pressure(self, placement: Placement) -> int:
+        """The most registers that arrays hold while a row's threads communicate."""
+        kernel, roles = self.kernel, self.roles
+        repeated = frozenset(roles.spread + roles.serial)
+        last = {operand: number for number, node in enumerate(kernel.nodes) for operand in kernel.operands(node)}
+        last |= {store.value: len(kernel.nodes) for store in kernel.stores}
+        # What a loop over rows or steps accumulates, or reads but does not change, is held throughout.
+        held = {
+            arg
+            for node in kernel.nodes
+            if node.axes & repeated
+            for arg in kernel.operands(node)
+            if not arg.axes & repeated
+        }
+        held |= {node for node in kernel.heavy if node.op is Op.PARTIAL}
+
+        def weight(node: Node) -> int:
+            count = 0 if node.op in (Op.SCAN, Op.IOTA) and node not in kernel.loads else placement.registers(node.axes)
+            return count * (2 if node.dtype == "float64" else 1) if count > 1 and node.dtype != "bool" else 0
+
+        live = most = sum(map(weight, held))
+        heavy = set(kernel.heavy)
+        for number, node in enumerate(kernel.nodes):
+            live -= sum(weight(arg) for arg in set(kernel.operands(node)) if last[arg] == number and arg not in held)
+            live += 0 if node in held else weight(node)
+            most = max(most, live) if node in heavy else most
+        return most
+
+    def fits(self, placement: Placement) -> bool:
+        if self.shared_bytes(placement) > tuning.SHARED_BYTES:
+            return False
+        threaded = self.tile - self.roles.unthreaded
+        budget = tuning.SCAN_REGISTERS if self.kernel.scans else tuning.REGISTERS
+        small = self.widest(placement) * self.words <= tuning.MOST_ELEMENTS * (2 if self.kernel.scans else 1)
+        return not threaded or (small and self._pressure(placement) <= budget)

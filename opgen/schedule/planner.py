@@ -1,0 +1,236 @@
+"""From a graph to its schedule: buffers, and the kernels and library calls that fill them, in order."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from opgen.errors import SpecError
+from opgen.ir import build
+from opgen.ir.graph import Graph
+from opgen.ir.nodes import Node, Op, Scan, walk
+from opgen.ir.plan import Dot, Sort
+from opgen.ir.printer import formula
+from opgen.schedule import library
+from opgen.schedule.indexing import lower_indexing
+from opgen.schedule.kernel import Kernel
+from opgen.schedule.memory import AxisOrder, Memory, Store, unique
+from opgen.schedule.partition import Group, Task, find_anchors, partition, producer
+from opgen.schedule.placement import Placement, place
+from opgen.schedule.spread import Spreader
+
+
+@dataclass(frozen=True)
+class PlacedKernel:
+    kernel: Kernel
+    placement: Placement
+
+
+@dataclass(frozen=True)
+class ScanLoop:
+    scan: Scan
+    counter: str
+    body: "Schedule"
+    initial: tuple[Memory, ...]
+    inputs: tuple[Memory, ...]
+    finals: tuple[Memory, ...]
+    traces: tuple[Memory, ...]
+
+
+@dataclass
+class Schedule:
+    graph: Graph
+    order: AxisOrder
+    inputs: list[Memory]
+    outputs: list[Memory]
+    temporaries: list[Memory] = field(default_factory=list)
+    steps: list[PlacedKernel | Dot | Sort | ScanLoop] = field(default_factory=list)
+
+
+def schedule(graph: Graph, *, packed: int = 0, batch_invariant: bool = False) -> Schedule:
+    """The last `packed` inputs are contiguous. Under `batch_invariant` no library chooses the order of a sum."""
+    spreader, names = Spreader(graph), graph.names
+
+    def multiply_and_reduce(node: Node) -> Node | None:
+        in_kernel = node.op is Op.DOT and (batch_invariant or node.holes)
+        return build.reduce("sum", build.mul(*node.args), node.over) if in_kernel else None
+
+    graph = graph.rewrite(lambda node: lower_indexing(node, spreader, names), names)
+    graph = graph.rewrite(multiply_and_reduce, names).rewrite(spreader.split, names)
+    return _Planner(graph, packed, batch_invariant).schedule
+
+
+class _Planner:
+    def __init__(self, graph: Graph, packed: int, batch_invariant: bool) -> None:
+        self.graph, self.batch_invariant, self.order = graph, batch_invariant, AxisOrder(graph)
+        strided = len(graph.inputs) - packed
+        inputs = [Memory.of(port, strided=number < strided) for number, port in enumerate(graph.inputs)]
+        self.schedule = Schedule(graph, self.order, inputs, [Memory.of(port) for port in graph.outputs])
+        self.taken = {port.name for port in graph.inputs + graph.outputs}
+        stores = [Store(*pair) for pair in zip(self.schedule.outputs, graph.values) if 0 not in pair[0].shape]
+        self.nodes = walk(store.value for store in stores)
+        by_name = {memory.name: memory for memory in inputs}
+        self.homes = {node: by_name[node.attr[0]] for node in self.nodes if node.op is Op.INPUT}
+        self.results: dict[Node, list[Node]] = {}  # of each scan
+        for node in self.nodes:
+            if node.op in (Op.TRACE, Op.FINAL):
+                self.results.setdefault(node.args[0], []).append(node)
+
+        self.anchors = find_anchors([store.value for store in stores], ())
+        self.loops = {node: self._carries(node) for node in self.results if not self._fits_one_kernel(node)}
+        self.calls = {
+            node: self._operands(node) for node in self.nodes if node.op in (Op.DOT, Op.SORT) or node in self.loops
+        }
+        self.inits = {**self.loops, **{node: [self._keys(node)] for node in self.calls if node.op is Op.SORT}}
+        self.anchors |= {node for operands in self.calls.values() for node in operands if node.op is not Op.INPUT}
+        self.kept: set[Node] = set()  # anchors whose home is an output
+        stores = [store for store in stores if not self._adopt(store)]
+
+        self.reads: dict[Task, list[Node]] = {}
+        self.needs: dict[Task, list[Task]] = {}
+        wanted: list[Task] = [*(producer(node) for node in self.nodes if node in self.kept), *stores]
+        self.needs = {task: self.needs[task] for task in walk(wanted, self._needs)}
+        self.numbers = {task: number for number, task in enumerate(self.needs)}
+        self.readers: dict[Node, set[Task]] = {}
+        for task in self.needs:
+            for value in self.reads[task]:
+                self.readers.setdefault(value, set()).add(task)
+        self.placed: dict[Group, PlacedKernel | None] = {}
+        for group in partition(
+            self.needs, self.reads, lambda task: task not in self.calls, lambda g: bool(self._placed(g))
+        ):
+            self._add_step(group)
+
+    def _temporary(self, stem: str, memory: Memory) -> Memory:
+        return memory._replace(name=unique(stem, self.taken))
+
+    def _home(self, value: Node) -> Memory:
+        if value not in self.homes:
+            memory = self.order.buffer("", value)
+            if value.op is Op.DOT:
+                memory = memory._replace(dims=tuple((axis,) for axis in library.dot_layouts(value, self.order)[0]))
+            elif value.op in (Op.SORT, Op.RUN):
+                memory = Memory("", "int64", tuple((axis,) for axis in value.into))
+            elif value.op is Op.TRACE and value.args[0] in self.loops:  # a step's part must be contiguous
+                memory = memory._replace(dims=tuple(sorted(memory.dims, key=lambda dim: dim != value.args[0].over)))
+            partial = "partial_" if value.op is Op.PARTIAL else ""
+            self.homes[value] = self._temporary(
+                self.graph.names.get(value, f"{partial}{value.attr if partial else value.op.value}"), memory
+            )
+        return self.homes[value]
+
+    def _adopt(self, store: Store) -> bool:
+        """Lets an anchor live in the output that it is, if nothing is lost or rearranged on the way."""
+        memory, value = store
+        exact = memory.dtype in (value.dtype, build.storage(value)) and set(memory.axes) == value.axes
+        if value not in self.anchors or value in self.kept or not exact or producer(value) in self.loops:
+            return False
+        if value.op is Op.DOT and memory.axes not in library.dot_layouts(value, self.order):
+            return False
+        self.homes[value] = memory
+        self.kept.add(value)
+        return True
+
+    def _fits_one_kernel(self, loop: Node) -> bool:
+        stores = [Store(self.order.buffer("", result), result) for result in self.results[loop]]
+
+        def source(node: Node) -> Memory | None:
+            outside = node in self.anchors and producer(node) is not loop
+            return self.homes.get(node) or (self.order.buffer("", node) if outside else None)
+
+        return place(Kernel(stores, source), self.order, alone=True) is not None
+
+    def _carries(self, loop: Node) -> list[Store]:
+        scan, stores = Scan.of(loop), []
+        for hole, start in zip(scan.holes, scan.initial):
+            dims = tuple((axis,) for axis in self.order(hole.axes - {scan.time}))
+            stores.append(Store(self._temporary("carry", Memory("", hole.dtype, dims)), start))
+        return stores
+
+    def _traces(self, loop: Node) -> list[Node]:
+        return [result for result in self.results[loop] if result.op is Op.TRACE]
+
+    def _operands(self, call: Node) -> list[Node]:
+        """The values that a library call needs in memory."""
+        if call.op is Op.SCAN:
+            return library.loop_operands(call, self._traces(call))
+        return [library.viewed(arg)[0] for arg in call.args] if call.op is Op.DOT else []
+
+    def _keys(self, sort: Node) -> Store:
+        return Store(self._temporary("keys", Memory("", "int64", tuple((axis,) for axis in sort.over))), sort.args[0])
+
+    def _needs(self, task: Task) -> list[Task]:
+        earlier: list[Task] = []
+        if isinstance(task, Node) and task in self.calls:
+            values = self.calls[task]
+            earlier += self.inits.get(task, [])
+        else:
+            starts = (
+                [task.value]
+                if isinstance(task, Store)
+                else [*task.args, *(t.args[1] for t in self.results.get(task, ()) if t.op is Op.TRACE)]
+            )
+            reached = walk(starts, lambda node: () if node in self.anchors else node.args)
+            values = [node for node in reached if node in self.anchors or node.op is Op.INPUT]
+        self.reads[task] = values
+        self.needs[task] = list(dict.fromkeys([*earlier, *(producer(v) for v in values if v.op is not Op.INPUT)]))
+        return self.needs[task]
+
+    def _placed(self, group: Group) -> PlacedKernel | None:
+        if group not in self.placed:
+            stores = []
+            for task in sorted(group, key=self.numbers.__getitem__):
+                if isinstance(task, Store):
+                    stores.append(task)
+                    continue
+                for value in self.results.get(task, [task]):
+                    if value in self.kept or not self.readers.get(value, group) <= group:
+                        stores.append(Store(self._home(value), value))
+
+            def source(node: Node) -> Memory | None:
+                outside = node.op is Op.INPUT or (node in self.anchors and producer(node) not in group)
+                return self._home(node) if outside else None
+
+            kernel = Kernel(stores, source)
+            placement = place(kernel, self.order, alone=len(group) == 1)
+            self.placed[group] = PlacedKernel(kernel, placement) if placement else None
+        return self.placed[group]
+
+    def _add_step(self, group: Group) -> None:
+        task = next(iter(group))
+        step: PlacedKernel | Dot | Sort | ScanLoop | None
+        written: Sequence[Memory]
+        if isinstance(task, Store) or task not in self.calls:
+            step = self._placed(group)
+            if step is None:
+                node = task.value if isinstance(task, Store) else task
+                raise SpecError(
+                    f"{self.graph.location}: {formula(node, self.graph.names)[:200]} needs more of a row at once than "
+                    "a block of threads can hold. Make its axes shorter, or split it into several ops."
+                )
+            written = [store.memory for store in step.kernel.stores]
+        elif task.op is Op.DOT:
+            written = [self._home(task)]
+            step = library.dot_step(task, self.homes, self.order)
+        elif task.op is Op.SORT:
+            runs = {node.attr: node for node in self.nodes if node.op is Op.RUN and node.args[0] is task}
+            written = [self._home(node) for node in (task, runs["begin"], runs["end"])]
+            step = Sort(self.inits[task][0].memory.name, *(memory.name for memory in written))
+        else:
+            step = self._loop(task)
+            written = step.finals + step.traces
+        self.schedule.steps.append(step)
+        self.schedule.temporaries += [memory for memory in written if memory not in self.schedule.outputs]
+
+    def _loop(self, loop: Node) -> ScanLoop:
+        traces, starts = self._traces(loop), tuple(store.memory for store in self.loops[loop])
+        homes = {node: self._home(node) for node in (*traces, *self.calls[loop])}
+        counter = f"{starts[0].name}.step"
+        body = library.loop_body(self.graph, loop, traces, starts, homes, counter)
+
+        def as_dot(node: Node) -> Node | None:
+            summed = node.op is Op.REDUCE and node.attr == "sum" and node.args[0].op is Op.MUL
+            return build.dot(node.args[0].args[0], node.args[0].args[1], node.over) if summed else None
+
+        inner = schedule(body.rewrite(as_dot, body.names), batch_invariant=self.batch_invariant)
+        finals = tuple(self._home(build.final(loop, number)) for number in range(len(starts)))
+        inputs = tuple(homes[node] for node in self.calls[loop])
+        return ScanLoop(Scan.of(loop), counter, inner, starts, inputs, finals, tuple(homes[trace] for trace in traces))

@@ -1,0 +1,87 @@
+"""What each axis is to a kernel: a row, a row that is summed over, time, or part of the tile of one row's threads.
+
+`assign` refuses a kernel that would be wrong, or that would leave most of the device idle.
+"""
+
+from dataclasses import dataclass
+
+from opgen.ir.nodes import Axes, Axis, Node, Op, Scan, volume, walk
+from opgen.schedule.kernel import Kernel
+from opgen.schedule.memory import AxisOrder
+
+LONGEST_UNTHREADED = 16
+MOST_UNTHREADED = 64  # elements, over all such axes
+
+
+@dataclass(frozen=True)
+class Roles:
+    rows: Axes  # nothing communicates along them; they are laid out over the grid
+    spread: Axes  # rows that a PARTIAL reduces: each block loops over its share
+    parts: Axis | None  # counts those blocks
+    serial: Axes  # a scan's time, or the members of a segment: one thread goes through them in order
+    tile: Axes
+    unthreaded: frozenset[Axis]  # of the tile, those that stay whole in each thread
+    loopable: frozenset[Axis]  # of the tile, those that are only ever reduced
+
+
+def assign(kernel: Kernel, order: AxisOrder) -> Roles | None:
+    partials = [node for node in kernel.heavy if node.op is Op.PARTIAL]
+    segments = [node for node in kernel.heavy if node.op is Op.SEGMENT_SUM]
+    if len({node.over for node in partials}) + len(kernel.scans) + len(segments) > 1:
+        return None
+    if any(arg in partials for node in kernel.nodes for arg in kernel.operands(node)):
+        return None
+    spread, parts = (partials[0].over, partials[0].into[0]) if partials else ((), None)
+    serial = tuple(node.over[0] for node in kernel.scans + segments)
+    mixing = [node for node in kernel.heavy + kernel.lookups if node.op not in (Op.PARTIAL, Op.SCAN, Op.SEGMENT_SUM)]
+    consumed = {axis for node in mixing for axis in node.over + node.into}
+    reduced = {axis for node in mixing if node.op in (Op.REDUCE, Op.TOP_K) for axis in node.over}
+    whole = {
+        axis for node in mixing for axis in (node.into if node.op in (Op.REDUCE, Op.TOP_K) else node.over + node.into)
+    }
+    for node in mixing:  # these go through shared memory in one piece
+        if node.op in (Op.LOOKUP, Op.SCATTER):
+            whole |= node.axes if node.op is Op.SCATTER else node.args[0].axes
+
+    # Work that lacks a row axis would be repeated along it.
+    works = [node.axes.union(node.over) for node in kernel.heavy if node.op is not Op.SCAN]
+    works += [hole.axes for loop in kernel.scans for hole in Scan.of(loop).holes]
+    works += [frozenset(store.memory.axes) for store in kernel.stores if store.value not in partials]
+    if consumed & {*spread, *serial} or not all(work.issuperset(spread) for work in works):
+        return None
+    unthreaded: list[Axis] = []
+    for axis in kernel.constant_axes():
+        if axis.static and axis.length <= LONGEST_UNTHREADED and axis not in spread + serial:
+            unthreaded += [axis] * (volume([*unthreaded, axis]) <= MOST_UNTHREADED)
+    outside = {*spread, *serial, parts}
+    rows = frozenset.intersection(*works) - consumed - outside - set(unthreaded)
+    tile = frozenset().union(*kernel.meetings()) - rows - outside
+    loopable = (tile & reduced) - whole - set(unthreaded)
+    if not all(axis.static or axis in loopable for axis in tile):
+        return None
+    if (
+        not spread
+        and all(axis.static for axis in rows)
+        and any(volume((w & tile) - consumed - set(unthreaded)) > 8 for w in works)
+    ):
+        return None
+    for node in segments:  # the threads of a warp loop for different lengths, so none may wait for another
+        if not node.args[1].axes <= rows or any(serial[0] in other.axes for other in mixing):
+            return None
+    if kernel.scans and not _scan_fits(kernel, rows, mixing):
+        return None
+    return Roles(order(rows), order(spread), parts, serial, order(tile), frozenset(unthreaded), frozenset(loopable))
+
+
+def _scan_fits(kernel: Kernel, rows: frozenset[Axis], mixing: list[Node]) -> bool:
+    """Beside a scan there is room for work before it, after it, and on each of its steps as they come."""
+    (loop,) = kernel.scans
+    scan = Scan.of(loop)
+    users: dict[Node, list[Node]] = {node: [] for node in kernel.nodes}
+    for node in kernel.nodes:
+        for operand in kernel.operands(node):
+            users[operand].append(node)
+    steps, ends = (set(walk((n for n in users[loop] if n.op is op), users.__getitem__)) for op in (Op.TRACE, Op.FINAL))
+    timed = [store.value for store in kernel.stores if scan.time in store.memory.axes]
+    timed += [node for node in mixing if scan.time in node.axes and not node.holes and node.op is not Op.LOOKUP]
+    return scan.lengths.axes <= rows and all(node in steps and node not in ends for node in timed)

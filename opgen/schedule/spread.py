@@ -1,0 +1,38 @@
+"""Splits a reduction across rows in two: each block reduces the rows that it visits, and a second kernel the blocks."""
+
+from collections.abc import Iterable
+
+from opgen.ir import build, dtypes
+from opgen.ir.graph import Graph
+from opgen.ir.nodes import Axes, Axis, Node, Op, make, volume
+
+LONGEST_UNSPREAD = 1024  # static rows that a single stage reduces
+WIDEST_PARTIAL = 16384  # a wider result has parallel work enough of its own, and would not fit a block's registers
+
+
+class Spreader:
+    def __init__(self, graph: Graph) -> None:
+        widest = max(graph.inputs + graph.outputs, key=lambda port: len(port.axes))
+        self.leading = widest.axes[:1]
+
+    def across(self, over: Axes, kept: Iterable[Axis]) -> Axes:
+        """Those of a reduction's axes that count rows, rather than run along one."""
+        rows_remain = not all(axis.static for axis in kept)
+        leads = any(axis in over for axis in self.leading)
+        if all(axis.static for axis in over):
+            spread = leads and not rows_remain and volume(self.leading) > 1 and volume(over) > LONGEST_UNSPREAD
+        else:
+            spread = leads or not rows_remain
+        return tuple(axis for axis in over if not axis.static or axis in self.leading) if spread else ()
+
+    def split(self, node: Node) -> Node | None:
+        if node.op is not Op.REDUCE or node.holes or volume(node.axes, run_time=1) > WIDEST_PARTIAL:
+            return None
+        across = self.across(node.over, node.axes)
+        if not across:
+            return None
+        rows = build.reduce(node.attr, node.args[0], set(node.over) - set(across))
+        rows = rows.args[0] if rows.op is Op.STOP else rows
+        parts = Axis("...part", f"parts({', '.join(axis.name for axis in across)})")
+        partial = make(Op.PARTIAL, (rows,), node.dtype, node.attr, across, (parts,), node.bounds and dtypes.INT64)
+        return build.reduce(node.attr, partial, [parts])

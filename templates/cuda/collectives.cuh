@@ -1,0 +1,104 @@
+// What the threads of a row do together.
+
+//@ Sum
+struct Sum { template <class T> DEVICE static T of(T a, T b) { return a + b; } };
+
+//@ Product
+struct Product { template <class T> DEVICE static T of(T a, T b) { return a * b; } };
+
+//@ Max
+struct Max { template <class T> DEVICE static T of(T a, T b) { return max_nan(a, b); } };
+
+//@ Min
+struct Min { template <class T> DEVICE static T of(T a, T b) { return min_nan(a, b); } };
+
+//@ Greatest
+struct Greatest { template <class T> DEVICE static T of(T a, T b) { return a < b ? b : a; } };
+
+//@ Least
+struct Least { template <class T> DEVICE static T of(T a, T b) { return b < a ? b : a; } };
+
+//@ WideKey
+struct alignas(16) WideKey { unsigned long long high, low; };
+DEVICE bool operator<(WideKey a, WideKey b) { return a.high < b.high || (a.high == b.high && a.low < b.low); }
+DEVICE WideKey operator+(WideKey a, WideKey b) { return {a.high + b.high + (a.low + b.low < a.low), a.low + b.low}; }
+DEVICE WideKey operator-(WideKey a, WideKey b) { return {a.high - b.high - (a.low < b.low), a.low - b.low}; }
+
+//@ swap_lanes
+template <class T> DEVICE T swap_lanes(T x, int bit) { return __shfl_xor_sync(0xffffffff, x, bit); }
+
+//@ swap_lanes & WideKey
+DEVICE WideKey swap_lanes(WideKey x, int bit) { return {swap_lanes(x.high, bit), swap_lanes(x.low, bit)}; }
+
+//@ across_lanes
+// Combines x over the lanes whose numbers differ only in the bits of MASK. Each of them gets the same result.
+template <class Op, unsigned MASK, class T> DEVICE T across_lanes(T x) {
+    UNROLL for (int bit = 16; bit > 0; bit /= 2) if (MASK & bit) x = Op::of(x, swap_lanes(x, bit));
+    return x;
+}
+
+//@ across_warps
+// The same where MASK covers whole warps: one value from each goes through shared memory.
+template <class Op, unsigned MASK, class T> DEVICE T across_warps(T x) {
+    __shared__ T of_warp[16];
+    constexpr unsigned WARPS = MASK / 32;
+    const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    x = across_lanes<Op, 31>(x);
+    if (lane == 0) store(of_warp + warp, x);
+    __syncthreads();
+    x = load(of_warp + ((warp & ~WARPS) | (lane & WARPS)));
+    __syncthreads();
+    return across_lanes<Op, WARPS>(x);
+}
+
+//@ across_block
+// The same where MASK covers several warps, but only some of their lanes.
+template <class Op, unsigned MASK, class T> DEVICE T across_block(T x) {
+    __shared__ T of_thread[512];
+    constexpr unsigned WARPS = MASK & ~31u;
+    store(of_thread + threadIdx.x, across_lanes<Op, MASK & 31>(x));
+    __syncthreads();
+    const T* first = of_thread + (threadIdx.x & ~WARPS);
+    x = load(first);
+    UNROLL for (unsigned other = 32; other <= WARPS; other += 32) if (!(other & ~WARPS)) x = Op::of(x, load(first + other));
+    __syncthreads();
+    return x;
+}
+
+//@ any_lane
+// Whether x holds in any of the lanes whose numbers differ only in the bits of MASK.
+template <unsigned MASK> DEVICE bool any_lane(bool x) {
+    unsigned lanes = 1;
+    UNROLL for (int bit = 1; bit < 32; bit *= 2) if (MASK & bit) lanes |= lanes << bit;
+    return __ballot_sync(0xffffffff, x) & lanes << (threadIdx.x % 32 & ~MASK);
+}
+
+//@ ranked & float
+// Bits that order as top-k does: NaN highest, and -0 equal to 0.
+DEVICE unsigned ranked(float x) {
+    const int bits = __float_as_int(x + 0.0f);
+    return x != x ? ~0u : bits ^ (bits >> 31 | 0x80000000);
+}
+
+//@ ranked & double
+DEVICE unsigned long long ranked(double x) {
+    const long long bits = __double_as_longlong(x + 0.0);
+    return x != x ? ~0ULL : bits ^ (bits >> 63 | 1ULL << 63);
+}
+
+//@ ranked_integer
+DEVICE unsigned ranked_integer(int x) { return x ^ 0x80000000; }
+DEVICE unsigned long long ranked_integer(long long x) { return x ^ 1ULL << 63; }
+
+//@ short_key
+// A key holds a rank above an inverted index, so the greatest key is the first of the highest values. A value that
+// was stored in 16 bits leaves room for the index in the bits of INDEX.
+template <unsigned INDEX> DEVICE unsigned short_key(unsigned rank, int index) { return (rank | INDEX) - index; }
+
+//@ long_key
+// A key holds a rank above an inverted index, so the greatest key is the first of the highest values.
+DEVICE unsigned long long long_key(unsigned rank, int index) { return (unsigned long long)rank << 32 | ~unsigned(index); }
+
+//@ wide_key
+// A key holds a rank above an inverted index, so the greatest key is the first of the highest values.
+DEVICE WideKey wide_key(unsigned long long rank, int index) { return {rank, ~unsigned(index)}; }

@@ -1,0 +1,86 @@
+// Arithmetic that CUDA lacks, or defines otherwise than a spec does.
+
+//@ INF
+#define INF __int_as_float(0x7f800000)
+
+//@ NOT_A_NUMBER
+#define NOT_A_NUMBER __int_as_float(0x7fffffff)
+
+//@ ex2
+#ifndef OPGEN_SIM
+DEVICE float ex2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+#endif
+
+//@ rcp
+#ifndef OPGEN_SIM
+DEVICE float rcp(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+#endif
+
+//@ fast_exp
+DEVICE float fast_exp(float x) { return ex2(x * 1.442695f); }
+
+//@ max_nan & float
+#ifndef OPGEN_SIM
+DEVICE float max_nan(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+#endif
+
+//@ min_nan & float
+#ifndef OPGEN_SIM
+DEVICE float min_nan(float a, float b) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+#endif
+
+//@ max_nan & double
+DEVICE double max_nan(double a, double b) { return a != a || b != b ? a + b : fmax(a, b); }
+
+//@ min_nan & double
+DEVICE double min_nan(double a, double b) { return a != a || b != b ? a + b : fmin(a, b); }
+
+//@ logistic & float
+DEVICE float logistic(float x) { return rcp(1.0f + fast_exp(-x)); }
+
+//@ logistic & double
+DEVICE double logistic(double x) { return 1.0 / (1.0 + exp(-x)); }
+
+//@ log1p_exp
+template <class T> DEVICE T log1p_exp(T x) { return fmax(x, T(0)) + log1p(exp(-fabs(x))); }
+
+//@ signum
+template <class T> DEVICE T signum(T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : x; }
+
+//@ floor_mod
+// Python's %, but 0 for a divisor of 0.
+DEVICE long long floor_mod(long long a, long long b) {
+    const long long rest = b == 0 || b == -1 ? 0 : a % b;
+    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+//@ floor_div
+// Python's //, but 0 for a divisor of 0.
+DEVICE long long floor_div(long long a, long long b) {
+    if (b == 0 || b == -1) return b ? 0ULL - a : 0;
+    return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+//@ real_mod
+template <class T> DEVICE T real_mod(T a, T b) {
+    const T rest = fmod(a, b);
+    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+//@ real_floor_div
+template <class T> DEVICE T real_floor_div(T a, T b) {
+    const T rest = fmod(a, b);
+    return b == 0 ? a / b : rint((a - rest) / b) - T(rest != 0 && (rest < 0) != (b < 0));
+}

@@ -1,0 +1,176 @@
+// Storage types, and every access to memory. The simulator has a twin of what stands under #ifndef OPGEN_SIM.
+
+//@ DEVICE
+#define DEVICE __device__ __forceinline__
+
+//@ UNROLL
+#define UNROLL _Pragma("unroll")
+
+//@ bf16
+struct bf16 { unsigned short bits; };
+
+//@ f16
+struct f16 { unsigned short bits; };
+
+//@ Vec
+template <class T, int N> struct alignas(sizeof(T) * N) Vec { T v[N]; };
+
+//@ load store
+// The simulator's own versions of these check each access, and report the `line` that asked for it.
+#ifndef OPGEN_SIM
+template <class T> DEVICE T load(const T* p, int line = 0) { return *p; }
+template <class T> DEVICE void store(T* p, T value, int line = 0) { *p = value; }
+#endif
+
+//@ read
+#ifndef OPGEN_SIM
+template <int N, class T> DEVICE Vec<T, N> load(const T* p, int line) { return *reinterpret_cast<const Vec<T, N>*>(p); }
+#endif
+
+//@ write
+#ifndef OPGEN_SIM
+template <class T, int N> DEVICE void store(T* p, Vec<T, N> v, int line) { *reinterpret_cast<Vec<T, N>*>(p) = v; }
+#endif
+
+//@ unpack_f16
+#ifndef OPGEN_SIM
+DEVICE float unpack_f16(unsigned short bits) {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
+}
+#endif
+
+//@ pack_bf16
+#ifndef OPGEN_SIM
+DEVICE unsigned pack_bf16(float low, float high) {
+    unsigned pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+#endif
+
+//@ pack_f16
+#ifndef OPGEN_SIM
+DEVICE unsigned pack_f16(float low, float high) {
+    unsigned pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+#endif
+
+//@ double_to_f16
+#ifndef OPGEN_SIM
+DEVICE unsigned short double_to_f16(double x) {
+    unsigned short bits;
+    asm("cvt.rn.f16.f64 %0, %1;" : "=h"(bits) : "d"(x));
+    return bits;
+}
+#endif
+
+//@ double_to_bf16
+#ifndef OPGEN_SIM
+DEVICE unsigned short double_to_bf16(double x) {
+    const float nearer_zero = __double2float_rz(x);  // then made odd if inexact, so that two roundings equal one
+    return pack_bf16(__uint_as_float(__float_as_uint(nearer_zero) | (nearer_zero != x)), 0.0f);
+}
+#endif
+
+//@ widen & read_upto
+template <class S> DEVICE S widen(S x) { return x; }
+
+//@ widen & bf16
+DEVICE float widen(bf16 x) { return __uint_as_float(unsigned(x.bits) << 16); }
+
+//@ widen & f16
+DEVICE float widen(f16 x) { return unpack_f16(x.bits); }
+
+//@ narrow
+template <class S, class T> DEVICE S narrow(T x) { return S(x); }
+
+//@ narrow & bf16 float
+template <> DEVICE bf16 narrow<bf16>(float x) { return {(unsigned short)pack_bf16(x, 0.0f)}; }
+
+//@ narrow & f16 float
+template <> DEVICE f16 narrow<f16>(float x) { return {(unsigned short)pack_f16(x, 0.0f)}; }
+
+//@ narrow & bf16 double
+template <> DEVICE bf16 narrow<bf16>(double x) { return {double_to_bf16(x)}; }
+
+//@ narrow & f16 double
+template <> DEVICE f16 narrow<f16>(double x) { return {double_to_f16(x)}; }
+
+//@ read
+// N neighbouring elements into registers, in loads of up to 16 bytes.
+template <int N, class T, class S> DEVICE void read(T* to, const S* from, int line = __builtin_LINE()) {
+    constexpr int WIDTH = N * sizeof(S) > 16 ? 16 / sizeof(S) : N;
+    UNROLL for (int i = 0; i < N; i += WIDTH) {
+        const Vec<S, WIDTH> loaded = load<WIDTH>(from + i, line);
+        UNROLL for (int j = 0; j < WIDTH; ++j) to[i + j] = loaded.v[j];
+    }
+}
+
+//@ read & bf16
+template <int N, class T> DEVICE void read(T* to, const bf16* from, int line = __builtin_LINE()) {
+    unsigned pairs[N / 2];
+    read<N / 2>(pairs, reinterpret_cast<const unsigned*>(from), line);
+    UNROLL for (int i = 0; i < N; ++i) to[i] = __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
+}
+
+//@ read & f16
+template <int N, class T> DEVICE void read(T* to, const f16* from, int line = __builtin_LINE()) {
+    unsigned pairs[N / 2];
+    read<N / 2>(pairs, reinterpret_cast<const unsigned*>(from), line);
+    UNROLL for (int i = 0; i < N; ++i) to[i] = unpack_f16(pairs[i / 2] >> 16 * (i % 2));
+}
+
+//@ write
+// N neighbouring elements from registers, in stores of up to 16 bytes.
+template <int N, class S, class T> DEVICE void write(S* to, const T* from, int line = __builtin_LINE()) {
+    constexpr int WIDTH = N * sizeof(S) > 16 ? 16 / sizeof(S) : N;
+    UNROLL for (int i = 0; i < N; i += WIDTH) {
+        Vec<S, WIDTH> stored;
+        UNROLL for (int j = 0; j < WIDTH; ++j) stored.v[j] = narrow<S>(from[i + j]);
+        store(to + i, stored, line);
+    }
+}
+
+//@ write & bf16 float
+template <int N> DEVICE void write(bf16* to, const float* from, int line = __builtin_LINE()) {
+    unsigned pairs[N / 2];
+    UNROLL for (int i = 0; i < N; i += 2) pairs[i / 2] = pack_bf16(from[i], from[i + 1]);
+    write<N / 2>(reinterpret_cast<unsigned*>(to), pairs, line);
+}
+
+//@ write & f16 float
+template <int N> DEVICE void write(f16* to, const float* from, int line = __builtin_LINE()) {
+    unsigned pairs[N / 2];
+    UNROLL for (int i = 0; i < N; i += 2) pairs[i / 2] = pack_f16(from[i], from[i + 1]);
+    write<N / 2>(reinterpret_cast<unsigned*>(to), pairs, line);
+}
+
+//@ whole_vector
+// Along an axis of run-time size, a vector may be cut short or misaligned.
+template <int N, class S> DEVICE bool whole_vector(const S* p, long long count) {
+    const bool aligned = reinterpret_cast<unsigned long long>(p) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
+    return __builtin_expect(count >= N && aligned, true);
+}
+
+//@ read_upto
+template <int N, class T, class S>
+DEVICE void read_upto(T* to, const S* from, long long count, int line = __builtin_LINE()) {
+    if (whole_vector<N>(from, count)) return read<N>(to, from, line);
+    UNROLL for (int i = 0; i < N; ++i) to[i] = i < count ? T(widen(load(from + i, line))) : T();
+}
+
+//@ write_upto
+template <int N, class S, class T>
+DEVICE void write_upto(S* to, const T* from, long long count, int line = __builtin_LINE()) {
+    if (whole_vector<N>(to, count)) return write<N>(to, from, line);
+    UNROLL for (int i = 0; i < N; ++i) if (i < count) store(to + i, narrow<S>(from[i]), line);
+}
+
+//@ next_pass
+#ifndef OPGEN_SIM
+DEVICE void next_pass() {}  // tells the simulator's profiler that a row is read again
+#endif
