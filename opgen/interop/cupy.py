@@ -1,17 +1,26 @@
 """CuPy arrays."""
 
 import contextlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
 
 import cupy
 import numpy as np
 
 from opgen.interop.numpy import dtype_name, element_strides
 from opgen.ir import dtypes
+from opgen.language.annotations import Int64
+from opgen.ops import op
 from opgen.runtime.arrays import Adapter, Device, Shape
 
 _UNCHANGED = contextlib.nullcontext()
+
+_captured_keys: list[Any] = []  # kept for good: nothing tells us when a graph is destroyed
+
+
+@op
+def advance_key(bits: Annotated[Int64, ""]) -> Annotated[Int64, ""]:
+    return bits + 1
 
 
 def on(device: Device) -> Any:
@@ -75,6 +84,21 @@ class CuPyAdapter(Adapter):
     def from_numpy(self, array: np.ndarray, device: Device) -> Any:
         with on(device):
             return cupy.asarray(np.asarray(array, order="C"))
+
+    def stateful_key(self, draw: Callable[[], Any], arrays: Sequence[Any]) -> Any:
+        """A graph's replay repeats every argument, so a captured key lies in memory, where each replay advances it."""
+        key = draw()
+        if not arrays:
+            return key
+        device = arrays[0].data.device_id
+        stream = cupy.cuda.get_current_stream(device)
+        if not (stream.ptr and stream.is_capturing()):
+            return key
+        with on(device), cupy.cuda.Stream(non_blocking=True) as uncaptured:
+            bits = cupy.asarray(np.array([(key.bits - 1) % 2**64], np.uint64).view(np.int64)).reshape(())
+            uncaptured.synchronize()
+        _captured_keys.append(bits)
+        return advance_key.into(bits)(bits)
 
     def stream(self, device: int) -> int:
         return cupy.cuda.get_current_stream(device).ptr

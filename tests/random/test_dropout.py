@@ -155,6 +155,24 @@ def test_a_new_p_key_or_shape_compiles_nothing():
     assert og.cache_info().compiles == before
 
 
+def test_each_replay_of_a_graph_has_a_new_mask_which_its_backward_shares():
+    x, stream = cupy.asarray(np.ones(256, np.float32)), cupy.cuda.Stream(non_blocking=True)
+    cupy.cuda.runtime.deviceSynchronize()
+    with stream, og.rng(0):
+        stream.begin_capture()
+        y, pullback = dropout.vjp(x)
+        outputs = y, pullback(x)["x"], dropout(x), dropout(x, 0.5, KEY)
+        graph = stream.end_capture()
+    replays = []
+    for _ in range(3):
+        graph.launch(stream)
+        stream.synchronize()
+        replays.append([output.get().tobytes() for output in outputs])
+    first, gradients, second, fixed = zip(*replays)
+    assert first == gradients and len({*first, *second}) == 6 and len(set(fixed)) == 1
+    assert first[0] == dropout(x, 0.5, og.Generator(0)).get().tobytes()
+
+
 def test_dropout_is_one_launch_each_way(launches):
     x = cupy.asarray(X)
     y, pullback = dropout.vjp(x, 0.5, KEY)
