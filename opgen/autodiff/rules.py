@@ -159,5 +159,7 @@ def _through_custom(edge: Edge, masked: Masked) -> Masked:
     gradient = edge.args[edge.operand + len(edge.args) // 2 - 1]
     mixed = [axis for node in walk([gradient]) if hole.attr in node.holes for axis in node.over]
     guards = anywhere(masked.guards, (hole.axes - target.axes).union(mixed))
-    (value,) = substitute([gradient], {hole: masked.value})
+    # A scan that the pullback reads may hold this very node, whose own hole is bound there.
+    unchanged = {node: node for node in walk([gradient]) if hole.attr not in node.holes}
+    (value,) = substitute([gradient], unchanged | {hole: masked.value})
     return Masked(build.where(build.all_of(guards), value, 0), guards)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from opgen.emit import expressions as cpp
 from opgen.emit.expressions import STORED, Expr
 from opgen.emit.frame import Array, Element, Frame
-from opgen.ir import dtypes
+from opgen.ir import build, dtypes
 from opgen.ir.nodes import Axes, Axis, Node, volume
 from opgen.schedule.memory import Access
 
@@ -58,6 +58,8 @@ class Accessor:
             if along := self.access.along(place):
                 find = frame.clamped if clamp and along[0] != self.vector.ragged else frame.position
                 index = cpp.plus(find(along[0], element, aligned=along[0] in self.vector.steps), cpp.integer(along[1]))
+            elif axis := build.direct_axis(self.access.indices[place]):
+                index = frame.clamped(axis, element)
             else:
                 index = self.evaluate(self.access.indices[place], element)
             if index.text != "0":

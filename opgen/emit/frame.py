@@ -132,11 +132,11 @@ class Frame:
     @contextlib.contextmanager
     def hoisted(self, axes: frozenset[Axis]) -> Iterator[None]:
         """Adds statements before the open loops that a value of these axes does not vary along."""
-        loops, scopes = self.loops_of(axes), self.scopes
+        loops, scopes, firsts = self.loops_of(axes), self.scopes, dict(self.firsts)
         assert loops <= {scope.loop for scope in scopes} and not self._nested, "a value is needed outside its loops"
         self.scopes = scopes[: 1 + max((n for n, scope in enumerate(scopes) if scope.loop in loops), default=0)]
         yield
-        self.scopes = scopes
+        self.scopes, self.firsts = scopes, firsts
 
     @contextlib.contextmanager
     def looping(self, axis: Axis | None, loop: Loop) -> Iterator[None]:

@@ -154,10 +154,10 @@ def test_a_bad_launch_is_refused(grid, block, args, message, launches):
 
 
 def test_bad_formats_are_refused():
-    with pytest.raises(ArgumentError, match="only the characters P q Q i I f d"):
+    with pytest.raises(ArgumentError, match="only P q Q i I f d"):
         driver.Kernel(SOURCE, "affine", "PPe")
-    with pytest.raises(ArgumentError, match="4104 bytes of parameters"):
-        driver.Kernel(SOURCE, "affine", "P" * 513)
+    with pytest.raises(ArgumentError, match="32768 bytes of parameters"):
+        driver.Kernel(SOURCE, "affine", "P" * 4096)
 
 
 def test_an_unknown_kernel_or_device_is_named():

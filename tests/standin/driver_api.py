@@ -106,5 +106,9 @@ def _execute(source: str, launch: record.Launch) -> None:
                     f"{launch.name}: argument {index}, {pointer:#x}, points to no live memory of device {launch.device}"
                 )
             reached.setdefault(allocation, f"argument {index}")
+        elif code == "s":  # a table, any of whose words may be a pointer
+            words = {int.from_bytes(data[start : start + 8], "little") for start in range(0, len(data), 8)}
+            found = filter(None, (machine.find(word) for word in words if word >> 24))
+            reached |= {a: f"argument {index}" for a in found if a.device == launch.device}
     buffers = [simulator.Buffer(name, a.address, a.nbytes, True, False) for a, name in reached.items()]
     kernel.launch_packed(launch.grid, launch.block, launch.args, buffers)

@@ -1,0 +1,61 @@
+"""What must hold for any spec."""
+
+import linecache
+
+import numpy as np
+from fuzz.spec_writer import SpecWriter
+
+import opgen as og
+
+
+def load(source):
+    filename = f"<fuzzed {hash(source):x}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
+    scope = {}
+    exec(compile(source, filename, "exec"), scope)
+    return scope["fuzzed"]
+
+
+def scrambled(array, random):
+    """The same values at other strides, or off alignment."""
+    order = random.sample(range(array.ndim), array.ndim) if random.random() < 0.3 else list(range(array.ndim))
+    moved = array.transpose(order)
+    pads = [random.choice((0, 0, 1, 8)) for _ in order]
+    room = np.zeros([size + pad for size, pad in zip(moved.shape, pads)], array.dtype)
+    view = room[
+        (
+            *(
+                slice(pad, None) if random.random() < 0.8 else slice(size - 1 if size else 0, None if size else 0, -1)
+                for size, pad in zip(moved.shape, pads)
+            ),
+            ...,
+        )
+    ]
+    view[...] = moved
+    return view.transpose(np.argsort(order))
+
+
+def same_bits(left, right):
+    return (
+        left is right
+        or left.tobytes() == right.tobytes()
+        or np.array_equal(left.astype(float), right.astype(float), equal_nan=True)
+    )
+
+
+def try_spec(random, note=lambda text: None):
+    writer = SpecWriter(random)
+    note(writer.source + "".join(f"# {name}: {x.dtype}{list(x.shape)}\n" for name, x in writer.inputs.items()))
+    op, inputs, key = load(writer.source), writer.inputs, og.key(1)
+    with og.config(backend="sim", sanitize=True, batch_invariant=random.random() < 0.15):
+        try:
+            og.check(op, inputs=inputs, scale=0.7)
+        except og.CheckError as error:
+            if "would prove nothing" not in str(error):  # a require that fails in a row makes each sum over rows NaN
+                raise
+        outputs, pullback = op.vjp(**inputs, key=key)
+        moved, moved_pullback = op.vjp(**{name: scrambled(x, random) for name, x in inputs.items()}, key=key)
+        assert all(map(same_bits, outputs, moved)), "an output depends on the layout of the inputs"
+        gradients = pullback(outputs), moved_pullback([scrambled(y, random) for y in outputs])
+        assert all(map(same_bits, *(found.values() for found in gradients))), "a gradient depends on a layout"
+        op.specialize(**inputs).compile(arch="sm_90")
