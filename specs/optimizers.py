@@ -11,7 +11,8 @@ Moment = Annotated[og.WideFloat, "..."]
 
 def _with_decay(grad: og.Tensor, param: og.Tensor, weight_decay: float) -> og.Tensor:
     """Without decay, an infinite parameter, such as a mask, must not make its gradient NaN."""
-    return og.where(weight_decay == 0, grad, grad + weight_decay * param)
+    no_decay = weight_decay == 0
+    return og.where(no_decay, grad, grad + weight_decay * param)
 
 
 @og.op(examples=[{"param": "float32"}])
@@ -61,10 +62,12 @@ def adam_update(
     """The parameter and its two moments after Adam's step number `step`, from 1. With `decoupled` it is AdamW."""
     og.require(step >= 1, "step counts from 1.")
     slope = grad if decoupled else _with_decay(grad, param, weight_decay)
-    decayed = param * (1 - lr * weight_decay) if decoupled else param
-    new_mean = beta1 * mean + (1 - beta1) * slope
-    new_mean_square = beta2 * mean_square + (1 - beta2) * slope * slope
-    step_size = lr / (1 - beta1**step)
-    spread = og.sqrt(new_mean_square) * og.rsqrt(1 - beta2**step) + eps
+    shrink = 1 - lr * weight_decay
+    decayed = param * shrink if decoupled else param
+    rate1, rate2 = 1 - beta1, 1 - beta2
+    new_mean = beta1 * mean + rate1 * slope
+    new_mean_square = beta2 * mean_square + rate2 * slope * slope
+    step_size, debias = lr / (1 - beta1**step), og.rsqrt(1 - beta2**step)
+    spread = og.sqrt(new_mean_square) * debias + eps
     new_param = decayed - step_size * new_mean / spread
     return new_param, new_mean, new_mean_square
