@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, overload
 
 from opgen import gradients, options, random
 from opgen.errors import ArgumentError, SpecError
+from opgen.interop import compiling, uncompiled
 from opgen.ir.transforms import Jvp
 from opgen.language import tracer
 from opgen.language.calls import inline
@@ -21,16 +22,6 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 Example = Mapping[str, Any]
-
-
-def _compiling() -> bool:
-    """Whether torch.compile is reading this bytecode. Nothing is imported to find out."""
-    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
-
-
-def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, which torch.compile runs between two graphs."""
-    return sys.modules["torch"].compiler.disable(function, reason="opgen compiles only plain calls of an op")
 
 
 class Op(Generic[P]):
@@ -62,7 +53,7 @@ class Op(Generic[P]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
         if tracer.active.tracer is not None:
             return inline(self._spec, args, kwargs)
-        if _compiling():
+        if compiling():
             from opgen.interop import torch_compile
 
             return torch_compile.call(self, args, kwargs)
@@ -80,8 +71,8 @@ class Op(Generic[P]):
         `wrt` defaults to every float tensor. The pullback takes a tuple for several outputs, with None for zero. It
         reads the arguments again, so leave them unchanged until then.
         """
-        if _compiling():
-            return _uncompiled(self.vjp)(*args, wrt=wrt, **kwargs)
+        if compiling():
+            return uncompiled(self.vjp)(*args, wrt=wrt, **kwargs)
         arguments, match = self._bind(args, kwargs)
         names, numbers = gradients.select(arguments, wrt)
         call, chosen = calls.ready(arguments, match, random.key_of), options.current()
@@ -89,8 +80,8 @@ class Op(Generic[P]):
         shapes = [tuple(output.shape) for output in outputs]
 
         def pullback(cotangents: Any) -> dict[str, Any]:
-            if _compiling():
-                return _uncompiled(pullback)(cotangents)
+            if compiling():
+                return uncompiled(pullback)(cotangents)
             with options.using(chosen):
                 found = pull(gradients.cotangents(arguments, match, cotangents, shapes))
             return gradients.assemble(arguments, match, names, dict(zip(numbers, found)))
@@ -99,8 +90,8 @@ class Op(Generic[P]):
 
     def jvp(self, /, *args: Any, tangents: Mapping[str, Any], **kwargs: Any) -> tuple[Any, Any]:
         """The outputs, and their derivatives along `tangents`, which maps parameters to arrays like their own."""
-        if _compiling():
-            return _uncompiled(self.jvp)(*args, tangents=tangents, **kwargs)
+        if compiling():
+            return uncompiled(self.jvp)(*args, tangents=tangents, **kwargs)
         arguments, match = self._bind(args, kwargs)
         given = gradients.tangents(arguments, match, tangents)
         (_, function, arrays, scalars) = call = calls.ready(arguments, match, random.key_of)
@@ -117,7 +108,7 @@ class Op(Generic[P]):
         given = arrays[0] if len(arrays) == 1 and isinstance(arrays[0], tuple | list) else arrays
 
         def write(*args: "P.args", **kwargs: "P.kwargs") -> Any:  # quoted, or torch.compile guards on them
-            if _compiling():
+            if compiling():
                 from opgen.interop import torch_compile
 
                 return torch_compile.write(self, given, args, kwargs)

@@ -1,5 +1,6 @@
 """The one JAX primitive. Its parameter holds a function, and each rule binds it again with a transformed one."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -13,11 +14,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from opgen import options
-from opgen.errors import ArgumentError
+from opgen.errors import ArgumentError, SpecError
 from opgen.interop import jax_buffers
 from opgen.interop.numpy import ADAPTER as NUMPY
 from opgen.ir import dtypes
 from opgen.ir.transforms import Batch, InMemory, Jvp, Transform, Vjp
+from opgen.runtime import backends
 from opgen.runtime.function import Function
 
 MANY_SCALARS = 4  # sets of values, each an XLA executable, before an unjitted op passes its scalars in memory
@@ -122,6 +124,11 @@ def _lower(platform: str, context: Any, *operands: Any, job: Job) -> Any:
         outputs = buffer_callback(callback, _results(job, arrays))(*arrays)
         return [_vary(output, _varying(aval)) for output, aval in zip(outputs, context.avals_out)]
 
+    with options.using(job.options):
+        # Compiled here, a backward's error is an opgen error, and the thread is not XLA's, which flushes denormals.
+        if backends.choose(None if platform == "cpu" else 0) != "reference":
+            with contextlib.suppress(*() if job.function.transforms else (SpecError,)):  # in the default backward
+                job.function.program(job.function.variant())
     return mlir.lower_fun(call, multiple_results=True)(context, *operands)
 
 

@@ -68,7 +68,8 @@ def _unread_inputs(job: Job, tensor: Any) -> tuple[int, ...]:
     """The inputs that no gradient depends on, as dropout's does not on x. They need not be kept, or stay unchanged."""
     key = (job, tensor.is_cpu)
     if key not in _unread:
-        program, found = job.program(tensor), ()
+        program = job.program(tensor)
+        found: tuple[int, ...] = ()
         plan = program.backward if program and not program.forward.saved else None
         if plan and all(isinstance(step, Launch) for step in plan.steps):
             found = tuple(n for n, b in enumerate(plan.inputs[: len(job.function.inputs)]) if not b.alignment)
@@ -83,7 +84,7 @@ class Saving(torch.autograd.Function):
     def forward(ctx: Any, job: Job, scalars: Sequence[Any], *arrays: Any) -> tuple[Any, ...]:
         results, count = torch_dispatch.run(job, arrays, scalars), len(job.function.outputs)
         _remember(ctx, job, scalars, results[:count])
-        ctx.unread = {number: (arrays[number].shape, arrays[number].dtype) for number in _unread_inputs(job, arrays[0])}
+        ctx.unread = {number: MEMORY.describe(arrays[number]) for number in _unread_inputs(job, arrays[0])}
         ctx.save_for_backward(*(None if n in ctx.unread else x for n, x in enumerate(arrays)), *results[count:])
         return tuple(results[:count])
 
@@ -94,8 +95,8 @@ class Saving(torch.autograd.Function):
         reached, found = function.reached(wrt, present), {}
         if reached:
             given, kept = [cotangents[number] for number in present], list(ctx.saved_tensors)
-            for number, (shape, dtype) in ctx.unread.items():
-                kept[number] = torch.empty((), dtype=dtype, device=given[0].device).expand(shape)
+            for number, (dtype, shape, device) in ctx.unread.items():
+                kept[number] = MEMORY.empty((), dtype, device).expand(shape)
             if torch.is_grad_enabled() or transformed():
                 found = gradients(job, kept[:count], ctx.scalars, wrt, cotangents)
             else:

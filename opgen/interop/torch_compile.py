@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 import opgen.interop.torch  # noqa: F401  (it registers the symbolic numbers, which may come before any tensor)
@@ -67,25 +68,35 @@ class _SymbolicKeys(Adapter):
 register(_SymbolicKey, _SymbolicKeys())
 
 
-def _encode(value: Any, depth: int = 0) -> Encoded:
-    if depth > containers.MAX_DEPTH + 1:
-        raise ArgumentError(f"An argument is nested more than {containers.MAX_DEPTH} containers deep.")
+def _encode(value: Any, obstacles: list[Any], depth: int = 0) -> Encoded:
+    """Adds to `obstacles` whatever keeps the call out of the graph."""
     cls = type(value)
+
+    def each(items: Any) -> Any:
+        return [_encode(item, obstacles, depth + 1) for item in items]
+
     if value is None or isinstance(value, torch.Tensor) or cls in (bool, int, float, str):
         return ("plain", value)
+    if isinstance(value, np.ndarray | np.generic):
+        if value.ndim:
+            obstacles.append(value)
+        return ("plain", torch.as_tensor(value))
     if cls is Key:
         return ("key", value.bits)
+    if depth > containers.MAX_DEPTH + 2:
+        obstacles.append(value)  # for the ordinary call to refuse
+        return ("plain", None)
     if dataclasses.is_dataclass(cls):
         names = [field.name for field in dataclasses.fields(value)]
-        return ("fields", _token(cls), names, [_encode(getattr(value, name), depth + 1) for name in names])
+        return ("fields", _token(cls), names, each([getattr(value, name) for name in names]))
     if isinstance(value, dict):
-        return ("dict", [_encode(item, depth + 1) for item in value.items()])
+        return ("dict", each(value.items()))
     if isinstance(value, tuple) and hasattr(cls, "_fields"):
-        return ("named", _token(cls), [_encode(item, depth + 1) for item in value])
+        return ("named", _token(cls), each(value))
     if isinstance(value, list | tuple):
-        return ("list" if isinstance(value, list) else "tuple", [_encode(item, depth + 1) for item in value])
+        return ("list" if isinstance(value, list) else "tuple", each(value))
     if isinstance(value, random.Generator) and not _exists(value):
-        torch._dynamo.graph_break(msg="Make an og.Generator, or open og.rng(seed), outside the compiled function.")
+        obstacles.append(value)
     return ("object", _token(value))
 
 
@@ -106,12 +117,17 @@ def _decode(encoded: Encoded) -> Any:
     return {"dict": dict, "list": list, "tuple": tuple}[kind](items)
 
 
+@torch.compiler.disable(reason="The op is given a NumPy array, or a Generator that the compiled function makes.")
+def _outside(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return op(*args, **kwargs)
+
+
 @torch.compiler.allow_in_graph
 def _call(op: str, encoded: Encoded, chosen: Sequence[Any] | None) -> Any:
     args, kwargs, scope = _decode(encoded)
     drawing = random.rng(scope) if scope else contextlib.nullcontext()
     with drawing, options.using(options.Options(*chosen) if chosen else options.current()):
-        return _pinned[op](*args, **kwargs)
+        return _outside(_pinned[op], args, kwargs)
 
 
 def call(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -120,7 +136,9 @@ def call(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     chosen = None if o is None else (o.backend, o.sanitize, o.batch_invariant, o.cache_dir, o.cache_size)
     scope = random._scope.generator
     inner = None if scope is None or scope is _outer_scope() else scope
-    return _call(_token(op), _encode((args, kwargs, inner)), chosen)
+    obstacles: list[Any] = []
+    encoded = _encode((args, kwargs, inner), obstacles)
+    return _outside(op, args, kwargs) if obstacles else _call(_token(op), encoded, chosen)
 
 
 def write(op: Any, targets: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -130,7 +130,8 @@ class DTensorAdapter(TorchAdapter):
         values |= {name: x.full_tensor() if isinstance(x, DTensor) else x for name, x in arguments.scalars.items()}
         values |= {name: random.key_of(values.get(name), LOCAL, shards) for name in trace.keys}
 
-        ports, outputs, local = trace.port_shapes(shapes), {}, match._replace(adapter=LOCAL)
+        ports, local = trace.port_shapes(shapes), match._replace(adapter=LOCAL)
+        outputs: dict[int, Any] = {}
         for stage in sharding.stages(match.function, cuts):
             inputs = [
                 _local(array, _partial(choices, stage, port)) if number in stage.reads else array.detach().to_local()

@@ -108,7 +108,8 @@ def _named(draw: Draw | None) -> str:
     """The generator, for a graph. A scope's has no name: the graph draws from the scope in which it runs."""
     generator = getattr(draw, "__self__", None)
     if isinstance(generator, Pinned):
-        generator, draw = generator.generator, generator.generator.next_key
+        draw = generator.generator.next_key
+        generator = generator.generator
     elif draw is None or generator is random._scope.generator:
         return ""
     _generators[name := f"generator:{id(generator):x}"] = draw

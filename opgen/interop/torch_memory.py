@@ -50,6 +50,13 @@ def _without_tf32() -> Iterator[None]:
             settings.fp32_precision = "none" if inherited else own
 
 
+def _widens(left: Any, right: Any, out: Any) -> bool:
+    """Whether cuBLAS can multiply these half-precision matrices into float32. For bfloat16 it needs sm_80."""
+    if left.dtype != right.dtype or left.element_size() != 2 or out.dtype != torch.float32:
+        return False
+    return not (left.dtype == torch.bfloat16 and out.is_cuda and torch.cuda.get_device_capability(out.device) < (8, 0))
+
+
 class TensorMemory(Adapter):
     """Never calls `tensor.numpy()`: that makes a storage non-resizable, and FSDP2 resizes its parameters'."""
 
@@ -99,7 +106,7 @@ class TensorMemory(Adapter):
 
     def matmul(self, left: Any, right: Any, out: Any) -> None:
         left, right, out = left.detach(), right.detach(), out.detach()
-        if left.dtype == right.dtype != out.dtype == torch.float32 and left.element_size() == 2:
+        if _widens(left, right, out):
             torch.bmm(left, right, out_dtype=out.dtype, out=out)
         else:
             with _without_tf32():

@@ -5,6 +5,7 @@ import dataclasses
 import enum
 from typing import Annotated
 
+import numpy as np
 import pytest
 import torch
 from opgen.specs.dense import LowRank, dense
@@ -214,6 +215,14 @@ def test_vjp_runs_between_graphs():
 
     x, weight = draw(2, 4).detach(), draw(4).detach()
     assert_close(compiled(gradient, fullgraph=False)(x, weight), gradient(x, weight))
+
+
+def test_a_numpy_scalar_enters_the_graph_and_a_numpy_array_does_not():
+    x, weight, eps = draw(2, 4), draw(4), np.float32(0.5)
+    assert_close(compiled(lambda x: rms_norm(x, weight, eps / np.sqrt(4)))(x), rms_norm(x, weight, 0.25))
+    host = np.arange(4.0)
+    found, _ = compiled(lambda x: (rms_norm(host, host), x + 1), fullgraph=False)(x)
+    np.testing.assert_array_equal(found, rms_norm(host, host), strict=True)
 
 
 def test_a_batch_whose_size_depends_on_data():
