@@ -1,6 +1,7 @@
 """An op at one signature, to read and to measure. None of it needs a GPU."""
 
 import functools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -8,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opgen.errors import ArgumentError, suggest
-from opgen.interop.numpy import ADAPTER
+from opgen.interop.numpy import NumPyAdapter
+from opgen.ir import dtypes
 from opgen.ir.graph import Graph
 from opgen.ir.plan import Plan, Program
 from opgen.ops import Op
 from opgen.runtime import backends, nvrtc
+from opgen.runtime.arrays import Device, Shape
 from opgen.runtime.execute import Runner
 from opgen.runtime.simulator import Traffic
 from opgen.tools import samples, signatures
@@ -80,9 +83,9 @@ class Specialization:
 
     @functools.cached_property
     def _graphs(self) -> tuple[Graph, Graph | None]:
-        from opgen import compiler
+        from opgen.compiler import differentiate
 
-        return compiler.differentiate(self._function.graph, self._variant)
+        return differentiate(self._function.graph, self._variant)
 
     def _titled(self) -> dict[str, Graph]:
         return {title: graph for title, graph in zip(("forward", "backward"), self._graphs) if graph}
@@ -134,7 +137,9 @@ class Specialization:
     ) -> tuple[list[ProfiledLaunch], list[np.ndarray]]:
         log: list[Any] = []
         runner = Runner(plan, backends.Simulated(self.source, self._function.filename, True, log))
-        outputs, saves = runner.run(ADAPTER, None, [*given, *saved], scalars, save=True)
+        adapter = _SectorAligned()
+        given = [adapter.copy(array) for array in given]
+        outputs, saves = runner.run(adapter, None, [*given, *saved], scalars, save=True)
         launches = []
         for step, grid, buffers, traffic in log:
             ideal = sum(buffer.nbytes for buffer in buffers if _within(buffer.address, (*given, *outputs)))
@@ -143,6 +148,15 @@ class Specialization:
                 ProfiledLaunch(step.kernel, backward, grid * step.block, traffic.bytes_moved, ideal, traffic)
             )
         return launches, saves
+
+
+class _SectorAligned(NumPyAdapter):
+    """Allocates as a device does, so that the count of sectors does not depend on where an array happens to lie."""
+
+    def empty(self, shape: Shape, dtype: str, device: Device) -> np.ndarray:
+        size = math.prod(shape) * dtypes.itemsize(dtype)
+        room = np.empty(size + 32, np.uint8)
+        return room[-room.ctypes.data % 32 :][:size].view(dtypes.to_numpy(dtype)).reshape(shape)
 
 
 def _within(address: int, arrays: Iterable[np.ndarray]) -> bool:

@@ -160,7 +160,8 @@ def parse(annotation: Any, *, field: bool = False) -> Accepts:
                 raise SpecError("a parameter can have one tensor annotation. Use `...` for a rank that varies.")
             found["tensor"] = tensor
         elif origin is Annotated and _Marker.COMPTIME in args:
-            found["flag"] += alternatives(args[0])
+            found["flag"] += tuple(kind for kind in alternatives(args[0]) if kind is not type(None))
+            found["optional"] = found.get("optional", False) or type(None) in alternatives(args[0])
         elif option is None or option is type(None):
             found["optional"] = True
         elif option in (float, int, Key):

@@ -179,7 +179,7 @@ def _finish(graph: Graph, state: Tracer, tensors: Sequence[TensorLeaf], single: 
     classes = _size_classes(state)
     static = set()
     for axis, members in classes.items():
-        run_time = any(member.name in state.dynamic or member in state.scanned for member in members)
+        run_time = any(state.is_dynamic(member) or member in state.scanned for member in members)
         if state.needed.intersection(members) or (state.preferred.intersection(members) and not run_time):
             static.add(axis)
     static.discard(PHANTOM)

@@ -149,9 +149,12 @@ class Tracer:
         self.needed.add(axis)
         return axis
 
+    def is_dynamic(self, axis: Axis) -> bool:
+        return ("..." if is_dots(axis) else axis.name) in self.dynamic
+
     def number(self, axis: Axis) -> int:
         """The size of `axis`, which thereby joins the signature."""
-        if axis.name in self.dynamic:
+        if self.is_dynamic(axis):
             raise SpecError(
                 f"the size of {axis.name!r} is needed while the spec is traced, but the axis is dynamic. "
                 "Remove it from `dynamic`, or use og.size in tensor arithmetic only."

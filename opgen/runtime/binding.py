@@ -3,7 +3,7 @@
 import enum
 import numbers
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import numpy as np
 
@@ -58,7 +58,7 @@ class Arguments:
 
     def _refuse(self, path: str, accepts: Accepts, value: Any) -> ArgumentError:
         shown = f"a {type(value).__name__}" if adapter_of(value) or len(repr(value)) > 40 else repr(value)
-        literals = [str(item) for option in accepts.flag for item in getattr(option, "__args__", ())]
+        literals = [str(item) for option in accepts.flag if get_origin(option) is Literal for item in get_args(option)]
         hint = f" {suggest(value, literals, 'values')}" if isinstance(value, str) and literals else ""
         return ArgumentError(f"{self.spec.name}: {path} must be {accepts}, not {shown}.{hint}")
 

@@ -36,12 +36,14 @@ def assign(kernel: Kernel, order: AxisOrder) -> Roles | None:
     mixing = [node for node in kernel.heavy + kernel.lookups if node.op not in (Op.PARTIAL, Op.SCAN, Op.SEGMENT_SUM)]
     consumed = {axis for node in mixing for axis in node.over + node.into}
     reduced = {axis for node in mixing if node.op in (Op.REDUCE, Op.TOP_K) for axis in node.over}
-    whole = {
-        axis for node in mixing for axis in (node.into if node.op in (Op.REDUCE, Op.TOP_K) else node.over + node.into)
-    }
-    for node in mixing:  # these go through shared memory in one piece
-        if node.op in (Op.LOOKUP, Op.SCATTER):
-            whole |= node.axes if node.op is Op.SCATTER else node.args[0].axes
+    unthreaded: list[Axis] = []
+    for axis in kernel.constant_axes():
+        if axis.static and axis.length <= LONGEST_UNTHREADED and axis not in spread + serial:
+            unthreaded += [axis] * (volume([*unthreaded, axis]) <= MOST_UNTHREADED)
+    whole = {*unthreaded, *(axis for node in mixing for axis in node.into)}
+    for node in mixing:  # what goes through shared memory does so in one piece
+        if node.op is Op.SCATTER or (node.op is Op.LOOKUP and not set(node.over) <= set(unthreaded)):
+            whole |= {*node.over, *(node.axes if node.op is Op.SCATTER else node.args[0].axes)}
 
     # Work that lacks a row axis would be repeated along it.
     works = [node.axes.union(node.over) for node in kernel.heavy if node.op is not Op.SCAN]
@@ -49,14 +51,10 @@ def assign(kernel: Kernel, order: AxisOrder) -> Roles | None:
     works += [frozenset(store.memory.axes) for store in kernel.stores if store.value not in partials]
     if consumed & {*spread, *serial} or not all(work.issuperset(spread) for work in works):
         return None
-    unthreaded: list[Axis] = []
-    for axis in kernel.constant_axes():
-        if axis.static and axis.length <= LONGEST_UNTHREADED and axis not in spread + serial:
-            unthreaded += [axis] * (volume([*unthreaded, axis]) <= MOST_UNTHREADED)
     outside = {*spread, *serial, parts}
     rows = frozenset.intersection(*works) - consumed - outside - set(unthreaded)
     tile = frozenset().union(*kernel.meetings()) - rows - outside
-    loopable = (tile & reduced) - whole - set(unthreaded)
+    loopable = (tile & reduced) - whole
     if not all(axis.static or axis in loopable for axis in tile):
         return None
     if (

@@ -12,6 +12,7 @@ _HEADER = struct.Struct("<8xB23xQQI2x5H")
 _SECTION = struct.Struct("<I20xQQ")  # name, offset, size
 _SIZED_RECORD = 4  # EIFMT_SVAL
 _PARAMETER_RECORD = 0x17  # EIATTR_KPARAM_INFO
+_LARGE_PARAMETER_RECORD = 0x45  # in its place where the parameters take over 4 KB
 
 _sources: dict[bytes, str] = {}  # keyed without trailing zeros, since CuPy drops one
 
@@ -49,9 +50,9 @@ def _parameters(records: bytes) -> list[Parameter]:
     found = []
     while records:
         form, attribute, length = struct.unpack_from("<BBH", records)
-        if attribute == _PARAMETER_RECORD:
+        if attribute in (_PARAMETER_RECORD, _LARGE_PARAMETER_RECORD):
             offset, packed = struct.unpack_from("<HI", records, 10)
-            found.append(Parameter(offset, packed >> 18))
+            found.append(Parameter(offset, packed >> 18 if attribute == _PARAMETER_RECORD else packed & 0xFFFF))
         records = records[4 + length if form == _SIZED_RECORD else 4 :]
     return sorted(found)
 
