@@ -1,1 +1,336 @@
+"""Ops that `opgen generate` wrote. Each runs the .cu files in this folder, and compiles any other signature."""
 
+import typing as _typing
+
+from opgen.packages import Package as _Package
+
+# These declarations are for editors and type checkers. An op itself is made when it is first imported.
+if _typing.TYPE_CHECKING:
+    from typing import Annotated, Any, Literal
+
+    import opgen as og
+
+    from ._specs.dense import LowRank, SumMatrix
+    from ._specs.recurrent import RNNWeights
+
+    # glu-bfloat16-activation_silu.cu
+    # glu-bfloat16-activation_gelu_tanh.cu
+    @og.op
+    def glu(
+        gate: Annotated[og.Float, "... feature"],
+        up: Annotated[og.Float, "... feature"],
+        *,
+        activation: Literal["identity", "silu", "gelu", "gelu_tanh", "relu"] = "silu",
+    ) -> Annotated[og.Float, "... feature"]:
+        """`activation(gate) * up`. The two may be halves of one array."""
+
+    # dense-float32-fan_in256-bias-activation_gelu.cu
+    @og.op
+    def dense(
+        x: Annotated[og.Float, "... fan_in"],
+        weight: Any,
+        bias: Annotated[og.Float, "fan_out"] | None = None,
+        *,
+        activation: Literal["identity", "silu", "gelu", "gelu_tanh", "relu"] = "identity",
+    ) -> Annotated[og.Float, "... fan_out"]:
+        """`activation(x @ weight.T + bias)`."""
+
+    # dropout-float32-training.cu
+    # dropout-bfloat16-training.cu
+    @og.op
+    def dropout(
+        x: Annotated[og.Float, "..."],
+        p: float = 0.5,
+        key: og.Key | None = None,
+        *,
+        training: bool = True,
+        dims: int | tuple[int, ...] | None = None,
+    ) -> Annotated[og.Float, "..."]:
+        """Zeroes each element with probability `p`, and divides the others by 1 - p.
+
+        The mask varies along the positions in `dims`, by default all, and is shared along the rest.
+        """
+
+    # alpha_dropout-float32-training.cu
+    @og.op
+    def alpha_dropout(
+        x: Annotated[og.Float, "..."],
+        p: float = 0.5,
+        key: og.Key | None = None,
+        *,
+        training: bool = True,
+    ) -> Annotated[og.Float, "..."]:
+        """Dropout for SELU networks: sets elements to SELU's floor, then restores mean 0 and variance 1."""
+
+    # cross_entropy-bfloat16-int64-vocab128256-reduction_mean.cu
+    # cross_entropy-bfloat16-int64-vocab50257-reduction_none.cu
+    @og.op
+    def cross_entropy(
+        logits: Annotated[og.Float, "... vocab"],
+        labels: Annotated[og.Int, "..."],
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
+        *,
+        reduction: Literal["mean", "sum", "none"] = "mean",
+    ) -> Annotated[og.WideFloat, "..."]:
+        """The negative log-likelihood of `labels` under `softmax(logits)`.
+
+        A row labelled `ignore_index` has loss and gradient 0, whatever its logits, and the mean does not count it.
+        `label_smoothing` is the share of the target that is spread evenly over the vocabulary.
+        """
+
+    # rms_norm-bfloat16-feature4096-weight.cu
+    @og.op
+    def rms_norm(
+        x: Annotated[og.Float, "... feature"],
+        weight: Annotated[og.Float, "feature"] | None = None,
+        eps: float = 1e-06,
+    ) -> Annotated[og.Float, "... feature"]:
+        """`x` over its root mean square, times `weight`."""
+
+    # layer_norm-bfloat16-feature768-weight-bias.cu
+    @og.op
+    def layer_norm(
+        x: Annotated[og.Float, "... feature"],
+        weight: Annotated[og.Float, "feature"] | None = None,
+        bias: Annotated[og.Float, "feature"] | None = None,
+        eps: float = 1e-05,
+    ) -> Annotated[og.Float, "... feature"]:
+        """`x` at mean 0 and variance 1, times `weight`, plus `bias`."""
+
+    # add_rms_norm-bfloat16-feature4096.cu
+    @og.op
+    def add_rms_norm(
+        x: Annotated[og.Float, "... feature"],
+        residual: Annotated[og.Float, "... feature"],
+        weight: Annotated[og.Float, "feature"],
+        eps: float = 1e-06,
+    ) -> tuple[Annotated[og.Float, "... feature"], Annotated[og.Float, "... feature"]]:
+        """`(rms_norm(x + residual), x + residual)`. The sum has the residual's dtype, and is normalised unrounded."""
+
+    # sgd_update-float32.cu
+    @og.op
+    def sgd_update(
+        param: Annotated[og.Float, "..."],
+        grad: Annotated[og.Float, "..."],
+        lr: float = 0.001,
+        weight_decay: float = 0.0,
+    ) -> Annotated[og.Float, "..."]:
+        """The parameter after a step of plain gradient descent."""
+
+    # momentum_update-float32-no_nesterov.cu
+    @og.op
+    def momentum_update(
+        param: Annotated[og.Float, "..."],
+        grad: Annotated[og.Float, "..."],
+        velocity: Annotated[og.WideFloat, "..."],
+        lr: float = 0.001,
+        momentum: float = 0.9,
+        weight_decay: float = 0.0,
+        *,
+        nesterov: bool = False,
+    ) -> tuple[Annotated[og.Float, "..."], Annotated[og.WideFloat, "..."]]:
+        """The parameter and its velocity after a step of gradient descent with momentum."""
+
+    # adam_update-float32-no_decoupled.cu
+    # adam_update-bfloat16-float32-decoupled.cu
+    @og.op
+    def adam_update(
+        param: Annotated[og.Float, "..."],
+        grad: Annotated[og.Float, "..."],
+        mean: Annotated[og.WideFloat, "..."],
+        mean_square: Annotated[og.WideFloat, "..."],
+        step: int = 1,
+        lr: float = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        eps: float = 1e-08,
+        weight_decay: float = 0.0,
+        *,
+        decoupled: bool = False,
+    ) -> tuple[Annotated[og.Float, "..."], Annotated[og.WideFloat, "..."], Annotated[og.WideFloat, "..."]]:
+        """The parameter and its two moments after Adam's step number `step`, from 1. With `decoupled` it is AdamW."""
+
+    # rnn-float32-int64-feature32-gates64-hidden64-RNNWeights-lengths-activation_tanh.cu
+    @og.op
+    def rnn(
+        x: Annotated[og.Float, "batch time feature"],
+        forward: RNNWeights,
+        backward: RNNWeights | None = None,
+        *,
+        lengths: Annotated[og.Int, "batch"] | None = None,
+        h0: Annotated[og.Float, "direction batch hidden"] | None = None,
+        activation: Literal["tanh", "relu"] = "tanh",
+    ) -> tuple[Annotated[og.Float, "batch time output"], Annotated[og.Float, "direction batch hidden"]]:
+        """An Elman layer: every output, and the last state."""
+
+    # gru-float32-int64-feature32-gates192-hidden64-RNNWeights-lengths-activation_tanh.cu
+    @og.op
+    def gru(
+        x: Annotated[og.Float, "batch time feature"],
+        forward: RNNWeights,
+        backward: RNNWeights | None = None,
+        *,
+        lengths: Annotated[og.Int, "batch"] | None = None,
+        h0: Annotated[og.Float, "direction batch hidden"] | None = None,
+        activation: Literal["tanh", "relu"] = "tanh",
+    ) -> tuple[Annotated[og.Float, "batch time output"], Annotated[og.Float, "direction batch hidden"]]:
+        """A gated recurrent layer: every output, and the last state. The reset gate acts after `w_hh`, as in PyTorch."""
+
+    # lstm-float32-int64-feature32-gates256-hidden64-RNNWeights-lengths.cu
+    @og.op
+    def lstm(
+        x: Annotated[og.Float, "batch time feature"],
+        forward: RNNWeights,
+        backward: RNNWeights | None = None,
+        *,
+        lengths: Annotated[og.Int, "batch"] | None = None,
+        h0: Annotated[og.Float, "direction batch hidden"] | None = None,
+        c0: Annotated[og.Float, "direction batch hidden"] | None = None,
+    ) -> Any:
+        """A long short-term memory layer: every output, the last state and the last cell state."""
+
+    # rope-bfloat16-float32-dim128-half64-no_interleaved.cu
+    # rope-bfloat16-float32-dim64-half32-interleaved.cu
+    @og.op
+    def rope(
+        x: Annotated[og.Float, "batch time head dim"],
+        cos: Annotated[og.Float, "time half"],
+        sin: Annotated[og.Float, "time half"],
+        *,
+        interleaved: bool = False,
+    ) -> Annotated[og.Float, "batch time head dim"]:
+        """Rotates each pair of features by its position's angle. Pair i is (i, i + half), or (2i, 2i + 1) interleaved."""
+
+    # router_weights-bfloat16-int32-expert128-slot8-softmax-no_renormalize.cu
+    # router_weights-bfloat16-int32-expert128-slot8-softmax-renormalize.cu
+    # router_weights-bfloat16-int32-expert128-slot8-no_softmax-no_renormalize.cu
+    # router_weights-bfloat16-int32-expert128-slot8-no_softmax-renormalize.cu
+    @og.op
+    def router_weights(
+        logits: Annotated[og.Float, "... expert"],
+        ids: Annotated[og.Int, "... slot"],
+        scale: float = 1.0,
+        *,
+        softmax: bool = True,
+        renormalize: bool = False,
+    ) -> Annotated[og.WideFloat, "... slot"]:
+        """Each token's weight for the experts that `ids` selects."""
+
+    # route-bfloat16-expert128-k8-softmax-renormalize-groups1-top_groups1.cu
+    # route-float32-expert256-bias-k8-no_softmax-renormalize-groups8-top_groups4.cu
+    @og.op
+    def route(
+        logits: Annotated[og.Float, "... expert"],
+        bias: Annotated[og.Float, "expert"] | None = None,
+        scale: float = 1.0,
+        *,
+        k: int,
+        softmax: bool = True,
+        renormalize: bool = False,
+        groups: int = 1,
+        top_groups: int = 1,
+    ) -> tuple[Annotated[og.WideFloat, "... slot"], Annotated[og.Int, "... slot"]]:
+        """Each token's `k` best experts, best first, as `(weights, ids)`.
+
+        `bias` is added to the probabilities to steer the choice, and does not reach the weights. With `groups`, the experts
+        form that many equal runs, and a token chooses within its `top_groups` best runs.
+        """
+
+    # sequence_mask-float32-int64.cu
+    @og.op
+    def sequence_mask(
+        x: Annotated[og.Float, "batch time feature"],
+        lengths: Annotated[og.Int, "batch"],
+        value: float = 0.0,
+    ) -> Annotated[og.Float, "batch time feature"]:
+        """`x` with `value` in place of its padding."""
+
+    # sequence_reverse-float32-int64.cu
+    @og.op
+    def sequence_reverse(
+        x: Annotated[og.Float, "batch time feature"],
+        lengths: Annotated[og.Int, "batch"],
+    ) -> Annotated[og.Float, "batch time feature"]:
+        """Each sequence back to front, with its padding left in place."""
+
+    # sequence_last-float32-int64.cu
+    @og.op
+    def sequence_last(
+        x: Annotated[og.Float, "batch time feature"],
+        lengths: Annotated[og.Int, "batch"],
+    ) -> Annotated[og.Float, "batch feature"]:
+        """The last element of each sequence, or 0 for an empty one."""
+
+    # linear_scan-float32-int64-lengths-no_reverse.cu
+    @og.op
+    def linear_scan(
+        a: Annotated[og.Float, "batch time feature"],
+        b: Annotated[og.Float, "batch time feature"],
+        *,
+        lengths: Annotated[og.Int, "batch"] | None = None,
+        h0: Annotated[og.Float, "batch feature"] | None = None,
+        reverse: bool = False,
+    ) -> Annotated[og.Float, "batch time feature"]:
+        """Every h[t] = a[t] * h[t - 1] + b[t], from `h0` or zeros. With `reverse`, h[t + 1] stands for h[t - 1]."""
+
+    # softmax-bfloat16-size4096-axis_minus1.cu
+    @og.op
+    def softmax(
+        x: Annotated[og.Float, "..."],
+        *,
+        axis: int = -1,
+    ) -> Annotated[og.Float, "..."]:
+        """`exp(x) / sum(exp(x))` along `axis`."""
+
+    # log_softmax-float32-size32000-axis_minus1.cu
+    @og.op
+    def log_softmax(
+        x: Annotated[og.Float, "..."],
+        *,
+        axis: int = -1,
+    ) -> Annotated[og.Float, "..."]:
+        """`x - logsumexp(x)` along `axis`."""
+
+    # logsumexp-float32-size128-axis_minus1.cu
+    @og.op
+    def logsumexp(
+        x: Annotated[og.Float, "..."],
+        *,
+        axis: int = -1,
+    ) -> Annotated[og.Float, "..."]:
+        """`log(sum(exp(x)))` along `axis`, which the result lacks. A row of -inf gives -inf, with gradient 0."""
+
+else:
+    _package = _Package(__name__)
+    __getattr__, __dir__ = _package.export, _package.names
+
+__all__ = [
+    "LowRank",
+    "RNNWeights",
+    "SumMatrix",
+    "adam_update",
+    "add_rms_norm",
+    "alpha_dropout",
+    "cross_entropy",
+    "dense",
+    "dropout",
+    "glu",
+    "gru",
+    "layer_norm",
+    "linear_scan",
+    "log_softmax",
+    "logsumexp",
+    "lstm",
+    "momentum_update",
+    "rms_norm",
+    "rnn",
+    "rope",
+    "route",
+    "router_weights",
+    "sequence_last",
+    "sequence_mask",
+    "sequence_reverse",
+    "sgd_update",
+    "softmax",
+]

@@ -33,15 +33,7 @@ class Comparison:
     against: str  # "reference" or "differences"
     error: float
     tolerance: float
-
-    @property
-    def passed(self) -> bool:
-        return self.error <= self.tolerance
-
-    @property
-    def share(self) -> float:
-        """The error as a share of the tolerance."""
-        return float(_shares(np.asarray(self.error), np.asarray(self.tolerance)))
+    relative: float  # the largest error of all, over the size of the whole result
 
 
 @dataclass(frozen=True)
@@ -56,9 +48,7 @@ class Report:
 
     def __repr__(self) -> str:
         lines = [f"{self.op} at {self.signature}, on {self.backend}"]
-        for c in self.comparisons:
-            verdict = "ok" if c.passed else "FAILED"
-            lines.append(f"    {c.name} against {c.against}: off by {c.error:.2g}, within {c.tolerance:.2g}: {verdict}")
+        lines += [f"    {c.name} agrees with the {c.against} to {c.relative:.1e}" for c in self.comparisons]
         return "\n".join(lines + [f"    {note}" for note in self.notes])
 
 
@@ -173,9 +163,10 @@ class _Checker:
 
     def _record(self, found: Comparison, complaint: str) -> None:
         key = (found.name, found.against)
-        if key not in self.worst or found.share > self.worst[key].share:
-            self.worst[key] = found
-        if not found.passed:
+        both = (self.worst.get(key, found), found)
+        closest = max(both, key=lambda c: float(_shares(np.asarray(c.error), np.asarray(c.tolerance))))
+        self.worst[key] = dataclasses.replace(closest, relative=max(c.relative for c in both))
+        if found.error > found.tolerance:
             self.failures.setdefault(key, complaint)
 
     def _against_reference(self, port: Port, result: np.ndarray, values: np.ndarray, tolerance: np.ndarray) -> None:
@@ -186,8 +177,10 @@ class _Checker:
         errors = np.where(np.isinf(errors) & (result == stored), 0, errors)  # too large for its dtype
         shares = _shares(errors, tolerance)
         at = np.unravel_index(np.argmax(shares), shares.shape)
+        size = np.abs(values.astype(np.float64)).max(where=np.isfinite(values), initial=0)
+        relative = errors.max(where=np.isfinite(tolerance), initial=0) / (size or 1)
         self._record(
-            Comparison(port.name, "reference", float(errors[at]), float(tolerance[at])),
+            Comparison(port.name, "reference", float(errors[at]), float(tolerance[at]), float(relative)),
             f"{port.name} differs from the reference in {(shares > 1).sum():,} of {shares.size:,} elements. At "
             f"{list(map(int, at))} it is {result[at].item():.9g}, not {values[at].item():.9g} ± {tolerance[at]:.2g}.",
         )
@@ -205,15 +198,16 @@ class _Checker:
             if number not in self.differenced:
                 continue
             slopes = list(around.compare(number, gradient, weights, self.rng))
-            for by_gradient, by_differences, tolerance in slopes:
+            for by_gradient, by_differences, tolerance, size in slopes:
+                error = abs(by_gradient - by_differences)
                 self._record(
-                    Comparison(port.name, "differences", abs(by_gradient - by_differences), tolerance),
+                    Comparison(port.name, "differences", error, tolerance, error / (size or 1)),
                     f"{port.name} is not the derivative: along a random direction it gives {by_gradient:.9g}, and "
                     f"differences give {by_differences:.9g} ± {tolerance:.2g}."
                     + hint
                     * differences.has_custom_gradient(function.graph),
                 )
-            note = f"{port.name} is not compared with differences: the inputs lie on the edge of the domain"
+            note = f"{port.name} is not compared with differences: they cannot resolve it at these inputs"
             if not slopes and note not in self.notes:
                 self.notes.append(note)
 

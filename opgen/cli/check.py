@@ -23,8 +23,8 @@ def check(
     """Compare ops' kernels with the reference, and their gradients with differences."""
     requests = words.read(arguments, max_variants)
     cases = [(r.found, signature) for r in requests for signature in r.given or r.found.op.examples or [{}]]
-    described = [str(signatures.bind(found.op, signature, guess=True)) for found, signature in cases]
-    table = Table("op", "signature", "kernels", "gradients", "result", box=None, pad_edge=False)
+    described = [_brief(signatures.bind(found.op, signature, guess=True)) for found, signature in cases]
+    table = Table("op", "signature", "vs reference", "vs differences", "result", box=None, pad_edge=False)
     for column in table.columns:
         column.overflow = "fold"
     remarks, failed = [], 0
@@ -38,16 +38,20 @@ def check(
                 table.add_row(found.name, text, "", "", Text("FAILED", "bold red"))
             else:
                 remarks += [f"{found.name}: {note}." for note in report.notes]
-                shares = (_worst(report.comparisons, against) for against in ("reference", "differences"))
-                table.add_row(found.name, text, *shares, Text("ok", "green"))
+                errors = (_worst(report.comparisons, against) for against in ("reference", "differences"))
+                table.add_row(found.name, text, *errors, Text("ok", "green"))
     console = terminal.console()
     console.print(table)
-    summary = f"{len(cases) - failed} of {len(cases)} passed. Errors are the largest, as a share of their tolerance."
+    summary = f"{len(cases) - failed} of {len(cases)} passed. Each error is relative to its result's size."
     print("", *dict.fromkeys(remarks), summary, sep="\n")
     if failed:
         raise typer.Exit(1)
 
 
+def _brief(bound: signatures.Bound) -> str:
+    return " ".join(name if value is ... else f"{name}={value}" for name, value in bound.brief())
+
+
 def _worst(comparisons: Sequence[checking.Comparison], against: str) -> str:
-    worst = max((c for c in comparisons if c.against == against), key=lambda c: c.share, default=None)
-    return "-" if worst is None else f"{worst.error:.1e} ({worst.share:.0%})"
+    errors = [comparison.relative for comparison in comparisons if comparison.against == against]
+    return f"{max(errors):.1e}" if errors else "-"

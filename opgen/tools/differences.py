@@ -15,7 +15,8 @@ from opgen.ir.nodes import Node, Op, walk
 from opgen.runtime import reference
 
 _DIRECTIONS = 2
-_STEPS = (1e-6, 1e-9)  # relative to each element; the second is for when the first leaves the domain
+_STEPS = (1e-6, 1e-9, 1e-3)  # relative to each element; later ones are for near a pole, and for a faint gradient
+_BLURRED = 1e-3  # a step whose tolerance is more than this share of the gradient's terms shows nothing
 _RELATIVE = 1e-5  # of the size of the terms of a directional derivative
 _ROUNDING = 64 * 2.0**-52
 
@@ -95,8 +96,8 @@ class Differences:
 
     def compare(
         self, number: int, gradient: np.ndarray, weights: Mapping[int, np.ndarray], rng: np.random.Generator
-    ) -> Iterator[tuple[float, float, float]]:
-        """Along each direction of one input: the slope by `gradient`, the slope by differences, and their tolerance.
+    ) -> Iterator[tuple[float, float, float, float]]:
+        """Along each direction of one input: the slopes by `gradient` and by differences, a tolerance, and a scale.
 
         `weights` are the cotangents behind the gradient, by output, and are 0 where an output is not finite.
         """
@@ -107,12 +108,13 @@ class Differences:
         for _ in range(_DIRECTIONS):
             direction = np.where(usable, np.where(x == 0, 1, x), 0) * rng.normal(size=x.shape)
             terms = np.where(usable, gradient, 0) * direction
+            scale = _norm(terms)
             for step in _STEPS:
                 with np.errstate(all="ignore"):
                     near, far = (self._slope(number, h * direction, weights) / h for h in (step, 2 * step))
-                if np.isfinite(near) and np.isfinite(far):
-                    tolerance = _RELATIVE * _norm(terms) + 4 * abs(near - far) + _ROUNDING * size / step
-                    yield float(terms.sum()), near, tolerance
+                tolerance = _RELATIVE * scale + 4 * abs(near - far) + _ROUNDING * size / step
+                if np.isfinite(tolerance) and (tolerance <= _BLURRED * max(scale, abs(near)) or scale == near == 0):
+                    yield float(terms.sum()), near, tolerance, scale
                     break
 
 

@@ -114,18 +114,9 @@ def _stems(compiled: Sequence[Kernels]) -> list[str]:
 
 
 def _words(bound: Bound) -> Iterator[str]:
-    arguments, parameters = bound.arguments, bound.arguments.spec.parameters
-    yield from dict.fromkeys(given.dtype for given in arguments.given)
-    axes = {label: label.rpartition(".")[2] for label in bound.match.trace.sizes}
-    named = {label: axis if axis.isidentifier() else "size" for label, axis in axes.items()}
-    yield from dict.fromkeys(f"{named[label]}{size}" for label, size in bound.match.trace.sizes.items())
-    for name in parameters:
-        value = arguments.values[name]
-        if name in arguments.flags:
-            text = value.name if isinstance(value, enum.Enum) else re.sub(r"(?<![\de])-", "minus", str(value))
-            plain = re.sub(r"\W+", "_", text).strip("_")
-            yield name if value is True else f"no_{name}" if value is False else f"{name}_{plain}"
-        elif containers.field_names(type(value)) is not None and not parameters[name].optional:
-            yield type(value).__name__
-        elif parameters[name].optional and value is not None:
-            yield name
+    for name, value in bound.brief():
+        if value is ... or isinstance(value, bool):
+            yield name if value else f"no_{name}"
+        else:
+            plain = re.sub(r"\W+", "_", re.sub(r"(?<!\w)-", "minus", str(value))).strip("_")
+            yield f"{name}{plain}" if type(value) is int and value >= 0 else f"{name}_{plain}"

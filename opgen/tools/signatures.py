@@ -50,6 +50,25 @@ class Bound:
     def __str__(self) -> str:
         return describe(self.arguments, self.match.function, None).rpartition(" ->")[0]
 
+    def brief(self) -> list[tuple[str, Any]]:
+        """What tells this signature from its op's others, mostly: dtypes, sizes, flags, structures and optionals.
+
+        An item has either a name and a value, or a word and `...`.
+        """
+        arguments, parameters = self.arguments, self.arguments.spec.parameters
+        items: list[tuple[str, Any]] = [(dtype, ...) for dtype in dict.fromkeys(g.dtype for g in arguments.given)]
+        sizes = ((label.rpartition(".")[2], size) for label, size in self.match.trace.sizes.items())
+        items += dict.fromkeys((axis if axis.isidentifier() else "size", size) for axis, size in sizes)
+        for name, accepts in parameters.items():
+            value = arguments.flags.get(name, arguments.values[name])
+            if name in arguments.flags:
+                items.append((name, value.name if isinstance(value, enum.Enum) else value))
+            elif accepts.optional and value is not None:
+                items.append((name, ...))
+            elif containers.field_names(type(value)) is not None:
+                items.append((type(value).__name__, ...))
+        return items
+
 
 @dataclass(eq=False)
 class _Tensor:

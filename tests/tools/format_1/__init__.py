@@ -1,0 +1,34 @@
+"""Ops that `opgen generate` wrote. Each runs the .cu files in this folder, and compiles any other signature."""
+
+import typing as _typing
+
+from opgen.packages import Package as _Package
+
+# These declarations are for editors and type checkers. An op itself is made when it is first imported.
+if _typing.TYPE_CHECKING:
+    from typing import Annotated
+
+    import opgen as og
+
+    from ._specs.mixed import Gain, Sign
+
+    # mixed-float32-feature8-Gain-sign_MINUS.cu
+    @og.op
+    def mixed(
+        x: Annotated[og.Float, "... feature"],
+        gain: Gain,
+        shift: float = 0.0,
+        *,
+        sign: Sign = Sign.PLUS,
+    ) -> Annotated[og.Float, "..."]:
+        """A weighted sum of each row."""
+
+else:
+    _package = _Package(__name__)
+    __getattr__, __dir__ = _package.export, _package.names
+
+__all__ = [
+    "Gain",
+    "Sign",
+    "mixed",
+]
