@@ -9,7 +9,7 @@ import opgen as og
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 WIDTHS = (1, 31, 33, 768, 4097, 40000)
 
-# An exponent of 16 rounded once moves its exponential by 8 units of rounding; sums and approximate instructions add some.
+# Rounding an exponent of 16 moves its exponential by 8 roundings. Sums and approximate instructions add more.
 ROUNDINGS = 32
 
 

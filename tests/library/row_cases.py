@@ -1,6 +1,7 @@
 """Each row op of the library at a real model's shape, for the tests that all of them must pass."""
 
 import dataclasses
+import math
 from typing import Annotated
 
 import numpy as np
@@ -40,6 +41,10 @@ class Case:
     flags: dict = dataclasses.field(default_factory=dict)
     scalar: str | None = None
     launches: tuple[int, int] = (1, 1)  # at most, forward and backward
+
+    @property
+    def width(self):
+        return max(math.prod(row) for _, *row in self.rowwise.values())
 
     def arrays(self, rows):
         shapes = {name: (dtype, rows, *row) for name, (dtype, *row) in self.rowwise.items()} | self.shared

@@ -26,6 +26,14 @@ def oracle(logits, labels, **options):
     return loss.reshape(labels.shape) if loss.ndim else loss
 
 
+def oracle_smoothing_by_hand(logits, labels, label_smoothing, reduction):
+    """PyTorch's own smoothing leaves its gradient 400 roundings off at 4,097 classes: too far to judge float64."""
+    counted = labels != -100
+    uniform = (logits.logsumexp(-1) - logits.mean(-1)) * counted
+    uniform = {"none": uniform, "sum": uniform.sum(), "mean": uniform.sum() / counted.sum()}[reduction]
+    return (1 - label_smoothing) * oracle(logits, labels, reduction=reduction) + label_smoothing * uniform
+
+
 def batch(leading, vocab, dtype="float32"):
     return {"logits": normal((*leading, vocab), dtype, scale=2), "labels": integers(leading, vocab)}
 
@@ -40,7 +48,8 @@ def test_vocabularies(vocab, dtype, reduction):
     arguments["labels"][:3] = 0, -100, vocab - 1
     for label_smoothing in (0.0, 0.1):
         options = {"label_smoothing": label_smoothing, "reduction": reduction}
-        loss, _ = assert_matches(cross_entropy, oracle, **arguments, **options, terms=1 / vocab / rows_for(vocab))
+        terms = 1 / vocab / rows_for(vocab)
+        loss, _ = assert_matches(cross_entropy, oracle_smoothing_by_hand, **arguments, **options, terms=terms)
         assert loss.dtype == wide(dtype)
 
 

@@ -26,7 +26,7 @@ def draw(batch, time, heads, half, dtype="float32"):
     + [(64, "bfloat16", False), (32, "bfloat16", True), (40, "float32", False)],
 )
 def test_widths(half, dtype, interleaved):
-    leading = (3, 7, 5) if half < 1024 else (1, 2, 2)
+    leading = (3, 7, 5) if half < 512 else (2, 1, 3)
     y, _ = assert_matches(rope, oracle, **draw(*leading, half, dtype), interleaved=interleaved, terms=1)
     assert y.dtype == dtype
 

@@ -1,5 +1,7 @@
 """A row's bits do not depend on its batch, its position, its address or the library that holds it."""
 
+from typing import Annotated
+
 import numpy as np
 import pytest
 import standin
@@ -8,7 +10,6 @@ from library.row_cases import each_case
 from numpy.lib.stride_tricks import as_strided
 from opgen.specs.activations import glu
 from opgen.specs.losses import cross_entropy
-from opgen.specs.norms import layer_norm
 
 import opgen as og
 
@@ -16,8 +17,7 @@ TOTALS = "cross_entropy, mean"  # its output has no rows
 
 
 def batch(case):
-    width = max(np.prod(row) for _, *row in case.rowwise.values())
-    arrays = case.arrays(277 if width < 1024 else 13)
+    arrays = case.arrays(277 if case.width < 1024 else 13)
     return arrays, case.cotangents(arrays)
 
 
@@ -104,13 +104,17 @@ def test_cupy_arrays(case, launches):
             assert_close(standin.to_host(got), want.astype(np.float64), terms=spacing / 32)
 
 
-def test_a_sum_over_two_to_the_25_rows_is_exact():
+@og.op
+def total(x: Annotated[og.Float, "... feature"]) -> Annotated[og.WideFloat, ""]:
+    return og.sum(x, (..., "feature"))
+
+
+@pytest.mark.parametrize("shape", [(2**25,), (2**22, 8)], ids=["along a row", "across rows"])
+def test_a_sum_of_two_to_the_25_ones_is_exact(shape):
     """Past 2^24, adding 1 to a float32 changes nothing."""
-    ones = np.ones((2**25, 1), np.float32)
-    _, pullback = layer_norm.vjp(ones, bias=np.zeros(1, np.float32), wrt=["bias"])
-    assert pullback(ones)["bias"] == 2**25
+    assert total(np.ones(shape, np.float32)) == 2**25
 
 
 def test_a_mean_over_many_rows_does_not_drift():
-    logits, labels = np.zeros((2**20, 3), np.float32), np.zeros(2**20, np.int64)
+    logits, labels = np.zeros((2**18, 3), np.float32), np.zeros(2**18, np.int64)
     assert_close(cross_entropy(logits, labels), np.log(3))

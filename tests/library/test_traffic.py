@@ -1,6 +1,5 @@
 """What the row ops cost at real models' shapes: launches, bytes, spills and compilations."""
 
-import numpy as np
 from library.row_cases import each_case
 
 import opgen as og
@@ -25,7 +24,9 @@ def ideal_bytes(case, rows):
 
 @each_case()
 def test_launches_and_bytes(case):
-    rows = 2048 if max(np.prod(row) for _, *row in case.rowwise.values()) <= 4096 else 8
+    rows = max(2**19 // case.width, 8)
+    if "weight" in case.shared:  # each summed gradient goes through partial sums, whose size the batch must outweigh
+        rows = 2048 * len(case.shared)
     launches = specialized(case).profile(rows=rows)
     for backward, ideal in enumerate(ideal_bytes(case, rows)):
         these = [launch for launch in launches if launch.backward == backward]
