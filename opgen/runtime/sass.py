@@ -98,7 +98,7 @@ def _run_nvdisasm(cubin: bytes) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Instruction:
+class Instruction:
     guard: str | None  # "P0" or "!P0"
     mnemonic: str  # with modifiers
     operands: str
@@ -114,6 +114,17 @@ class _Instruction:
         return self.opcode in ("BRA", "BRX") or (self.opcode == "CALL" and "(.L_" in self.operands)
 
     @property
+    def on_divergence(self) -> bool:
+        """A jump to the code that gathers a warp whose threads have parted."""
+        return self.mnemonic.startswith("BRA.DIV")
+
+    @property
+    def conditions(self) -> list[str]:
+        """The predicates that must all hold for it to act. A jump may have a second one."""
+        second = re.match(r"\s*(!?U?P\d)", self.operands) if self.is_jump else None
+        return [text for text in (self.guard, second and second[1]) if text]
+
+    @property
     def is_call(self) -> bool:
         return self.opcode == "CALL" and not self.is_jump
 
@@ -122,7 +133,12 @@ class _Instruction:
         return self.is_call and any(_SLOW_ROUTINE.search(label) for label in _TARGET.findall(self.operands))
 
 
-def _parse(listing: str) -> list[_Instruction]:
+def instructions(cubin: bytes, name: str) -> list[Instruction]:
+    """The code of kernel `name`, then that of its subroutines. An instruction takes 16 bytes."""
+    return _parse(disassemble(cubin, name))
+
+
+def _parse(listing: str) -> list[Instruction]:
     labels: dict[str, int] = {}
     lines: list[re.Match[str]] = []
     for line in listing.splitlines():
@@ -131,19 +147,19 @@ def _parse(listing: str) -> list[_Instruction]:
         elif label := _LABEL.fullmatch(line):
             labels[label[1]] = len(lines)
     return [
-        _Instruction(guard, mnemonic, operands, tuple(labels[t] for t in _TARGET.findall(operands) if t in labels))
+        Instruction(guard, mnemonic, operands, tuple(labels[t] for t in _TARGET.findall(operands) if t in labels))
         for guard, mnemonic, operands in (line.groups() for line in lines)
     ]
 
 
-def _successors(code: list[_Instruction], at: int) -> tuple[int, ...]:
+def successors(code: list[Instruction], at: int) -> tuple[int, ...]:
     """Where valid input can go from the instruction at position `at`."""
     instruction, following = code[at], at + 1
     if instruction.opcode in ("EXIT", "RET", "BPT"):
         return (following,) if instruction.guard else ()
-    if not instruction.is_jump or instruction.mnemonic.startswith("BRA.DIV"):
+    if not instruction.is_jump or instruction.on_divergence:
         return (following,)
-    if not (instruction.guard or re.match(r"\s*!?U?P\d", instruction.operands)):
+    if not instruction.conditions:
         return instruction.targets  # BRA.CONV too: the warp is converged
     arms = (following, *instruction.targets)
     if _tests_for_huge_angle(code, at):
@@ -153,7 +169,7 @@ def _successors(code: list[_Instruction], at: int) -> tuple[int, ...]:
     return tuple(arm for arm in arms if not _enters_slow_routine(code, arm)) or arms
 
 
-def _enters_slow_routine(code: list[_Instruction], start: int) -> bool:
+def _enters_slow_routine(code: list[Instruction], start: int) -> bool:
     """Whether the code at `start` does no more than prepare the call of a slow routine."""
     for at in range(start, len(code)):
         instruction = code[at]
@@ -164,7 +180,7 @@ def _enters_slow_routine(code: list[_Instruction], start: int) -> bool:
     return False
 
 
-def _tests_for_huge_angle(code: list[_Instruction], branch: int) -> bool:
+def _tests_for_huge_angle(code: list[Instruction], branch: int) -> bool:
     predicate = str(code[branch].guard).lstrip("!")
     sets_predicate = re.compile(rf"\s*(\w+, )?{predicate},")
     for at in reversed(range(branch)):
@@ -176,12 +192,12 @@ def _tests_for_huge_angle(code: list[_Instruction], branch: int) -> bool:
 class _Routine:
     """The control flow of a kernel or subroutine: an acyclic graph, and apart from it the edges that close loops."""
 
-    def __init__(self, code: list[_Instruction], entry: int) -> None:
+    def __init__(self, code: list[Instruction], entry: int) -> None:
         self.code = code
         self.forward: dict[int, list[int]] = {entry: []}
         self.loops: dict[int, list[int]] = {}  # a loop's first instruction -> those that jump back to it
         self.order: list[int] = []  # each instruction comes after all that it leads forward to
-        walk: dict[int, Iterator[int]] = {entry: iter(_successors(code, entry))}  # a depth-first stack
+        walk: dict[int, Iterator[int]] = {entry: iter(successors(code, entry))}  # a depth-first stack
         while walk:
             at = next(reversed(walk))
             successor = next(walk[at], None)
@@ -193,7 +209,7 @@ class _Routine:
                 self.forward[at].append(successor)
                 if successor not in self.forward:
                     self.forward[successor] = []
-                    walk[successor] = iter(_successors(code, successor))
+                    walk[successor] = iter(successors(code, successor))
 
     def calls(self) -> dict[int, int]:
         """The entry of the subroutine that each call on the path runs."""
@@ -222,7 +238,7 @@ class _Routine:
         return total
 
 
-def _routines(code: list[_Instruction]) -> dict[int, _Routine]:
+def _routines(code: list[Instruction]) -> dict[int, _Routine]:
     """The kernel, at 0, and the subroutines that valid input reaches, by entry."""
     routines: dict[int, _Routine] = {}
     pending = [0]

@@ -1,0 +1,68 @@
+"""An op at one signature and one size, with the arrays to run it on."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from opgen.ir.graph import Port
+from opgen.ir.plan import Plan, Variant
+from opgen.ops import Op
+from opgen.tools import samples, signatures
+
+ELEMENTS = 2**26  # of the largest array, where nothing gives the rows: several times an H100's L2 cache
+_OTHER_SIZES = 8
+_MOST_ROWS = 2**26
+
+
+class Case:
+    """`rows` is the size of `...`, or else of the first run-time axis. `signature` may give the size of any other."""
+
+    def __init__(
+        self, op: Op[Any], signature: Mapping[str, Any], rows: int | None = None, *, backward: bool = True
+    ) -> None:
+        self.op, self.signature = op, dict(signature)
+        self.bound = signatures.bind(op, signature)
+        self.function = self.bound.match.function
+        self.scalars = samples.scalars(self.bound)
+        self.program = self.function.program(self.function.variant() if backward else Variant())
+        labels = samples.run_time_sizes(self.function.inputs)
+        self.row_axis = labels[0] if labels else None
+        self.sizes = {label: self.bound.sizes.get(label, _OTHER_SIZES) for label in labels}
+        if self.row_axis and rows is not None:
+            self.sizes[self.row_axis] = rows
+        elif self.row_axis and self.row_axis not in self.bound.sizes:
+            self.sizes[self.row_axis] = min(max(ELEMENTS // self.elements({self.row_axis: 1}), 1), _MOST_ROWS)
+
+    @property
+    def rows(self) -> int:
+        return self.sizes[self.row_axis] if self.row_axis else 1
+
+    @property
+    def plans(self) -> dict[str, Plan]:
+        plans = {"forward": self.program.forward, "backward": self.program.backward}
+        return {direction: plan for direction, plan in plans.items() if plan}
+
+    @property
+    def cotangents(self) -> list[Port]:
+        return [self.function.outputs[number] for number in self.function.floats] if self.program.backward else []
+
+    def elements(self, changed: Mapping[str, int] = {}) -> int:
+        """Of the largest input or output."""
+        ports = (*self.function.inputs, *self.function.outputs)
+        return max(1, *(math.prod(samples.shape_of(port, {**self.sizes, **changed})) for port in ports))
+
+    def within(self, elements: int) -> dict[str, int]:
+        """The sizes, with the largest halved until no array has more than `elements`, as far as that is possible."""
+        sizes = dict(self.sizes)
+        while self.elements(sizes) > elements and max(sizes.values(), default=0) > 2:
+            largest = self.row_axis if sizes[str(self.row_axis)] > 2 else max(sizes, key=sizes.__getitem__)
+            sizes[str(largest)] //= 2
+        return sizes
+
+    def draw(self, sizes: Mapping[str, int]) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """Valid inputs, and a cotangent for each float output."""
+        rng = np.random.default_rng(0)
+        inputs = samples.arrays(self.function.graph, sizes, rng)
+        return inputs, [samples.floats(port, sizes, rng) for port in self.cotangents]
