@@ -77,7 +77,7 @@ def _encode(value: Any, obstacles: list[Any], depth: int = 0) -> Encoded:
 
     if value is None or isinstance(value, torch.Tensor) or cls in (bool, int, float, str):
         return ("plain", value)
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, (np.ndarray, np.generic)):  # Dynamo cannot read their union
         if value.ndim:
             obstacles.append(value)
         return ("plain", torch.as_tensor(value))
