@@ -68,12 +68,13 @@ def new_model(xp):
 
 
 def train(model, images, labels, epochs):
-    optimizer = og.optim.Adam(model, lr=0.01)
+    optimizer = og.optim.Adam(model)
     loss_and_gradients = og.value_and_grad(loss, wrt=["model"])
-    batches = [slice(start, start + BATCH) for start in range(0, len(images), BATCH)]
+    batches = epochs * [slice(start, start + BATCH) for start in range(0, len(images), BATCH)]
     with Progress() as progress:
-        bar = progress.add_task("training", total=epochs * len(batches))
-        for batch in epochs * batches:
+        bar = progress.add_task("training", total=len(batches))
+        for step, batch in enumerate(batches):
+            optimizer.lr = 0.02 * (1 - step / len(batches))
             value, gradients = loss_and_gradients(model, images[batch], labels[batch])
             model = optimizer.step(model, gradients["model"])
             progress.update(bar, advance=1, description=f"loss {float(value):.3f}")

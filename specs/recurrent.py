@@ -41,7 +41,8 @@ class RNNWeights(NamedTuple):
 
     def from_state(self, h: og.Tensor) -> og.Tensor:
         """The previous state's share of the gates."""
-        recurrent = og.dot(og.rename(h, unit="hidden"), self.w_hh, "hidden")
+        previous = og.rename(h, unit="hidden")
+        recurrent = og.dot(previous, self.w_hh, "hidden")
         return recurrent if self.b_hh is None else recurrent + self.b_hh
 
     def split(self, gates: og.Tensor, count: int) -> tuple[og.Tensor, ...]:

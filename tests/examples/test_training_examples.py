@@ -7,11 +7,19 @@ import cupy
 import numpy as np
 import pytest
 import standin
+from threadpoolctl import threadpool_limits
 from torch_twin import assert_close, leaves
 
 import opgen as og
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture(autouse=True)
+def one_blas_thread():
+    """Between small products, BLAS's idle threads spin and take the cores from the simulator."""
+    with threadpool_limits(1):
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,8 @@ from torch_twin import assert_close, assert_matches, map_arrays, padded
 import opgen as og
 from opgen.specs.recurrent import Inputs, Lengths, Outputs, RNNWeights, gru, lstm, rnn
 
+pytestmark = pytest.mark.filterwarnings("ignore:.* has compiled 8 sizes")
+
 GATES = {rnn: 1, gru: 3, lstm: 4}
 MODULES = {rnn: torch.nn.RNN, gru: torch.nn.GRU, lstm: torch.nn.LSTM}
 FEATURE = 3

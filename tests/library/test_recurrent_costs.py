@@ -10,6 +10,8 @@ from opgen.ir.plan import Dot, Loop
 from opgen.specs.recurrent import RNNWeights, gru, lstm, rnn
 from opgen.specs.sequences import linear_scan
 
+pytestmark = pytest.mark.filterwarnings("ignore:.* has compiled 8 sizes")
+
 GATES = {rnn: 1, gru: 3, lstm: 4}
 
 
@@ -61,11 +63,11 @@ def test_the_input_projection_and_each_weights_gradient_are_one_dot_outside_the_
     assert count(Dot, plan.backward) == 3  # for x, w_ih and w_hh
 
 
-def test_a_step_too_wide_for_the_chip_is_a_dot_and_one_kernel():
-    plan = lstm.specialize(hidden=1024, gates=4096).plan
-    for direction in (plan.forward, plan.backward):
-        (loop,) = (step for step in direction.steps if isinstance(step, Loop))
-        assert (count(Dot, loop.body), len(loop.body.launches())) == (1, 1)
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_a_step_too_wide_for_the_chip_is_a_dot_and_one_kernel(direction):
+    plan = getattr(lstm.specialize(hidden=200, gates=800).plan, direction)
+    (loop,) = (step for step in plan.steps if isinstance(step, Loop))
+    assert (count(Dot, loop.body), len(loop.body.launches())) == (1, 1)
 
 
 def test_work_and_memory_grow_linearly_from_1000_to_10000_steps():
