@@ -17,7 +17,7 @@ from opgen.optim import memory
 from opgen.runtime import calls
 from opgen.runtime.arrays import Shape, adapter_of
 from opgen.tree.layout import Trainable, take_apart
-from opgen.tree.vectors import owner, total
+from opgen.tree.vectors import total
 
 _STATE_VERSION = 1
 
@@ -92,7 +92,7 @@ class Optimizer:
         layout, whole = take_apart(params, "params")
         trainables, given = memory.local_parts(layout.trainables, whole)
         self._check_same(trainables)
-        found = layout.match_here(grads, "grads")
+        found = layout.match(grads, "grads", same_home=True)
         _refuse_tracers([*given, *(array for places in found for _, array in places)])
         active = [number for number, places in enumerate(found) if places]
         scattered = self._guard.check(self._trainables, given, active)
@@ -106,7 +106,7 @@ class Optimizer:
                 grad = memory.local_gradient(grad, whole[number])
             if adapter.mutable and id(grad) in trained:  # it would change while it is read
                 grad = adapter.copy(grad)
-            key = (adapter, device, dtype, owner(grad).describe(grad)[0], self._states[number].step)
+            key = (adapter, device, dtype, grad.dtype, self._states[number].step)
             groups.setdefault(key, {})[number] = grad
 
         arrays = list(given)
@@ -162,8 +162,8 @@ class Optimizer:
             elif number in scattered:
                 copies[number] = adapter.copy(arrays[number])
             flat = (math.prod(self._trainables[number].shape),)
-            pair = (calls.reshaped(adapter, array, flat) for array in (copies.get(number, arrays[number]), grad))
-            sets.append([*pair, *self._moments(number, update.moments)])
+            param = calls.reshaped(adapter, copies.get(number, arrays[number]), flat)
+            sets.append([param, calls.reshaped(adapter, grad, flat), *self._moments(number, update.moments)])
         call = calls.ready(*update.op._bind(sets[0], update.arguments), random.key_of)
         call.function.run_many(adapter, sets, call.scalars, (0, *range(2, len(sets[0]))))
         for number, copy in copies.items():

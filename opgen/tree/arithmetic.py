@@ -44,7 +44,7 @@ def zeros_like(tree: Any) -> Any:
 def add(a: Any, b: Any) -> Any:
     """The tree `a` plus `b`, in new arrays of the dtypes of `a`. None in `b` counts as zeros."""
     layout, arrays = take_apart(a, "a")
-    pairs = zip(arrays, _one_each(layout, layout.match_here(b, "b"), "b"))
+    pairs = zip(arrays, _one_each(layout, layout.match(b, "b", same_home=True), "b"))
     return layout.build([kernels.tree_scale(x, 1.0) if y is None else kernels.tree_add(x, y) for x, y in pairs])
 
 

@@ -6,7 +6,7 @@ import itertools
 import re
 import sys
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from opgen import containers
@@ -15,6 +15,8 @@ from opgen.ir import dtypes
 from opgen.language import annotations
 from opgen.language.annotations import Accepts, TensorType
 from opgen.runtime.arrays import Adapter, Device, Shape, adapter_of
+
+_BOXES = ("DictBox", "SequenceBox")
 
 # For og.Frozen on something that is no tensor annotation, as in Annotated[Encoder, og.Frozen].
 _ALL_FROZEN = Accepts(tensor=TensorType(annotations.Float, ("...",), frozen=True))
@@ -139,28 +141,15 @@ class Layout:
         """The tree, with these arrays as its trainables."""
         return self._root.build(arrays)
 
-    def match(self, tree: Any, name: str) -> list[list[tuple[str, Any]]]:
+    def match(self, tree: Any, name: str, *, same_home: bool = False) -> list[list[tuple[str, Any]]]:
         """For each trainable, the path and the array at each of its places in `tree`, but for those that hold None.
 
-        Each array is a float array of its trainable's shape. None may stand for a whole container.
+        Each is a float array of its trainable's shape, and with `same_home` of its library and on its device. None may
+        stand for a whole container.
         """
-        matcher = _Matcher(self, name)
+        matcher = _Matcher(self, name, same_home)
         matcher.visit(self._root, tree, "", ())
         return matcher.found
-
-    def match_here(self, tree: Any, name: str) -> list[list[tuple[str, Any]]]:
-        """`match`, where each array must also be of its trainable's library, and on its device."""
-        found = self.match(tree, name)
-        for wanted, places in zip(self.trainables, found):
-            for path, array in places:
-                adapter = adapter_of(array)
-                assert adapter
-                if (device := adapter.describe(array)[2]) != wanted.device or not same_library(adapter, wanted.adapter):
-                    raise ArgumentError(
-                        f"{name}{path} is {home(adapter, device)}, but {self.name}{path} is {wanted.home}. "
-                        "Move one of them: opgen never does."
-                    )
-        return found
 
 
 def same_library(a: Adapter, b: Adapter) -> bool:
@@ -168,9 +157,16 @@ def same_library(a: Adapter, b: Adapter) -> bool:
     return a is b or {a.name, b.name} in ({"traced autograd", "NumPy"}, {"traced autograd", "CuPy"})
 
 
+def _is_container(cls: type) -> bool:
+    return issubclass(cls, list | tuple | dict) or containers.field_names(cls) is not None or cls.__name__ in _BOXES
+
+
+_may_open: Callable[[type], bool] = functools.cache(_is_container)
+
+
 def _unboxed(value: Any) -> Any:
     """A container that HIPS autograd traces, as a plain one of traced items. Anything else is returned as it is."""
-    if type(value).__name__ not in ("DictBox", "SequenceBox"):
+    if type(value).__name__ not in _BOXES:
         return value
     from opgen.interop.autograd_boxes import opened
 
@@ -181,8 +177,8 @@ def _unboxed(value: Any) -> Any:
 
 
 class _Matcher:
-    def __init__(self, layout: Layout, name: str) -> None:
-        self.layout, self.name = layout, name
+    def __init__(self, layout: Layout, name: str, same_home: bool) -> None:
+        self.layout, self.name, self.same_home = layout, name, same_home
         self.found: list[list[tuple[str, Any]]] = [[] for _ in layout.trainables]
 
     def refuse(self, path: str, has: str, wanted: str) -> ArgumentError:
@@ -191,7 +187,7 @@ class _Matcher:
     def visit(self, node: _Branch | _Place, value: Any, path: str, parents: tuple[Any, ...]) -> None:
         if value is None:
             return
-        opened = containers.children(value := _unboxed(value))
+        opened = containers.children(value := _unboxed(value)) if _may_open(type(value)) else None
         if opened is not None:
             containers.check_depth(value, self.name + path, parents)
         if isinstance(node, _Place):
@@ -217,15 +213,18 @@ class _Matcher:
 
     def visit_leaf(self, place: _Place, value: Any, path: str) -> None:
         adapter = adapter_of(value)
-        dtype, shape, _ = adapter.describe(value) if adapter else ("", (), None)
+        dtype, shape, device = adapter.describe(value) if adapter else ("", (), None)
         if place.number is None:
             if place.value is None and dtypes.is_float(dtype):
                 raise self.refuse(path, "is an array", "is None")
             return
-        if not dtypes.is_float(dtype):
+        if adapter is None or not dtypes.is_float(dtype):
             raise self.refuse(path, f"has dtype {dtype}" if adapter else f"is {_a(value)}", "is a float array")
-        if shape != (wanted := self.layout.trainables[place.number].shape):
-            raise self.refuse(path, f"has shape {shape}", f"has shape {wanted}")
+        wanted = self.layout.trainables[place.number]
+        if shape != wanted.shape:
+            raise self.refuse(path, f"has shape {shape}", f"has shape {wanted.shape}")
+        if self.same_home and not (device == wanted.device and same_library(adapter, wanted.adapter)):
+            raise self.refuse(path, f"is {home(adapter, device)}", f"is {wanted.home}")
         self.found[place.number].append((path, value))
 
 
@@ -238,7 +237,7 @@ class _Reader:
         self.fixed: list[_Place] = []
 
     def visit(self, value: Any, accepts: Accepts | None, path: str, parents: tuple[Any, ...]) -> _Branch | _Place:
-        opened = containers.children(value := _unboxed(value))
+        opened = containers.children(value := _unboxed(value)) if _may_open(type(value)) else None
         if opened is not None:
             containers.check_depth(value, self.name + path, parents)
             (keys, items), inner = opened, (*parents, value)
