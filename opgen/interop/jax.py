@@ -9,7 +9,7 @@ import numpy as np
 
 from opgen.errors import ArgumentError
 from opgen.interop import jax_primitive
-from opgen.interop.jax_primitive import Job
+from opgen.interop.jax_jobs import Job
 from opgen.ir import dtypes
 from opgen.ir.keys import Key
 from opgen.runtime.arrays import Adapter, Device, Pullback, Shape, register
@@ -124,13 +124,16 @@ class JaxAdapter(Adapter):
         self, function: Function, arrays: Sequence[Any], scalars: Sequence[float], wrt: tuple[int, ...]
     ) -> tuple[list[Any], Pullback]:
         job, given = self._ready(function, arrays, scalars)
+        if reached := function.reached(wrt, function.floats):
+            job = job.saving(reached, [array.shape for array in given])
+        results, count = jax_primitive.bind(job, given), len(function.outputs)
 
         def pullback(cotangents: Sequence[Any]) -> list[Any]:
             present = {number: _whole(x) for number, x in enumerate(cotangents) if x is not None}
-            found = jax_primitive.gradients(job, given, wrt, present)
+            found = jax_primitive.gradients(job, given, wrt, present, results[count:])
             return [found[number] if number in found else jnp.zeros_like(given[number]) for number in wrt]
 
-        return jax_primitive.bind(job, given), pullback
+        return results[:count], pullback
 
 
 ADAPTER = JaxAdapter()

@@ -1,25 +1,21 @@
-"""Runs a function on the buffers that XLA lends to a callback, as NumPy or CuPy arrays on the same memory."""
+"""Runs a job on the buffers that XLA lends to a callback, as NumPy or CuPy arrays on the same memory."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from opgen import options
+from opgen.interop.jax_jobs import Job
 from opgen.interop.numpy import ADAPTER as NUMPY
 from opgen.ir import dtypes
 from opgen.ir.graph import Port
 from opgen.runtime import nvrtc
 from opgen.runtime.arrays import Shape
-from opgen.runtime.function import Function
-
-Callback = Callable[..., None]
 
 
 def shape_at(port: Port, shape: Sequence[int]) -> Shape:
-    """An array's shape as its port sees it. JAX may lack 64 bits, so such a scalar can come as two uint32 words."""
+    """An array's shape as its port sees it. JAX may lack 64 bits, so they can come as two uint32 words."""
     return tuple(shape[: len(port.dims)])
 
 
@@ -48,27 +44,15 @@ class _Stream:
         return 0, self.handle
 
 
-def _on_host(
-    function: Function, scalars: Sequence[float], chosen: options.Options, context: Any, outputs: Any, *inputs: Any
-) -> None:
-    with options.using(chosen):
-        into = list(map(host_array, function.outputs, outputs))
-        function.run(NUMPY, list(map(host_array, function.inputs, inputs)), scalars, into)
+def run_on_host(job: Job, context: Any, outputs: Any, *inputs: Any) -> None:
+    job.run(NUMPY, list(map(host_array, job.inputs, inputs)), list(map(host_array, job.outputs, outputs)))
 
 
-def _on_device(
-    function: Function, scalars: Sequence[float], chosen: options.Options, context: Any, outputs: Any, *inputs: Any
-) -> None:
+def run_on_device(job: Job, context: Any, outputs: Any, *inputs: Any) -> None:
     cupy, device = nvrtc.import_cupy(), outputs[0].__dlpack_device__()[1]
     from opgen.interop.cupy import ADAPTER
 
     # CuPy's pool hands a freed temporary only to work on the same stream, so nothing waits for the kernels.
-    with options.using(chosen), cupy.cuda.Device(device), cupy.cuda.Stream.from_external(_Stream(context.stream)):
-        arrays = [_device_array(cupy, port, buffer, device) for port, buffer in zip(function.inputs, inputs)]
-        into = [_device_array(cupy, port, buffer, device) for port, buffer in zip(function.outputs, outputs)]
-        function.run(ADAPTER, arrays, scalars, into)
-
-
-def callback(platform: str, function: Function, scalars: Sequence[float], chosen: options.Options) -> Callback:
-    """For `buffer_callback`. XLA calls it on a thread of its own, so it brings its options."""
-    return functools.partial(_on_host if platform == "cpu" else _on_device, function, scalars, chosen)
+    with cupy.cuda.Device(device), cupy.cuda.Stream.from_external(_Stream(context.stream)):
+        arrays = [_device_array(cupy, port, buffer, device) for port, buffer in zip(job.inputs, inputs)]
+        job.run(ADAPTER, arrays, [_device_array(cupy, port, x, device) for port, x in zip(job.outputs, outputs)])

@@ -16,33 +16,13 @@ from jax.interpreters import ad, batching, mlir
 from opgen import options
 from opgen.errors import ArgumentError, SpecError
 from opgen.interop import jax_buffers
-from opgen.interop.numpy import ADAPTER as NUMPY
+from opgen.interop.jax_jobs import Job
 from opgen.ir import dtypes
-from opgen.ir.transforms import Batch, InMemory, Jvp, Transform, Vjp
+from opgen.ir.transforms import Batch, InMemory, Jvp, Vjp
 from opgen.runtime import backends
 from opgen.runtime.function import Function
 
 MANY_SCALARS = 4  # sets of values, each an XLA executable, before an unjitted op passes its scalars in memory
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Job:
-    function: Function
-    scalars: tuple[float, ...] = dataclasses.field(compare=False)
-    options: options.Options
-    source: "Job | None" = None  # the job whose function this one's transforms
-    spelling: str = ""  # of the scalars, for comparing: -0.0 is not 0.0, and NaN is NaN
-
-    @classmethod
-    def of(cls, function: Function, scalars: Sequence[float]) -> "Job":
-        return cls(function, tuple(scalars), options.current(), spelling=repr(scalars))
-
-    def transformed(self, transform: Transform) -> "Job":
-        return dataclasses.replace(self, function=self.function.transformed(transform), source=self)
-
-    def __repr__(self) -> str:
-        steps = [type(transform).__name__.lower() for transform in self.function.transforms]
-        return ".".join([self.function.graph.name, *steps])
 
 
 PRIMITIVE = Primitive("opgen")
@@ -67,7 +47,13 @@ def bind(job: Job, arrays: Sequence[Any]) -> list[Any]:
 
 def _results(job: Job, arrays: Sequence[Any]) -> list[Any]:
     ports, shapes = job.function.outputs, job.function.output_shapes([array.shape for array in arrays])
-    return [jax.ShapeDtypeStruct(shape, dtypes.to_numpy(port.dtype)) for port, shape in zip(ports, shapes)]
+    results = [jax.ShapeDtypeStruct(shape, dtypes.to_numpy(port.dtype)) for port, shape in zip(ports, shapes)]
+    for port in job.outputs[len(ports) :]:  # JAX may lack 64 bits
+        wide = dtypes.itemsize(port.dtype) == 8
+        results.append(
+            jax.ShapeDtypeStruct(port.shape + (2,) * wide, dtypes.to_numpy("uint32" if wide else port.dtype))
+        )
+    return results
 
 
 @PRIMITIVE.def_abstract_eval
@@ -103,15 +89,14 @@ def _with_scalars_in_memory(job: Job) -> tuple[Job, list[Any]]:
 @PRIMITIVE.def_impl
 def _run(*arrays: Any, job: Job) -> list[Any]:
     if all(map(on_host, arrays)):  # no XLA executable is needed, for any shape or scalar
-        with options.using(job.options):
-            views = list(map(jax_buffers.host_array, job.function.inputs, arrays))
-            outputs = job.function.run(NUMPY, views, job.scalars)
+        outputs = [np.empty(result.shape, result.dtype) for result in _results(job, arrays)]
+        jax_buffers.run_on_host(job, None, outputs, *arrays)
         placed = [array.device for array in arrays if isinstance(array, jax.Array) and array.committed]
         return jax.device_put(outputs, placed[0] if placed else None)
     seen = _spellings.setdefault(job.function, set())
     if len(seen) < MANY_SCALARS:
         seen.add(job.spelling)
-    if job.scalars and job.spelling not in seen:
+    if job.scalars and job.spelling not in seen and not job.saved:
         job, words = _with_scalars_in_memory(job)
         arrays = (*arrays, *words)
     with jax.disable_jit(False):
@@ -120,7 +105,7 @@ def _run(*arrays: Any, job: Job) -> list[Any]:
 
 def _lower(platform: str, context: Any, *operands: Any, job: Job) -> Any:
     def call(*arrays: Any) -> list[Any]:
-        callback = jax_buffers.callback(platform, job.function, job.scalars, job.options)
+        callback = functools.partial(jax_buffers.run_on_host if platform == "cpu" else jax_buffers.run_on_device, job)
         outputs = buffer_callback(callback, _results(job, arrays))(*arrays)
         return [_vary(output, _varying(aval)) for output, aval in zip(outputs, context.avals_out)]
 
@@ -128,25 +113,35 @@ def _lower(platform: str, context: Any, *operands: Any, job: Job) -> Any:
         # Compiled here, a backward's error is an opgen error, and the thread is not XLA's, which flushes denormals.
         if backends.choose(None if platform == "cpu" else 0) != "reference":
             with contextlib.suppress(*() if job.function.transforms else (SpecError,)):  # in the default backward
-                job.function.program(job.function.variant())
+                job.compile()
     return mlir.lower_fun(call, multiple_results=True)(context, *operands)
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, job: Job) -> tuple[list[Any], list[Any]]:
-    function, outputs = job.function, bind(job, primals)
-    wrt = function.reached([n for n, tangent in enumerate(tangents) if type(tangent) is not ad.Zero], function.floats)
-    found = {}
+    function, arrays = job.function, primals[: len(job.function.inputs)]
+    wrt = function.reached([n for n in range(len(arrays)) if type(tangents[n]) is not ad.Zero], function.floats)
+    forward = job.saving(wrt, [array.shape for array in arrays]) if wrt else job
+    results, found = bind(forward, primals), {}
     if wrt:
-        found = dict(zip(function.floats, bind(job.transformed(Jvp(wrt)), [*primals, *(tangents[n] for n in wrt)])))
+        derivative, given = job.transformed(Jvp(wrt)), [*arrays, *(tangents[n] for n in wrt)]
+        if forward is not job:
+            derivative, given = derivative.sharing(forward), given + results[len(function.outputs) :]
+        found = dict(zip(function.floats, bind(derivative, given)))
+    outputs = results[: len(job.outputs)]
     return outputs, [found.get(n, ad.Zero(jax.typeof(x).to_tangent_aval())) for n, x in enumerate(outputs)]
 
 
-def gradients(job: Job, arrays: Sequence[Any], wrt: Sequence[int], cotangents: dict[int, Any]) -> dict[int, Any]:
-    """The gradients by input, from the cotangents by output."""
+def gradients(
+    job: Job, arrays: Sequence[Any], wrt: Sequence[int], cotangents: dict[int, Any], saved: Sequence[Any] = ()
+) -> dict[int, Any]:
+    """The gradients by input, from the cotangents by output. A job that is `saving` for `wrt` takes `saved` back."""
     reached = job.function.reached(wrt, tuple(cotangents))
     if not reached:
         return {}
-    return dict(zip(reached, bind(job.transformed(Vjp(reached, tuple(cotangents))), [*arrays, *cotangents.values()])))
+    backward, given = job.transformed(Vjp(reached, tuple(cotangents))), [*arrays, *cotangents.values()]
+    if not job.source and job.wrt and reached == job.function.reached(job.wrt, tuple(cotangents)):
+        backward, given = backward.sharing(job), [*given, *saved]
+    return dict(zip(reached, bind(backward, given)))
 
 
 def _transpose(cotangents: Sequence[Any], *arrays: Any, job: Job) -> list[Any]:
@@ -157,21 +152,29 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, job: Job) -> list[Any]:
         # The transpose of a function's Jvp is its Vjp.
         count, floats = len(source.function.inputs), source.function.floats
         primal = {number: last.wrt[number - count] for number in linear}
-        found = gradients(source, arrays[:count], list(primal.values()), {floats[n]: x for n, x in given.items()})
+        given, saved = {floats[n]: x for n, x in given.items()}, arrays[len(job.function.inputs) :]
+        found = gradients(source.sharing(job), arrays[:count], list(primal.values()), given, saved)
         return [found.get(primal[number]) if number in primal else None for number in range(len(arrays))]
     if not any(isinstance(transform, Jvp | Vjp) for transform in job.function.transforms):
         raise ArgumentError(f"{job!r} is not known to be linear, so JAX cannot transpose it. Use jax.vjp.")
     # A linear function has the same Vjp everywhere.
     anywhere = [jnp.zeros(x.aval.shape, x.aval.dtype) if ad.is_undefined_primal(x) else x for x in arrays]
-    return list(map(gradients(job, anywhere, linear, given).get, range(len(arrays))))
+    return list(map(gradients(job, anywhere[: len(job.function.inputs)], linear, given).get, range(len(arrays))))
 
 
-def _batch(arrays: Sequence[Any], dims: Sequence[int | None], *, job: Job) -> tuple[list[Any], list[int]]:
+def _batch(arrays: Sequence[Any], dims: Sequence[int | None], *, job: Job) -> tuple[list[Any], list[Any]]:
     """The mapped axis stays an axis of its own: as more rows, it would be summed into a weight's gradient."""
-    mapped = tuple(number for number, dim in enumerate(dims) if dim is not None)
-    moved = [array if dim is None else jnp.moveaxis(array, dim, 0) for array, dim in zip(arrays, dims)]
+    pairs = list(zip(arrays, dims))[: len(job.function.inputs)]
+    mapped = tuple(number for number, (_, dim) in enumerate(pairs) if dim is not None)
+    moved = [array if dim is None else jnp.moveaxis(array, dim, 0) for array, dim in pairs]
+    if not mapped:  # only saved values are, as where a scan's carry makes them so
+        outputs = bind(dataclasses.replace(job, wrt=(), saved=()), moved)
+        return outputs, [None] * len(outputs)
     outputs = bind(job.transformed(Batch(mapped)), moved)
-    return outputs, [0] * len(outputs)
+    # Whatever would read the saved values has the same inputs, so it is mapped too, and drops them.
+    unread = [jnp.zeros(x.shape, x.dtype) for x in _results(job, moved)[len(outputs) :]]
+    axes = _varying(jax.typeof(outputs[0]))
+    return outputs + [_vary(x, axes) for x in unread], [0] * len(outputs) + [None] * len(unread)
 
 
 ad.primitive_jvps[PRIMITIVE] = _jvp

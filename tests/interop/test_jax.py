@@ -15,6 +15,7 @@ import pytest
 import standin
 from opgen.specs.dense import LowRank, dense
 from opgen.specs.dropout import dropout
+from opgen.specs.losses import cross_entropy
 from opgen.specs.norms import rms_norm
 from opgen.specs.router import route
 
@@ -78,6 +79,24 @@ def test_transformations_with_and_without_jit(name):
 def test_a_gradient_binds_the_backward_itself():
     text = str(jax.make_jaxpr(jax.grad(cubed(rms_norm)))(X, WEIGHT))
     assert "job=rms_norm.vjp]" in text and "jvp" not in text
+
+
+def test_the_backward_reads_saved_values_and_other_transformations_do_not():
+    def theirs(logits, labels):
+        return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], 1).mean()
+
+    with jax.enable_x64(False):  # the count of labels may be saved in 64 bits
+        logits, labels = jnp.asarray(X, np.float32), jnp.array([1, 0, 3])
+        backward = jax.make_jaxpr(jax.grad(cross_entropy))(logits[0], labels).eqns[-1]
+        assert len(backward.invars) > 3
+        for transform in (
+            lambda loss: lambda x: jax.grad(loss)(x[0], labels),
+            lambda loss: lambda x: jax.vmap(jax.jit(jax.grad(loss)), (0, None))(x, labels),
+            lambda loss: lambda x: jax.jvp(jax.jit(lambda x: jax.grad(loss)(x, labels)), (x[0],), (x[1],)),
+        ):
+            expected = jax.jit(transform(theirs))(logits)
+            assert_close(jax.jit(transform(cross_entropy))(logits), expected, rtol=1e-6)
+            assert_close(transform(cross_entropy)(logits), expected, rtol=1e-6)
 
 
 def test_vjp_and_jvp_methods_under_jit():
@@ -206,8 +225,7 @@ def test_the_device_callback_launches_on_xlas_device_and_stream(launches):
     with cupy.cuda.Device(device):
         stream, arrays = cupy.cuda.Stream(), (ones, ones, jax.random.bits(key, (2,), np.uint32))
         output, *inputs = (XlaBuffer(cupy.asarray(np.asarray(array))) for array in arrays)
-    callback = jax_buffers.callback("cuda", job.function, job.scalars, job.options)
-    assert callback(types.SimpleNamespace(stream=stream.ptr), [output], *inputs) is None
+    assert jax_buffers.run_on_device(job, types.SimpleNamespace(stream=stream.ptr), [output], *inputs) is None
     stream.synchronize()
     assert [(launch.device, launch.stream) for launch in launches] == [(device, stream.ptr)]
     np.testing.assert_array_equal(standin.to_host(output.array), dropout(np.asarray(ones), 0.5, key), strict=True)
