@@ -1,12 +1,13 @@
 """rnn, gru and lstm against PyTorch's packed sequences, and under every kind of padding."""
 
+import cupy
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
-from torch_twin import assert_close, assert_matches, map_arrays, padded
+from torch_twin import assert_close, assert_matches, map_arrays, padded, to_torch
 
 import opgen as og
 from opgen.specs.recurrent import Inputs, Lengths, Outputs, RNNWeights, gru, lstm, rnn
@@ -67,6 +68,23 @@ def test_matches_packed_sequences_with_nan_in_the_padding(op, directions, hidden
     assert_matches(op, packed(op), **draw_arguments(op, hidden, directions, lengths=[2, 4, 1], time=5))
 
 
+def test_a_plan_that_loops_runs_on_cupy_arrays():
+    assert_matches(lstm, packed(lstm), **draw_arguments(lstm, 200, 1, lengths=[2, 3], time=4), place=cupy.asarray)
+
+
+@pytest.mark.parametrize("hidden", [1, 200])
+def test_second_derivatives_on_torch_tensors(hidden):
+    def curvature(function):
+        arguments = to_torch(draw_arguments(gru, hidden, 1, lengths=[2, 3], time=4))
+        inputs = [arguments["x"], arguments["h0"], *arguments["forward"]]
+        y, h = function(**arguments)
+        gradients = torch.autograd.grad(y.sin().sum() + h.square().sum(), inputs, create_graph=True)
+        return torch.autograd.grad(sum(gradient.square().sum() for gradient in gradients), inputs)
+
+    for found, expected in zip(curvature(gru), curvature(packed(gru))):
+        assert_close(found, expected)
+
+
 @pytest.mark.parametrize(
     ("op", "given", "lengths"),
     [(rnn, {"activation": "relu"}, "uint8"), (gru, {}, "int32"), (lstm, {"c0": np.full((1, 3, 5), 0.5)}, None)],
@@ -117,9 +135,10 @@ def test_the_reverse_direction_starts_at_the_sequences_own_end():
 
 
 @every_cell
+@pytest.mark.parametrize("hidden", [1, 200])
 @pytest.mark.parametrize(("lengths", "time"), [([2, 0], 3), ([0, 0], 0)], ids=["one row", "no time"])
-def test_an_empty_sequence_outputs_zero_and_keeps_its_state(op, lengths, time):
-    arguments = draw_arguments(op, 1, 2, lengths, time)
+def test_an_empty_sequence_outputs_zero_and_keeps_its_state(op, hidden, lengths, time):
+    arguments = draw_arguments(op, hidden, 2, lengths, time)
     outputs, pullback = op.vjp(**arguments)
     gradients = pullback(tuple(np.ones_like(output) for output in outputs))
     assert not outputs[0][1].any() and not gradients["x"][1].any()
@@ -138,16 +157,8 @@ def test_a_length_outside_the_axis_spoils_its_own_row_only(bad):
     np.testing.assert_array_equal(y[0], good[0])
 
 
-@every_cell
-@settings(max_examples=12, derandomize=True, database=None, deadline=None)
-@given(
-    lengths=st.lists(st.integers(0, 7), min_size=1, max_size=40),
-    extra=st.integers(0, 5),
-    filler=st.sampled_from([0.0, 1e30, np.inf, np.nan]),
-    seed=st.integers(0, 1000),
-)
-def test_a_record_has_the_same_bits_alone_and_in_any_batch(op, lengths, extra, filler, seed):
-    rng, lengths, feature, hidden = np.random.default_rng(seed), np.array(lengths), 37, 12
+def assert_same_bits_alone(op, hidden, lengths, extra, filler, seed):
+    rng, lengths, feature = np.random.default_rng(seed), np.array(lengths), 37
     weights = map_arrays(np.float32, [draw_weights(op, hidden, rng, feature) for _ in range(2)])
     x, dy = (rng.standard_normal((len(lengths), lengths.max() + extra, n), np.float32) for n in (feature, 2 * hidden))
     x[np.isnan(padded(x, lengths))] = filler
@@ -162,6 +173,22 @@ def test_a_record_has_the_same_bits_alone_and_in_any_batch(op, lengths, extra, f
         in_batch = y[row, : lengths[row]], dx[row, : lengths[row]], last[row]
         for alone, expected in zip(run([row], lengths[row]), in_batch):
             assert np.isfinite(alone).all() and alone.tobytes() == expected.tobytes()
+
+
+@every_cell
+@settings(max_examples=12, derandomize=True, database=None, deadline=None)
+@given(
+    lengths=st.lists(st.integers(0, 7), min_size=1, max_size=40),
+    extra=st.integers(0, 5),
+    filler=st.sampled_from([0.0, 1e30, np.inf, np.nan]),
+    seed=st.integers(0, 1000),
+)
+def test_a_record_has_the_same_bits_alone_and_in_any_batch(op, lengths, extra, filler, seed):
+    assert_same_bits_alone(op, 12, lengths, extra, filler, seed)
+
+
+def test_a_record_has_the_same_bits_where_the_plan_loops():
+    assert_same_bits_alone(lstm, 200, lengths=[3, 1, 2], extra=1, filler=np.nan, seed=0)
 
 
 def test_weights_from_a_torch_module_reproduce_its_layers():
