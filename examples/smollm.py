@@ -10,10 +10,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from opgen.specs.activations import glu
-from opgen.specs.losses import cross_entropy
-from opgen.specs.norms import rms_norm
-from opgen.specs.rope import rope
+from opgen.generated import cross_entropy, glu, rms_norm, rope
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.llama import modeling_llama as llama
 

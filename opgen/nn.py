@@ -10,11 +10,7 @@ from typing import Any, ClassVar, Literal
 import torch
 
 from opgen.errors import ArgumentError
-from opgen.specs.activations import Activation
-from opgen.specs.dense import dense
-from opgen.specs.dropout import alpha_dropout, dropout
-from opgen.specs.norms import layer_norm, rms_norm
-from opgen.specs.recurrent import RNNWeights, gru, lstm, rnn
+from opgen.generated import RNNWeights, alpha_dropout, dense, dropout, gru, layer_norm, lstm, rms_norm, rnn
 
 __all__ = [
     "GRU",
@@ -101,7 +97,7 @@ class Dense(torch.nn.Linear):
         device: Any = None,
         dtype: Any = None,
         *,
-        activation: Activation = "identity",
+        activation: Literal["identity", "silu", "gelu", "gelu_tanh", "relu"] = "identity",
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
         self.activation = activation
