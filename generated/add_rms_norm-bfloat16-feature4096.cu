@@ -15,28 +15,28 @@
 // add_rms_norm_backward: n_parts = min(ceil(rows / 2), 128) blocks of 512 threads
 //   feature: 256 threads x 16 per thread, in vectors of 8
 //   each block sums its share of row
-//     rstd_ptr         float32[rows]
-//     x_ptr            bfloat16[rows, 4096], aligned to 16 bytes
-//     x_stride         elements from one row to the next
-//     residual_ptr     bfloat16[rows, 4096], aligned to 16 bytes
-//     residual_stride  elements from one row to the next
-//     dy_ptr           bfloat16[rows, 4096], aligned to 16 bytes
-//     dy_stride        elements from one row to the next
-//     dhidden_ptr      bfloat16[rows, 4096], aligned to 16 bytes
-//     dhidden_stride   elements from one row to the next
-//     weight_ptr       bfloat16[4096], aligned to 16 bytes
-//     dx_ptr           bfloat16[rows, 4096], aligned to 16 bytes, written
-//     dresidual_ptr    bfloat16[rows, 4096], aligned to 16 bytes, written
-//     partial_sum_ptr  float32[parts(rows), 4096], aligned to 16 bytes, written
-//     n_parts          how many
-//     n_rows           how many
+//     rstd_ptr             float32[rows]
+//     dy_ptr               bfloat16[rows, 4096], aligned to 16 bytes
+//     dy_stride            elements from one row to the next
+//     x_ptr                bfloat16[rows, 4096], aligned to 16 bytes
+//     x_stride             elements from one row to the next
+//     residual_ptr         bfloat16[rows, 4096], aligned to 16 bytes
+//     residual_stride      elements from one row to the next
+//     dhidden_ptr          bfloat16[rows, 4096], aligned to 16 bytes
+//     dhidden_stride       elements from one row to the next
+//     weight_ptr           bfloat16[4096], aligned to 16 bytes
+//     dx_ptr               bfloat16[rows, 4096], aligned to 16 bytes, written
+//     dresidual_ptr        bfloat16[rows, 4096], aligned to 16 bytes, written
+//     partial_dweight_ptr  float32[parts(rows), 4096], aligned to 16 bytes, written
+//     n_parts              how many
+//     n_rows               how many
 //
 // add_rms_norm_backward2: 128 blocks of 256 threads
 //   part: 32 threads x 2 per thread, looped
 //   feature: 4 per thread, in vectors of 4
-//     partial_sum_ptr  float32[parts(rows), 4096], aligned to 16 bytes
-//     dweight_ptr      bfloat16[4096], written
-//     n_parts          how many
+//     partial_dweight_ptr  float32[parts(rows), 4096], aligned to 16 bytes
+//     dweight_ptr          bfloat16[4096], written
+//     n_parts              how many
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
@@ -70,10 +70,14 @@ template <int N, class T, class S> DEVICE void read(T* to, const S* from, int li
     }
 }
 
-template <int N, class T> DEVICE void read(T* to, const bf16* from, int line = __builtin_LINE()) {
+template <int N, class T> DEVICE void unpack(T* to, const unsigned* pairs, bf16) {
+    UNROLL for (int i = 0; i < N; ++i) to[i] = __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
+}
+
+template <int N, class T, class S> DEVICE void read_halves(T* to, const S* from, int line = __builtin_LINE()) {
     unsigned pairs[N / 2];
     read<N / 2>(pairs, reinterpret_cast<const unsigned*>(from), line);
-    UNROLL for (int i = 0; i < N; ++i) to[i] = __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
+    unpack<N>(to, pairs, S());
 }
 
 // N neighbouring elements from registers, in stores of up to 16 bytes.
@@ -141,10 +145,10 @@ extern "C" __global__ void __launch_bounds__(128) add_rms_norm_forward(
 
     // Load x, residual
     float x[32];
-    UNROLL for (int i = 0; i < 32; i += 8) read<8>(&x[i], x_ptr + row * x_stride + feature + i * 128);
+    UNROLL for (int i = 0; i < 32; i += 8) read_halves<8>(&x[i], x_ptr + row * x_stride + feature + i * 128);
     float residual[32];
     UNROLL for (int i = 0; i < 32; i += 8) {
-        read<8>(&residual[i], residual_ptr + row * residual_stride + feature + i * 128);
+        read_halves<8>(&residual[i], residual_ptr + row * residual_stride + feature + i * 128);
     }
 
     // total = sum(hidden * hidden, feature)
@@ -159,7 +163,7 @@ extern "C" __global__ void __launch_bounds__(128) add_rms_norm_forward(
     float normed[32];
     UNROLL for (int i = 0; i < 32; ++i) normed[i] = hidden[i] * rstd;
     float weight[32];
-    UNROLL for (int i = 0; i < 32; i += 8) read<8>(&weight[i], weight_ptr + feature + i * 128);
+    UNROLL for (int i = 0; i < 32; i += 8) read_halves<8>(&weight[i], weight_ptr + feature + i * 128);
     float y[32];
     UNROLL for (int i = 0; i < 32; ++i) y[i] = normed[i] * weight[i];
     UNROLL for (int i = 0; i < 32; i += 8) write<8>(y_ptr + row * 4096 + feature + i * 128, &y[i]);
@@ -172,89 +176,92 @@ extern "C" __global__ void __launch_bounds__(128) add_rms_norm_forward(
 }
 
 extern "C" __global__ void __launch_bounds__(512) add_rms_norm_backward(
-        const float* __restrict__ rstd_ptr, const bf16* x_ptr, long long x_stride, const bf16* residual_ptr,
-        long long residual_stride, const bf16* dy_ptr, long long dy_stride, const bf16* dhidden_ptr,
+        const float* __restrict__ rstd_ptr, const bf16* dy_ptr, long long dy_stride, const bf16* x_ptr,
+        long long x_stride, const bf16* residual_ptr, long long residual_stride, const bf16* dhidden_ptr,
         long long dhidden_stride, const bf16* __restrict__ weight_ptr, bf16* dx_ptr, bf16* dresidual_ptr,
-        float* __restrict__ partial_sum_ptr, long long n_parts, long long n_rows) {
+        float* __restrict__ partial_dweight_ptr, long long n_parts, long long n_rows) {
     // This thread's row, and its first element along each axis
     const int part = blockIdx.x;
     const int feature = threadIdx.x % 256 * 8;
 
-    // total = partial_sum(rstd * hidden * dy, ...)
-    float total[16] = {};
+    // partial_dweight = partial_sum(rstd * dy * hidden, ...)
+    float partial_dweight[16] = {};
     float weight[16];
-    UNROLL for (int i = 0; i < 16; i += 8) read<8>(&weight[i], weight_ptr + feature + i * 256);
+    UNROLL for (int i = 0; i < 16; i += 8) read_halves<8>(&weight[i], weight_ptr + feature + i * 256);
     for (long long first = part * 2; first < n_rows; first += n_parts * 2) {
-        // sum_dy_hidden_weight = sum(weight * hidden * dy, feature)
+        // sum_dy_hidden_weight = sum(factor * hidden, feature)
         const long long turn = first + threadIdx.x / 256;
         const bool present = turn < n_rows;
         const long long row = present ? turn : first;
         const float rstd = load(rstd_ptr + row);
+        float dy[16];
+        UNROLL for (int i = 0; i < 16; i += 8) read_halves<8>(&dy[i], dy_ptr + row * dy_stride + feature + i * 256);
         float x[16];
-        UNROLL for (int i = 0; i < 16; i += 8) read<8>(&x[i], x_ptr + row * x_stride + feature + i * 256);
+        UNROLL for (int i = 0; i < 16; i += 8) read_halves<8>(&x[i], x_ptr + row * x_stride + feature + i * 256);
         float residual[16];
         UNROLL for (int i = 0; i < 16; i += 8) {
-            read<8>(&residual[i], residual_ptr + row * residual_stride + feature + i * 256);
+            read_halves<8>(&residual[i], residual_ptr + row * residual_stride + feature + i * 256);
         }
-        float dy[16];
-        UNROLL for (int i = 0; i < 16; i += 8) read<8>(&dy[i], dy_ptr + row * dy_stride + feature + i * 256);
         float dhidden[16];
         UNROLL for (int i = 0; i < 16; i += 8) {
-            read<8>(&dhidden[i], dhidden_ptr + row * dhidden_stride + feature + i * 256);
+            read_halves<8>(&dhidden[i], dhidden_ptr + row * dhidden_stride + feature + i * 256);
         }
+        float factor[16];
+        UNROLL for (int i = 0; i < 16; ++i) factor[i] = weight[i] * dy[i];
         float hidden[16];
         UNROLL for (int i = 0; i < 16; ++i) hidden[i] = x[i] + residual[i];
         float sum_dy_hidden_weight = 0.0f;
-        UNROLL for (int i = 0; i < 16; ++i) {
-            sum_dy_hidden_weight = fmaf(weight[i] * hidden[i], dy[i], sum_dy_hidden_weight);
-        }
+        UNROLL for (int i = 0; i < 16; ++i) sum_dy_hidden_weight = fmaf(factor[i], hidden[i], sum_dy_hidden_weight);
         sum_dy_hidden_weight = across_warps<Sum, 0xff>(sum_dy_hidden_weight);
 
-        // dx = rstd * (-(0.000244140625 * sum_dy_hidden_weight * rstd * rstd) * hidden + weight * dy) + dhidden
-        const float factor = -(0.00024414062f * sum_dy_hidden_weight * rstd * rstd);
+        // dx = rstd * (-(0.000244140625 * sum_dy_hidden_weight * rstd * rstd) * hidden + factor) + dhidden
+        const float factor2 = -(0.00024414062f * sum_dy_hidden_weight * rstd * rstd);
         float term[16];
+        UNROLL for (int i = 0; i < 16; ++i) term[i] = fmaf(rstd, fmaf(factor2, hidden[i], factor[i]), dhidden[i]);
         UNROLL for (int i = 0; i < 16; ++i) {
-            term[i] = fmaf(rstd, fmaf(factor, hidden[i], weight[i] * dy[i]), dhidden[i]);
+            if (present) partial_dweight[i] = fmaf(rstd * dy[i], hidden[i], partial_dweight[i]);
         }
-        UNROLL for (int i = 0; i < 16; ++i) if (present) total[i] = fmaf(rstd * hidden[i], dy[i], total[i]);
         if (present) {
             UNROLL for (int i = 0; i < 16; i += 8) write<8>(dx_ptr + row * 4096 + feature + i * 256, &term[i]);
         }
 
-        // dresidual = rstd * (-(0.000244140625 * sum_dy_hidden_weight * rstd * rstd) * hidden + weight * dy) + dhidden
+        // dresidual = rstd * (-(0.000244140625 * sum_dy_hidden_weight * rstd * rstd) * hidden + factor) + dhidden
         if (present) {
             UNROLL for (int i = 0; i < 16; i += 8) write<8>(dresidual_ptr + row * 4096 + feature + i * 256, &term[i]);
         }
     }
-    UNROLL for (int i = 0; i < 16; ++i) total[i] = across_block<Sum, 0x100>(total[i]);
+    UNROLL for (int i = 0; i < 16; ++i) partial_dweight[i] = across_block<Sum, 0x100>(partial_dweight[i]);
 
-    // Store partial_sum
+    // Store partial_dweight
     if ((threadIdx.x & 0x100) == 0) {
-        UNROLL for (int i = 0; i < 16; i += 8) write<8>(partial_sum_ptr + part * 4096LL + feature + i * 256, &total[i]);
+        UNROLL for (int i = 0; i < 16; i += 8) {
+            write<8>(partial_dweight_ptr + part * 4096LL + feature + i * 256, &partial_dweight[i]);
+        }
     }
 }
 
 extern "C" __global__ void __launch_bounds__(256) add_rms_norm_backward2(
-        const float* __restrict__ partial_sum_ptr, bf16* __restrict__ dweight_ptr, long long n_parts) {
+        const float* __restrict__ partial_dweight_ptr, bf16* __restrict__ dweight_ptr, long long n_parts) {
     // This thread's row, and its first element along each axis
     const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
     const int feature = item * 4;
 
-    // sum_dy_hidden_rstd = sum(partial_sum, ...part)
-    float sum_dy_hidden_rstd[4] = {};
+    // dweight = sum(partial_dweight, ...part)
+    float dweight[4] = {};
     next_pass();
     for (long long part_start = 0; part_start < n_parts; part_start += 64) {
         const long long part = part_start + threadIdx.x / 8;
-        float partial_sum[2][4];
+        const int part_left = min(n_parts - part, 64LL);
+        float partial_dweight[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            read<4>(&partial_sum[i][0], partial_sum_ptr + min(part + i * 32, n_parts - 1) * 4096 + feature);
+            read<4>(&partial_dweight[i][0], partial_dweight_ptr + min(part + i * 32, n_parts - 1) * 4096 + feature);
         }
         UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (part + i * 32 < n_parts) sum_dy_hidden_rstd[j] += partial_sum[i][j];
+            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) dweight[j] += partial_dweight[i][j];
         }
     }
-    UNROLL for (int i = 0; i < 4; ++i) sum_dy_hidden_rstd[i] = across_block<Sum, 0xf8>(sum_dy_hidden_rstd[i]);
+    UNROLL for (int i = 0; i < 4; ++i) dweight[i] = across_block<Sum, 0xf8>(dweight[i]);
 
     // Store dweight
-    if ((threadIdx.x & 0xf8) == 0) write<4>(dweight_ptr + feature, sum_dy_hidden_rstd);
+    if ((threadIdx.x & 0xf8) == 0) write<4>(dweight_ptr + feature, dweight);
 }

@@ -8,9 +8,9 @@
 //     logits_stride       elements from one row to the next
 //     peak_ptr            float32[rows], written, may be null
 //     total_ptr           float32[rows], written, may be null
-//     partial_all_ptr     bool[parts(rows)], written
-//     partial_sum_ptr     float32[parts(rows)], written
-//     partial_sum_2_ptr   int64[parts(rows)], written
+//     partial_valid_ptr   bool[parts(rows)], written
+//     partial_loss_ptr    float32[parts(rows)], written
+//     partial_count_ptr   int64[parts(rows)], written
 //     n_parts             how many
 //     n_rows              how many
 //     ignore_index
@@ -18,29 +18,28 @@
 //     label_smoothing
 //
 // cross_entropy_forward2: 1 blocks of 128 threads
-//   part: 128 threads x 8 per thread, in vectors of 4, looped
-//     partial_all_ptr    bool[parts(rows)]
-//     partial_sum_ptr    float32[parts(rows)]
-//     partial_sum_2_ptr  int64[parts(rows)]
+//   part: 128 threads x 8 per thread, in vectors of 2, looped
+//     partial_valid_ptr  bool[parts(rows)]
+//     partial_loss_ptr   float32[parts(rows)]
+//     partial_count_ptr  int64[parts(rows)]
 //     loss_ptr           float32[], written
 //     saved_cast_ptr     float32[], written, may be null
 //     n_parts            how many
 //
-// cross_entropy_backward: ceil(rows * ceil(128256 / 8) / 128) blocks of 128 threads
-//   vocab: 8 per thread, in vectors of 8
-//     labels_ptr            int64[rows]
-//     total_ptr             float32[rows]
-//     logits_ptr            bfloat16[rows, 128256], aligned to 16 bytes
-//     logits_stride         elements from one row to the next
-//     peak_ptr              float32[rows]
-//     dloss_ptr             float32[]
-//     saved_cast_ptr        float32[]
-//     dlogits_ptr           bfloat16[rows, 128256], aligned to 16 bytes, written
-//     n_rows                how many
+// cross_entropy_backward: ceil(rows * ceil(128256 / 512) * 32 / 128) blocks of 128 threads
+//   vocab: 16 per thread, in vectors of 8
+//     labels_ptr          int64[rows]
+//     total_ptr           float32[rows]
+//     logits_ptr          bfloat16[rows, 128256], aligned to 16 bytes
+//     logits_stride       elements from one row to the next
+//     peak_ptr            float32[rows]
+//     dloss_ptr           float32[]
+//     saved_cast_ptr      float32[]
+//     dlogits_ptr         bfloat16[rows, 128256], aligned to 16 bytes, written
+//     n_rows              how many
 //     ignore_index
-//     if_label_smoothing    0 < label_smoothing
+//     if_label_smoothing  0 < label_smoothing
 //     label_smoothing
-//     from_label_smoothing  7.79690619e-06 * label_smoothing
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
@@ -61,8 +60,6 @@ DEVICE unsigned pack_bf16(float low, float high) {
 }
 #endif
 
-template <class S> DEVICE S widen(S x) { return x; }
-
 DEVICE float widen(bf16 x) { return __uint_as_float(unsigned(x.bits) << 16); }
 
 template <class S, class T> DEVICE S narrow(T x) { return S(x); }
@@ -78,10 +75,14 @@ template <int N, class T, class S> DEVICE void read(T* to, const S* from, int li
     }
 }
 
-template <int N, class T> DEVICE void read(T* to, const bf16* from, int line = __builtin_LINE()) {
+template <int N, class T> DEVICE void unpack(T* to, const unsigned* pairs, bf16) {
+    UNROLL for (int i = 0; i < N; ++i) to[i] = __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
+}
+
+template <int N, class T, class S> DEVICE void read_halves(T* to, const S* from, int line = __builtin_LINE()) {
     unsigned pairs[N / 2];
     read<N / 2>(pairs, reinterpret_cast<const unsigned*>(from), line);
-    UNROLL for (int i = 0; i < N; ++i) to[i] = __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
+    unpack<N>(to, pairs, S());
 }
 
 // N neighbouring elements from registers, in stores of up to 16 bytes.
@@ -101,15 +102,14 @@ template <int N> DEVICE void write(bf16* to, const float* from, int line = __bui
 }
 
 // Along an axis of run-time size, a vector may be cut short or misaligned.
-template <int N, class S> DEVICE bool whole_vector(const S* p, long long count) {
+template <int N, class S> DEVICE bool whole_vector(const S* p, int count) {
     const bool aligned = reinterpret_cast<unsigned long long>(p) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
     return __builtin_expect(count >= N && aligned, true);
 }
 
-template <int N, class T, class S>
-DEVICE void read_upto(T* to, const S* from, long long count, int line = __builtin_LINE()) {
+template <int N, class T, class S> DEVICE void read_upto(T* to, const S* from, int count, int line = __builtin_LINE()) {
     if (whole_vector<N>(from, count)) return read<N>(to, from, line);
-    UNROLL for (int i = 0; i < N; ++i) to[i] = i < count ? T(widen(load(from + i, line))) : T();
+    UNROLL for (int i = 0; i < N; ++i) to[i] = i < count ? load(from + i, line) : S();
 }
 
 #ifndef OPGEN_SIM
@@ -166,24 +166,24 @@ template <class Op, unsigned MASK, class T> DEVICE T across_warps(T x) {
 
 extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(
         const long long* __restrict__ labels_ptr, const bf16* __restrict__ logits_ptr, long long logits_stride,
-        float* __restrict__ peak_ptr, float* __restrict__ total_ptr, bool* __restrict__ partial_all_ptr,
-        float* __restrict__ partial_sum_ptr, long long* __restrict__ partial_sum_2_ptr, long long n_parts,
+        float* __restrict__ peak_ptr, float* __restrict__ total_ptr, bool* __restrict__ partial_valid_ptr,
+        float* __restrict__ partial_loss_ptr, long long* __restrict__ partial_count_ptr, long long n_parts,
         long long n_rows, long long ignore_index, int if_label_smoothing, float label_smoothing) {
     // This thread's row, and its first element along each axis
     const int part = blockIdx.x;
 
-    // all_valid = partial_all(valid, ...); sum_row_loss = partial_sum(row_loss, ...); total = partial_sum(counted, ...)
-    bool all_valid = true;
-    float sum_row_loss = 0.0f;
-    long long total = 0LL;
+    // partial_valid = partial_all(valid, ...); partial_loss = partial_sum(row_loss, ...); partial_count = partial_sum(counted, ...)
+    bool partial_valid = true;
+    float partial_loss = 0.0f;
+    long long partial_count = 0LL;
     for (long long first = part; first < n_rows; first += n_parts) {
-        // peak = max(logits, vocab); total2 = sum(exp(logits - peak), vocab); total3 = sum(where(holds, logits_at, nan) - logits, vocab)
+        // peak = max(logits, vocab); total = sum(exp(logits - peak), vocab); total2 = sum(where(holds, logits_at, nan) - logits, vocab)
         const long long row = first;
         const long long labels = load(labels_ptr + row);
         const float logits_at = widen(load(logits_ptr + row * logits_stride + int(max(min(labels, 128255LL), 0LL))));
         float peak = -INF;
+        float total = 0.0f;
         float total2 = 0.0f;
-        float total3 = 0.0f;
         next_pass();
         const bool holds = 0 <= labels && labels < 128256;
         const float chosen = holds ? logits_at : NOT_A_NUMBER;
@@ -191,71 +191,72 @@ extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(
             const int vocab = vocab_start + threadIdx.x * 8;
             float logits[16];
             UNROLL for (int i = 0; i < 16; i += 8) {
-                read<8>(&logits[i], logits_ptr + row * logits_stride + min(vocab + i * 256, 128248));
+                read_halves<8>(&logits[i], logits_ptr + row * logits_stride + min(vocab + i * 256, 128248));
             }
             const float peak_before = peak;
             UNROLL for (int i = 0; i < 16; ++i) if (vocab + i / 8 * 2048 + i % 8 < 128256) peak = max_nan(peak, logits[i]);
-            total2 *= fast_exp(max_nan(peak_before, -3.4028235e+38f) - max_nan(peak, -3.4028235e+38f));
+            total *= fast_exp(max_nan(peak_before, -3.4028235e+38f) - max_nan(peak, -3.4028235e+38f));
             UNROLL for (int i = 0; i < 16; ++i) {
-                if (vocab + i / 8 * 2048 + i % 8 < 128256) total2 += fast_exp(logits[i] - max_nan(peak, -3.4028235e+38f));
+                if (vocab + i / 8 * 2048 + i % 8 < 128256) total += fast_exp(logits[i] - max_nan(peak, -3.4028235e+38f));
             }
-            UNROLL for (int i = 0; i < 16; ++i) if (vocab + i / 8 * 2048 + i % 8 < 128256) total3 += chosen - logits[i];
+            UNROLL for (int i = 0; i < 16; ++i) if (vocab + i / 8 * 2048 + i % 8 < 128256) total2 += chosen - logits[i];
         }
         const float peak_before2 = peak;
         peak = across_warps<Max, 0xff>(peak);
-        total2 *= fast_exp(max_nan(peak_before2, -3.4028235e+38f) - peak);
+        total *= fast_exp(max_nan(peak_before2, -3.4028235e+38f) - peak);
+        total = across_warps<Sum, 0xff>(total);
         total2 = across_warps<Sum, 0xff>(total2);
-        total3 = across_warps<Sum, 0xff>(total3);
         const bool holds2 = labels == ignore_index;
         const bool valid = holds2 || holds;
-        const float nll = -(holds ? logits_at - peak - logf(total2) : NOT_A_NUMBER);
-        const float margin = total3 / 128256.0f;
+        const float nll = -(holds ? logits_at - peak - logf(total) : NOT_A_NUMBER);
+        const float margin = total2 / 128256.0f;
         const float smoothing = if_label_smoothing ? label_smoothing * margin : 0.0f;
         const float row_loss = holds2 ? 0.0f : nll + smoothing;
         const bool counted = !holds2;
-        all_valid &= valid;
-        sum_row_loss += row_loss;
-        total += int(counted);
+        partial_valid &= valid;
+        partial_loss += row_loss;
+        partial_count += int(counted);
         if (peak_ptr && threadIdx.x == 0) store(peak_ptr + row, peak);
-        if (total_ptr && threadIdx.x == 0) store(total_ptr + row, total2);
+        if (total_ptr && threadIdx.x == 0) store(total_ptr + row, total);
     }
 
-    // Store partial_all
-    if (threadIdx.x == 0) store(partial_all_ptr + part, all_valid);
+    // Store partial_valid
+    if (threadIdx.x == 0) store(partial_valid_ptr + part, partial_valid);
 
-    // Store partial_sum
-    if (threadIdx.x == 0) store(partial_sum_ptr + part, sum_row_loss);
+    // Store partial_loss
+    if (threadIdx.x == 0) store(partial_loss_ptr + part, partial_loss);
 
-    // Store partial_sum_2
-    if (threadIdx.x == 0) store(partial_sum_2_ptr + part, total);
+    // Store partial_count
+    if (threadIdx.x == 0) store(partial_count_ptr + part, partial_count);
 }
 
 extern "C" __global__ void __launch_bounds__(128) cross_entropy_forward2(
-        const bool* __restrict__ partial_all_ptr, const float* __restrict__ partial_sum_ptr,
-        const long long* __restrict__ partial_sum_2_ptr, float* __restrict__ loss_ptr,
+        const bool* __restrict__ partial_valid_ptr, const float* __restrict__ partial_loss_ptr,
+        const long long* __restrict__ partial_count_ptr, float* __restrict__ loss_ptr,
         float* __restrict__ saved_cast_ptr, long long n_parts) {
-    // valid = all(partial_all, ...part); loss = sum(partial_sum, ...part); count = sum(partial_sum_2, ...part)
+    // valid = all(partial_valid, ...part); loss = sum(partial_loss, ...part); count = sum(partial_count, ...part)
     bool valid = true;
     float loss = 0.0f;
     long long count = 0LL;
     next_pass();
     for (long long part_start = 0; part_start < n_parts; part_start += 1024) {
-        const long long part = part_start + threadIdx.x * 4;
-        bool partial_all[8];
-        UNROLL for (int i = 0; i < 8; i += 4) {
-            read_upto<4>(&partial_all[i], partial_all_ptr + part + i * 128, n_parts - (part + i * 128));
+        const long long part = part_start + threadIdx.x * 2;
+        const int part_left = min(n_parts - part, 1024LL);
+        bool partial_valid[8];
+        UNROLL for (int i = 0; i < 8; i += 2) {
+            read_upto<2>(&partial_valid[i], partial_valid_ptr + part + i * 128, part_left - i * 128);
         }
-        float partial_sum[8];
-        UNROLL for (int i = 0; i < 8; i += 4) {
-            read_upto<4>(&partial_sum[i], partial_sum_ptr + part + i * 128, n_parts - (part + i * 128));
+        float partial_loss[8];
+        UNROLL for (int i = 0; i < 8; i += 2) {
+            read_upto<2>(&partial_loss[i], partial_loss_ptr + part + i * 128, part_left - i * 128);
         }
-        long long partial_sum_2[8];
-        UNROLL for (int i = 0; i < 8; i += 4) {
-            read_upto<4>(&partial_sum_2[i], partial_sum_2_ptr + part + i * 128, n_parts - (part + i * 128));
+        long long partial_count[8];
+        UNROLL for (int i = 0; i < 8; i += 2) {
+            read_upto<2>(&partial_count[i], partial_count_ptr + part + i * 128, part_left - i * 128);
         }
-        UNROLL for (int i = 0; i < 8; ++i) if (part + i / 4 * 512 + i % 4 < n_parts) valid &= partial_all[i];
-        UNROLL for (int i = 0; i < 8; ++i) if (part + i / 4 * 512 + i % 4 < n_parts) loss += partial_sum[i];
-        UNROLL for (int i = 0; i < 8; ++i) if (part + i / 4 * 512 + i % 4 < n_parts) count += partial_sum_2[i];
+        UNROLL for (int i = 0; i < 8; ++i) if (i / 2 * 256 + i % 2 < part_left) valid &= partial_valid[i];
+        UNROLL for (int i = 0; i < 8; ++i) if (i / 2 * 256 + i % 2 < part_left) loss += partial_loss[i];
+        UNROLL for (int i = 0; i < 8; ++i) if (i / 2 * 256 + i % 2 < part_left) count += partial_count[i];
     }
     valid = !across_warps<Greatest, 0x7f>(int(!valid));
     loss = across_warps<Sum, 0x7f>(loss);
@@ -274,18 +275,21 @@ extern "C" __global__ void __launch_bounds__(128) cross_entropy_backward(
         const long long* __restrict__ labels_ptr, const float* __restrict__ total_ptr, const bf16* logits_ptr,
         long long logits_stride, const float* __restrict__ peak_ptr, const float* __restrict__ dloss_ptr,
         const float* __restrict__ saved_cast_ptr, bf16* dlogits_ptr, long long n_rows, long long ignore_index,
-        int if_label_smoothing, float label_smoothing, float from_label_smoothing) {
+        int if_label_smoothing, float label_smoothing) {
     // This thread's place
     const long long item = blockIdx.x * 128LL + threadIdx.x;
-    if (item >= n_rows * 16032) return;
-    const int vocab = item % 16032 * 8;
-    const long long row = item / 16032;
+    if (item >= n_rows * 8032) return;
+    const unsigned vocab_thread = item % 8032;
+    const int vocab = vocab_thread / 32 * 512 + vocab_thread % 32 * 8;
+    const long long row = item / 8032;
 
     // Load labels, total, logits, peak
     const long long labels = load(labels_ptr + row);
     const float total = load(total_ptr + row);
-    float logits[8];
-    read<8>(logits, logits_ptr + row * logits_stride + vocab);
+    float logits[16];
+    UNROLL for (int i = 0; i < 16; i += 8) {
+        read_halves<8>(&logits[i], logits_ptr + row * logits_stride + min(vocab + i * 32, 128248));
+    }
     const float peak = load(peak_ptr + row);
 
     // dlogits = where(valid, where(arange(vocab) == maximum(minimum(labels, 128255), 0), where(holds2, ...
@@ -296,17 +300,19 @@ extern "C" __global__ void __launch_bounds__(128) cross_entropy_backward(
     const float dloss = load(dloss_ptr);
     const float saved_cast = load(saved_cast_ptr);
     const float factor = dloss / saved_cast;
-    const float chosen = holds2 ? (holds ? 0.0f : -factor + (if_label_smoothing ? label_smoothing / saved_cast * dloss : 0.0f)) : 0.0f;
+    const float chosen = holds2 ? (holds ? 0.0f : -factor + (if_label_smoothing ? factor * label_smoothing : 0.0f)) : 0.0f;
     const float inv_total = rcp(total);
     const float factor2 = factor * inv_total;
-    float e[8];
-    UNROLL for (int i = 0; i < 8; ++i) e[i] = fast_exp(logits[i] - peak);
-    const float chosen2 = if_label_smoothing ? -(from_label_smoothing / saved_cast * dloss) : 0.0f;
-    float term[8];
-    UNROLL for (int i = 0; i < 8; ++i) {
-        term[i] = (vocab + i == index ? chosen : 0.0f) + (holds ? 0.0f : (holds2 ? factor2 * e[i] : 0.0f) + chosen2);
+    float e[16];
+    UNROLL for (int i = 0; i < 16; ++i) e[i] = fast_exp(logits[i] - peak);
+    const float chosen2 = if_label_smoothing ? -(7.796906e-06f * dloss / saved_cast * label_smoothing) : 0.0f;
+    float term[16];
+    UNROLL for (int i = 0; i < 16; ++i) {
+        term[i] = (vocab + i / 8 * 256 + i % 8 == index ? chosen : 0.0f) + (holds ? 0.0f : (holds2 ? factor2 * e[i] : 0.0f) + chosen2);
     }
-    float dlogits[8];
-    UNROLL for (int i = 0; i < 8; ++i) dlogits[i] = valid ? term[i] : NOT_A_NUMBER;
-    write<8>(dlogits_ptr + row * 128256 + vocab, dlogits);
+    float dlogits[16];
+    UNROLL for (int i = 0; i < 16; ++i) dlogits[i] = valid ? term[i] : NOT_A_NUMBER;
+    UNROLL for (int i = 0; i < 16; i += 8) {
+        if (vocab + i * 32 < 128256) write<8>(dlogits_ptr + row * 128256 + vocab + i * 32, &dlogits[i]);
+    }
 }

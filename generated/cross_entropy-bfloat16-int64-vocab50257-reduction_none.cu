@@ -12,7 +12,8 @@
 //     if_label_smoothing  0 < label_smoothing
 //     label_smoothing
 //
-// cross_entropy_backward: ceil(rows * 50257 / 128) blocks of 128 threads
+// cross_entropy_backward: ceil(rows * ceil(50257 / 512) * 32 / 128) blocks of 128 threads
+//   vocab: 16 per thread
 //     labels_ptr            int64[rows]
 //     drow_loss_ptr         float32[rows]
 //     total_ptr             float32[rows]
@@ -155,24 +156,39 @@ extern "C" __global__ void __launch_bounds__(128) cross_entropy_backward(
         int if_label_smoothing, float label_smoothing, float from_label_smoothing) {
     // This thread's place
     const long long item = blockIdx.x * 128LL + threadIdx.x;
-    if (item >= n_rows * 50257) return;
-    const int vocab = item % 50257;
-    const long long row = item / 50257;
+    if (item >= n_rows * 3168) return;
+    const unsigned vocab_thread = item % 3168;
+    const int vocab = vocab_thread / 32 * 512 + vocab_thread % 32;
+    const long long row = item / 3168;
 
     // Load labels, drow_loss, total, logits, peak
     const long long labels = load(labels_ptr + row);
     const float drow_loss = load(drow_loss_ptr + row);
     const float total = load(total_ptr + row);
-    const float logits = widen(load(logits_ptr + row * logits_stride + vocab));
+    float logits[16];
+    UNROLL for (int i = 0; i < 16; ++i) {
+        logits[i] = widen(load(logits_ptr + row * logits_stride + min(vocab + i * 32, 50256)));
+    }
     const float peak = load(peak_ptr + row);
 
     // dlogits = where(valid, where(arange(vocab) == maximum(minimum(labels, 50256), 0), where(holds2, ...
     const bool holds = labels == ignore_index;
     const bool holds2 = 0 <= labels && labels < 50257;
     const bool valid = holds || holds2;
-    const float chosen = vocab == int(max(min(labels, 50256LL), 0LL)) ? (holds2 ? (holds ? 0.0f : -drow_loss + (if_label_smoothing ? label_smoothing * drow_loss : 0.0f)) : 0.0f) : 0.0f;
+    const int index = int(max(min(labels, 50256LL), 0LL));
+    const float chosen = holds2 ? (holds ? 0.0f : -drow_loss + (if_label_smoothing ? label_smoothing * drow_loss : 0.0f)) : 0.0f;
     const float inv_total = rcp(total);
-    const float e = fast_exp(logits - peak);
-    const float term = (holds2 ? drow_loss * inv_total * e : 0.0f) + (if_label_smoothing ? -(from_label_smoothing * drow_loss) : 0.0f);
-    store(dlogits_ptr + row * 50257 + vocab, narrow<bf16>(valid ? chosen + (holds ? 0.0f : term) : NOT_A_NUMBER));
+    const float factor = drow_loss * inv_total;
+    float e[16];
+    UNROLL for (int i = 0; i < 16; ++i) e[i] = fast_exp(logits[i] - peak);
+    const float chosen2 = if_label_smoothing ? -(from_label_smoothing * drow_loss) : 0.0f;
+    float term[16];
+    UNROLL for (int i = 0; i < 16; ++i) {
+        term[i] = (vocab + i * 32 == index ? chosen : 0.0f) + (holds ? 0.0f : (holds2 ? factor * e[i] : 0.0f) + chosen2);
+    }
+    UNROLL for (int i = 0; i < 16; ++i) {
+        if (vocab + i * 32 < 50257) {
+            store(dlogits_ptr + row * 50257 + vocab + i * 32, narrow<bf16>(valid ? term[i] : NOT_A_NUMBER));
+        }
+    }
 }

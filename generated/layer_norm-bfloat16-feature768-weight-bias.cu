@@ -12,30 +12,30 @@
 //     n_rows      how many
 //     eps
 //
-// layer_norm_backward: n_parts = min(ceil(rows / 8), 128) blocks of 512 threads
-//   feature: 64 threads x 16 per thread, in vectors of 8
+// layer_norm_backward: n_parts = min(ceil(rows / 8), 128) blocks of 256 threads
+//   feature: 32 threads x 24 per thread, in vectors of 8
 //   each block sums its share of row
-//     rstd_ptr           float32[rows]
-//     x_ptr              bfloat16[rows, 768], aligned to 16 bytes
-//     x_stride           elements from one row to the next
-//     mean_ptr           float32[rows]
-//     dy_ptr             bfloat16[rows, 768], aligned to 16 bytes
-//     dy_stride          elements from one row to the next
-//     weight_ptr         bfloat16[768], aligned to 16 bytes
-//     dx_ptr             bfloat16[rows, 768], aligned to 16 bytes, written
-//     partial_sum_ptr    float32[parts(rows), 768], aligned to 16 bytes, written
-//     partial_sum_2_ptr  float32[parts(rows), 768], aligned to 16 bytes, written
-//     n_parts            how many
-//     n_rows             how many
+//     rstd_ptr             float32[rows]
+//     dy_ptr               bfloat16[rows, 768], aligned to 16 bytes
+//     dy_stride            elements from one row to the next
+//     x_ptr                bfloat16[rows, 768], aligned to 16 bytes
+//     x_stride             elements from one row to the next
+//     mean_ptr             float32[rows]
+//     weight_ptr           bfloat16[768], aligned to 16 bytes
+//     dx_ptr               bfloat16[rows, 768], aligned to 16 bytes, written
+//     partial_dweight_ptr  float32[parts(rows), 768], aligned to 16 bytes, written
+//     partial_dbias_ptr    float32[parts(rows), 768], aligned to 16 bytes, written
+//     n_parts              how many
+//     n_rows               how many
 //
 // layer_norm_backward2: 24 blocks of 256 threads
 //   part: 32 threads x 2 per thread, looped
 //   feature: 4 per thread, in vectors of 4
-//     partial_sum_ptr    float32[parts(rows), 768], aligned to 16 bytes
-//     partial_sum_2_ptr  float32[parts(rows), 768], aligned to 16 bytes
-//     dweight_ptr        bfloat16[768], written
-//     dbias_ptr          bfloat16[768], written
-//     n_parts            how many
+//     partial_dweight_ptr  float32[parts(rows), 768], aligned to 16 bytes
+//     partial_dbias_ptr    float32[parts(rows), 768], aligned to 16 bytes
+//     dweight_ptr          bfloat16[768], written
+//     dbias_ptr            bfloat16[768], written
+//     n_parts              how many
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
@@ -69,10 +69,14 @@ template <int N, class T, class S> DEVICE void read(T* to, const S* from, int li
     }
 }
 
-template <int N, class T> DEVICE void read(T* to, const bf16* from, int line = __builtin_LINE()) {
+template <int N, class T> DEVICE void unpack(T* to, const unsigned* pairs, bf16) {
+    UNROLL for (int i = 0; i < N; ++i) to[i] = __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
+}
+
+template <int N, class T, class S> DEVICE void read_halves(T* to, const S* from, int line = __builtin_LINE()) {
     unsigned pairs[N / 2];
     read<N / 2>(pairs, reinterpret_cast<const unsigned*>(from), line);
-    UNROLL for (int i = 0; i < N; ++i) to[i] = __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
+    unpack<N>(to, pairs, S());
 }
 
 // N neighbouring elements from registers, in stores of up to 16 bytes.
@@ -105,19 +109,6 @@ template <class Op, unsigned MASK, class T> DEVICE T across_lanes(T x) {
     return x;
 }
 
-// The same where MASK covers whole warps: one value from each goes through shared memory.
-template <class Op, unsigned MASK, class T> DEVICE T across_warps(T x) {
-    __shared__ T of_warp[16];
-    constexpr unsigned WARPS = MASK / 32;
-    const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    x = across_lanes<Op, 31>(x);
-    if (lane == 0) store(of_warp + warp, x);
-    __syncthreads();
-    x = load(of_warp + ((warp & ~WARPS) | (lane & WARPS)));
-    __syncthreads();
-    return across_lanes<Op, WARPS>(x);
-}
-
 // The same where MASK covers several warps, but only some of their lanes.
 template <class Op, unsigned MASK, class T> DEVICE T across_block(T x) {
     __shared__ T of_thread[512];
@@ -143,7 +134,7 @@ extern "C" __global__ void __launch_bounds__(128) layer_norm_forward(
 
     // Load x
     float x[24];
-    UNROLL for (int i = 0; i < 24; i += 8) read<8>(&x[i], x_ptr + row * x_stride + feature + i * 32);
+    UNROLL for (int i = 0; i < 24; i += 8) read_halves<8>(&x[i], x_ptr + row * x_stride + feature + i * 32);
 
     // total = sum(x, feature)
     float total = 0.0f;
@@ -164,9 +155,9 @@ extern "C" __global__ void __launch_bounds__(128) layer_norm_forward(
     float normed[24];
     UNROLL for (int i = 0; i < 24; ++i) normed[i] = centered[i] * rstd;
     float weight[24];
-    UNROLL for (int i = 0; i < 24; i += 8) read<8>(&weight[i], weight_ptr + feature + i * 32);
+    UNROLL for (int i = 0; i < 24; i += 8) read_halves<8>(&weight[i], weight_ptr + feature + i * 32);
     float bias[24];
-    UNROLL for (int i = 0; i < 24; i += 8) read<8>(&bias[i], bias_ptr + feature + i * 32);
+    UNROLL for (int i = 0; i < 24; i += 8) read_halves<8>(&bias[i], bias_ptr + feature + i * 32);
     float y[24];
     UNROLL for (int i = 0; i < 24; ++i) y[i] = fmaf(normed[i], weight[i], bias[i]);
     if (live) {
@@ -178,113 +169,112 @@ extern "C" __global__ void __launch_bounds__(128) layer_norm_forward(
     if (mean_ptr && live && threadIdx.x % 32 == 0) store(mean_ptr + row, mean);
 }
 
-extern "C" __global__ void __launch_bounds__(512) layer_norm_backward(
-        const float* __restrict__ rstd_ptr, const bf16* x_ptr, long long x_stride,
-        const float* __restrict__ mean_ptr, const bf16* dy_ptr, long long dy_stride,
-        const bf16* __restrict__ weight_ptr, bf16* dx_ptr, float* __restrict__ partial_sum_ptr,
-        float* __restrict__ partial_sum_2_ptr, long long n_parts, long long n_rows) {
+extern "C" __global__ void __launch_bounds__(256) layer_norm_backward(
+        const float* __restrict__ rstd_ptr, const bf16* dy_ptr, long long dy_stride, const bf16* x_ptr,
+        long long x_stride, const float* __restrict__ mean_ptr, const bf16* __restrict__ weight_ptr, bf16* dx_ptr,
+        float* __restrict__ partial_dweight_ptr, float* __restrict__ partial_dbias_ptr, long long n_parts,
+        long long n_rows) {
     // This thread's row, and its first element along each axis
     const int part = blockIdx.x;
-    const int feature = threadIdx.x % 64 * 8;
+    const int feature = threadIdx.x % 32 * 8;
 
-    // total = partial_sum(rstd * centered * dy, ...); total2 = partial_sum(dy, ...)
-    float total[16] = {};
-    float total2[16] = {};
-    float weight[16];
-    UNROLL for (int i = 0; i < 16; i += 8) read<8>(&weight[i], weight_ptr + min(feature + i * 64, 760));
+    // partial_dweight = partial_sum(rstd * dy * centered, ...); partial_dbias = partial_sum(dy, ...)
+    float partial_dweight[24] = {};
+    float partial_dbias[24] = {};
+    float weight[24];
+    UNROLL for (int i = 0; i < 24; i += 8) read_halves<8>(&weight[i], weight_ptr + feature + i * 32);
     for (long long first = part * 8; first < n_rows; first += n_parts * 8) {
-        // sum_dy_centered_weight = sum(weight * centered * dy, feature)
-        const long long turn = first + threadIdx.x / 64;
+        // sum_dy_centered_weight = sum(factor * centered, feature)
+        const long long turn = first + threadIdx.x / 32;
         const bool present = turn < n_rows;
         const long long row = present ? turn : first;
         const float rstd = load(rstd_ptr + row);
-        float x[16];
-        UNROLL for (int i = 0; i < 16; i += 8) read<8>(&x[i], x_ptr + row * x_stride + min(feature + i * 64, 760));
+        float dy[24];
+        UNROLL for (int i = 0; i < 24; i += 8) read_halves<8>(&dy[i], dy_ptr + row * dy_stride + feature + i * 32);
+        float x[24];
+        UNROLL for (int i = 0; i < 24; i += 8) read_halves<8>(&x[i], x_ptr + row * x_stride + feature + i * 32);
         const float mean = load(mean_ptr + row);
-        float dy[16];
-        UNROLL for (int i = 0; i < 16; i += 8) read<8>(&dy[i], dy_ptr + row * dy_stride + min(feature + i * 64, 760));
-        float centered[16];
-        UNROLL for (int i = 0; i < 16; ++i) centered[i] = x[i] - mean;
+        float factor[24];
+        UNROLL for (int i = 0; i < 24; ++i) factor[i] = weight[i] * dy[i];
+        float centered[24];
+        UNROLL for (int i = 0; i < 24; ++i) centered[i] = x[i] - mean;
         float sum_dy_centered_weight = 0.0f;
-        UNROLL for (int i = 0; i < 16; ++i) {
-            if (feature + i / 8 * 512 + i % 8 < 768) {
-                sum_dy_centered_weight = fmaf(weight[i] * centered[i], dy[i], sum_dy_centered_weight);
-            }
+        UNROLL for (int i = 0; i < 24; ++i) {
+            sum_dy_centered_weight = fmaf(factor[i], centered[i], sum_dy_centered_weight);
         }
-        sum_dy_centered_weight = across_warps<Sum, 0x3f>(sum_dy_centered_weight);
+        sum_dy_centered_weight = across_lanes<Sum, 0x1f>(sum_dy_centered_weight);
 
-        // sum_dy_weight = sum(factor2, feature)
-        const float factor = -(0.0013020834f * sum_dy_centered_weight * rstd * rstd);
-        float factor2[16];
-        UNROLL for (int i = 0; i < 16; ++i) factor2[i] = weight[i] * dy[i];
+        // sum_dy_weight = sum(factor, feature)
+        const float factor2 = -(0.0013020834f * sum_dy_centered_weight * rstd * rstd);
         float sum_dy_weight = 0.0f;
-        UNROLL for (int i = 0; i < 16; ++i) if (feature + i / 8 * 512 + i % 8 < 768) sum_dy_weight += factor2[i];
-        sum_dy_weight = across_warps<Sum, 0x3f>(sum_dy_weight);
+        UNROLL for (int i = 0; i < 24; ++i) sum_dy_weight += factor[i];
+        sum_dy_weight = across_lanes<Sum, 0x1f>(sum_dy_weight);
 
-        // dx = rstd * (-(0.00130208333 * sum_dy_centered_weight * rstd * rstd) * centered + (factor2 - ...
+        // dx = rstd * (-(0.00130208333 * sum_dy_centered_weight * rstd * rstd) * centered + (factor - 0.00130208333 ...
         const float factor3 = 0.0013020834f * sum_dy_weight;
-        UNROLL for (int i = 0; i < 16; ++i) if (present) total[i] = fmaf(rstd * centered[i], dy[i], total[i]);
-        UNROLL for (int i = 0; i < 16; ++i) if (present) total2[i] += dy[i];
-        float dx[16];
-        UNROLL for (int i = 0; i < 16; ++i) dx[i] = rstd * fmaf(factor, centered[i], factor2[i] - factor3);
+        UNROLL for (int i = 0; i < 24; ++i) {
+            if (present) partial_dweight[i] = fmaf(rstd * dy[i], centered[i], partial_dweight[i]);
+        }
+        UNROLL for (int i = 0; i < 24; ++i) if (present) partial_dbias[i] += dy[i];
+        float dx[24];
+        UNROLL for (int i = 0; i < 24; ++i) dx[i] = rstd * fmaf(factor2, centered[i], factor[i] - factor3);
         if (present) {
-            UNROLL for (int i = 0; i < 16; i += 8) {
-                if (feature + i * 64 < 768) write<8>(dx_ptr + row * 768 + feature + i * 64, &dx[i]);
-            }
+            UNROLL for (int i = 0; i < 24; i += 8) write<8>(dx_ptr + row * 768 + feature + i * 32, &dx[i]);
         }
     }
-    UNROLL for (int i = 0; i < 16; ++i) total[i] = across_block<Sum, 0x1c0>(total[i]);
-    UNROLL for (int i = 0; i < 16; ++i) total2[i] = across_block<Sum, 0x1c0>(total2[i]);
+    UNROLL for (int i = 0; i < 24; ++i) partial_dweight[i] = across_block<Sum, 0xe0>(partial_dweight[i]);
+    UNROLL for (int i = 0; i < 24; ++i) partial_dbias[i] = across_block<Sum, 0xe0>(partial_dbias[i]);
 
-    // Store partial_sum
-    if ((threadIdx.x & 0x1c0) == 0) {
-        UNROLL for (int i = 0; i < 16; i += 8) {
-            if (feature + i * 64 < 768) write<8>(partial_sum_ptr + part * 768LL + feature + i * 64, &total[i]);
+    // Store partial_dweight
+    if ((threadIdx.x & 0xe0) == 0) {
+        UNROLL for (int i = 0; i < 24; i += 8) {
+            write<8>(partial_dweight_ptr + part * 768LL + feature + i * 32, &partial_dweight[i]);
         }
     }
 
-    // Store partial_sum_2
-    if ((threadIdx.x & 0x1c0) == 0) {
-        UNROLL for (int i = 0; i < 16; i += 8) {
-            if (feature + i * 64 < 768) write<8>(partial_sum_2_ptr + part * 768LL + feature + i * 64, &total2[i]);
+    // Store partial_dbias
+    if ((threadIdx.x & 0xe0) == 0) {
+        UNROLL for (int i = 0; i < 24; i += 8) {
+            write<8>(partial_dbias_ptr + part * 768LL + feature + i * 32, &partial_dbias[i]);
         }
     }
 }
 
 extern "C" __global__ void __launch_bounds__(256) layer_norm_backward2(
-        const float* __restrict__ partial_sum_ptr, const float* __restrict__ partial_sum_2_ptr,
+        const float* __restrict__ partial_dweight_ptr, const float* __restrict__ partial_dbias_ptr,
         bf16* __restrict__ dweight_ptr, bf16* __restrict__ dbias_ptr, long long n_parts) {
     // This thread's row, and its first element along each axis
     const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
     const int feature = item * 4;
 
-    // sum_dy_centered_rstd = sum(partial_sum, ...part); sum_dy = sum(partial_sum_2, ...part)
-    float sum_dy_centered_rstd[4] = {};
-    float sum_dy[4] = {};
+    // dweight = sum(partial_dweight, ...part); dbias = sum(partial_dbias, ...part)
+    float dweight[4] = {};
+    float dbias[4] = {};
     next_pass();
     for (long long part_start = 0; part_start < n_parts; part_start += 64) {
         const long long part = part_start + threadIdx.x / 8;
-        float partial_sum[2][4];
+        const int part_left = min(n_parts - part, 64LL);
+        float partial_dweight[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            read<4>(&partial_sum[i][0], partial_sum_ptr + min(part + i * 32, n_parts - 1) * 768 + feature);
+            read<4>(&partial_dweight[i][0], partial_dweight_ptr + min(part + i * 32, n_parts - 1) * 768 + feature);
         }
-        float partial_sum_2[2][4];
+        float partial_dbias[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            read<4>(&partial_sum_2[i][0], partial_sum_2_ptr + min(part + i * 32, n_parts - 1) * 768 + feature);
-        }
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (part + i * 32 < n_parts) sum_dy_centered_rstd[j] += partial_sum[i][j];
+            read<4>(&partial_dbias[i][0], partial_dbias_ptr + min(part + i * 32, n_parts - 1) * 768 + feature);
         }
         UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (part + i * 32 < n_parts) sum_dy[j] += partial_sum_2[i][j];
+            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) dweight[j] += partial_dweight[i][j];
+        }
+        UNROLL for (int i = 0; i < 2; ++i) {
+            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) dbias[j] += partial_dbias[i][j];
         }
     }
-    UNROLL for (int i = 0; i < 4; ++i) sum_dy_centered_rstd[i] = across_block<Sum, 0xf8>(sum_dy_centered_rstd[i]);
-    UNROLL for (int i = 0; i < 4; ++i) sum_dy[i] = across_block<Sum, 0xf8>(sum_dy[i]);
+    UNROLL for (int i = 0; i < 4; ++i) dweight[i] = across_block<Sum, 0xf8>(dweight[i]);
+    UNROLL for (int i = 0; i < 4; ++i) dbias[i] = across_block<Sum, 0xf8>(dbias[i]);
 
     // Store dweight
-    if ((threadIdx.x & 0xf8) == 0) write<4>(dweight_ptr + feature, sum_dy_centered_rstd);
+    if ((threadIdx.x & 0xf8) == 0) write<4>(dweight_ptr + feature, dweight);
 
     // Store dbias
-    if ((threadIdx.x & 0xf8) == 0) write<4>(dbias_ptr + feature, sum_dy);
+    if ((threadIdx.x & 0xf8) == 0) write<4>(dbias_ptr + feature, dbias);
 }

@@ -9,8 +9,8 @@
 //     total_ptr  float32[rows], written, may be null
 //     n_rows     how many
 //
-// logsumexp_backward: ceil(rows * ceil(128 / 4) / 128) blocks of 128 threads
-//   row1: 4 per thread, in vectors of 4
+// logsumexp_backward: ceil(rows * ceil(128 / 128) * 8 / 128) blocks of 128 threads
+//   row1: 16 per thread, in vectors of 4
 //     peak_ptr   float32[rows]
 //     dy_ptr     float32[rows]
 //     total_ptr  float32[rows]
@@ -125,24 +125,25 @@ extern "C" __global__ void __launch_bounds__(128) logsumexp_backward(
         const float* x_ptr, long long x_stride, float* dx_ptr, long long n_rows) {
     // This thread's place
     const long long item = blockIdx.x * 128LL + threadIdx.x;
-    if (item >= n_rows * 32) return;
-    const int row1 = item % 32 * 4;
-    const long long row = item / 32;
+    if (item >= n_rows * 8) return;
+    const unsigned row1_thread = item % 8;
+    const int row1 = row1_thread / 8 * 128 + row1_thread % 8 * 4;
+    const long long row = item / 8;
 
     // Load peak, dy, total, x
     const float peak = load(peak_ptr + row);
     const float dy = load(dy_ptr + row);
     const float total = load(total_ptr + row);
-    float x[4];
-    read<4>(x, x_ptr + row * x_stride + row1);
+    float x[16];
+    UNROLL for (int i = 0; i < 16; i += 4) read<4>(&x[i], x_ptr + row * x_stride + row1 + i * 8);
 
     // dx = where(abs(peak) == inf, 0, dy * inv_total * e)
     const bool holds = fabsf(peak) == INF;
     const float inv_total = rcp(total);
     const float factor = dy * inv_total;
-    float e[4];
-    UNROLL for (int i = 0; i < 4; ++i) e[i] = fast_exp(x[i] - peak);
-    float dx[4];
-    UNROLL for (int i = 0; i < 4; ++i) dx[i] = holds ? 0.0f : factor * e[i];
-    write<4>(dx_ptr + row * 128 + row1, dx);
+    float e[16];
+    UNROLL for (int i = 0; i < 16; ++i) e[i] = fast_exp(x[i] - peak);
+    float dx[16];
+    UNROLL for (int i = 0; i < 16; ++i) dx[i] = holds ? 0.0f : factor * e[i];
+    UNROLL for (int i = 0; i < 16; i += 4) write<4>(dx_ptr + row * 128 + row1 + i * 8, &dx[i]);
 }

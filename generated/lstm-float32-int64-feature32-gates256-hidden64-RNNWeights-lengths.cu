@@ -59,17 +59,17 @@
 // lstm_backward3: n_parts = min(ceil(ceil(batch / 2) / 256), 1024) blocks of 256 threads
 //   batch: 2 per thread, in vectors of 2
 //   each block sums its share of batch
-//     lengths_ptr      int64[batch]
-//     partial_all_ptr  bool[parts(batch)], written
-//     n_parts          how many
-//     n_batch          how many
-//     n_time           how many
+//     lengths_ptr        int64[batch]
+//     partial_valid_ptr  bool[parts(batch)], written
+//     n_parts            how many
+//     n_batch            how many
+//     n_time             how many
 //
 // lstm_backward4: 1 blocks of 128 threads
 //   part: 128 threads x 8 per thread, in vectors of 8, looped
-//     partial_all_ptr  bool[parts(batch)]
-//     valid_ptr        bool[], written
-//     n_parts          how many
+//     partial_valid_ptr  bool[parts(batch)]
+//     valid_ptr          bool[], written
+//     n_parts            how many
 //
 // lstm_backward5: ceil(batch * time * ceil(32 / 4) / 128) blocks of 128 threads
 //   feature: 4 per thread, in vectors of 4
@@ -87,8 +87,8 @@
 //     dot_ptr            float32[4, 64, 32], aligned to 16 bytes
 //     dforward_w_ih_ptr  float32[256, 32], aligned to 16 bytes, written
 //
-// lstm_backward7: 32 blocks of 128 threads
-//   hidden: 4 per thread, in vectors of 4
+// lstm_backward7: 16 blocks of 128 threads
+//   hidden: 8 per thread, in vectors of 4
 //     valid_ptr          bool[]
 //     dot_2_ptr          float32[4, 64, 64], aligned to 16 bytes
 //     dforward_w_hh_ptr  float32[256, 64], aligned to 16 bytes, written
@@ -124,8 +124,6 @@ template <int N, class T> DEVICE Vec<T, N> load(const T* p, int line) { return *
 template <class T, int N> DEVICE void store(T* p, Vec<T, N> v, int line) { *reinterpret_cast<Vec<T, N>*>(p) = v; }
 #endif
 
-template <class S> DEVICE S widen(S x) { return x; }
-
 template <class S, class T> DEVICE S narrow(T x) { return S(x); }
 
 // N neighbouring elements into registers, in loads of up to 16 bytes.
@@ -148,15 +146,14 @@ template <int N, class S, class T> DEVICE void write(S* to, const T* from, int l
 }
 
 // Along an axis of run-time size, a vector may be cut short or misaligned.
-template <int N, class S> DEVICE bool whole_vector(const S* p, long long count) {
+template <int N, class S> DEVICE bool whole_vector(const S* p, int count) {
     const bool aligned = reinterpret_cast<unsigned long long>(p) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
     return __builtin_expect(count >= N && aligned, true);
 }
 
-template <int N, class T, class S>
-DEVICE void read_upto(T* to, const S* from, long long count, int line = __builtin_LINE()) {
+template <int N, class T, class S> DEVICE void read_upto(T* to, const S* from, int count, int line = __builtin_LINE()) {
     if (whole_vector<N>(from, count)) return read<N>(to, from, line);
-    UNROLL for (int i = 0; i < N; ++i) to[i] = i < count ? T(widen(load(from + i, line))) : T();
+    UNROLL for (int i = 0; i < N; ++i) to[i] = i < count ? load(from + i, line) : S();
 }
 
 #ifndef OPGEN_SIM
@@ -480,40 +477,42 @@ extern "C" __global__ void __launch_bounds__(128) lstm_backward2(
 }
 
 extern "C" __global__ void __launch_bounds__(256) lstm_backward3(
-        const long long* __restrict__ lengths_ptr, bool* __restrict__ partial_all_ptr, long long n_parts,
+        const long long* __restrict__ lengths_ptr, bool* __restrict__ partial_valid_ptr, long long n_parts,
         long long n_batch, long long n_time) {
     // This thread's place
     const int part = blockIdx.x;
 
-    // all_valid = partial_all(valid, batch)
-    bool all_valid = true;
-    const long long batch_vectors = (n_batch + 1) / 2;
-    for (long long first = part * 256; first < batch_vectors; first += n_parts * 256) {
+    // partial_valid = partial_all(valid, batch)
+    bool partial_valid = true;
+    const long long batch_threads = (n_batch + 1) / 2;
+    for (long long first = part * 256; first < batch_threads; first += n_parts * 256) {
         const long long turn = first + threadIdx.x;
-        const bool present = turn < batch_vectors;
+        const bool present = turn < batch_threads;
         const long long batch = (present ? turn : first) * 2;
+        const int batch_left = min(n_batch - batch, 2LL);
         long long lengths[2];
-        read_upto<2>(lengths, lengths_ptr + batch, n_batch - batch);
+        read_upto<2>(lengths, lengths_ptr + batch, batch_left);
         bool valid[2];
         UNROLL for (int i = 0; i < 2; ++i) valid[i] = 0 <= lengths[i] && lengths[i] <= n_time;
-        UNROLL for (int i = 0; i < 2; ++i) if (present && batch + i < n_batch) all_valid &= valid[i];
+        UNROLL for (int i = 0; i < 2; ++i) if (present && i < batch_left) partial_valid &= valid[i];
     }
-    all_valid = !across_warps<Greatest, 0xff>(int(!all_valid));
+    partial_valid = !across_warps<Greatest, 0xff>(int(!partial_valid));
 
-    // Store partial_all
-    if (threadIdx.x == 0) store(partial_all_ptr + part, all_valid);
+    // Store partial_valid
+    if (threadIdx.x == 0) store(partial_valid_ptr + part, partial_valid);
 }
 
 extern "C" __global__ void __launch_bounds__(128) lstm_backward4(
-        const bool* __restrict__ partial_all_ptr, bool* __restrict__ valid_ptr, long long n_parts) {
-    // valid = all(partial_all, ...part)
+        const bool* __restrict__ partial_valid_ptr, bool* __restrict__ valid_ptr, long long n_parts) {
+    // valid = all(partial_valid, ...part)
     bool valid = true;
     next_pass();
     for (long long part_start = 0; part_start < n_parts; part_start += 1024) {
         const long long part = part_start + threadIdx.x * 8;
-        bool partial_all[8];
-        read_upto<8>(partial_all, partial_all_ptr + part, n_parts - part);
-        UNROLL for (int i = 0; i < 8; ++i) if (part + i < n_parts) valid &= partial_all[i];
+        const int part_left = min(n_parts - part, 1024LL);
+        bool partial_valid[8];
+        read_upto<8>(partial_valid, partial_valid_ptr + part, part_left);
+        UNROLL for (int i = 0; i < 8; ++i) if (i < part_left) valid &= partial_valid[i];
     }
     valid = !across_warps<Greatest, 0x7f>(int(!valid));
 
@@ -565,17 +564,20 @@ extern "C" __global__ void __launch_bounds__(128) lstm_backward7(
         float* __restrict__ dforward_w_hh_ptr) {
     // This thread's place
     const long long item = blockIdx.x * 128LL + threadIdx.x;
-    const int hidden = item % 16 * 4;
-    const int unit = item / 16 % 64;
-    const int gate = item / 16 / 64;
+    const unsigned hidden_thread = item % 8;
+    const int hidden = hidden_thread / 8 * 64 + hidden_thread % 8 * 4;
+    const int unit = item / 8 % 64;
+    const int gate = item / 8 / 64;
 
     // dforward.w_hh = where(valid, dot_2, nan)
     const bool valid = load(valid_ptr);
-    float dot_2[4];
-    read<4>(dot_2, dot_2_ptr + gate * 4096 + unit * 64 + hidden);
-    float dforward_w_hh[4];
-    UNROLL for (int i = 0; i < 4; ++i) dforward_w_hh[i] = valid ? dot_2[i] : NOT_A_NUMBER;
-    write<4>(dforward_w_hh_ptr + gate * 4096 + unit * 64 + hidden, dforward_w_hh);
+    float dot_2[8];
+    UNROLL for (int i = 0; i < 8; i += 4) read<4>(&dot_2[i], dot_2_ptr + gate * 4096 + unit * 64 + hidden + i * 8);
+    float dforward_w_hh[8];
+    UNROLL for (int i = 0; i < 8; ++i) dforward_w_hh[i] = valid ? dot_2[i] : NOT_A_NUMBER;
+    UNROLL for (int i = 0; i < 8; i += 4) {
+        write<4>(dforward_w_hh_ptr + gate * 4096 + unit * 64 + hidden + i * 8, &dforward_w_hh[i]);
+    }
 }
 
 extern "C" __global__ void __launch_bounds__(512) lstm_backward8(
@@ -587,8 +589,8 @@ extern "C" __global__ void __launch_bounds__(512) lstm_backward8(
     const int unit = item % 16 * 4;
     const int gate = item / 16;
 
-    // total = partial_sum(trace, (batch, time))
-    float total[4] = {};
+    // partial_sum = partial_sum(trace, (batch, time))
+    float partial_sum[4] = {};
     for (long long first = part * 32; first < n_batch * n_time; first += n_parts * 32) {
         const long long turn = first + threadIdx.x / 16;
         const bool present = turn < n_batch * n_time;
@@ -597,12 +599,12 @@ extern "C" __global__ void __launch_bounds__(512) lstm_backward8(
         const long long batch = flat / n_time;
         float trace[4];
         read<4>(trace, trace_ptr + batch * (256 * n_time) + time * 256 + gate * 64 + unit);
-        UNROLL for (int i = 0; i < 4; ++i) if (present) total[i] += trace[i];
+        UNROLL for (int i = 0; i < 4; ++i) if (present) partial_sum[i] += trace[i];
     }
-    UNROLL for (int i = 0; i < 4; ++i) total[i] = across_block<Sum, 0x1f0>(total[i]);
+    UNROLL for (int i = 0; i < 4; ++i) partial_sum[i] = across_block<Sum, 0x1f0>(partial_sum[i]);
 
     // Store partial_sum
-    if ((threadIdx.x & 0x1f0) == 0) write<4>(partial_sum_ptr + part * 256LL + gate * 64 + unit, total);
+    if ((threadIdx.x & 0x1f0) == 0) write<4>(partial_sum_ptr + part * 256LL + gate * 64 + unit, partial_sum);
 }
 
 extern "C" __global__ void __launch_bounds__(256) lstm_backward9(
@@ -618,12 +620,13 @@ extern "C" __global__ void __launch_bounds__(256) lstm_backward9(
     next_pass();
     for (long long part_start = 0; part_start < n_parts; part_start += 64) {
         const long long part = part_start + threadIdx.x / 8;
+        const int part_left = min(n_parts - part, 64LL);
         float partial_sum[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
             read<4>(&partial_sum[i][0], partial_sum_ptr + min(part + i * 32, n_parts - 1) * 256 + gate * 64 + unit);
         }
         UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (part + i * 32 < n_parts) sum[j] += partial_sum[i][j];
+            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum[j] += partial_sum[i][j];
         }
     }
     UNROLL for (int i = 0; i < 4; ++i) sum[i] = across_block<Sum, 0xf8>(sum[i]);

@@ -59,10 +59,14 @@ template <int N, class T, class S> DEVICE void read(T* to, const S* from, int li
     }
 }
 
-template <int N, class T> DEVICE void read(T* to, const bf16* from, int line = __builtin_LINE()) {
+template <int N, class T> DEVICE void unpack(T* to, const unsigned* pairs, bf16) {
+    UNROLL for (int i = 0; i < N; ++i) to[i] = __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
+}
+
+template <int N, class T, class S> DEVICE void read_halves(T* to, const S* from, int line = __builtin_LINE()) {
     unsigned pairs[N / 2];
     read<N / 2>(pairs, reinterpret_cast<const unsigned*>(from), line);
-    UNROLL for (int i = 0; i < N; ++i) to[i] = __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
+    unpack<N>(to, pairs, S());
 }
 
 // N neighbouring elements from registers, in stores of up to 16 bytes.
@@ -146,7 +150,9 @@ extern "C" __global__ void __launch_bounds__(128) route_forward(
 
     // Load logits
     float logits[16];
-    UNROLL for (int i = 0; i < 16; i += 8) read<8>(&logits[i], logits_ptr + row * logits_stride + expert + i * 8);
+    UNROLL for (int i = 0; i < 16; i += 8) {
+        read_halves<8>(&logits[i], logits_ptr + row * logits_stride + expert + i * 8);
+    }
 
     // ids = top_k(logits, expert, slot)
     int ids = 0;
@@ -209,9 +215,9 @@ extern "C" __global__ void __launch_bounds__(128) route_backward(
     // total = sum(e, slot)
     const float total = across_lanes<Sum, 0x7>(e);
 
-    // sum_dweights_e = sum(e * dweights, slot)
+    // sum_dweights_e = sum(dweights * e, slot)
     const float inv_total = rcp(total);
-    const float sum_dweights_e = across_lanes<Sum, 0x7>(e * dweights);
+    const float sum_dweights_e = across_lanes<Sum, 0x7>(dweights * e);
 
     // scattered = scatter(scale * inv_total * e * (dweights - sum_dweights_e * inv_total), ids_2, slot, expert)
     __shared__ __align__(16) float scattered_shared[2048];

@@ -249,9 +249,9 @@ extern "C" __global__ void __launch_bounds__(128) route_backward(
     const float e = fast_exp(score - peak);
     const float total = across_lanes<Sum, 0x7>(e);
 
-    // sum_dweights_e = sum(e * dweights, slot)
+    // sum_dweights_e = sum(dweights * e, slot)
     const float inv_total = rcp(total);
-    const float sum_dweights_e = across_lanes<Sum, 0x7>(e * dweights);
+    const float sum_dweights_e = across_lanes<Sum, 0x7>(dweights * e);
 
     // scattered = scatter(scale * inv_total * e * sigmoid(saved_neg) * (dweights - sum_dweights_e * inv_total), ...
     const float factor = scale * inv_total * e * logistic(saved_neg) * (dweights - sum_dweights_e * inv_total);

@@ -57,12 +57,6 @@ template <int N, class T, class S> DEVICE void read(T* to, const S* from, int li
     }
 }
 
-template <int N, class T> DEVICE void read(T* to, const bf16* from, int line = __builtin_LINE()) {
-    unsigned pairs[N / 2];
-    read<N / 2>(pairs, reinterpret_cast<const unsigned*>(from), line);
-    UNROLL for (int i = 0; i < N; ++i) to[i] = __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
-}
-
 // N neighbouring elements from registers, in stores of up to 16 bytes.
 template <int N, class S, class T> DEVICE void write(S* to, const T* from, int line = __builtin_LINE()) {
     constexpr int WIDTH = N * sizeof(S) > 16 ? 16 / sizeof(S) : N;
@@ -151,7 +145,7 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_backward(
     const float logits_at = widen(load(logits_ptr + row * logits_stride + index));
     const bool valid = !any_lane<0x7>(!(0 <= ids && ids < 128));
 
-    // scattered = scatter(scale * w * dout * (1 - w), index, slot, expert)
+    // scattered = scatter(scale * dout * w * (1 - w), index, slot, expert)
     const float w = logistic(logits_at);
     __shared__ __align__(16) float scattered_shared[2048];
     float* const scattered_row = scattered_shared + threadIdx.x / 8 * 128;
@@ -161,7 +155,7 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_backward(
     __syncwarp();
     UNROLL for (int i = 0; i < 8; ++i) {
         if (threadIdx.x % 8 == i) {
-            store(scattered_row + index, load(scattered_row + index) + scale * w * dout * (1.0f - w));
+            store(scattered_row + index, load(scattered_row + index) + scale * dout * w * (1.0f - w));
         }
         __syncwarp();
     }

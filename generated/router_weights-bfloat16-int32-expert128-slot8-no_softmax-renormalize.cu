@@ -57,12 +57,6 @@ template <int N, class T, class S> DEVICE void read(T* to, const S* from, int li
     }
 }
 
-template <int N, class T> DEVICE void read(T* to, const bf16* from, int line = __builtin_LINE()) {
-    unsigned pairs[N / 2];
-    read<N / 2>(pairs, reinterpret_cast<const unsigned*>(from), line);
-    UNROLL for (int i = 0; i < N; ++i) to[i] = __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
-}
-
 // N neighbouring elements from registers, in stores of up to 16 bytes.
 template <int N, class S, class T> DEVICE void write(S* to, const T* from, int line = __builtin_LINE()) {
     constexpr int WIDTH = N * sizeof(S) > 16 ? 16 / sizeof(S) : N;
@@ -193,9 +187,9 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_backward(
     const float e = fast_exp(score - peak);
     const float total = across_lanes<Sum, 0x7>(e);
 
-    // sum_dout_e = sum(e * dout, slot)
+    // sum_dout_e = sum(dout * e, slot)
     const float inv_total = rcp(total);
-    const float sum_dout_e = across_lanes<Sum, 0x7>(e * dout);
+    const float sum_dout_e = across_lanes<Sum, 0x7>(dout * e);
 
     // scattered = scatter(scale * inv_total * e * sigmoid(-logits_at) * (dout - sum_dout_e * inv_total), index, ...
     const float factor = scale * inv_total * e * logistic(-logits_at) * (dout - sum_dout_e * inv_total);

@@ -62,10 +62,14 @@ template <int N, class T, class S> DEVICE void read(T* to, const S* from, int li
     }
 }
 
-template <int N, class T> DEVICE void read(T* to, const bf16* from, int line = __builtin_LINE()) {
+template <int N, class T> DEVICE void unpack(T* to, const unsigned* pairs, bf16) {
+    UNROLL for (int i = 0; i < N; ++i) to[i] = __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
+}
+
+template <int N, class T, class S> DEVICE void read_halves(T* to, const S* from, int line = __builtin_LINE()) {
     unsigned pairs[N / 2];
     read<N / 2>(pairs, reinterpret_cast<const unsigned*>(from), line);
-    UNROLL for (int i = 0; i < N; ++i) to[i] = __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
+    unpack<N>(to, pairs, S());
 }
 
 // N neighbouring elements from registers, in stores of up to 16 bytes.
@@ -138,7 +142,9 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_forward(
 
     // Load logits, ids
     float logits[16];
-    UNROLL for (int i = 0; i < 16; i += 8) read<8>(&logits[i], logits_ptr + row * logits_stride + expert + i * 8);
+    UNROLL for (int i = 0; i < 16; i += 8) {
+        read_halves<8>(&logits[i], logits_ptr + row * logits_stride + expert + i * 8);
+    }
     const int ids = load(ids_ptr + row * ids_stride + slot);
     const float logits_at = widen(load(logits_ptr + row * logits_stride + max(min(ids, 127), 0)));
 
@@ -186,19 +192,21 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_backward(
     const float dout = load(dout_ptr + row * dout_stride + slot);
     const float inv_total = load(inv_total_ptr + row);
     float logits[16];
-    UNROLL for (int i = 0; i < 16; i += 8) read<8>(&logits[i], logits_ptr + row * logits_stride + expert + i * 8);
+    UNROLL for (int i = 0; i < 16; i += 8) {
+        read_halves<8>(&logits[i], logits_ptr + row * logits_stride + expert + i * 8);
+    }
 
     // every = all((0 <= ids) & (ids < 128), slot)
     const int index = max(min(ids, 127), 0);
     const float logits_at = widen(load(logits_ptr + row * logits_stride + index));
     const bool every = !any_lane<0x7>(!(0 <= ids && ids < 128));
 
-    // sum_dout = sum(e * dout, slot)
+    // sum_dout = sum(dout * e, slot)
     const bool valid = every && peak < INF;
     const float e = fast_exp(logits_at - peak);
-    const float sum_dout = across_lanes<Sum, 0x7>(e * dout);
+    const float sum_dout = across_lanes<Sum, 0x7>(dout * e);
 
-    // scattered = scatter(scale * inv_total * e * dout, index, slot, expert)
+    // scattered = scatter(scale * inv_total * dout * e, index, slot, expert)
     const float factor = -(valid ? scale * sum_dout * inv_total * inv_total : NOT_A_NUMBER);
     float e2[16];
     UNROLL for (int i = 0; i < 16; ++i) e2[i] = fast_exp(logits[i] - peak);
@@ -210,7 +218,7 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_backward(
     __syncwarp();
     UNROLL for (int i = 0; i < 8; ++i) {
         if (threadIdx.x % 8 == i) {
-            store(scattered_row + index, load(scattered_row + index) + scale * inv_total * e * dout);
+            store(scattered_row + index, load(scattered_row + index) + scale * inv_total * dout * e);
         }
         __syncwarp();
     }

@@ -60,10 +60,14 @@ template <int N, class T, class S> DEVICE void read(T* to, const S* from, int li
     }
 }
 
-template <int N, class T> DEVICE void read(T* to, const bf16* from, int line = __builtin_LINE()) {
+template <int N, class T> DEVICE void unpack(T* to, const unsigned* pairs, bf16) {
+    UNROLL for (int i = 0; i < N; ++i) to[i] = __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
+}
+
+template <int N, class T, class S> DEVICE void read_halves(T* to, const S* from, int line = __builtin_LINE()) {
     unsigned pairs[N / 2];
     read<N / 2>(pairs, reinterpret_cast<const unsigned*>(from), line);
-    UNROLL for (int i = 0; i < N; ++i) to[i] = __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
+    unpack<N>(to, pairs, S());
 }
 
 // N neighbouring elements from registers, in stores of up to 16 bytes.
@@ -136,7 +140,9 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_forward(
     // Load ids, logits
     const int ids = load(ids_ptr + row * ids_stride + slot);
     float logits[16];
-    UNROLL for (int i = 0; i < 16; i += 8) read<8>(&logits[i], logits_ptr + row * logits_stride + expert + i * 8);
+    UNROLL for (int i = 0; i < 16; i += 8) {
+        read_halves<8>(&logits[i], logits_ptr + row * logits_stride + expert + i * 8);
+    }
     const float score = widen(load(logits_ptr + row * logits_stride + max(min(ids, 127), 0)));
 
     // peak = max(score, slot)
@@ -185,9 +191,9 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_backward(
     // total = sum(e, slot)
     const float total = across_lanes<Sum, 0x7>(e);
 
-    // sum_dout_e = sum(e * dout, slot)
+    // sum_dout_e = sum(dout * e, slot)
     const float inv_total = rcp(total);
-    const float sum_dout_e = across_lanes<Sum, 0x7>(e * dout);
+    const float sum_dout_e = across_lanes<Sum, 0x7>(dout * e);
 
     // scattered = scatter(scale * inv_total * e * (dout - sum_dout_e * inv_total), maximum(minimum(ids, 127), ...
     __shared__ __align__(16) float scattered_shared[2048];

@@ -50,10 +50,14 @@ template <int N, class T, class S> DEVICE void read(T* to, const S* from, int li
     }
 }
 
-template <int N, class T> DEVICE void read(T* to, const bf16* from, int line = __builtin_LINE()) {
+template <int N, class T> DEVICE void unpack(T* to, const unsigned* pairs, bf16) {
+    UNROLL for (int i = 0; i < N; ++i) to[i] = __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
+}
+
+template <int N, class T, class S> DEVICE void read_halves(T* to, const S* from, int line = __builtin_LINE()) {
     unsigned pairs[N / 2];
     read<N / 2>(pairs, reinterpret_cast<const unsigned*>(from), line);
-    UNROLL for (int i = 0; i < N; ++i) to[i] = __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
+    unpack<N>(to, pairs, S());
 }
 
 // N neighbouring elements from registers, in stores of up to 16 bytes.
@@ -127,7 +131,7 @@ extern "C" __global__ void __launch_bounds__(128) softmax_forward(
 
     // Load x
     float x[32];
-    UNROLL for (int i = 0; i < 32; i += 8) read<8>(&x[i], x_ptr + row * x_stride + row1 + i * 128);
+    UNROLL for (int i = 0; i < 32; i += 8) read_halves<8>(&x[i], x_ptr + row * x_stride + row1 + i * 128);
 
     // peak = max(x, ...1)
     float peak = -INF;
@@ -161,19 +165,19 @@ extern "C" __global__ void __launch_bounds__(128) softmax_backward(
 
     // Load x, peak, inv_total, dy
     float x[32];
-    UNROLL for (int i = 0; i < 32; i += 8) read<8>(&x[i], x_ptr + row * x_stride + row1 + i * 128);
+    UNROLL for (int i = 0; i < 32; i += 8) read_halves<8>(&x[i], x_ptr + row * x_stride + row1 + i * 128);
     const float peak = load(peak_ptr + row);
     const float inv_total = load(inv_total_ptr + row);
     float dy[32];
-    UNROLL for (int i = 0; i < 32; i += 8) read<8>(&dy[i], dy_ptr + row * dy_stride + row1 + i * 128);
+    UNROLL for (int i = 0; i < 32; i += 8) read_halves<8>(&dy[i], dy_ptr + row * dy_stride + row1 + i * 128);
 
-    // sum_dy_e = sum(e * dy, ...1)
+    // sum_dy_e = sum(dy * e, ...1)
     float e[32];
     UNROLL for (int i = 0; i < 32; ++i) e[i] = fast_exp(x[i] - peak);
     float y[32];
     UNROLL for (int i = 0; i < 32; ++i) y[i] = e[i] * inv_total;
     float sum_dy_e = 0.0f;
-    UNROLL for (int i = 0; i < 32; ++i) sum_dy_e = fmaf(e[i], dy[i], sum_dy_e);
+    UNROLL for (int i = 0; i < 32; ++i) sum_dy_e = fmaf(dy[i], e[i], sum_dy_e);
     sum_dy_e = across_warps<Sum, 0x7f>(sum_dy_e);
 
     // dx = y * (dy - sum_dy_e * inv_total)

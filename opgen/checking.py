@@ -22,6 +22,7 @@ from opgen.runtime.arrays import Adapter, Device, adapter_of
 from opgen.tools import differences, rounding, samples, signatures
 
 _AWKWARD_SIZES = (37, 11, 45, 7, 3)  # for run-time axes: no multiple of a vector or a warp, and no two alike
+_SLACK = 1e-2  # the largest share of a result's size that a tolerance is taken to be
 _FEWEST, _MOST = 2**10, 2**16  # elements in the largest value, as far as run-time sizes decide that
 
 
@@ -177,8 +178,10 @@ class _Checker:
         errors = np.where(np.isinf(errors) & (result == stored), 0, errors)  # too large for its dtype
         shares = _shares(errors, tolerance)
         at = np.unravel_index(np.argmax(shares), shares.shape)
-        size = np.abs(values.astype(np.float64)).max(where=np.isfinite(values), initial=0)
-        relative = errors.max(where=np.isfinite(tolerance), initial=0) / (size or 1)
+        judged = np.isfinite(tolerance) & np.isfinite(values)
+        size = np.abs(values.astype(np.float64)).max(where=judged, initial=0)
+        size = max(size, tolerance.max(where=judged, initial=0) / _SLACK)  # where terms cancel, the result is no scale
+        relative = errors.max(where=judged, initial=0) / (size or 1)
         self._record(
             Comparison(port.name, "reference", float(errors[at]), float(tolerance[at]), float(relative)),
             f"{port.name} differs from the reference in {(shares > 1).sum():,} of {shares.size:,} elements. At "

@@ -19,6 +19,7 @@ from opgen.errors import BackendError, OpgenError, suggest
 from opgen.ir.plan import Program
 from opgen.language.trace import Trace, trace
 from opgen.ops import Op
+from opgen.runtime import store
 from opgen.runtime.binding import Arguments
 from opgen.runtime.function import Function
 
@@ -85,7 +86,9 @@ class _PackagedOp(Op[Any]):
         signature = describe(arguments, function, self._specs)
         for shipped in self._kernels:
             if shipped["signature"] == signature and _traces_alike(arguments, trace, shipped["shapes"]):
-                function.adopt(self._program(shipped), str(self._folder / shipped["source"]))
+                program = self._program(shipped)
+                function.adopt(program, str(self._folder / shipped["source"]))
+                function.digest = store.digest(function.digest, program.to_json())  # frameworks look functions up by it
                 return
 
     def _program(self, shipped: Mapping[str, Any]) -> Program:

@@ -20,7 +20,11 @@ def check(
     differences: Annotated[bool, typer.Option(help="Also compare the gradients with differences.")] = True,
     max_variants: words.MostVariants = words.MOST_VARIANTS,
 ) -> None:
-    """Compare ops' kernels with the reference, and their gradients with differences."""
+    """Test ops' kernels and gradients.
+
+    At each signature given, or else at each example, the kernels must match the reference, and its gradients must
+    match differences.
+    """
     requests = words.read(arguments, max_variants)
     cases = [(r.found, signature) for r in requests for signature in r.given or r.found.op.examples or [{}]]
     described = [_brief(signatures.bind(found.op, signature, guess=True)) for found, signature in cases]

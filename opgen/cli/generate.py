@@ -21,7 +21,10 @@ def generate(
     check: Annotated[bool, typer.Option("--check", help="Write nothing, and fail if DIR is stale.")] = False,
     max_variants: words.MostVariants = words.MOST_VARIANTS,
 ) -> None:
-    """Write an importable package, with a .cu file for each example and each signature given."""
+    """Write an importable package of ops.
+
+    It has a .cu file for each example and each signature given. softmax=true,false gives several.
+    """
     from opgen.tools.packaging import Kernels, package_files
 
     requests, output = words.read(arguments, max_variants), output.expanduser()

@@ -1,5 +1,7 @@
 """`opgen show`: an op's CUDA, or another view of it."""
 
+import contextlib
+import sys
 from typing import Annotated
 
 import typer
@@ -27,6 +29,13 @@ def show(
     views = [view for view, on in {"math": math, "plan": plan, "ir": ir, "sass": sass, "dot": dot}.items() if on]
     if len(views) > 1:
         raise ArgumentError(f"--{views[0]} and --{views[1]} are different views. Give one.")
+    view = views[0] if views else "cuda"
+    with contextlib.redirect_stdout(sys.stderr):  # what a spec prints must not end up in `opgen show ... > file.cu`
+        text = _text(_specialize(arguments), view, arch)
+    terminal.print_code(text, _LANGUAGES[view])
+
+
+def _specialize(arguments: list[str]) -> Specialization:
     first, *others = words.read(arguments)
     if others:
         names = ", ".join(request.found.name for request in (first, *others))
@@ -35,9 +44,7 @@ def show(
     if len(first.given) > 1:
         several = next(name for name in first.given[0] if len({given[name] for given in first.given}) > 1)
         raise ArgumentError(f"show takes one signature, and {several} has several values. Give one.")
-    view = views[0] if views else "cuda"
-    specialization = first.found.op.specialize(**(first.given[0] if first.given else {}))
-    terminal.print_code(_text(specialization, view, arch), _LANGUAGES[view])
+    return first.found.op.specialize(**(first.given[0] if first.given else {}))
 
 
 def _text(specialization: Specialization, view: str, arch: str) -> str:

@@ -17,9 +17,9 @@ MOST_VARIANTS = 64
 Words = Annotated[
     list[str],
     typer.Argument(
-        metavar="OP... [name=value]...",
-        help="A library op, a folder, file.py or file.py:name. Then a dtype for a tensor, a size for an axis or a "
-        "value for a flag, as in logits=bf16 expert=128 softmax=true.",
+        metavar="OP|name=value",
+        help="OP is a library op, a folder, file.py or file.py:name. name=value is a tensor's dtype, an axis's size or "
+        "a flag's value, as in logits=bf16 expert=128 softmax=true.",
     ),
 ]
 
@@ -40,7 +40,7 @@ def read(words: Sequence[str], most: int = MOST_VARIANTS) -> list[Request]:
     settings: dict[str, list[signatures.Text]] = {}
     for word in words:
         setting = _SETTING.fullmatch(word)
-        if setting is None or os.path.exists(word.partition(".py:")[0] + ".py" * (".py:" in word)):
+        if setting is None or os.path.exists(word) or os.path.exists(word.rpartition(":")[0]):
             targets.append(word)
         else:
             settings.setdefault(setting[1], []).extend(_values(word, setting[2]))

@@ -23,6 +23,7 @@ from typing import Any
 from opgen.errors import ArgumentError, OpgenError, SpecError, suggest
 from opgen.language.tracer import cite
 from opgen.ops import Op
+from opgen.packages import MANIFEST
 
 _PACKAGE_NUMBERS = itertools.count()
 _NEVER_SIBLINGS = frozenset({*sys.stdlib_module_names, "opgen"})
@@ -49,7 +50,7 @@ class Folder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self.path, self.package = path, f"_opgen_specs_{next(_PACKAGE_NUMBERS)}"
         self.sources: dict[str, Source] = {}
         sys.meta_path.insert(0, self)
-        sys.path.append(str(path))  # for what a spec imports by a computed name
+        sys.path.append(str(path))  # for generated packages, and imports by a computed name
 
     def _file(self, module: str) -> Path | None:
         base = self.path.joinpath(*module.split("."))
@@ -57,7 +58,11 @@ class Folder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return next((file for file in candidates if file.is_file()), None)
 
     def _has(self, module: str) -> bool:
-        return self._file(module) is not None and module.partition(".")[0] not in _NEVER_SIBLINGS
+        """A generated package in the folder is no sibling: it is imported as it is, like any library."""
+        top = module.partition(".")[0]
+        return (
+            self._file(module) is not None and top not in _NEVER_SIBLINGS and not (self.path / top / MANIFEST).exists()
+        )
 
     def load(self, file: Path) -> tuple[str, ModuleType]:
         """One of the folder's files: its module's name, and the module."""
@@ -198,7 +203,7 @@ def find(targets: Sequence[str]) -> list[Found]:
     chosen: dict[str, Found] = {}
     for target in targets:
         file, _, name = target.rpartition(":")
-        path, name = (Path(file), name) if file.endswith(".py") else (Path(target), "")
+        path, name = (Path(file), name) if file.lower().endswith(".py") else (Path(target), "")
         path = Path(path).expanduser()
         library = ops_under(_library()) if target.isidentifier() and not _holds_specs(path) else []
         found = [each for each in library if each.name == target]

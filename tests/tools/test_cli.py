@@ -70,6 +70,11 @@ def test_values_may_be_spelt_in_several_ways(opgen):
     assert "=24" in opgen("show", "softmax", "x=f16[24,5]", "axis=0", "--ir").stdout
 
 
+def test_what_a_spec_prints_stays_out_of_the_view(opgen, write):
+    result = opgen("show", write(before="print('hello')\n"))
+    assert result.stdout.startswith("// scaled") and result.stderr == "hello\n"
+
+
 def test_a_closed_pipe_is_no_error(scratch):
     command = [sys.executable, "-m", "opgen", "show", *ROUTER]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
@@ -182,7 +187,7 @@ def test_a_missing_tool_is_named_without_a_traceback(python, write, scratch):
     ("name", "encode"),
     [
         ("bom.py", lambda text: text.encode("utf-8-sig")),
-        ("crlf.py", lambda text: text.replace("\n", "\r\n").encode()),
+        ("CRLF.PY", lambda text: text.replace("\n", "\r\n").encode()),
         ("latin.py", lambda text: f"# coding: latin-1\n{text}".encode("latin-1")),
         ("mes spécs/2e essai.v1.py", str.encode),
         ("lr=0.1/select.py", str.encode),

@@ -54,6 +54,17 @@ def test_a_moved_package_runs_its_edited_files_and_compiles_other_signatures(opg
     assert "321.0f" in op.specialize().source
 
 
+def test_torch_compile_tells_an_edited_package_from_its_twin(opgen, write, load):
+    import torch
+
+    for folder in ("plain", "edited"):
+        opgen("generate", write(), "-o", folder)
+    edit("edited")
+    plain, edited = load("plain").scaled, load("edited").scaled
+    both = torch.compile(lambda x: (plain(x), edited(x)), backend="aot_eager", fullgraph=True)
+    np.testing.assert_allclose(both(torch.from_numpy(X)), [scaled(X), scaled(X, 321)], rtol=1e-6)
+
+
 def test_a_packaged_op_has_the_whole_interface(opgen, write, load):
     opgen("generate", write(), "-o", "out")
     package = load("out")
@@ -119,6 +130,14 @@ def test_siblings_are_copied_and_two_packages_do_not_share_them(opgen, write, lo
     assert [load(f"out{base}").total(X)[0, 0] for base in (100, 200)] == [133, 233]
     assert load("out100").__all__ == ["total"]
     assert not list(scratch.glob("out100/**/unrelated.py"))
+
+
+def test_a_spec_may_build_on_a_generated_package_beside_it(opgen, write, load):
+    opgen("generate", write(), "-o", "earlier_package")
+    body = "from earlier_package import scaled\n@og.op\ndef negated(x: Row) -> Row:\n    return -scaled(x)"
+    opgen("generate", write("later.py", body), "-o", "out", "feature=8")
+    assert load("out").__all__ == ["negated"]
+    np.testing.assert_allclose(load("out").negated(X), -scaled(X), rtol=1e-6)
 
 
 STRUCTURED = """
