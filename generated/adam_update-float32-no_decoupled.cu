@@ -20,8 +20,7 @@
 //     eps
 //     step_size            lr / (1 - pow(beta1, step))
 //
-// adam_update_backward: ceil(ceil(rows / 512) * 32 / 128) blocks of 128 threads
-//   row: 16 per thread, in vectors of 4
+// adam_update_backward: ceil(rows / 128) blocks of 128 threads
 //     dnew_param_ptr        float32[rows]
 //     dnew_mean_ptr         float32[rows]
 //     grad_ptr              float32[rows]
@@ -157,76 +156,37 @@ extern "C" __global__ void __launch_bounds__(128) adam_update_backward(
         float weight_decay, float rate2, float beta2, float debias, float eps, float step_size, float rate1,
         float beta1, float from_lr, float from_lr2) {
     // This thread's place
-    const long long row_threads = (n_rows + 511) / 512 * 32;
-    const long long item = blockIdx.x * 128LL + threadIdx.x;
-    if (item >= row_threads) return;
-    const long long row_thread = item;
-    const long long row = row_thread / 32 * 512 + row_thread % 32 * 4;
-    const int row_left = min(n_rows - row, 512LL);
+    const long long row = blockIdx.x * 128LL + threadIdx.x;
+    if (row >= n_rows) return;
 
     // Load dnew_param, dnew_mean, grad, param, mean_square, dnew_mean_square, mean
-    float dnew_param[16];
-    UNROLL for (int i = 0; i < 16; i += 4) {
-        read_upto<4>(&dnew_param[i], dnew_param_ptr + row + i * 32, row_left - i * 32);
-    }
-    float dnew_mean[16];
-    UNROLL for (int i = 0; i < 16; i += 4) {
-        read_upto<4>(&dnew_mean[i], dnew_mean_ptr + row + i * 32, row_left - i * 32);
-    }
-    float grad[16];
-    UNROLL for (int i = 0; i < 16; i += 4) read_upto<4>(&grad[i], grad_ptr + row + i * 32, row_left - i * 32);
-    float param[16];
-    UNROLL for (int i = 0; i < 16; i += 4) read_upto<4>(&param[i], param_ptr + row + i * 32, row_left - i * 32);
-    float mean_square[16];
-    UNROLL for (int i = 0; i < 16; i += 4) {
-        read_upto<4>(&mean_square[i], mean_square_ptr + row + i * 32, row_left - i * 32);
-    }
-    float dnew_mean_square[16];
-    UNROLL for (int i = 0; i < 16; i += 4) {
-        read_upto<4>(&dnew_mean_square[i], dnew_mean_square_ptr + row + i * 32, row_left - i * 32);
-    }
-    float mean[16];
-    UNROLL for (int i = 0; i < 16; i += 4) read_upto<4>(&mean[i], mean_ptr + row + i * 32, row_left - i * 32);
+    const float dnew_param = load(dnew_param_ptr + row);
+    const float dnew_mean = load(dnew_mean_ptr + row);
+    const float grad = load(grad_ptr + row);
+    const float param = load(param_ptr + row);
+    const float mean_square = load(mean_square_ptr + row);
+    const float dnew_mean_square = load(dnew_mean_square_ptr + row);
+    const float mean = load(mean_ptr + row);
 
     // dparam = dnew_param + where(no_decay, 0, weight_decay * term2)
-    float slope[16];
-    UNROLL for (int i = 0; i < 16; ++i) slope[i] = no_decay ? grad[i] : fmaf(weight_decay, param[i], grad[i]);
-    float factor[16];
-    UNROLL for (int i = 0; i < 16; ++i) factor[i] = rate2 * slope[i];
-    float new_mean_square[16];
-    UNROLL for (int i = 0; i < 16; ++i) new_mean_square[i] = fmaf(factor[i], slope[i], beta2 * mean_square[i]);
-    float sqrt_[16];
-    UNROLL for (int i = 0; i < 16; ++i) sqrt_[i] = sqrtf(new_mean_square[i]);
-    float spread[16];
-    UNROLL for (int i = 0; i < 16; ++i) spread[i] = fmaf(sqrt_[i], debias, eps);
-    float term[16];
-    UNROLL for (int i = 0; i < 16; ++i) term[i] = dnew_mean[i] - step_size * dnew_param[i] / spread[i];
-    float new_mean[16];
-    UNROLL for (int i = 0; i < 16; ++i) new_mean[i] = fmaf(rate1, slope[i], beta1 * mean[i]);
-    float factor2[16];
-    UNROLL for (int i = 0; i < 16; ++i) {
-        factor2[i] = factor[i] * fmaf(2.0f, dnew_mean_square[i], from_lr * dnew_param[i] / sqrt_[i] * new_mean[i] / spread[i] / spread[i]);
-    }
-    float term2[16];
-    UNROLL for (int i = 0; i < 16; ++i) term2[i] = fmaf(rate1, term[i], factor2[i]);
-    float factor3[16];
-    UNROLL for (int i = 0; i < 16; ++i) {
-        factor3[i] = beta2 * (dnew_mean_square[i] + from_lr2 * dnew_param[i] / sqrt_[i] * new_mean[i] / spread[i] / spread[i]);
-    }
-    float dparam[16];
-    UNROLL for (int i = 0; i < 16; ++i) dparam[i] = dnew_param[i] + (no_decay ? 0.0f : weight_decay * term2[i]);
-    UNROLL for (int i = 0; i < 16; i += 4) write_upto<4>(dparam_ptr + row + i * 32, &dparam[i], row_left - i * 32);
+    const float slope = no_decay ? grad : fmaf(weight_decay, param, grad);
+    const float factor = rate2 * slope;
+    const float new_mean_square = fmaf(factor, slope, beta2 * mean_square);
+    const float sqrt_ = sqrtf(new_mean_square);
+    const float spread = fmaf(sqrt_, debias, eps);
+    const float term = dnew_mean - step_size * dnew_param / spread;
+    const float new_mean = fmaf(rate1, slope, beta1 * mean);
+    const float factor2 = factor * fmaf(2.0f, dnew_mean_square, from_lr * dnew_param / sqrt_ * new_mean / spread / spread);
+    const float term2 = fmaf(rate1, term, factor2);
+    const float factor3 = beta2 * (dnew_mean_square + from_lr2 * dnew_param / sqrt_ * new_mean / spread / spread);
+    store(dparam_ptr + row, dnew_param + (no_decay ? 0.0f : weight_decay * term2));
 
     // dgrad = rate1 * term + factor * (2 * dnew_mean_square + from_lr * dnew_param / sqrt_ * new_mean / spread ...
-    UNROLL for (int i = 0; i < 16; i += 4) write_upto<4>(dgrad_ptr + row + i * 32, &term2[i], row_left - i * 32);
+    store(dgrad_ptr + row, term2);
 
     // dmean = beta1 * term
-    float dmean[16];
-    UNROLL for (int i = 0; i < 16; ++i) dmean[i] = beta1 * term[i];
-    UNROLL for (int i = 0; i < 16; i += 4) write_upto<4>(dmean_ptr + row + i * 32, &dmean[i], row_left - i * 32);
+    store(dmean_ptr + row, beta1 * term);
 
     // dmean_square = beta2 * (dnew_mean_square + from_lr2 * dnew_param / sqrt_ * new_mean / spread / spread)
-    UNROLL for (int i = 0; i < 16; i += 4) {
-        write_upto<4>(dmean_square_ptr + row + i * 32, &factor3[i], row_left - i * 32);
-    }
+    store(dmean_square_ptr + row, factor3);
 }

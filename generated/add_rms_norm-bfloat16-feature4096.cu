@@ -175,7 +175,7 @@ extern "C" __global__ void __launch_bounds__(128) add_rms_norm_forward(
     if (rstd_ptr && threadIdx.x == 0) store(rstd_ptr + row, rstd);
 }
 
-extern "C" __global__ void __launch_bounds__(512) add_rms_norm_backward(
+extern "C" __global__ void __launch_bounds__(512, 1) add_rms_norm_backward(
         const float* __restrict__ rstd_ptr, const bf16* dy_ptr, long long dy_stride, const bf16* x_ptr,
         long long x_stride, const bf16* residual_ptr, long long residual_stride, const bf16* dhidden_ptr,
         long long dhidden_stride, const bf16* __restrict__ weight_ptr, bf16* dx_ptr, bf16* dresidual_ptr,

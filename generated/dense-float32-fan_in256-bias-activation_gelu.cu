@@ -139,7 +139,7 @@ extern "C" __global__ void __launch_bounds__(128) dense_forward(
     }
 }
 
-extern "C" __global__ void __launch_bounds__(512) dense_backward(
+extern "C" __global__ void __launch_bounds__(512, 1) dense_backward(
         const float* __restrict__ dy_ptr, long long dy_stride, const float* __restrict__ product_ptr,
         const float* __restrict__ bias_ptr, float* __restrict__ mul_ptr, float* __restrict__ partial_sum_dy_x_ptr,
         float* __restrict__ partial_sum_dy_ptr, long long n_parts, long long n_fan_out, long long n_rows) {

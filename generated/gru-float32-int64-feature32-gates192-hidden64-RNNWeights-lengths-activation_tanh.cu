@@ -19,7 +19,7 @@
 //     reset_ptr            float32[batch, time, 64], written, may be null
 //     h_new_ptr            float32[batch, time, 64], written, may be null
 //     previous_ptr         float32[batch, time, 64], aligned to 16 bytes, written, may be null
-//     out1_ptr             float32[1, batch, 64], aligned to 16 bytes, written
+//     h_ptr                float32[1, batch, 64], aligned to 16 bytes, written
 //     n_time               how many
 //
 // gru_backward: batch blocks of 256 threads
@@ -28,8 +28,8 @@
 //   unit': 4 threads x 16 per thread, in vectors of 4
 //   time: in order, in one loop
 //     lengths_ptr          int64[batch]
-//     dout1_ptr            float32[1, batch, 64]
-//     dout1_stride1        elements from one batch to the next
+//     dh_ptr               float32[1, batch, 64]
+//     dh_stride1           elements from one batch to the next
 //     update_ptr           float32[batch, time, 64]
 //     dy_ptr               float32[batch, time, 64]
 //     dy_stride0           elements from one batch to the next
@@ -40,26 +40,26 @@
 //     h_new_ptr            float32[batch, time, 64]
 //     forward_w_hh_ptr     float32[192, 64]
 //     forward_w_hh_stride  elements from one gate to the next
+//     dh_update_ptr        float32[batch, time, 64], written
+//     dh_reset_ptr         float32[batch, time, 64], written
 //     trace_ptr            float32[batch, time, 64], written
-//     trace_2_ptr          float32[batch, time, 64], written
-//     trace_3_ptr          float32[batch, time, 64], written
-//     trace_4_ptr          float32[batch, time, 3, 64], written
+//     dgates_ptr           float32[batch, time, 3, 64], written
 //     n_time               how many
 //
 // gru_backward2: (n_parts = min(ceil(batch * time / 32), 128)) * 1 blocks of 512 threads
 //   gate: 1 thread x 3 per thread
 //   unit: 4 per thread, in vectors of 4
 //   each block sums its share of batch, time
-//     trace_ptr          float32[batch, time, 64], aligned to 16 bytes
-//     trace_2_ptr        float32[batch, time, 64], aligned to 16 bytes
-//     trace_3_ptr        float32[batch, time, 64], aligned to 16 bytes
-//     trace_4_ptr        float32[batch, time, 3, 64], aligned to 16 bytes
-//     add_ptr            float32[batch, time, 3, 64], aligned to 16 bytes, written
-//     partial_sum_ptr    float32[parts(batch, time), 3, 64], aligned to 16 bytes, written
-//     partial_sum_2_ptr  float32[parts(batch, time), 3, 64], aligned to 16 bytes, written
-//     n_parts            how many
-//     n_batch            how many
-//     n_time             how many
+//     dh_update_ptr           float32[batch, time, 64], aligned to 16 bytes
+//     dh_reset_ptr            float32[batch, time, 64], aligned to 16 bytes
+//     trace_ptr               float32[batch, time, 64], aligned to 16 bytes
+//     dgates_ptr              float32[batch, time, 3, 64], aligned to 16 bytes
+//     add_ptr                 float32[batch, time, 3, 64], aligned to 16 bytes, written
+//     partial_sum_ptr         float32[parts(batch, time), 3, 64], aligned to 16 bytes, written
+//     partial_sum_dgates_ptr  float32[parts(batch, time), 3, 64], aligned to 16 bytes, written
+//     n_parts                 how many
+//     n_batch                 how many
+//     n_time                  how many
 //
 // gru_backward3: ceil(batch * time * ceil(32 / 4) / 128) blocks of 128 threads
 //   feature: 4 per thread, in vectors of 4
@@ -117,10 +117,10 @@
 // gru_backward10: 6 blocks of 256 threads
 //   part: 32 threads x 2 per thread, looped
 //   unit: 4 per thread, in vectors of 4
-//     partial_sum_2_ptr  float32[parts(batch, time), 3, 64], aligned to 16 bytes
-//     valid_ptr          bool[]
-//     dforward_b_hh_ptr  float32[192], aligned to 16 bytes, written
-//     n_parts            how many
+//     partial_sum_dgates_ptr  float32[parts(batch, time), 3, 64], aligned to 16 bytes
+//     valid_ptr               bool[]
+//     dforward_b_hh_ptr       float32[192], aligned to 16 bytes, written
+//     n_parts                 how many
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
@@ -225,13 +225,13 @@ template <class Op, unsigned MASK, class T> DEVICE T across_block(T x) {
     return x;
 }
 
-extern "C" __global__ void __launch_bounds__(256) gru_forward(
+extern "C" __global__ void __launch_bounds__(256, 1) gru_forward(
         const long long* __restrict__ lengths_ptr, const float* __restrict__ projected_ptr,
         const float* __restrict__ forward_b_ih_ptr, const float* __restrict__ forward_w_hh_ptr,
         long long forward_w_hh_stride, const float* __restrict__ forward_b_hh_ptr, float* __restrict__ y_ptr,
         float* __restrict__ update_ptr, float* __restrict__ saved_sub_ptr, float* __restrict__ candidate_ptr,
         float* __restrict__ reset_ptr, float* __restrict__ h_new_ptr, float* __restrict__ previous_ptr,
-        float* __restrict__ out1_ptr, long long n_time) {
+        float* __restrict__ h_ptr, long long n_time) {
     // This thread's row, and its first element along each axis
     const long long batch = blockIdx.x;
     const int unit = threadIdx.x / 4;
@@ -338,26 +338,26 @@ extern "C" __global__ void __launch_bounds__(256) gru_forward(
         }
     }
 
-    // out1 = where(valid, final_at, nan)
+    // h = where(valid, h3, nan)
     __shared__ __align__(16) float final_shared[64];
     if (threadIdx.x % 4 == 0) store(final_shared + unit, h);
     __syncthreads();
-    float final_at[16];
-    UNROLL for (int i = 0; i < 16; i += 4) read<4>(&final_at[i], final_shared + hidden + i * 4);
-    float out1[16];
-    UNROLL for (int i = 0; i < 16; ++i) out1[i] = valid ? final_at[i] : NOT_A_NUMBER;
+    float h3[16];
+    UNROLL for (int i = 0; i < 16; i += 4) read<4>(&h3[i], final_shared + hidden + i * 4);
+    float h4[16];
+    UNROLL for (int i = 0; i < 16; ++i) h4[i] = valid ? h3[i] : NOT_A_NUMBER;
     if ((threadIdx.x & 0xfc) == 0) {
-        UNROLL for (int i = 0; i < 16; i += 4) write<4>(out1_ptr + batch * 64 + hidden + i * 4, &out1[i]);
+        UNROLL for (int i = 0; i < 16; i += 4) write<4>(h_ptr + batch * 64 + hidden + i * 4, &h4[i]);
     }
 }
 
-extern "C" __global__ void __launch_bounds__(256) gru_backward(
-        const long long* __restrict__ lengths_ptr, const float* __restrict__ dout1_ptr, long long dout1_stride1,
+extern "C" __global__ void __launch_bounds__(256, 1) gru_backward(
+        const long long* __restrict__ lengths_ptr, const float* __restrict__ dh_ptr, long long dh_stride1,
         const float* __restrict__ update_ptr, const float* __restrict__ dy_ptr, long long dy_stride0,
         long long dy_stride1, const float* __restrict__ saved_sub_ptr, const float* __restrict__ candidate_ptr,
         const float* __restrict__ reset_ptr, const float* __restrict__ h_new_ptr,
-        const float* __restrict__ forward_w_hh_ptr, long long forward_w_hh_stride, float* __restrict__ trace_ptr,
-        float* __restrict__ trace_2_ptr, float* __restrict__ trace_3_ptr, float* __restrict__ trace_4_ptr,
+        const float* __restrict__ forward_w_hh_ptr, long long forward_w_hh_stride, float* __restrict__ dh_update_ptr,
+        float* __restrict__ dh_reset_ptr, float* __restrict__ trace_ptr, float* __restrict__ dgates_ptr,
         long long n_time) {
     // This thread's row, and its first element along each axis
     const long long batch = blockIdx.x;
@@ -366,8 +366,8 @@ extern "C" __global__ void __launch_bounds__(256) gru_backward(
 
     // The carries start
     const long long lengths = load(lengths_ptr + batch);
-    const float dout1 = load(dout1_ptr + batch * dout1_stride1 + unit);
-    float carry = dout1;
+    const float dh = load(dh_ptr + batch * dh_stride1 + unit);
+    float dh2 = dh;
     const int length = max(min(lengths, n_time), 0LL);
 
     // Scan along time, in reverse, as far as the sequence's own length
@@ -384,7 +384,7 @@ extern "C" __global__ void __launch_bounds__(256) gru_backward(
         }
     }
     for (int step = 0; step < length; ++step) {
-        // total = sum(term_at * forward_w_hh, (gate, unit'))
+        // total = sum(dgates_at * forward_w_hh, (gate, unit'))
         const int time = length - 1 - step;
         const float update = load(update_ptr + batch * (64 * n_time) + time * 64LL + unit);
         const float dy = load(dy_ptr + batch * dy_stride0 + time * dy_stride1 + unit);
@@ -392,88 +392,90 @@ extern "C" __global__ void __launch_bounds__(256) gru_backward(
         const float candidate = load(candidate_ptr + batch * (64 * n_time) + time * 64LL + unit);
         const float reset = load(reset_ptr + batch * (64 * n_time) + time * 64LL + unit);
         const float h_new = load(h_new_ptr + batch * (64 * n_time) + time * 64LL + unit);
-        const float term = carry + dy;
-        const float term2 = 1.0f - update;
-        const float factor = saved_sub * update * term2 * term;
-        const float factor2 = fmaf(-candidate, candidate, 1.0f) * fmaf(carry, term2, dy * term2);
-        const float factor3 = factor2 * reset;
-        const float factor4 = factor2 * h_new * reset * (1.0f - reset);
-        float term3[3];
+        const float dh3 = dh2 + dy;
+        const float term = 1.0f - update;
+        const float dh_update = saved_sub * update * dh3 * term;
+        const float dcandidate = fmaf(dh2, term, dy * term);
+        const float factor = fmaf(-candidate, candidate, 1.0f) * dcandidate;
+        const float dh_new = factor * reset;
+        const float dreset = factor * h_new;
+        const float dh_reset = dreset * reset * (1.0f - reset);
+        float dgates[3];
         UNROLL for (int i = 0; i < 3; ++i) {
-            term3[i] = (holds[i] ? factor : 0.0f) + (holds2[i] ? factor3 : 0.0f) + (holds3[i] ? factor4 : 0.0f);
+            dgates[i] = (holds[i] ? dh_update : 0.0f) + (holds2[i] ? dh_new : 0.0f) + (holds3[i] ? dh_reset : 0.0f);
         }
-        __shared__ __align__(16) float term3_shared[192];
+        __shared__ __align__(16) float dgates_shared[192];
         __syncthreads();
         if (threadIdx.x % 4 == 0) {
-            UNROLL for (int i = 0; i < 3; ++i) store(term3_shared + i * 64 + unit, term3[i]);
+            UNROLL for (int i = 0; i < 3; ++i) store(dgates_shared + i * 64 + unit, dgates[i]);
         }
         __syncthreads();
-        float term_at[3][16];
+        float dgates_at[3][16];
         UNROLL for (int i = 0; i < 3; ++i) {
-            UNROLL for (int j = 0; j < 16; j += 4) read<4>(&term_at[i][j], term3_shared + i * 64 + unit2 + j * 4);
+            UNROLL for (int j = 0; j < 16; j += 4) read<4>(&dgates_at[i][j], dgates_shared + i * 64 + unit2 + j * 4);
         }
         float total = 0.0f;
         UNROLL for (int i = 0; i < 3; ++i) {
-            UNROLL for (int j = 0; j < 16; ++j) total = fmaf(term_at[i][j], forward_w_hh[i][j], total);
+            UNROLL for (int j = 0; j < 16; ++j) total = fmaf(dgates_at[i][j], forward_w_hh[i][j], total);
         }
         total = across_lanes<Sum, 0x3>(total);
 
         // One step
-        float next_carry = fmaf(update, term, total);
+        float next_dh = fmaf(update, dh3, total);
+
+        // dh_update = steps(dh_update)
+        if (threadIdx.x % 4 == 0) store(dh_update_ptr + batch * (64 * n_time) + time * 64LL + unit, dh_update);
+
+        // dh_reset = steps(dh_reset)
+        if (threadIdx.x % 4 == 0) store(dh_reset_ptr + batch * (64 * n_time) + time * 64LL + unit, dh_reset);
 
         // trace = steps(factor)
         if (threadIdx.x % 4 == 0) store(trace_ptr + batch * (64 * n_time) + time * 64LL + unit, factor);
 
-        // trace_2 = steps(factor4)
-        if (threadIdx.x % 4 == 0) store(trace_2_ptr + batch * (64 * n_time) + time * 64LL + unit, factor4);
-
-        // trace_3 = steps(factor2)
-        if (threadIdx.x % 4 == 0) store(trace_3_ptr + batch * (64 * n_time) + time * 64LL + unit, factor2);
-
-        // trace_4 = steps(term3)
+        // dgates = steps(dgates)
         if (threadIdx.x % 4 == 0) {
             UNROLL for (int i = 0; i < 3; ++i) {
-                store(trace_4_ptr + batch * (192 * n_time) + time * 192LL + i * 64 + unit, term3[i]);
+                store(dgates_ptr + batch * (192 * n_time) + time * 192LL + i * 64 + unit, dgates[i]);
             }
         }
 
         // Carry on
-        carry = next_carry;
+        dh2 = next_dh;
     }
 
     // Past its length, every step gives 0
     for (int time2 = length; time2 < n_time; ++time2) {
+        // dh_update = steps(dh_update)
+        if (threadIdx.x % 4 == 0) store(dh_update_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
+
+        // dh_reset = steps(dh_reset)
+        if (threadIdx.x % 4 == 0) store(dh_reset_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
+
         // trace = steps(factor)
         if (threadIdx.x % 4 == 0) store(trace_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
 
-        // trace_2 = steps(factor4)
-        if (threadIdx.x % 4 == 0) store(trace_2_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
-
-        // trace_3 = steps(factor2)
-        if (threadIdx.x % 4 == 0) store(trace_3_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
-
-        // trace_4 = steps(term3)
+        // dgates = steps(dgates)
         if (threadIdx.x % 4 == 0) {
             UNROLL for (int i = 0; i < 3; ++i) {
-                store(trace_4_ptr + batch * (192 * n_time) + time2 * 192LL + i * 64 + unit, 0.0f);
+                store(dgates_ptr + batch * (192 * n_time) + time2 * 192LL + i * 64 + unit, 0.0f);
             }
         }
     }
 }
 
-extern "C" __global__ void __launch_bounds__(512) gru_backward2(
-        const float* __restrict__ trace_ptr, const float* __restrict__ trace_2_ptr,
-        const float* __restrict__ trace_3_ptr, const float* __restrict__ trace_4_ptr, float* __restrict__ add_ptr,
-        float* __restrict__ partial_sum_ptr, float* __restrict__ partial_sum_2_ptr, long long n_parts,
+extern "C" __global__ void __launch_bounds__(512, 1) gru_backward2(
+        const float* __restrict__ dh_update_ptr, const float* __restrict__ dh_reset_ptr,
+        const float* __restrict__ trace_ptr, const float* __restrict__ dgates_ptr, float* __restrict__ add_ptr,
+        float* __restrict__ partial_sum_ptr, float* __restrict__ partial_sum_dgates_ptr, long long n_parts,
         long long n_batch, long long n_time) {
     // This thread's place
     const int part = blockIdx.x % n_parts;
     const long long item = blockIdx.x / n_parts * 16LL + threadIdx.x % 16;
     const int unit = item * 4;
 
-    // partial_sum = partial_sum(term, (batch, time)); partial_sum2 = partial_sum(trace_4, (batch, time))
+    // partial_sum = partial_sum(term, (batch, time)); partial_sum_dgates = partial_sum(dgates, (batch, time))
     float partial_sum[3][4] = {};
-    float partial_sum2[3][4] = {};
+    float partial_sum_dgates[3][4] = {};
     bool holds[3];
     UNROLL for (int i = 0; i < 3; ++i) holds[i] = i == 1;
     bool holds2[3];
@@ -481,33 +483,33 @@ extern "C" __global__ void __launch_bounds__(512) gru_backward2(
     bool holds3[3];
     UNROLL for (int i = 0; i < 3; ++i) holds3[i] = i == 2;
     for (long long first = part * 32; first < n_batch * n_time; first += n_parts * 32) {
-        // add = where(arange(gate) == 1, trace, 0) + where(arange(gate) == 0, trace_2, 0) + where(arange(gate) == ...
+        // add = where(arange(gate) == 1, dh_update, 0) + where(arange(gate) == 0, dh_reset, 0) + where(arange(gate) ...
         const long long turn = first + threadIdx.x / 16;
         const bool present = turn < n_batch * n_time;
         const long long flat = present ? turn : first;
         const long long time = flat % n_time;
         const long long batch = flat / n_time;
+        float dh_update[4];
+        read<4>(dh_update, dh_update_ptr + batch * (64 * n_time) + time * 64 + unit);
+        float dh_reset[4];
+        read<4>(dh_reset, dh_reset_ptr + batch * (64 * n_time) + time * 64 + unit);
         float trace[4];
         read<4>(trace, trace_ptr + batch * (64 * n_time) + time * 64 + unit);
-        float trace_2[4];
-        read<4>(trace_2, trace_2_ptr + batch * (64 * n_time) + time * 64 + unit);
-        float trace_3[4];
-        read<4>(trace_3, trace_3_ptr + batch * (64 * n_time) + time * 64 + unit);
-        float trace_4[3][4];
+        float dgates[3][4];
         UNROLL for (int i = 0; i < 3; ++i) {
-            read<4>(&trace_4[i][0], trace_4_ptr + batch * (192 * n_time) + time * 192 + i * 64 + unit);
+            read<4>(&dgates[i][0], dgates_ptr + batch * (192 * n_time) + time * 192 + i * 64 + unit);
         }
         float term[3][4];
         UNROLL for (int i = 0; i < 3; ++i) {
             UNROLL for (int j = 0; j < 4; ++j) {
-                term[i][j] = (holds[i] ? trace[j] : 0.0f) + (holds2[i] ? trace_2[j] : 0.0f) + (holds3[i] ? trace_3[j] : 0.0f);
+                term[i][j] = (holds[i] ? dh_update[j] : 0.0f) + (holds2[i] ? dh_reset[j] : 0.0f) + (holds3[i] ? trace[j] : 0.0f);
             }
         }
         UNROLL for (int i = 0; i < 3; ++i) {
             UNROLL for (int j = 0; j < 4; ++j) if (present) partial_sum[i][j] += term[i][j];
         }
         UNROLL for (int i = 0; i < 3; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (present) partial_sum2[i][j] += trace_4[i][j];
+            UNROLL for (int j = 0; j < 4; ++j) if (present) partial_sum_dgates[i][j] += dgates[i][j];
         }
         if (present) {
             UNROLL for (int i = 0; i < 3; ++i) {
@@ -519,7 +521,9 @@ extern "C" __global__ void __launch_bounds__(512) gru_backward2(
         UNROLL for (int j = 0; j < 4; ++j) partial_sum[i][j] = across_block<Sum, 0x1f0>(partial_sum[i][j]);
     }
     UNROLL for (int i = 0; i < 3; ++i) {
-        UNROLL for (int j = 0; j < 4; ++j) partial_sum2[i][j] = across_block<Sum, 0x1f0>(partial_sum2[i][j]);
+        UNROLL for (int j = 0; j < 4; ++j) {
+            partial_sum_dgates[i][j] = across_block<Sum, 0x1f0>(partial_sum_dgates[i][j]);
+        }
     }
 
     // Store partial_sum
@@ -527,10 +531,10 @@ extern "C" __global__ void __launch_bounds__(512) gru_backward2(
         UNROLL for (int i = 0; i < 3; ++i) write<4>(partial_sum_ptr + part * 192LL + i * 64 + unit, &partial_sum[i][0]);
     }
 
-    // Store partial_sum_2
+    // Store partial_sum_dgates
     if ((threadIdx.x & 0x1f0) == 0) {
         UNROLL for (int i = 0; i < 3; ++i) {
-            write<4>(partial_sum_2_ptr + part * 192LL + i * 64 + unit, &partial_sum2[i][0]);
+            write<4>(partial_sum_dgates_ptr + part * 192LL + i * 64 + unit, &partial_sum_dgates[i][0]);
         }
     }
 }
@@ -694,32 +698,32 @@ extern "C" __global__ void __launch_bounds__(256) gru_backward9(
 }
 
 extern "C" __global__ void __launch_bounds__(256) gru_backward10(
-        const float* __restrict__ partial_sum_2_ptr, const bool* __restrict__ valid_ptr,
+        const float* __restrict__ partial_sum_dgates_ptr, const bool* __restrict__ valid_ptr,
         float* __restrict__ dforward_b_hh_ptr, long long n_parts) {
     // This thread's row, and its first element along each axis
     const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
     const int unit = item % 16 * 4;
     const int gate = item / 16;
 
-    // sum = sum(partial_sum_2, ...part)
-    float sum[4] = {};
+    // sum_dgates = sum(partial_sum_dgates, ...part)
+    float sum_dgates[4] = {};
     next_pass();
     for (long long part_start = 0; part_start < n_parts; part_start += 64) {
         const long long part = part_start + threadIdx.x / 8;
         const int part_left = min(n_parts - part, 64LL);
-        float partial_sum_2[2][4];
+        float partial_sum_dgates[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            read<4>(&partial_sum_2[i][0], partial_sum_2_ptr + min(part + i * 32, n_parts - 1) * 192 + gate * 64 + unit);
+            read<4>(&partial_sum_dgates[i][0], partial_sum_dgates_ptr + min(part + i * 32, n_parts - 1) * 192 + gate * 64 + unit);
         }
         UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum[j] += partial_sum_2[i][j];
+            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum_dgates[j] += partial_sum_dgates[i][j];
         }
     }
-    UNROLL for (int i = 0; i < 4; ++i) sum[i] = across_block<Sum, 0xf8>(sum[i]);
+    UNROLL for (int i = 0; i < 4; ++i) sum_dgates[i] = across_block<Sum, 0xf8>(sum_dgates[i]);
 
-    // dforward.b_hh = where(valid, sum, nan)
+    // dforward.b_hh = where(valid, sum_dgates, nan)
     const bool valid = load(valid_ptr);
     float dforward_b_hh[4];
-    UNROLL for (int i = 0; i < 4; ++i) dforward_b_hh[i] = valid ? sum[i] : NOT_A_NUMBER;
+    UNROLL for (int i = 0; i < 4; ++i) dforward_b_hh[i] = valid ? sum_dgates[i] : NOT_A_NUMBER;
     if ((threadIdx.x & 0xf8) == 0) write<4>(dforward_b_hh_ptr + gate * 64 + unit, dforward_b_hh);
 }

@@ -169,7 +169,7 @@ extern "C" __global__ void __launch_bounds__(128) layer_norm_forward(
     if (mean_ptr && live && threadIdx.x % 32 == 0) store(mean_ptr + row, mean);
 }
 
-extern "C" __global__ void __launch_bounds__(256) layer_norm_backward(
+extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_backward(
         const float* __restrict__ rstd_ptr, const bf16* dy_ptr, long long dy_stride, const bf16* x_ptr,
         long long x_stride, const float* __restrict__ mean_ptr, const bf16* __restrict__ weight_ptr, bf16* dx_ptr,
         float* __restrict__ partial_dweight_ptr, float* __restrict__ partial_dbias_ptr, long long n_parts,

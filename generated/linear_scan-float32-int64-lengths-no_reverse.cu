@@ -103,7 +103,7 @@ extern "C" __global__ void __launch_bounds__(128) linear_scan_backward(
 
     // The carries start
     const long long index = min(lengths, n_time);
-    float carry = 0.0f;
+    float dh = 0.0f;
     const int length = max(index, 0LL);
 
     // Scan along time, in reverse, as far as the sequence's own length
@@ -114,26 +114,26 @@ extern "C" __global__ void __launch_bounds__(128) linear_scan_backward(
         const float a = load(a_ptr + batch * a_stride0 + time * a_stride1 + feature);
         const float dstates = load(dstates_ptr + batch * dstates_stride0 + time * dstates_stride1 + feature);
         const float h = load(h_ptr + batch * (n_time * n_feature) + time * n_feature + feature);
-        const float term = carry + dstates;
-        float next_carry = a * term;
+        const float dh2 = dh + dstates;
+        float next_dh = a * dh2;
 
-        // da = where(valid, where(arange(time) < index, steps(term) * h, 0), nan)
-        store(da_ptr + batch * (n_time * n_feature) + time * n_feature + feature, valid ? (time < index ? term * h : 0.0f) : NOT_A_NUMBER);
+        // da = where(valid, where(arange(time) < index, steps(dh2) * h, 0), nan)
+        store(da_ptr + batch * (n_time * n_feature) + time * n_feature + feature, valid ? (time < index ? dh2 * h : 0.0f) : NOT_A_NUMBER);
 
-        // db = where(valid, steps(term), nan)
-        store(db_ptr + batch * (n_time * n_feature) + time * n_feature + feature, valid ? term : NOT_A_NUMBER);
+        // db = where(valid, steps(dh2), nan)
+        store(db_ptr + batch * (n_time * n_feature) + time * n_feature + feature, valid ? dh2 : NOT_A_NUMBER);
 
         // Carry on
-        carry = next_carry;
+        dh = next_dh;
     }
 
     // Past its length, every step gives 0
     for (int time2 = length; time2 < n_time; ++time2) {
-        // da = where(valid, where(arange(time) < index, steps(term) * h2, 0), nan)
+        // da = where(valid, where(arange(time) < index, steps(dh2) * h2, 0), nan)
         const float h2 = load(h_ptr + batch * (n_time * n_feature) + time2 * n_feature + feature);
         store(da_ptr + batch * (n_time * n_feature) + time2 * n_feature + feature, valid ? (time2 < index ? 0.0f * h2 : 0.0f) : NOT_A_NUMBER);
 
-        // db = where(valid, steps(term), nan)
+        // db = where(valid, steps(dh2), nan)
         store(db_ptr + batch * (n_time * n_feature) + time2 * n_feature + feature, valid ? 0.0f : NOT_A_NUMBER);
     }
 }

@@ -14,38 +14,38 @@
 //     forward_b_hh_ptr     float32[256]
 //     y_ptr                float32[batch, time, 64], written
 //     admit_ptr            float32[batch, time, 64], written, may be null
-//     candidate_ptr        float32[batch, time, 64], written, may be null
 //     emit_ptr             float32[batch, time, 64], written, may be null
 //     saved_tanh_ptr       float32[batch, time, 64], written, may be null
-//     c_ptr                float32[batch, time, 64], written, may be null
+//     candidate_ptr        float32[batch, time, 64], written, may be null
+//     c_2_ptr              float32[batch, time, 64], written, may be null
 //     keep_ptr             float32[batch, time, 64], written, may be null
 //     previous_ptr         float32[batch, time, 64], aligned to 16 bytes, written, may be null
-//     out1_ptr             float32[1, batch, 64], aligned to 16 bytes, written
-//     out2_ptr             float32[1, batch, 64], aligned to 16 bytes, written
+//     h_ptr                float32[1, batch, 64], aligned to 16 bytes, written
+//     c_ptr                float32[1, batch, 64], aligned to 16 bytes, written
 //     n_time               how many
 //
-// lstm_backward: batch blocks of 256 threads
+// lstm_backward: batch blocks of 512 threads
 //   gate: 1 thread x 4 per thread, in vectors of 4
 //   unit: 64 threads x 1 per thread
-//   unit': 4 threads x 16 per thread, in vectors of 4
+//   unit': 8 threads x 8 per thread, in vectors of 4
 //   time: in order, in one loop
 //     lengths_ptr          int64[batch]
-//     dout1_ptr            float32[1, batch, 64]
-//     dout1_stride1        elements from one batch to the next
-//     dout2_ptr            float32[1, batch, 64]
-//     dout2_stride1        elements from one batch to the next
+//     dh_ptr               float32[1, batch, 64]
+//     dh_stride1           elements from one batch to the next
+//     dc_ptr               float32[1, batch, 64]
+//     dc_stride1           elements from one batch to the next
 //     admit_ptr            float32[batch, time, 64]
-//     candidate_ptr        float32[batch, time, 64]
 //     emit_ptr             float32[batch, time, 64]
 //     saved_tanh_ptr       float32[batch, time, 64]
 //     dy_ptr               float32[batch, time, 64]
 //     dy_stride0           elements from one batch to the next
 //     dy_stride1           elements from one time to the next
-//     c_ptr                float32[batch, time, 64]
+//     candidate_ptr        float32[batch, time, 64]
+//     c_2_ptr              float32[batch, time, 64]
 //     keep_ptr             float32[batch, time, 64]
 //     forward_w_hh_ptr     float32[256, 64]
 //     forward_w_hh_stride  elements from one gate to the next
-//     trace_ptr            float32[batch, time, 4, 64], written
+//     dgates_ptr           float32[batch, time, 4, 64], written
 //     n_time               how many
 //
 // lstm_backward2: ceil(batch * time * ceil(32 / 4) / 128) blocks of 128 threads
@@ -96,20 +96,20 @@
 // lstm_backward8: (n_parts = min(ceil(batch * time / 32), 128)) * 4 blocks of 512 threads
 //   unit: 4 per thread, in vectors of 4
 //   each block sums its share of batch, time
-//     trace_ptr        float32[batch, time, 4, 64], aligned to 16 bytes
-//     partial_sum_ptr  float32[parts(batch, time), 4, 64], aligned to 16 bytes, written
-//     n_parts          how many
-//     n_batch          how many
-//     n_time           how many
+//     dgates_ptr              float32[batch, time, 4, 64], aligned to 16 bytes
+//     partial_sum_dgates_ptr  float32[parts(batch, time), 4, 64], aligned to 16 bytes, written
+//     n_parts                 how many
+//     n_batch                 how many
+//     n_time                  how many
 //
 // lstm_backward9: 8 blocks of 256 threads
 //   part: 32 threads x 2 per thread, looped
 //   unit: 4 per thread, in vectors of 4
-//     partial_sum_ptr    float32[parts(batch, time), 4, 64], aligned to 16 bytes
-//     valid_ptr          bool[]
-//     dforward_b_ih_ptr  float32[256], aligned to 16 bytes, written
-//     dforward_b_hh_ptr  float32[256], aligned to 16 bytes, written
-//     n_parts            how many
+//     partial_sum_dgates_ptr  float32[parts(batch, time), 4, 64], aligned to 16 bytes
+//     valid_ptr               bool[]
+//     dforward_b_ih_ptr       float32[256], aligned to 16 bytes, written
+//     dforward_b_hh_ptr       float32[256], aligned to 16 bytes, written
+//     n_parts                 how many
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
@@ -214,14 +214,13 @@ template <class Op, unsigned MASK, class T> DEVICE T across_block(T x) {
     return x;
 }
 
-extern "C" __global__ void __launch_bounds__(256) lstm_forward(
+extern "C" __global__ void __launch_bounds__(256, 1) lstm_forward(
         const long long* __restrict__ lengths_ptr, const float* __restrict__ projected_ptr,
         const float* __restrict__ forward_b_ih_ptr, const float* __restrict__ forward_w_hh_ptr,
         long long forward_w_hh_stride, const float* __restrict__ forward_b_hh_ptr, float* __restrict__ y_ptr,
-        float* __restrict__ admit_ptr, float* __restrict__ candidate_ptr, float* __restrict__ emit_ptr,
-        float* __restrict__ saved_tanh_ptr, float* __restrict__ c_ptr, float* __restrict__ keep_ptr,
-        float* __restrict__ previous_ptr, float* __restrict__ out1_ptr, float* __restrict__ out2_ptr,
-        long long n_time) {
+        float* __restrict__ admit_ptr, float* __restrict__ emit_ptr, float* __restrict__ saved_tanh_ptr,
+        float* __restrict__ candidate_ptr, float* __restrict__ c_2_ptr, float* __restrict__ keep_ptr,
+        float* __restrict__ previous_ptr, float* __restrict__ h_ptr, float* __restrict__ c_ptr, long long n_time) {
     // This thread's row, and its first element along each axis
     const long long batch = blockIdx.x;
     const int unit = threadIdx.x / 4;
@@ -285,14 +284,14 @@ extern "C" __global__ void __launch_bounds__(256) lstm_forward(
 
         // Save for the backward, if there is to be one
         if (admit_ptr && threadIdx.x % 4 == 0) store(admit_ptr + batch * (64 * n_time) + time * 64LL + unit, admit);
-        if (candidate_ptr && threadIdx.x % 4 == 0) {
-            store(candidate_ptr + batch * (64 * n_time) + time * 64LL + unit, candidate);
-        }
         if (emit_ptr && threadIdx.x % 4 == 0) store(emit_ptr + batch * (64 * n_time) + time * 64LL + unit, emit);
         if (saved_tanh_ptr && threadIdx.x % 4 == 0) {
             store(saved_tanh_ptr + batch * (64 * n_time) + time * 64LL + unit, tanh_);
         }
-        if (c_ptr && threadIdx.x % 4 == 0) store(c_ptr + batch * (64 * n_time) + time * 64LL + unit, c);
+        if (candidate_ptr && threadIdx.x % 4 == 0) {
+            store(candidate_ptr + batch * (64 * n_time) + time * 64LL + unit, candidate);
+        }
+        if (c_2_ptr && threadIdx.x % 4 == 0) store(c_2_ptr + batch * (64 * n_time) + time * 64LL + unit, c);
         if (keep_ptr && threadIdx.x % 4 == 0) store(keep_ptr + batch * (64 * n_time) + time * 64LL + unit, keep);
         if (previous_ptr && (threadIdx.x & 0xfc) == 0) {
             UNROLL for (int i = 0; i < 16; i += 4) {
@@ -312,14 +311,14 @@ extern "C" __global__ void __launch_bounds__(256) lstm_forward(
             store(y_ptr + batch * (64 * n_time) + time2 * 64LL + unit, valid ? 0.0f : NOT_A_NUMBER);
         }
         if (admit_ptr && threadIdx.x % 4 == 0) store(admit_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
-        if (candidate_ptr && threadIdx.x % 4 == 0) {
-            store(candidate_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
-        }
         if (emit_ptr && threadIdx.x % 4 == 0) store(emit_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
         if (saved_tanh_ptr && threadIdx.x % 4 == 0) {
             store(saved_tanh_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
         }
-        if (c_ptr && threadIdx.x % 4 == 0) store(c_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
+        if (candidate_ptr && threadIdx.x % 4 == 0) {
+            store(candidate_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
+        }
+        if (c_2_ptr && threadIdx.x % 4 == 0) store(c_2_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
         if (keep_ptr && threadIdx.x % 4 == 0) store(keep_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
         float previous2[16];
         UNROLL for (int i = 0; i < 16; ++i) previous2[i] = 0.0f;
@@ -330,50 +329,50 @@ extern "C" __global__ void __launch_bounds__(256) lstm_forward(
         }
     }
 
-    // out1 = where(valid, final_at, nan)
+    // h = where(valid, h3, nan)
     __shared__ __align__(16) float final_shared[64];
     if (threadIdx.x % 4 == 0) store(final_shared + unit, h);
     __syncthreads();
-    float final_at[16];
-    UNROLL for (int i = 0; i < 16; i += 4) read<4>(&final_at[i], final_shared + hidden + i * 4);
+    float h3[16];
+    UNROLL for (int i = 0; i < 16; i += 4) read<4>(&h3[i], final_shared + hidden + i * 4);
     __shared__ __align__(16) float final_shared2[64];
     if (threadIdx.x % 4 == 0) store(final_shared2 + unit, c);
     __syncthreads();
-    float final_at2[16];
-    UNROLL for (int i = 0; i < 16; i += 4) read<4>(&final_at2[i], final_shared2 + hidden + i * 4);
-    float out1[16];
-    UNROLL for (int i = 0; i < 16; ++i) out1[i] = valid ? final_at[i] : NOT_A_NUMBER;
+    float c3[16];
+    UNROLL for (int i = 0; i < 16; i += 4) read<4>(&c3[i], final_shared2 + hidden + i * 4);
+    float h4[16];
+    UNROLL for (int i = 0; i < 16; ++i) h4[i] = valid ? h3[i] : NOT_A_NUMBER;
     if ((threadIdx.x & 0xfc) == 0) {
-        UNROLL for (int i = 0; i < 16; i += 4) write<4>(out1_ptr + batch * 64 + hidden + i * 4, &out1[i]);
+        UNROLL for (int i = 0; i < 16; i += 4) write<4>(h_ptr + batch * 64 + hidden + i * 4, &h4[i]);
     }
 
-    // out2 = where(valid, final_at2, nan)
-    float out2[16];
-    UNROLL for (int i = 0; i < 16; ++i) out2[i] = valid ? final_at2[i] : NOT_A_NUMBER;
+    // c = where(valid, c3, nan)
+    float c4[16];
+    UNROLL for (int i = 0; i < 16; ++i) c4[i] = valid ? c3[i] : NOT_A_NUMBER;
     if ((threadIdx.x & 0xfc) == 0) {
-        UNROLL for (int i = 0; i < 16; i += 4) write<4>(out2_ptr + batch * 64 + hidden + i * 4, &out2[i]);
+        UNROLL for (int i = 0; i < 16; i += 4) write<4>(c_ptr + batch * 64 + hidden + i * 4, &c4[i]);
     }
 }
 
-extern "C" __global__ void __launch_bounds__(256) lstm_backward(
-        const long long* __restrict__ lengths_ptr, const float* __restrict__ dout1_ptr, long long dout1_stride1,
-        const float* __restrict__ dout2_ptr, long long dout2_stride1, const float* __restrict__ admit_ptr,
-        const float* __restrict__ candidate_ptr, const float* __restrict__ emit_ptr,
-        const float* __restrict__ saved_tanh_ptr, const float* __restrict__ dy_ptr, long long dy_stride0,
-        long long dy_stride1, const float* __restrict__ c_ptr, const float* __restrict__ keep_ptr,
-        const float* __restrict__ forward_w_hh_ptr, long long forward_w_hh_stride, float* __restrict__ trace_ptr,
-        long long n_time) {
+extern "C" __global__ void __launch_bounds__(512, 1) lstm_backward(
+        const long long* __restrict__ lengths_ptr, const float* __restrict__ dh_ptr, long long dh_stride1,
+        const float* __restrict__ dc_ptr, long long dc_stride1, const float* __restrict__ admit_ptr,
+        const float* __restrict__ emit_ptr, const float* __restrict__ saved_tanh_ptr,
+        const float* __restrict__ dy_ptr, long long dy_stride0, long long dy_stride1,
+        const float* __restrict__ candidate_ptr, const float* __restrict__ c_2_ptr,
+        const float* __restrict__ keep_ptr, const float* __restrict__ forward_w_hh_ptr,
+        long long forward_w_hh_stride, float* __restrict__ dgates_ptr, long long n_time) {
     // This thread's row, and its first element along each axis
     const long long batch = blockIdx.x;
-    const int unit = threadIdx.x / 4;
-    const int unit2 = threadIdx.x % 4 * 4;
+    const int unit = threadIdx.x / 8;
+    const int unit2 = threadIdx.x % 8 * 4;
 
     // The carries start
     const long long lengths = load(lengths_ptr + batch);
-    const float dout1 = load(dout1_ptr + batch * dout1_stride1 + unit);
-    const float dout2 = load(dout2_ptr + batch * dout2_stride1 + unit);
-    float carry = dout1;
-    float carry2 = dout2;
+    const float dh = load(dh_ptr + batch * dh_stride1 + unit);
+    const float dc = load(dc_ptr + batch * dc_stride1 + unit);
+    float dh2 = dh;
+    float dc2 = dc;
     const int length = max(min(lengths, n_time), 0LL);
 
     // Scan along time, in reverse, as far as the sequence's own length
@@ -385,69 +384,71 @@ extern "C" __global__ void __launch_bounds__(256) lstm_backward(
     UNROLL for (int i = 0; i < 4; ++i) holds3[i] = i == 1;
     bool holds4[4];
     UNROLL for (int i = 0; i < 4; ++i) holds4[i] = i == 3;
-    float forward_w_hh[4][16];
+    float forward_w_hh[4][8];
     UNROLL for (int i = 0; i < 4; ++i) {
-        UNROLL for (int j = 0; j < 16; ++j) {
-            forward_w_hh[i][j] = load(forward_w_hh_ptr + i * (forward_w_hh_stride * 64) + (unit2 + j / 4 * 16 + j % 4) * forward_w_hh_stride + unit);
+        UNROLL for (int j = 0; j < 8; ++j) {
+            forward_w_hh[i][j] = load(forward_w_hh_ptr + i * (forward_w_hh_stride * 64) + (unit2 + j / 4 * 32 + j % 4) * forward_w_hh_stride + unit);
         }
     }
     for (int step = 0; step < length; ++step) {
-        // total = sum(term_at * forward_w_hh, (gate, unit'))
+        // total = sum(dgates_at * forward_w_hh, (gate, unit'))
         const int time = length - 1 - step;
         const float admit = load(admit_ptr + batch * (64 * n_time) + time * 64LL + unit);
-        const float candidate = load(candidate_ptr + batch * (64 * n_time) + time * 64LL + unit);
         const float emit = load(emit_ptr + batch * (64 * n_time) + time * 64LL + unit);
         const float saved_tanh = load(saved_tanh_ptr + batch * (64 * n_time) + time * 64LL + unit);
         const float dy = load(dy_ptr + batch * dy_stride0 + time * dy_stride1 + unit);
-        const float c = load(c_ptr + batch * (64 * n_time) + time * 64LL + unit);
+        const float candidate = load(candidate_ptr + batch * (64 * n_time) + time * 64LL + unit);
+        const float c_2 = load(c_2_ptr + batch * (64 * n_time) + time * 64LL + unit);
         const float keep = load(keep_ptr + batch * (64 * n_time) + time * 64LL + unit);
-        const float term = carry + dy;
-        const float term2 = fmaf(emit * fmaf(-saved_tanh, saved_tanh, 1.0f), term, carry2);
-        const float factor = admit * fmaf(-candidate, candidate, 1.0f) * term2;
-        const float factor2 = candidate * admit * term2 * (1.0f - admit);
-        const float factor3 = term2 * c * keep * (1.0f - keep);
-        const float factor4 = saved_tanh * emit * term * (1.0f - emit);
-        float term3[4];
+        const float dh3 = dh2 + dy;
+        const float dc3 = fmaf(emit * fmaf(-saved_tanh, saved_tanh, 1.0f), dh3, dc2);
+        const float dcandidate = admit * dc3;
+        const float dg = dcandidate * fmaf(-candidate, candidate, 1.0f);
+        const float di = candidate * admit * dc3 * (1.0f - admit);
+        const float dkeep = dc3 * c_2;
+        const float df = dkeep * keep * (1.0f - keep);
+        const float do_ = saved_tanh * emit * dh3 * (1.0f - emit);
+        float dgates[4];
         UNROLL for (int i = 0; i < 4; ++i) {
-            term3[i] = (holds[i] ? factor : 0.0f) + (holds2[i] ? factor2 : 0.0f) + (holds3[i] ? factor3 : 0.0f) + (holds4[i] ? factor4 : 0.0f);
+            dgates[i] = (holds[i] ? dg : 0.0f) + (holds2[i] ? di : 0.0f) + (holds3[i] ? df : 0.0f) + (holds4[i] ? do_ : 0.0f);
         }
-        __shared__ __align__(16) float term3_shared[256];
+        __shared__ __align__(16) float dgates_shared[256];
         __syncthreads();
-        if (threadIdx.x % 4 == 0) {
-            UNROLL for (int i = 0; i < 4; ++i) store(term3_shared + i * 64 + unit, term3[i]);
+        if (threadIdx.x % 8 == 0) {
+            UNROLL for (int i = 0; i < 4; ++i) store(dgates_shared + i * 64 + unit, dgates[i]);
         }
         __syncthreads();
-        float term_at[4][16];
+        float dgates_at[4][8];
         UNROLL for (int i = 0; i < 4; ++i) {
-            UNROLL for (int j = 0; j < 16; j += 4) read<4>(&term_at[i][j], term3_shared + i * 64 + unit2 + j * 4);
+            UNROLL for (int j = 0; j < 8; j += 4) read<4>(&dgates_at[i][j], dgates_shared + i * 64 + unit2 + j * 8);
         }
         float total = 0.0f;
         UNROLL for (int i = 0; i < 4; ++i) {
-            UNROLL for (int j = 0; j < 16; ++j) total = fmaf(term_at[i][j], forward_w_hh[i][j], total);
+            UNROLL for (int j = 0; j < 8; ++j) total = fmaf(dgates_at[i][j], forward_w_hh[i][j], total);
         }
-        total = across_lanes<Sum, 0x3>(total);
+        total = across_lanes<Sum, 0x7>(total);
 
         // One step
-        float next_carry = term2 * keep;
+        float next_dc = dc3 * keep;
 
-        // trace = steps(term3)
-        if (threadIdx.x % 4 == 0) {
+        // dgates = steps(dgates)
+        if (threadIdx.x % 8 == 0) {
             UNROLL for (int i = 0; i < 4; ++i) {
-                store(trace_ptr + batch * (256 * n_time) + time * 256LL + i * 64 + unit, term3[i]);
+                store(dgates_ptr + batch * (256 * n_time) + time * 256LL + i * 64 + unit, dgates[i]);
             }
         }
 
         // Carry on
-        carry = total;
-        carry2 = next_carry;
+        dh2 = total;
+        dc2 = next_dc;
     }
 
     // Past its length, every step gives 0
     for (int time2 = length; time2 < n_time; ++time2) {
-        // trace = steps(term3)
-        if (threadIdx.x % 4 == 0) {
+        // dgates = steps(dgates)
+        if (threadIdx.x % 8 == 0) {
             UNROLL for (int i = 0; i < 4; ++i) {
-                store(trace_ptr + batch * (256 * n_time) + time2 * 256LL + i * 64 + unit, 0.0f);
+                store(dgates_ptr + batch * (256 * n_time) + time2 * 256LL + i * 64 + unit, 0.0f);
             }
         }
     }
@@ -580,8 +581,8 @@ extern "C" __global__ void __launch_bounds__(128) lstm_backward7(
     }
 }
 
-extern "C" __global__ void __launch_bounds__(512) lstm_backward8(
-        const float* __restrict__ trace_ptr, float* __restrict__ partial_sum_ptr, long long n_parts,
+extern "C" __global__ void __launch_bounds__(512, 1) lstm_backward8(
+        const float* __restrict__ dgates_ptr, float* __restrict__ partial_sum_dgates_ptr, long long n_parts,
         long long n_batch, long long n_time) {
     // This thread's place
     const int part = blockIdx.x % n_parts;
@@ -589,56 +590,58 @@ extern "C" __global__ void __launch_bounds__(512) lstm_backward8(
     const int unit = item % 16 * 4;
     const int gate = item / 16;
 
-    // partial_sum = partial_sum(trace, (batch, time))
-    float partial_sum[4] = {};
+    // partial_sum_dgates = partial_sum(dgates, (batch, time))
+    float partial_sum_dgates[4] = {};
     for (long long first = part * 32; first < n_batch * n_time; first += n_parts * 32) {
         const long long turn = first + threadIdx.x / 16;
         const bool present = turn < n_batch * n_time;
         const long long flat = present ? turn : first;
         const long long time = flat % n_time;
         const long long batch = flat / n_time;
-        float trace[4];
-        read<4>(trace, trace_ptr + batch * (256 * n_time) + time * 256 + gate * 64 + unit);
-        UNROLL for (int i = 0; i < 4; ++i) if (present) partial_sum[i] += trace[i];
+        float dgates[4];
+        read<4>(dgates, dgates_ptr + batch * (256 * n_time) + time * 256 + gate * 64 + unit);
+        UNROLL for (int i = 0; i < 4; ++i) if (present) partial_sum_dgates[i] += dgates[i];
     }
-    UNROLL for (int i = 0; i < 4; ++i) partial_sum[i] = across_block<Sum, 0x1f0>(partial_sum[i]);
+    UNROLL for (int i = 0; i < 4; ++i) partial_sum_dgates[i] = across_block<Sum, 0x1f0>(partial_sum_dgates[i]);
 
-    // Store partial_sum
-    if ((threadIdx.x & 0x1f0) == 0) write<4>(partial_sum_ptr + part * 256LL + gate * 64 + unit, partial_sum);
+    // Store partial_sum_dgates
+    if ((threadIdx.x & 0x1f0) == 0) {
+        write<4>(partial_sum_dgates_ptr + part * 256LL + gate * 64 + unit, partial_sum_dgates);
+    }
 }
 
 extern "C" __global__ void __launch_bounds__(256) lstm_backward9(
-        const float* __restrict__ partial_sum_ptr, const bool* __restrict__ valid_ptr,
+        const float* __restrict__ partial_sum_dgates_ptr, const bool* __restrict__ valid_ptr,
         float* __restrict__ dforward_b_ih_ptr, float* __restrict__ dforward_b_hh_ptr, long long n_parts) {
     // This thread's row, and its first element along each axis
     const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
     const int unit = item % 16 * 4;
     const int gate = item / 16;
 
-    // sum = sum(partial_sum, ...part)
-    float sum[4] = {};
+    // sum_dgates = sum(partial_sum_dgates, ...part)
+    float sum_dgates[4] = {};
     next_pass();
     for (long long part_start = 0; part_start < n_parts; part_start += 64) {
         const long long part = part_start + threadIdx.x / 8;
         const int part_left = min(n_parts - part, 64LL);
-        float partial_sum[2][4];
+        float partial_sum_dgates[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            read<4>(&partial_sum[i][0], partial_sum_ptr + min(part + i * 32, n_parts - 1) * 256 + gate * 64 + unit);
+            read<4>(&partial_sum_dgates[i][0], partial_sum_dgates_ptr + min(part + i * 32, n_parts - 1) * 256 + gate * 64 + unit);
         }
         UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum[j] += partial_sum[i][j];
+            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum_dgates[j] += partial_sum_dgates[i][j];
         }
     }
-    UNROLL for (int i = 0; i < 4; ++i) sum[i] = across_block<Sum, 0xf8>(sum[i]);
+    UNROLL for (int i = 0; i < 4; ++i) sum_dgates[i] = across_block<Sum, 0xf8>(sum_dgates[i]);
 
     // Load valid
     const bool valid = load(valid_ptr);
 
-    // dforward.b_ih = where(valid, sum, nan)
+    // dforward.b_ih = where(valid, sum_dgates, nan)
     float chosen[4];
-    UNROLL for (int i = 0; i < 4; ++i) chosen[i] = valid ? sum[i] : NOT_A_NUMBER;
+    UNROLL for (int i = 0; i < 4; ++i) chosen[i] = valid ? sum_dgates[i] : NOT_A_NUMBER;
     if ((threadIdx.x & 0xf8) == 0) write<4>(dforward_b_ih_ptr + gate * 64 + unit, chosen);
 
-    // dforward.b_hh = where(valid, sum, nan)
+    // dforward.b_hh = where(valid, sum_dgates, nan)
     if ((threadIdx.x & 0xf8) == 0) write<4>(dforward_b_hh_ptr + gate * 64 + unit, chosen);
 }

@@ -158,7 +158,7 @@ extern "C" __global__ void __launch_bounds__(128) rms_norm_forward(
     if (rstd_ptr && threadIdx.x == 0) store(rstd_ptr + row, rstd);
 }
 
-extern "C" __global__ void __launch_bounds__(256) rms_norm_backward(
+extern "C" __global__ void __launch_bounds__(256, 1) rms_norm_backward(
         const float* __restrict__ rstd_ptr, const bf16* x_ptr, long long x_stride, const bf16* dy_ptr,
         long long dy_stride, const bf16* __restrict__ weight_ptr, bf16* dx_ptr,
         float* __restrict__ partial_dweight_ptr, long long n_parts, long long n_rows) {

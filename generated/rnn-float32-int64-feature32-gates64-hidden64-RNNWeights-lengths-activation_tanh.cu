@@ -13,25 +13,25 @@
 //     forward_w_hh_stride  elements from one gate to the next
 //     forward_b_hh_ptr     float32[64]
 //     y_ptr                float32[batch, time, 64], written
-//     h_ptr                float32[batch, time, 64], written, may be null
+//     h_2_ptr              float32[batch, time, 64], written, may be null
 //     previous_ptr         float32[batch, time, 64], aligned to 16 bytes, written, may be null
-//     out1_ptr             float32[1, batch, 64], aligned to 16 bytes, written
+//     h_ptr                float32[1, batch, 64], aligned to 16 bytes, written
 //     n_time               how many
 //
-// rnn_backward: batch blocks of 64 threads
+// rnn_backward: batch blocks of 128 threads
 //   unit: 64 threads x 1 per thread
-//   unit': 1 thread x 64 per thread, in vectors of 4
+//   unit': 2 threads x 32 per thread, in vectors of 4
 //   time: in order, in one loop
 //     lengths_ptr          int64[batch]
-//     dout1_ptr            float32[1, batch, 64]
-//     dout1_stride1        elements from one batch to the next
-//     h_ptr                float32[batch, time, 64]
+//     dh_ptr               float32[1, batch, 64]
+//     dh_stride1           elements from one batch to the next
+//     h_2_ptr              float32[batch, time, 64]
 //     dy_ptr               float32[batch, time, 64]
 //     dy_stride0           elements from one batch to the next
 //     dy_stride1           elements from one time to the next
 //     forward_w_hh_ptr     float32[64, 64]
 //     forward_w_hh_stride  elements from one gate to the next
-//     trace_ptr            float32[batch, time, 64], written
+//     dtotal_ptr           float32[batch, time, 64], written
 //     n_time               how many
 //
 // rnn_backward2: 4 blocks of 128 threads
@@ -88,21 +88,21 @@
 // rnn_backward9: (n_parts = min(ceil(batch * time / 32), 128)) * 1 blocks of 512 threads
 //   unit: 4 per thread, in vectors of 4
 //   each block sums its share of batch, time
-//     trace_ptr        float32[batch, time, 64], aligned to 16 bytes
-//     partial_sum_ptr  float32[parts(batch, time), 64], aligned to 16 bytes, written
-//     n_parts          how many
-//     n_batch          how many
-//     n_time           how many
+//     dtotal_ptr              float32[batch, time, 64], aligned to 16 bytes
+//     partial_sum_dtotal_ptr  float32[parts(batch, time), 64], aligned to 16 bytes, written
+//     n_parts                 how many
+//     n_batch                 how many
+//     n_time                  how many
 //
 // rnn_backward10: 2 blocks of 256 threads
 //   part: 32 threads x 2 per thread, looped
 //   gate: 1 thread x 1 per thread
 //   unit: 4 per thread, in vectors of 4
-//     partial_sum_ptr    float32[parts(batch, time), 64], aligned to 16 bytes
-//     valid_ptr          bool[]
-//     dforward_b_ih_ptr  float32[64], aligned to 16 bytes, written
-//     dforward_b_hh_ptr  float32[64], aligned to 16 bytes, written
-//     n_parts            how many
+//     partial_sum_dtotal_ptr  float32[parts(batch, time), 64], aligned to 16 bytes
+//     valid_ptr               bool[]
+//     dforward_b_ih_ptr       float32[64], aligned to 16 bytes, written
+//     dforward_b_hh_ptr       float32[64], aligned to 16 bytes, written
+//     n_parts                 how many
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
@@ -191,11 +191,11 @@ template <class Op, unsigned MASK, class T> DEVICE T across_block(T x) {
     return x;
 }
 
-extern "C" __global__ void __launch_bounds__(128) rnn_forward(
+extern "C" __global__ void __launch_bounds__(128, 1) rnn_forward(
         const long long* __restrict__ lengths_ptr, const float* __restrict__ projected_ptr,
         const float* __restrict__ forward_b_ih_ptr, const float* __restrict__ forward_w_hh_ptr,
         long long forward_w_hh_stride, const float* __restrict__ forward_b_hh_ptr, float* __restrict__ y_ptr,
-        float* __restrict__ h_ptr, float* __restrict__ previous_ptr, float* __restrict__ out1_ptr, long long n_time) {
+        float* __restrict__ h_2_ptr, float* __restrict__ previous_ptr, float* __restrict__ h_ptr, long long n_time) {
     // This thread's row, and its first element along each axis
     const long long batch = blockIdx.x;
     const int unit = threadIdx.x / 2;
@@ -238,7 +238,7 @@ extern "C" __global__ void __launch_bounds__(128) rnn_forward(
         if (threadIdx.x % 2 == 0) store(y_ptr + batch * (64 * n_time) + time * 64LL + unit, valid ? h2 : NOT_A_NUMBER);
 
         // Save for the backward, if there is to be one
-        if (h_ptr && threadIdx.x % 2 == 0) store(h_ptr + batch * (64 * n_time) + time * 64LL + unit, h2);
+        if (h_2_ptr && threadIdx.x % 2 == 0) store(h_2_ptr + batch * (64 * n_time) + time * 64LL + unit, h2);
         if (previous_ptr && (threadIdx.x & 0x7e) == 0) {
             UNROLL for (int i = 0; i < 32; i += 4) {
                 write<4>(previous_ptr + batch * (64 * n_time) + time * 64LL + hidden + i * 2, &previous[i]);
@@ -255,7 +255,7 @@ extern "C" __global__ void __launch_bounds__(128) rnn_forward(
         if (threadIdx.x % 2 == 0) {
             store(y_ptr + batch * (64 * n_time) + time2 * 64LL + unit, valid ? 0.0f : NOT_A_NUMBER);
         }
-        if (h_ptr && threadIdx.x % 2 == 0) store(h_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
+        if (h_2_ptr && threadIdx.x % 2 == 0) store(h_2_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
         float previous2[32];
         UNROLL for (int i = 0; i < 32; ++i) previous2[i] = 0.0f;
         if (previous_ptr && (threadIdx.x & 0x7e) == 0) {
@@ -265,63 +265,68 @@ extern "C" __global__ void __launch_bounds__(128) rnn_forward(
         }
     }
 
-    // out1 = where(valid, final_at, nan)
+    // h = where(valid, h3, nan)
     __shared__ __align__(16) float final_shared[64];
     if (threadIdx.x % 2 == 0) store(final_shared + unit, h);
     __syncthreads();
-    float final_at[32];
-    UNROLL for (int i = 0; i < 32; i += 4) read<4>(&final_at[i], final_shared + hidden + i * 2);
-    float out1[32];
-    UNROLL for (int i = 0; i < 32; ++i) out1[i] = valid ? final_at[i] : NOT_A_NUMBER;
+    float h3[32];
+    UNROLL for (int i = 0; i < 32; i += 4) read<4>(&h3[i], final_shared + hidden + i * 2);
+    float h4[32];
+    UNROLL for (int i = 0; i < 32; ++i) h4[i] = valid ? h3[i] : NOT_A_NUMBER;
     if ((threadIdx.x & 0x7e) == 0) {
-        UNROLL for (int i = 0; i < 32; i += 4) write<4>(out1_ptr + batch * 64 + hidden + i * 2, &out1[i]);
+        UNROLL for (int i = 0; i < 32; i += 4) write<4>(h_ptr + batch * 64 + hidden + i * 2, &h4[i]);
     }
 }
 
-extern "C" __global__ void __launch_bounds__(64) rnn_backward(
-        const long long* __restrict__ lengths_ptr, const float* __restrict__ dout1_ptr, long long dout1_stride1,
-        const float* __restrict__ h_ptr, const float* __restrict__ dy_ptr, long long dy_stride0,
+extern "C" __global__ void __launch_bounds__(128, 1) rnn_backward(
+        const long long* __restrict__ lengths_ptr, const float* __restrict__ dh_ptr, long long dh_stride1,
+        const float* __restrict__ h_2_ptr, const float* __restrict__ dy_ptr, long long dy_stride0,
         long long dy_stride1, const float* __restrict__ forward_w_hh_ptr, long long forward_w_hh_stride,
-        float* __restrict__ trace_ptr, long long n_time) {
+        float* __restrict__ dtotal_ptr, long long n_time) {
     // This thread's row, and its first element along each axis
     const long long batch = blockIdx.x;
-    const int unit = threadIdx.x;
+    const int unit = threadIdx.x / 2;
+    const int unit2 = threadIdx.x % 2 * 4;
 
     // The carries start
     const long long lengths = load(lengths_ptr + batch);
-    const float dout1 = load(dout1_ptr + batch * dout1_stride1 + unit);
-    float carry = dout1;
+    const float dh = load(dh_ptr + batch * dh_stride1 + unit);
+    float dh2 = dh;
     const int length = max(min(lengths, n_time), 0LL);
 
     // Scan along time, in reverse, as far as the sequence's own length
-    float forward_w_hh[64];
-    UNROLL for (int i = 0; i < 64; ++i) forward_w_hh[i] = load(forward_w_hh_ptr + i * forward_w_hh_stride + unit);
+    float forward_w_hh[32];
+    UNROLL for (int i = 0; i < 32; ++i) {
+        forward_w_hh[i] = load(forward_w_hh_ptr + (unit2 + i / 4 * 8 + i % 4) * forward_w_hh_stride + unit);
+    }
     for (int step = 0; step < length; ++step) {
-        // total = sum(factor_at * forward_w_hh, unit')
+        // total = sum(dtotal_at * forward_w_hh, unit')
         const int time = length - 1 - step;
-        const float h = load(h_ptr + batch * (64 * n_time) + time * 64LL + unit);
+        const float h_2 = load(h_2_ptr + batch * (64 * n_time) + time * 64LL + unit);
         const float dy = load(dy_ptr + batch * dy_stride0 + time * dy_stride1 + unit);
-        const float factor = fmaf(-h, h, 1.0f) * (carry + dy);
-        __shared__ __align__(16) float factor_shared[64];
+        const float dh3 = dh2 + dy;
+        const float dtotal = fmaf(-h_2, h_2, 1.0f) * dh3;
+        __shared__ __align__(16) float dtotal_shared[64];
         __syncthreads();
-        store(factor_shared + unit, factor);
+        if (threadIdx.x % 2 == 0) store(dtotal_shared + unit, dtotal);
         __syncthreads();
-        float factor_at[64];
-        UNROLL for (int i = 0; i < 64; i += 4) read<4>(&factor_at[i], factor_shared + i);
+        float dtotal_at[32];
+        UNROLL for (int i = 0; i < 32; i += 4) read<4>(&dtotal_at[i], dtotal_shared + unit2 + i * 2);
         float total = 0.0f;
-        UNROLL for (int i = 0; i < 64; ++i) total = fmaf(factor_at[i], forward_w_hh[i], total);
+        UNROLL for (int i = 0; i < 32; ++i) total = fmaf(dtotal_at[i], forward_w_hh[i], total);
+        total = across_lanes<Sum, 0x1>(total);
 
-        // trace = steps(factor)
-        store(trace_ptr + batch * (64 * n_time) + time * 64LL + unit, factor);
+        // dtotal = steps(dtotal)
+        if (threadIdx.x % 2 == 0) store(dtotal_ptr + batch * (64 * n_time) + time * 64LL + unit, dtotal);
 
         // Carry on
-        carry = total;
+        dh2 = total;
     }
 
     // Past its length, every step gives 0
     for (int time2 = length; time2 < n_time; ++time2) {
-        // trace = steps(factor)
-        store(trace_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
+        // dtotal = steps(dtotal)
+        if (threadIdx.x % 2 == 0) store(dtotal_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
     }
 }
 
@@ -463,63 +468,63 @@ extern "C" __global__ void __launch_bounds__(128) rnn_backward8(
     }
 }
 
-extern "C" __global__ void __launch_bounds__(512) rnn_backward9(
-        const float* __restrict__ trace_ptr, float* __restrict__ partial_sum_ptr, long long n_parts,
+extern "C" __global__ void __launch_bounds__(512, 1) rnn_backward9(
+        const float* __restrict__ dtotal_ptr, float* __restrict__ partial_sum_dtotal_ptr, long long n_parts,
         long long n_batch, long long n_time) {
     // This thread's place
     const int part = blockIdx.x % n_parts;
     const long long item = blockIdx.x / n_parts * 16LL + threadIdx.x % 16;
     const int unit = item * 4;
 
-    // partial_sum = partial_sum(trace, (batch, time))
-    float partial_sum[4] = {};
+    // partial_sum_dtotal = partial_sum(dtotal, (batch, time))
+    float partial_sum_dtotal[4] = {};
     for (long long first = part * 32; first < n_batch * n_time; first += n_parts * 32) {
         const long long turn = first + threadIdx.x / 16;
         const bool present = turn < n_batch * n_time;
         const long long flat = present ? turn : first;
         const long long time = flat % n_time;
         const long long batch = flat / n_time;
-        float trace[4];
-        read<4>(trace, trace_ptr + batch * (64 * n_time) + time * 64 + unit);
-        UNROLL for (int i = 0; i < 4; ++i) if (present) partial_sum[i] += trace[i];
+        float dtotal[4];
+        read<4>(dtotal, dtotal_ptr + batch * (64 * n_time) + time * 64 + unit);
+        UNROLL for (int i = 0; i < 4; ++i) if (present) partial_sum_dtotal[i] += dtotal[i];
     }
-    UNROLL for (int i = 0; i < 4; ++i) partial_sum[i] = across_block<Sum, 0x1f0>(partial_sum[i]);
+    UNROLL for (int i = 0; i < 4; ++i) partial_sum_dtotal[i] = across_block<Sum, 0x1f0>(partial_sum_dtotal[i]);
 
-    // Store partial_sum
-    if ((threadIdx.x & 0x1f0) == 0) write<4>(partial_sum_ptr + part * 64LL + unit, partial_sum);
+    // Store partial_sum_dtotal
+    if ((threadIdx.x & 0x1f0) == 0) write<4>(partial_sum_dtotal_ptr + part * 64LL + unit, partial_sum_dtotal);
 }
 
 extern "C" __global__ void __launch_bounds__(256) rnn_backward10(
-        const float* __restrict__ partial_sum_ptr, const bool* __restrict__ valid_ptr,
+        const float* __restrict__ partial_sum_dtotal_ptr, const bool* __restrict__ valid_ptr,
         float* __restrict__ dforward_b_ih_ptr, float* __restrict__ dforward_b_hh_ptr, long long n_parts) {
     // This thread's row, and its first element along each axis
     const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
     const int unit = item * 4;
 
-    // sum = sum(partial_sum, ...part)
-    float sum[4] = {};
+    // sum_dtotal = sum(partial_sum_dtotal, ...part)
+    float sum_dtotal[4] = {};
     next_pass();
     for (long long part_start = 0; part_start < n_parts; part_start += 64) {
         const long long part = part_start + threadIdx.x / 8;
         const int part_left = min(n_parts - part, 64LL);
-        float partial_sum[2][4];
+        float partial_sum_dtotal[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            read<4>(&partial_sum[i][0], partial_sum_ptr + min(part + i * 32, n_parts - 1) * 64 + unit);
+            read<4>(&partial_sum_dtotal[i][0], partial_sum_dtotal_ptr + min(part + i * 32, n_parts - 1) * 64 + unit);
         }
         UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum[j] += partial_sum[i][j];
+            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum_dtotal[j] += partial_sum_dtotal[i][j];
         }
     }
-    UNROLL for (int i = 0; i < 4; ++i) sum[i] = across_block<Sum, 0xf8>(sum[i]);
+    UNROLL for (int i = 0; i < 4; ++i) sum_dtotal[i] = across_block<Sum, 0xf8>(sum_dtotal[i]);
 
     // Load valid
     const bool valid = load(valid_ptr);
 
-    // dforward.b_ih = where(valid, sum, nan)
+    // dforward.b_ih = where(valid, sum_dtotal, nan)
     float chosen[4];
-    UNROLL for (int i = 0; i < 4; ++i) chosen[i] = valid ? sum[i] : NOT_A_NUMBER;
+    UNROLL for (int i = 0; i < 4; ++i) chosen[i] = valid ? sum_dtotal[i] : NOT_A_NUMBER;
     if ((threadIdx.x & 0xf8) == 0) write<4>(dforward_b_ih_ptr + unit, chosen);
 
-    // dforward.b_hh = where(valid, sum, nan)
+    // dforward.b_hh = where(valid, sum_dtotal, nan)
     if ((threadIdx.x & 0xf8) == 0) write<4>(dforward_b_hh_ptr + unit, chosen);
 }

@@ -20,39 +20,35 @@
 //   pair: 1 thread x 2 per thread, in vectors of 2
 //   half: 8 per thread, in vectors of 8
 //   each block sums its share of batch, head
-//     sin_ptr                 float32[time, 64], aligned to 16 bytes
-//     sin_stride              elements from one time to the next
-//     dy_ptr                  bfloat16[batch, time, head, 128], aligned to 16 bytes
-//     dy_stride0              elements from one batch to the next
-//     dy_stride1              elements from one time to the next
-//     dy_stride2              elements from one head to the next
-//     cos_ptr                 float32[time, 64], aligned to 16 bytes
-//     cos_stride              elements from one time to the next
-//     x_ptr                   bfloat16[batch, time, head, 128], aligned to 16 bytes
-//     x_stride0               elements from one batch to the next
-//     x_stride1               elements from one time to the next
-//     x_stride2               elements from one head to the next
-//     dx_ptr                  bfloat16[batch, time, head, 128], aligned to 16 bytes, written
-//     partial_sum_imag_ptr    float32[parts(batch, head), time, 64], aligned to 16 bytes, written
-//     partial_sum_real_ptr    float32[parts(batch, head), time, 64], aligned to 16 bytes, written
-//     partial_sum_real_2_ptr  float32[parts(batch, head), time, 64], aligned to 16 bytes, written
-//     partial_sum_imag_2_ptr  float32[parts(batch, head), time, 64], aligned to 16 bytes, written
-//     n_parts                 how many
-//     n_time                  how many
-//     n_batch                 how many
-//     n_head                  how many
+//     x_ptr             bfloat16[batch, time, head, 128], aligned to 16 bytes
+//     x_stride0         elements from one batch to the next
+//     x_stride1         elements from one time to the next
+//     x_stride2         elements from one head to the next
+//     dy_ptr            bfloat16[batch, time, head, 128], aligned to 16 bytes
+//     dy_stride0        elements from one batch to the next
+//     dy_stride1        elements from one time to the next
+//     dy_stride2        elements from one head to the next
+//     sin_ptr           float32[time, 64], aligned to 16 bytes
+//     sin_stride        elements from one time to the next
+//     cos_ptr           float32[time, 64], aligned to 16 bytes
+//     cos_stride        elements from one time to the next
+//     dx_ptr            bfloat16[batch, time, head, 128], aligned to 16 bytes, written
+//     partial_dcos_ptr  float32[parts(batch, head), time, 64], aligned to 16 bytes, written
+//     partial_dsin_ptr  float32[parts(batch, head), time, 64], aligned to 16 bytes, written
+//     n_parts           how many
+//     n_time            how many
+//     n_batch           how many
+//     n_head            how many
 //
 // rope_backward2: ceil(time * ceil(64 / 4) / 8) blocks of 256 threads
 //   part: 32 threads x 2 per thread, looped
 //   half: 4 per thread, in vectors of 4
-//     partial_sum_imag_ptr    float32[parts(batch, head), time, 64], aligned to 16 bytes
-//     partial_sum_real_ptr    float32[parts(batch, head), time, 64], aligned to 16 bytes
-//     partial_sum_real_2_ptr  float32[parts(batch, head), time, 64], aligned to 16 bytes
-//     partial_sum_imag_2_ptr  float32[parts(batch, head), time, 64], aligned to 16 bytes
-//     dcos_ptr                float32[time, 64], aligned to 16 bytes, written
-//     dsin_ptr                float32[time, 64], aligned to 16 bytes, written
-//     n_time                  how many
-//     n_parts                 how many
+//     partial_dcos_ptr  float32[parts(batch, head), time, 64], aligned to 16 bytes
+//     partial_dsin_ptr  float32[parts(batch, head), time, 64], aligned to 16 bytes
+//     dcos_ptr          float32[time, 64], aligned to 16 bytes, written
+//     dsin_ptr          float32[time, 64], aligned to 16 bytes, written
+//     n_time            how many
+//     n_parts           how many
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
@@ -179,13 +175,12 @@ extern "C" __global__ void __launch_bounds__(128) rope_forward(
     }
 }
 
-extern "C" __global__ void __launch_bounds__(512) rope_backward(
-        const float* __restrict__ sin_ptr, long long sin_stride, const bf16* __restrict__ dy_ptr,
-        long long dy_stride0, long long dy_stride1, long long dy_stride2, const float* __restrict__ cos_ptr,
-        long long cos_stride, const bf16* __restrict__ x_ptr, long long x_stride0, long long x_stride1,
-        long long x_stride2, bf16* __restrict__ dx_ptr, float* __restrict__ partial_sum_imag_ptr,
-        float* __restrict__ partial_sum_real_ptr, float* __restrict__ partial_sum_real_2_ptr,
-        float* __restrict__ partial_sum_imag_2_ptr, long long n_parts, long long n_time, long long n_batch,
+extern "C" __global__ void __launch_bounds__(512, 1) rope_backward(
+        const bf16* __restrict__ x_ptr, long long x_stride0, long long x_stride1, long long x_stride2,
+        const bf16* __restrict__ dy_ptr, long long dy_stride0, long long dy_stride1, long long dy_stride2,
+        const float* __restrict__ sin_ptr, long long sin_stride, const float* __restrict__ cos_ptr,
+        long long cos_stride, bf16* __restrict__ dx_ptr, float* __restrict__ partial_dcos_ptr,
+        float* __restrict__ partial_dsin_ptr, long long n_parts, long long n_time, long long n_batch,
         long long n_head) {
     // This thread's place
     const int part = blockIdx.x % n_parts;
@@ -195,11 +190,9 @@ extern "C" __global__ void __launch_bounds__(512) rope_backward(
     const int half = flat % 8 * 8;
     const long long time = flat / 8;
 
-    // partial_sum_imag = partial_sum(imag * dy2, (batch, head)); partial_sum_real = partial_sum(real * dy, (batch, head)); partial_sum_real2 = partial_sum(real * dy2, (batch, head)); partial_sum_imag2 = partial_sum(imag * dy, (batch, head))
-    float partial_sum_imag[8] = {};
-    float partial_sum_real[8] = {};
-    float partial_sum_real2[8] = {};
-    float partial_sum_imag2[8] = {};
+    // partial_dcos = partial_sum(real * dy + imag * dy2, (batch, head)); partial_dsin = partial_sum(-imag * dy + real * dy2, (batch, head))
+    float partial_dcos[8] = {};
+    float partial_dsin[8] = {};
     float sin_[8];
     read<8>(sin_, sin_ptr + time * sin_stride + half);
     float cos_[8];
@@ -215,28 +208,20 @@ extern "C" __global__ void __launch_bounds__(512) rope_backward(
         const long long flat2 = present ? turn : first;
         const long long head = flat2 % n_head;
         const long long batch = flat2 / n_head;
-        float dy[8];
-        read_halves<8>(dy, dy_ptr + batch * dy_stride0 + time * dy_stride1 + head * dy_stride2 + half);
-        float dy2[8];
-        read_halves<8>(dy2, dy_ptr + batch * dy_stride0 + time * dy_stride1 + head * dy_stride2 + 64 + half);
-        float imag[8];
-        read_halves<8>(imag, x_ptr + batch * x_stride0 + time * x_stride1 + head * x_stride2 + 64 + half);
         float real[8];
         read_halves<8>(real, x_ptr + batch * x_stride0 + time * x_stride1 + head * x_stride2 + half);
+        float dy[8];
+        read_halves<8>(dy, dy_ptr + batch * dy_stride0 + time * dy_stride1 + head * dy_stride2 + half);
+        float imag[8];
+        read_halves<8>(imag, x_ptr + batch * x_stride0 + time * x_stride1 + head * x_stride2 + 64 + half);
+        float dy2[8];
+        read_halves<8>(dy2, dy_ptr + batch * dy_stride0 + time * dy_stride1 + head * dy_stride2 + 64 + half);
         float term[8];
         UNROLL for (int i = 0; i < 8; ++i) term[i] = fmaf(-sin_[i], dy[i], cos_[i] * dy2[i]);
         float term2[8];
         UNROLL for (int i = 0; i < 8; ++i) term2[i] = fmaf(cos_[i], dy[i], sin_[i] * dy2[i]);
-        UNROLL for (int i = 0; i < 8; ++i) {
-            if (present) partial_sum_imag[i] = fmaf(imag[i], dy2[i], partial_sum_imag[i]);
-        }
-        UNROLL for (int i = 0; i < 8; ++i) if (present) partial_sum_real[i] = fmaf(real[i], dy[i], partial_sum_real[i]);
-        UNROLL for (int i = 0; i < 8; ++i) {
-            if (present) partial_sum_real2[i] = fmaf(real[i], dy2[i], partial_sum_real2[i]);
-        }
-        UNROLL for (int i = 0; i < 8; ++i) {
-            if (present) partial_sum_imag2[i] = fmaf(imag[i], dy[i], partial_sum_imag2[i]);
-        }
+        UNROLL for (int i = 0; i < 8; ++i) if (present) partial_dcos[i] += fmaf(real[i], dy[i], imag[i] * dy2[i]);
+        UNROLL for (int i = 0; i < 8; ++i) if (present) partial_dsin[i] += fmaf(-imag[i], dy[i], real[i] * dy2[i]);
         float dx[2][8];
         UNROLL for (int i = 0; i < 2; ++i) {
             UNROLL for (int j = 0; j < 8; ++j) dx[i][j] = (holds[i] ? term[j] : 0.0f) + (holds2[i] ? term2[j] : 0.0f);
@@ -247,35 +232,22 @@ extern "C" __global__ void __launch_bounds__(512) rope_backward(
             }
         }
     }
-    UNROLL for (int i = 0; i < 8; ++i) partial_sum_imag[i] = across_block<Sum, 0x1f8>(partial_sum_imag[i]);
-    UNROLL for (int i = 0; i < 8; ++i) partial_sum_real[i] = across_block<Sum, 0x1f8>(partial_sum_real[i]);
-    UNROLL for (int i = 0; i < 8; ++i) partial_sum_real2[i] = across_block<Sum, 0x1f8>(partial_sum_real2[i]);
-    UNROLL for (int i = 0; i < 8; ++i) partial_sum_imag2[i] = across_block<Sum, 0x1f8>(partial_sum_imag2[i]);
+    UNROLL for (int i = 0; i < 8; ++i) partial_dcos[i] = across_block<Sum, 0x1f8>(partial_dcos[i]);
+    UNROLL for (int i = 0; i < 8; ++i) partial_dsin[i] = across_block<Sum, 0x1f8>(partial_dsin[i]);
 
-    // Store partial_sum_imag
+    // Store partial_dcos
     if (live && (threadIdx.x & 0x1f8) == 0) {
-        write<8>(partial_sum_imag_ptr + part * (64 * n_time) + time * 64 + half, partial_sum_imag);
+        write<8>(partial_dcos_ptr + part * (64 * n_time) + time * 64 + half, partial_dcos);
     }
 
-    // Store partial_sum_real
+    // Store partial_dsin
     if (live && (threadIdx.x & 0x1f8) == 0) {
-        write<8>(partial_sum_real_ptr + part * (64 * n_time) + time * 64 + half, partial_sum_real);
-    }
-
-    // Store partial_sum_real_2
-    if (live && (threadIdx.x & 0x1f8) == 0) {
-        write<8>(partial_sum_real_2_ptr + part * (64 * n_time) + time * 64 + half, partial_sum_real2);
-    }
-
-    // Store partial_sum_imag_2
-    if (live && (threadIdx.x & 0x1f8) == 0) {
-        write<8>(partial_sum_imag_2_ptr + part * (64 * n_time) + time * 64 + half, partial_sum_imag2);
+        write<8>(partial_dsin_ptr + part * (64 * n_time) + time * 64 + half, partial_dsin);
     }
 }
 
 extern "C" __global__ void __launch_bounds__(256) rope_backward2(
-        const float* __restrict__ partial_sum_imag_ptr, const float* __restrict__ partial_sum_real_ptr,
-        const float* __restrict__ partial_sum_real_2_ptr, const float* __restrict__ partial_sum_imag_2_ptr,
+        const float* __restrict__ partial_dcos_ptr, const float* __restrict__ partial_dsin_ptr,
         float* __restrict__ dcos_ptr, float* __restrict__ dsin_ptr, long long n_time, long long n_parts) {
     // This thread's row, and its first element along each axis
     const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
@@ -284,56 +256,34 @@ extern "C" __global__ void __launch_bounds__(256) rope_backward2(
     const int half = flat % 16 * 4;
     const long long time = flat / 16;
 
-    // sum_imag = sum(partial_sum_imag, ...part); sum_real = sum(partial_sum_real, ...part); sum_real2 = sum(partial_sum_real_2, ...part); sum_imag2 = sum(partial_sum_imag_2, ...part)
-    float sum_imag[4] = {};
-    float sum_real[4] = {};
-    float sum_real2[4] = {};
-    float sum_imag2[4] = {};
+    // dcos = sum(partial_dcos, ...part); dsin = sum(partial_dsin, ...part)
+    float dcos[4] = {};
+    float dsin[4] = {};
     next_pass();
     for (long long part_start = 0; part_start < n_parts; part_start += 64) {
         const long long part = part_start + threadIdx.x / 8;
         const int part_left = min(n_parts - part, 64LL);
-        float partial_sum_imag[2][4];
+        float partial_dcos[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            read<4>(&partial_sum_imag[i][0], partial_sum_imag_ptr + min(part + i * 32, n_parts - 1) * (64 * n_time) + time * 64 + half);
+            read<4>(&partial_dcos[i][0], partial_dcos_ptr + min(part + i * 32, n_parts - 1) * (64 * n_time) + time * 64 + half);
         }
-        float partial_sum_real[2][4];
+        float partial_dsin[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            read<4>(&partial_sum_real[i][0], partial_sum_real_ptr + min(part + i * 32, n_parts - 1) * (64 * n_time) + time * 64 + half);
-        }
-        float partial_sum_real_2[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            read<4>(&partial_sum_real_2[i][0], partial_sum_real_2_ptr + min(part + i * 32, n_parts - 1) * (64 * n_time) + time * 64 + half);
-        }
-        float partial_sum_imag_2[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            read<4>(&partial_sum_imag_2[i][0], partial_sum_imag_2_ptr + min(part + i * 32, n_parts - 1) * (64 * n_time) + time * 64 + half);
+            read<4>(&partial_dsin[i][0], partial_dsin_ptr + min(part + i * 32, n_parts - 1) * (64 * n_time) + time * 64 + half);
         }
         UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum_imag[j] += partial_sum_imag[i][j];
+            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) dcos[j] += partial_dcos[i][j];
         }
         UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum_real[j] += partial_sum_real[i][j];
-        }
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum_real2[j] += partial_sum_real_2[i][j];
-        }
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum_imag2[j] += partial_sum_imag_2[i][j];
+            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) dsin[j] += partial_dsin[i][j];
         }
     }
-    UNROLL for (int i = 0; i < 4; ++i) sum_imag[i] = across_block<Sum, 0xf8>(sum_imag[i]);
-    UNROLL for (int i = 0; i < 4; ++i) sum_real[i] = across_block<Sum, 0xf8>(sum_real[i]);
-    UNROLL for (int i = 0; i < 4; ++i) sum_real2[i] = across_block<Sum, 0xf8>(sum_real2[i]);
-    UNROLL for (int i = 0; i < 4; ++i) sum_imag2[i] = across_block<Sum, 0xf8>(sum_imag2[i]);
+    UNROLL for (int i = 0; i < 4; ++i) dcos[i] = across_block<Sum, 0xf8>(dcos[i]);
+    UNROLL for (int i = 0; i < 4; ++i) dsin[i] = across_block<Sum, 0xf8>(dsin[i]);
 
-    // dcos = sum_imag + sum_real
-    float dcos[4];
-    UNROLL for (int i = 0; i < 4; ++i) dcos[i] = sum_imag[i] + sum_real[i];
+    // Store dcos
     if (live && (threadIdx.x & 0xf8) == 0) write<4>(dcos_ptr + time * 64 + half, dcos);
 
-    // dsin = sum_real2 - sum_imag2
-    float dsin[4];
-    UNROLL for (int i = 0; i < 4; ++i) dsin[i] = sum_real2[i] - sum_imag2[i];
+    // Store dsin
     if (live && (threadIdx.x & 0xf8) == 0) write<4>(dsin_ptr + time * 64 + half, dsin);
 }

@@ -20,39 +20,35 @@
 //   pair: 1 thread x 2 per thread, in vectors of 2
 //   half: 4 per thread, in vectors of 4
 //   each block sums its share of batch, head
-//     sin_ptr                 float32[time, 32], aligned to 16 bytes
-//     sin_stride              elements from one time to the next
-//     dy_ptr                  bfloat16[batch, time, head, 64], aligned to 16 bytes
-//     dy_stride0              elements from one batch to the next
-//     dy_stride1              elements from one time to the next
-//     dy_stride2              elements from one head to the next
-//     cos_ptr                 float32[time, 32], aligned to 16 bytes
-//     cos_stride              elements from one time to the next
-//     x_ptr                   bfloat16[batch, time, head, 64], aligned to 16 bytes
-//     x_stride0               elements from one batch to the next
-//     x_stride1               elements from one time to the next
-//     x_stride2               elements from one head to the next
-//     dx_ptr                  bfloat16[batch, time, head, 64], aligned to 16 bytes, written
-//     partial_sum_imag_ptr    float32[parts(batch, head), time, 32], aligned to 16 bytes, written
-//     partial_sum_real_ptr    float32[parts(batch, head), time, 32], aligned to 16 bytes, written
-//     partial_sum_real_2_ptr  float32[parts(batch, head), time, 32], aligned to 16 bytes, written
-//     partial_sum_imag_2_ptr  float32[parts(batch, head), time, 32], aligned to 16 bytes, written
-//     n_parts                 how many
-//     n_time                  how many
-//     n_batch                 how many
-//     n_head                  how many
+//     x_ptr             bfloat16[batch, time, head, 64], aligned to 16 bytes
+//     x_stride0         elements from one batch to the next
+//     x_stride1         elements from one time to the next
+//     x_stride2         elements from one head to the next
+//     dy_ptr            bfloat16[batch, time, head, 64], aligned to 16 bytes
+//     dy_stride0        elements from one batch to the next
+//     dy_stride1        elements from one time to the next
+//     dy_stride2        elements from one head to the next
+//     sin_ptr           float32[time, 32], aligned to 16 bytes
+//     sin_stride        elements from one time to the next
+//     cos_ptr           float32[time, 32], aligned to 16 bytes
+//     cos_stride        elements from one time to the next
+//     dx_ptr            bfloat16[batch, time, head, 64], aligned to 16 bytes, written
+//     partial_dcos_ptr  float32[parts(batch, head), time, 32], aligned to 16 bytes, written
+//     partial_dsin_ptr  float32[parts(batch, head), time, 32], aligned to 16 bytes, written
+//     n_parts           how many
+//     n_time            how many
+//     n_batch           how many
+//     n_head            how many
 //
 // rope_backward2: ceil(time * ceil(32 / 4) / 8) blocks of 256 threads
 //   part: 32 threads x 2 per thread, looped
 //   half: 4 per thread, in vectors of 4
-//     partial_sum_imag_ptr    float32[parts(batch, head), time, 32], aligned to 16 bytes
-//     partial_sum_real_ptr    float32[parts(batch, head), time, 32], aligned to 16 bytes
-//     partial_sum_real_2_ptr  float32[parts(batch, head), time, 32], aligned to 16 bytes
-//     partial_sum_imag_2_ptr  float32[parts(batch, head), time, 32], aligned to 16 bytes
-//     dcos_ptr                float32[time, 32], aligned to 16 bytes, written
-//     dsin_ptr                float32[time, 32], aligned to 16 bytes, written
-//     n_time                  how many
-//     n_parts                 how many
+//     partial_dcos_ptr  float32[parts(batch, head), time, 32], aligned to 16 bytes
+//     partial_dsin_ptr  float32[parts(batch, head), time, 32], aligned to 16 bytes
+//     dcos_ptr          float32[time, 32], aligned to 16 bytes, written
+//     dsin_ptr          float32[time, 32], aligned to 16 bytes, written
+//     n_time            how many
+//     n_parts           how many
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
@@ -179,12 +175,11 @@ extern "C" __global__ void __launch_bounds__(128) rope_forward(
     write<8>(y_ptr + batch * (64 * n_time * n_head) + time * (64 * n_head) + head * 64 + half * 2, &y[0][0]);
 }
 
-extern "C" __global__ void __launch_bounds__(512) rope_backward(
-        const float* __restrict__ sin_ptr, long long sin_stride, const bf16* dy_ptr, long long dy_stride0,
-        long long dy_stride1, long long dy_stride2, const float* __restrict__ cos_ptr, long long cos_stride,
-        const bf16* x_ptr, long long x_stride0, long long x_stride1, long long x_stride2, bf16* dx_ptr,
-        float* __restrict__ partial_sum_imag_ptr, float* __restrict__ partial_sum_real_ptr,
-        float* __restrict__ partial_sum_real_2_ptr, float* __restrict__ partial_sum_imag_2_ptr, long long n_parts,
+extern "C" __global__ void __launch_bounds__(512, 1) rope_backward(
+        const bf16* x_ptr, long long x_stride0, long long x_stride1, long long x_stride2, const bf16* dy_ptr,
+        long long dy_stride0, long long dy_stride1, long long dy_stride2, const float* __restrict__ sin_ptr,
+        long long sin_stride, const float* __restrict__ cos_ptr, long long cos_stride, bf16* dx_ptr,
+        float* __restrict__ partial_dcos_ptr, float* __restrict__ partial_dsin_ptr, long long n_parts,
         long long n_time, long long n_batch, long long n_head) {
     // This thread's place
     const int part = blockIdx.x % n_parts;
@@ -194,11 +189,9 @@ extern "C" __global__ void __launch_bounds__(512) rope_backward(
     const int half = flat % 8 * 4;
     const long long time = flat / 8;
 
-    // partial_sum_imag = partial_sum(imag * dy[1], (batch, head)); partial_sum_real = partial_sum(real * dy[0], (batch, head)); partial_sum_real2 = partial_sum(real * dy[1], (batch, head)); partial_sum_imag2 = partial_sum(imag * dy[0], (batch, head))
-    float partial_sum_imag[4] = {};
-    float partial_sum_real[4] = {};
-    float partial_sum_real2[4] = {};
-    float partial_sum_imag2[4] = {};
+    // partial_dcos = partial_sum(real * dy[0] + imag * dy[1], (batch, head)); partial_dsin = partial_sum(-imag * dy[0] + real * dy[1], (batch, head))
+    float partial_dcos[4] = {};
+    float partial_dsin[4] = {};
     float sin_[4];
     read<4>(sin_, sin_ptr + time * sin_stride + half);
     float cos_[4];
@@ -214,30 +207,20 @@ extern "C" __global__ void __launch_bounds__(512) rope_backward(
         const long long flat2 = present ? turn : first;
         const long long head = flat2 % n_head;
         const long long batch = flat2 / n_head;
-        float dy[4][2];
-        read_halves<8>(&dy[0][0], dy_ptr + batch * dy_stride0 + time * dy_stride1 + head * dy_stride2 + half * 2);
         float x[4][2];
         read_halves<8>(&x[0][0], x_ptr + batch * x_stride0 + time * x_stride1 + head * x_stride2 + half * 2);
+        float dy[4][2];
+        read_halves<8>(&dy[0][0], dy_ptr + batch * dy_stride0 + time * dy_stride1 + head * dy_stride2 + half * 2);
+        float real[4];
+        UNROLL for (int i = 0; i < 4; ++i) real[i] = x[i][0];
+        float imag[4];
+        UNROLL for (int i = 0; i < 4; ++i) imag[i] = x[i][1];
         float term[4];
         UNROLL for (int i = 0; i < 4; ++i) term[i] = fmaf(-sin_[i], dy[i][0], cos_[i] * dy[i][1]);
         float term2[4];
         UNROLL for (int i = 0; i < 4; ++i) term2[i] = fmaf(cos_[i], dy[i][0], sin_[i] * dy[i][1]);
-        float imag[4];
-        UNROLL for (int i = 0; i < 4; ++i) imag[i] = x[i][1];
-        float real[4];
-        UNROLL for (int i = 0; i < 4; ++i) real[i] = x[i][0];
-        UNROLL for (int i = 0; i < 4; ++i) {
-            if (present) partial_sum_imag[i] = fmaf(imag[i], dy[i][1], partial_sum_imag[i]);
-        }
-        UNROLL for (int i = 0; i < 4; ++i) {
-            if (present) partial_sum_real[i] = fmaf(real[i], dy[i][0], partial_sum_real[i]);
-        }
-        UNROLL for (int i = 0; i < 4; ++i) {
-            if (present) partial_sum_real2[i] = fmaf(real[i], dy[i][1], partial_sum_real2[i]);
-        }
-        UNROLL for (int i = 0; i < 4; ++i) {
-            if (present) partial_sum_imag2[i] = fmaf(imag[i], dy[i][0], partial_sum_imag2[i]);
-        }
+        UNROLL for (int i = 0; i < 4; ++i) if (present) partial_dcos[i] += fmaf(real[i], dy[i][0], imag[i] * dy[i][1]);
+        UNROLL for (int i = 0; i < 4; ++i) if (present) partial_dsin[i] += fmaf(-imag[i], dy[i][0], real[i] * dy[i][1]);
         float dx[4][2];
         UNROLL for (int i = 0; i < 4; ++i) {
             UNROLL for (int j = 0; j < 2; ++j) dx[i][j] = (holds[j] ? term[i] : 0.0f) + (holds2[j] ? term2[i] : 0.0f);
@@ -246,35 +229,22 @@ extern "C" __global__ void __launch_bounds__(512) rope_backward(
             write<8>(dx_ptr + batch * (64 * n_time * n_head) + time * (64 * n_head) + head * 64 + half * 2, &dx[0][0]);
         }
     }
-    UNROLL for (int i = 0; i < 4; ++i) partial_sum_imag[i] = across_block<Sum, 0x1f8>(partial_sum_imag[i]);
-    UNROLL for (int i = 0; i < 4; ++i) partial_sum_real[i] = across_block<Sum, 0x1f8>(partial_sum_real[i]);
-    UNROLL for (int i = 0; i < 4; ++i) partial_sum_real2[i] = across_block<Sum, 0x1f8>(partial_sum_real2[i]);
-    UNROLL for (int i = 0; i < 4; ++i) partial_sum_imag2[i] = across_block<Sum, 0x1f8>(partial_sum_imag2[i]);
+    UNROLL for (int i = 0; i < 4; ++i) partial_dcos[i] = across_block<Sum, 0x1f8>(partial_dcos[i]);
+    UNROLL for (int i = 0; i < 4; ++i) partial_dsin[i] = across_block<Sum, 0x1f8>(partial_dsin[i]);
 
-    // Store partial_sum_imag
+    // Store partial_dcos
     if (live && (threadIdx.x & 0x1f8) == 0) {
-        write<4>(partial_sum_imag_ptr + part * (32 * n_time) + time * 32 + half, partial_sum_imag);
+        write<4>(partial_dcos_ptr + part * (32 * n_time) + time * 32 + half, partial_dcos);
     }
 
-    // Store partial_sum_real
+    // Store partial_dsin
     if (live && (threadIdx.x & 0x1f8) == 0) {
-        write<4>(partial_sum_real_ptr + part * (32 * n_time) + time * 32 + half, partial_sum_real);
-    }
-
-    // Store partial_sum_real_2
-    if (live && (threadIdx.x & 0x1f8) == 0) {
-        write<4>(partial_sum_real_2_ptr + part * (32 * n_time) + time * 32 + half, partial_sum_real2);
-    }
-
-    // Store partial_sum_imag_2
-    if (live && (threadIdx.x & 0x1f8) == 0) {
-        write<4>(partial_sum_imag_2_ptr + part * (32 * n_time) + time * 32 + half, partial_sum_imag2);
+        write<4>(partial_dsin_ptr + part * (32 * n_time) + time * 32 + half, partial_dsin);
     }
 }
 
 extern "C" __global__ void __launch_bounds__(256) rope_backward2(
-        const float* __restrict__ partial_sum_imag_ptr, const float* __restrict__ partial_sum_real_ptr,
-        const float* __restrict__ partial_sum_real_2_ptr, const float* __restrict__ partial_sum_imag_2_ptr,
+        const float* __restrict__ partial_dcos_ptr, const float* __restrict__ partial_dsin_ptr,
         float* __restrict__ dcos_ptr, float* __restrict__ dsin_ptr, long long n_time, long long n_parts) {
     // This thread's row, and its first element along each axis
     const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
@@ -283,56 +253,34 @@ extern "C" __global__ void __launch_bounds__(256) rope_backward2(
     const int half = flat % 8 * 4;
     const long long time = flat / 8;
 
-    // sum_imag = sum(partial_sum_imag, ...part); sum_real = sum(partial_sum_real, ...part); sum_real2 = sum(partial_sum_real_2, ...part); sum_imag2 = sum(partial_sum_imag_2, ...part)
-    float sum_imag[4] = {};
-    float sum_real[4] = {};
-    float sum_real2[4] = {};
-    float sum_imag2[4] = {};
+    // dcos = sum(partial_dcos, ...part); dsin = sum(partial_dsin, ...part)
+    float dcos[4] = {};
+    float dsin[4] = {};
     next_pass();
     for (long long part_start = 0; part_start < n_parts; part_start += 64) {
         const long long part = part_start + threadIdx.x / 8;
         const int part_left = min(n_parts - part, 64LL);
-        float partial_sum_imag[2][4];
+        float partial_dcos[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            read<4>(&partial_sum_imag[i][0], partial_sum_imag_ptr + min(part + i * 32, n_parts - 1) * (32 * n_time) + time * 32 + half);
+            read<4>(&partial_dcos[i][0], partial_dcos_ptr + min(part + i * 32, n_parts - 1) * (32 * n_time) + time * 32 + half);
         }
-        float partial_sum_real[2][4];
+        float partial_dsin[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            read<4>(&partial_sum_real[i][0], partial_sum_real_ptr + min(part + i * 32, n_parts - 1) * (32 * n_time) + time * 32 + half);
-        }
-        float partial_sum_real_2[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            read<4>(&partial_sum_real_2[i][0], partial_sum_real_2_ptr + min(part + i * 32, n_parts - 1) * (32 * n_time) + time * 32 + half);
-        }
-        float partial_sum_imag_2[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            read<4>(&partial_sum_imag_2[i][0], partial_sum_imag_2_ptr + min(part + i * 32, n_parts - 1) * (32 * n_time) + time * 32 + half);
+            read<4>(&partial_dsin[i][0], partial_dsin_ptr + min(part + i * 32, n_parts - 1) * (32 * n_time) + time * 32 + half);
         }
         UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum_imag[j] += partial_sum_imag[i][j];
+            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) dcos[j] += partial_dcos[i][j];
         }
         UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum_real[j] += partial_sum_real[i][j];
-        }
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum_real2[j] += partial_sum_real_2[i][j];
-        }
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum_imag2[j] += partial_sum_imag_2[i][j];
+            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) dsin[j] += partial_dsin[i][j];
         }
     }
-    UNROLL for (int i = 0; i < 4; ++i) sum_imag[i] = across_block<Sum, 0xf8>(sum_imag[i]);
-    UNROLL for (int i = 0; i < 4; ++i) sum_real[i] = across_block<Sum, 0xf8>(sum_real[i]);
-    UNROLL for (int i = 0; i < 4; ++i) sum_real2[i] = across_block<Sum, 0xf8>(sum_real2[i]);
-    UNROLL for (int i = 0; i < 4; ++i) sum_imag2[i] = across_block<Sum, 0xf8>(sum_imag2[i]);
+    UNROLL for (int i = 0; i < 4; ++i) dcos[i] = across_block<Sum, 0xf8>(dcos[i]);
+    UNROLL for (int i = 0; i < 4; ++i) dsin[i] = across_block<Sum, 0xf8>(dsin[i]);
 
-    // dcos = sum_imag + sum_real
-    float dcos[4];
-    UNROLL for (int i = 0; i < 4; ++i) dcos[i] = sum_imag[i] + sum_real[i];
+    // Store dcos
     if (live && (threadIdx.x & 0xf8) == 0) write<4>(dcos_ptr + time * 32 + half, dcos);
 
-    // dsin = sum_real2 - sum_imag2
-    float dsin[4];
-    UNROLL for (int i = 0; i < 4; ++i) dsin[i] = sum_real2[i] - sum_imag2[i];
+    // Store dsin
     if (live && (threadIdx.x & 0xf8) == 0) write<4>(dsin_ptr + time * 32 + half, dsin);
 }
