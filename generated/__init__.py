@@ -108,49 +108,6 @@ if _typing.TYPE_CHECKING:
     ) -> tuple[Annotated[og.Float, "... feature"], Annotated[og.Float, "... feature"]]:
         """`(rms_norm(x + residual), x + residual)`. The sum has the residual's dtype, and is normalised unrounded."""
 
-    # sgd_update-float32.cu
-    @og.op
-    def sgd_update(
-        param: Annotated[og.Float, "..."],
-        grad: Annotated[og.Float, "..."],
-        lr: float = 0.001,
-        weight_decay: float = 0.0,
-    ) -> Annotated[og.Float, "..."]:
-        """The parameter after a step of plain gradient descent."""
-
-    # momentum_update-float32-no_nesterov.cu
-    @og.op
-    def momentum_update(
-        param: Annotated[og.Float, "..."],
-        grad: Annotated[og.Float, "..."],
-        velocity: Annotated[og.WideFloat, "..."],
-        lr: float = 0.001,
-        momentum: float = 0.9,
-        weight_decay: float = 0.0,
-        *,
-        nesterov: bool = False,
-    ) -> tuple[Annotated[og.Float, "..."], Annotated[og.WideFloat, "..."]]:
-        """The parameter and its velocity after a step of gradient descent with momentum."""
-
-    # adam_update-float32-no_decoupled.cu
-    # adam_update-bfloat16-float32-decoupled.cu
-    @og.op
-    def adam_update(
-        param: Annotated[og.Float, "..."],
-        grad: Annotated[og.Float, "..."],
-        mean: Annotated[og.WideFloat, "..."],
-        mean_square: Annotated[og.WideFloat, "..."],
-        step: int = 1,
-        lr: float = 0.001,
-        beta1: float = 0.9,
-        beta2: float = 0.999,
-        eps: float = 1e-08,
-        weight_decay: float = 0.0,
-        *,
-        decoupled: bool = False,
-    ) -> tuple[Annotated[og.Float, "..."], Annotated[og.WideFloat, "..."], Annotated[og.WideFloat, "..."]]:
-        """The parameter and its two moments after Adam's step number `step`, from 1. With `decoupled` it is AdamW."""
-
     # rnn-float32-int64-feature32-gates64-hidden64-RNNWeights-lengths-activation_tanh.cu
     @og.op
     def rnn(
@@ -309,7 +266,6 @@ __all__ = [
     "LowRank",
     "RNNWeights",
     "SumMatrix",
-    "adam_update",
     "add_rms_norm",
     "alpha_dropout",
     "cross_entropy",
@@ -322,7 +278,6 @@ __all__ = [
     "log_softmax",
     "logsumexp",
     "lstm",
-    "momentum_update",
     "rms_norm",
     "rnn",
     "rope",
@@ -331,6 +286,5 @@ __all__ = [
     "sequence_last",
     "sequence_mask",
     "sequence_reverse",
-    "sgd_update",
     "softmax",
 ]

@@ -65,7 +65,11 @@
 //   feature: 4 per thread, in vectors of 4
 //     lengths_ptr  int64[batch]
 //     dot_2_ptr    float32[batch, time, 32], aligned to 16 bytes
+//     x_ptr        float32[batch, time, 32], aligned to 16 bytes
+//     x_stride0    elements from one batch to the next
+//     x_stride1    elements from one time to the next
 //     dx_ptr       float32[batch, time, 32], aligned to 16 bytes, written
+//     where_ptr    float32[batch, time, 32], aligned to 16 bytes, written
 //     n_batch      how many
 //     n_time       how many
 //
@@ -84,41 +88,25 @@
 //     valid_ptr          bool[], written
 //     n_parts            how many
 //
-// gru_backward6: ceil(batch * time * ceil(32 / 4) / 128) blocks of 128 threads
-//   feature: 4 per thread, in vectors of 4
-//     lengths_ptr  int64[batch]
-//     x_ptr        float32[batch, time, 32], aligned to 16 bytes
-//     x_stride0    elements from one batch to the next
-//     x_stride1    elements from one time to the next
-//     where_ptr    float32[batch, time, 32], aligned to 16 bytes, written
-//     n_batch      how many
-//     n_time       how many
-//
-// gru_backward7: 12 blocks of 128 threads
+// gru_backward6: 12 blocks of 128 threads
 //   feature: 4 per thread, in vectors of 4
 //     valid_ptr          bool[]
 //     dot_3_ptr          float32[3, 64, 32], aligned to 16 bytes
 //     dforward_w_ih_ptr  float32[192, 32], aligned to 16 bytes, written
 //
-// gru_backward8: 12 blocks of 128 threads
+// gru_backward7: 12 blocks of 128 threads
 //   hidden: 8 per thread, in vectors of 4
 //     valid_ptr          bool[]
 //     dot_ptr            float32[3, 64, 64], aligned to 16 bytes
 //     dforward_w_hh_ptr  float32[192, 64], aligned to 16 bytes, written
 //
-// gru_backward9: 6 blocks of 256 threads
+// gru_backward8: 6 blocks of 256 threads
 //   part: 32 threads x 2 per thread, looped
 //   unit: 4 per thread, in vectors of 4
-//     partial_sum_ptr    float32[parts(batch, time), 3, 64], aligned to 16 bytes
-//     valid_ptr          bool[]
-//     dforward_b_ih_ptr  float32[192], aligned to 16 bytes, written
-//     n_parts            how many
-//
-// gru_backward10: 6 blocks of 256 threads
-//   part: 32 threads x 2 per thread, looped
-//   unit: 4 per thread, in vectors of 4
+//     partial_sum_ptr         float32[parts(batch, time), 3, 64], aligned to 16 bytes
 //     partial_sum_dgates_ptr  float32[parts(batch, time), 3, 64], aligned to 16 bytes
 //     valid_ptr               bool[]
+//     dforward_b_ih_ptr       float32[192], aligned to 16 bytes, written
 //     dforward_b_hh_ptr       float32[192], aligned to 16 bytes, written
 //     n_parts                 how many
 
@@ -540,8 +528,9 @@ extern "C" __global__ void __launch_bounds__(512, 1) gru_backward2(
 }
 
 extern "C" __global__ void __launch_bounds__(128) gru_backward3(
-        const long long* __restrict__ lengths_ptr, const float* __restrict__ dot_2_ptr, float* __restrict__ dx_ptr,
-        long long n_batch, long long n_time) {
+        const long long* __restrict__ lengths_ptr, const float* __restrict__ dot_2_ptr, const float* x_ptr,
+        long long x_stride0, long long x_stride1, float* dx_ptr, float* __restrict__ where_ptr, long long n_batch,
+        long long n_time) {
     // This thread's place
     const long long item = blockIdx.x * 128LL + threadIdx.x;
     if (item >= n_batch * n_time * 8) return;
@@ -549,17 +538,24 @@ extern "C" __global__ void __launch_bounds__(128) gru_backward3(
     const long long time = item / 8 % n_time;
     const long long batch = item / 8 / n_time;
 
-    // Load lengths, dot_2
+    // Load lengths, dot_2, x
     const long long lengths = load(lengths_ptr + batch);
     float dot_2[4];
     read<4>(dot_2, dot_2_ptr + batch * (32 * n_time) + time * 32 + feature);
+    float x[4];
+    read<4>(x, x_ptr + batch * x_stride0 + time * x_stride1 + feature);
 
-    // dx = where(valid, where(arange(time) < minimum(lengths, n_time), dot_2, 0), nan)
+    // dx = where(valid, where(holds, dot_2, 0), nan)
     const bool valid = 0 <= lengths && lengths <= n_time;
     const bool holds = int(time) < min(lengths, n_time);
     float dx[4];
     UNROLL for (int i = 0; i < 4; ++i) dx[i] = valid ? (holds ? dot_2[i] : 0.0f) : NOT_A_NUMBER;
     write<4>(dx_ptr + batch * (32 * n_time) + time * 32 + feature, dx);
+
+    // where = where(holds, x, 0)
+    float where[4];
+    UNROLL for (int i = 0; i < 4; ++i) where[i] = holds ? x[i] : 0.0f;
+    write<4>(where_ptr + batch * (32 * n_time) + time * 32 + feature, where);
 }
 
 extern "C" __global__ void __launch_bounds__(256) gru_backward4(
@@ -607,28 +603,6 @@ extern "C" __global__ void __launch_bounds__(128) gru_backward5(
 }
 
 extern "C" __global__ void __launch_bounds__(128) gru_backward6(
-        const long long* __restrict__ lengths_ptr, const float* __restrict__ x_ptr, long long x_stride0,
-        long long x_stride1, float* __restrict__ where_ptr, long long n_batch, long long n_time) {
-    // This thread's place
-    const long long item = blockIdx.x * 128LL + threadIdx.x;
-    if (item >= n_batch * n_time * 8) return;
-    const int feature = item % 8 * 4;
-    const long long time = item / 8 % n_time;
-    const long long batch = item / 8 / n_time;
-
-    // Load lengths, x
-    const long long lengths = load(lengths_ptr + batch);
-    float x[4];
-    read<4>(x, x_ptr + batch * x_stride0 + time * x_stride1 + feature);
-
-    // where = where(arange(time) < minimum(lengths, n_time), x, 0)
-    const bool holds = int(time) < min(lengths, n_time);
-    float where[4];
-    UNROLL for (int i = 0; i < 4; ++i) where[i] = holds ? x[i] : 0.0f;
-    write<4>(where_ptr + batch * (32 * n_time) + time * 32 + feature, where);
-}
-
-extern "C" __global__ void __launch_bounds__(128) gru_backward7(
         const bool* __restrict__ valid_ptr, const float* __restrict__ dot_3_ptr,
         float* __restrict__ dforward_w_ih_ptr) {
     // This thread's place
@@ -646,7 +620,7 @@ extern "C" __global__ void __launch_bounds__(128) gru_backward7(
     write<4>(dforward_w_ih_ptr + gate * 2048 + unit * 32 + feature, dforward_w_ih);
 }
 
-extern "C" __global__ void __launch_bounds__(128) gru_backward8(
+extern "C" __global__ void __launch_bounds__(128) gru_backward7(
         const bool* __restrict__ valid_ptr, const float* __restrict__ dot_ptr, float* __restrict__ dforward_w_hh_ptr) {
     // This thread's place
     const long long item = blockIdx.x * 128LL + threadIdx.x;
@@ -666,16 +640,18 @@ extern "C" __global__ void __launch_bounds__(128) gru_backward8(
     }
 }
 
-extern "C" __global__ void __launch_bounds__(256) gru_backward9(
-        const float* __restrict__ partial_sum_ptr, const bool* __restrict__ valid_ptr,
-        float* __restrict__ dforward_b_ih_ptr, long long n_parts) {
+extern "C" __global__ void __launch_bounds__(256) gru_backward8(
+        const float* __restrict__ partial_sum_ptr, const float* __restrict__ partial_sum_dgates_ptr,
+        const bool* __restrict__ valid_ptr, float* __restrict__ dforward_b_ih_ptr,
+        float* __restrict__ dforward_b_hh_ptr, long long n_parts) {
     // This thread's row, and its first element along each axis
     const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
     const int unit = item % 16 * 4;
     const int gate = item / 16;
 
-    // sum = sum(partial_sum, ...part)
+    // sum = sum(partial_sum, ...part); sum_dgates = sum(partial_sum_dgates, ...part)
     float sum[4] = {};
+    float sum_dgates[4] = {};
     next_pass();
     for (long long part_start = 0; part_start < n_parts; part_start += 64) {
         const long long part = part_start + threadIdx.x / 8;
@@ -684,45 +660,27 @@ extern "C" __global__ void __launch_bounds__(256) gru_backward9(
         UNROLL for (int i = 0; i < 2; ++i) {
             read<4>(&partial_sum[i][0], partial_sum_ptr + min(part + i * 32, n_parts - 1) * 192 + gate * 64 + unit);
         }
+        float partial_sum_dgates[2][4];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            read<4>(&partial_sum_dgates[i][0], partial_sum_dgates_ptr + min(part + i * 32, n_parts - 1) * 192 + gate * 64 + unit);
+        }
         UNROLL for (int i = 0; i < 2; ++i) {
             UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum[j] += partial_sum[i][j];
         }
+        UNROLL for (int i = 0; i < 2; ++i) {
+            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum_dgates[j] += partial_sum_dgates[i][j];
+        }
     }
     UNROLL for (int i = 0; i < 4; ++i) sum[i] = across_block<Sum, 0xf8>(sum[i]);
+    UNROLL for (int i = 0; i < 4; ++i) sum_dgates[i] = across_block<Sum, 0xf8>(sum_dgates[i]);
 
     // dforward.b_ih = where(valid, sum, nan)
     const bool valid = load(valid_ptr);
     float dforward_b_ih[4];
     UNROLL for (int i = 0; i < 4; ++i) dforward_b_ih[i] = valid ? sum[i] : NOT_A_NUMBER;
     if ((threadIdx.x & 0xf8) == 0) write<4>(dforward_b_ih_ptr + gate * 64 + unit, dforward_b_ih);
-}
-
-extern "C" __global__ void __launch_bounds__(256) gru_backward10(
-        const float* __restrict__ partial_sum_dgates_ptr, const bool* __restrict__ valid_ptr,
-        float* __restrict__ dforward_b_hh_ptr, long long n_parts) {
-    // This thread's row, and its first element along each axis
-    const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
-    const int unit = item % 16 * 4;
-    const int gate = item / 16;
-
-    // sum_dgates = sum(partial_sum_dgates, ...part)
-    float sum_dgates[4] = {};
-    next_pass();
-    for (long long part_start = 0; part_start < n_parts; part_start += 64) {
-        const long long part = part_start + threadIdx.x / 8;
-        const int part_left = min(n_parts - part, 64LL);
-        float partial_sum_dgates[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            read<4>(&partial_sum_dgates[i][0], partial_sum_dgates_ptr + min(part + i * 32, n_parts - 1) * 192 + gate * 64 + unit);
-        }
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum_dgates[j] += partial_sum_dgates[i][j];
-        }
-    }
-    UNROLL for (int i = 0; i < 4; ++i) sum_dgates[i] = across_block<Sum, 0xf8>(sum_dgates[i]);
 
     // dforward.b_hh = where(valid, sum_dgates, nan)
-    const bool valid = load(valid_ptr);
     float dforward_b_hh[4];
     UNROLL for (int i = 0; i < 4; ++i) dforward_b_hh[i] = valid ? sum_dgates[i] : NOT_A_NUMBER;
     if ((threadIdx.x & 0xf8) == 0) write<4>(dforward_b_hh_ptr + gate * 64 + unit, dforward_b_hh);

@@ -44,7 +44,11 @@
 //   feature: 4 per thread, in vectors of 4
 //     lengths_ptr  int64[batch]
 //     dot_3_ptr    float32[batch, time, 32], aligned to 16 bytes
+//     x_ptr        float32[batch, time, 32], aligned to 16 bytes
+//     x_stride0    elements from one batch to the next
+//     x_stride1    elements from one time to the next
 //     dx_ptr       float32[batch, time, 32], aligned to 16 bytes, written
+//     where_ptr    float32[batch, time, 32], aligned to 16 bytes, written
 //     n_batch      how many
 //     n_time       how many
 //
@@ -63,29 +67,19 @@
 //     valid_ptr          bool[], written
 //     n_parts            how many
 //
-// rnn_backward6: ceil(batch * time * ceil(32 / 4) / 128) blocks of 128 threads
-//   feature: 4 per thread, in vectors of 4
-//     lengths_ptr  int64[batch]
-//     x_ptr        float32[batch, time, 32], aligned to 16 bytes
-//     x_stride0    elements from one batch to the next
-//     x_stride1    elements from one time to the next
-//     where_ptr    float32[batch, time, 32], aligned to 16 bytes, written
-//     n_batch      how many
-//     n_time       how many
-//
-// rnn_backward7: 4 blocks of 128 threads
+// rnn_backward6: 4 blocks of 128 threads
 //   feature: 4 per thread, in vectors of 4
 //     valid_ptr          bool[]
 //     dot_ptr            float32[64, 32], aligned to 16 bytes
 //     dforward_w_ih_ptr  float32[64, 32], aligned to 16 bytes, written
 //
-// rnn_backward8: 4 blocks of 128 threads
+// rnn_backward7: 4 blocks of 128 threads
 //   hidden: 8 per thread, in vectors of 4
 //     valid_ptr          bool[]
 //     dot_2_ptr          float32[64, 64], aligned to 16 bytes
 //     dforward_w_hh_ptr  float32[64, 64], aligned to 16 bytes, written
 //
-// rnn_backward9: (n_parts = min(ceil(batch * time / 32), 128)) * 1 blocks of 512 threads
+// rnn_backward8: (n_parts = min(ceil(batch * time / 32), 128)) * 1 blocks of 512 threads
 //   unit: 4 per thread, in vectors of 4
 //   each block sums its share of batch, time
 //     dtotal_ptr              float32[batch, time, 64], aligned to 16 bytes
@@ -94,7 +88,7 @@
 //     n_batch                 how many
 //     n_time                  how many
 //
-// rnn_backward10: 2 blocks of 256 threads
+// rnn_backward9: 2 blocks of 256 threads
 //   part: 32 threads x 2 per thread, looped
 //   gate: 1 thread x 1 per thread
 //   unit: 4 per thread, in vectors of 4
@@ -344,8 +338,9 @@ extern "C" __global__ void __launch_bounds__(128) rnn_backward2(
 }
 
 extern "C" __global__ void __launch_bounds__(128) rnn_backward3(
-        const long long* __restrict__ lengths_ptr, const float* __restrict__ dot_3_ptr, float* __restrict__ dx_ptr,
-        long long n_batch, long long n_time) {
+        const long long* __restrict__ lengths_ptr, const float* __restrict__ dot_3_ptr, const float* x_ptr,
+        long long x_stride0, long long x_stride1, float* dx_ptr, float* __restrict__ where_ptr, long long n_batch,
+        long long n_time) {
     // This thread's place
     const long long item = blockIdx.x * 128LL + threadIdx.x;
     if (item >= n_batch * n_time * 8) return;
@@ -353,17 +348,24 @@ extern "C" __global__ void __launch_bounds__(128) rnn_backward3(
     const long long time = item / 8 % n_time;
     const long long batch = item / 8 / n_time;
 
-    // Load lengths, dot_3
+    // Load lengths, dot_3, x
     const long long lengths = load(lengths_ptr + batch);
     float dot_3[4];
     read<4>(dot_3, dot_3_ptr + batch * (32 * n_time) + time * 32 + feature);
+    float x[4];
+    read<4>(x, x_ptr + batch * x_stride0 + time * x_stride1 + feature);
 
-    // dx = where(valid, where(arange(time) < minimum(lengths, n_time), dot_3, 0), nan)
+    // dx = where(valid, where(holds, dot_3, 0), nan)
     const bool valid = 0 <= lengths && lengths <= n_time;
     const bool holds = int(time) < min(lengths, n_time);
     float dx[4];
     UNROLL for (int i = 0; i < 4; ++i) dx[i] = valid ? (holds ? dot_3[i] : 0.0f) : NOT_A_NUMBER;
     write<4>(dx_ptr + batch * (32 * n_time) + time * 32 + feature, dx);
+
+    // where = where(holds, x, 0)
+    float where[4];
+    UNROLL for (int i = 0; i < 4; ++i) where[i] = holds ? x[i] : 0.0f;
+    write<4>(where_ptr + batch * (32 * n_time) + time * 32 + feature, where);
 }
 
 extern "C" __global__ void __launch_bounds__(256) rnn_backward4(
@@ -411,28 +413,6 @@ extern "C" __global__ void __launch_bounds__(128) rnn_backward5(
 }
 
 extern "C" __global__ void __launch_bounds__(128) rnn_backward6(
-        const long long* __restrict__ lengths_ptr, const float* __restrict__ x_ptr, long long x_stride0,
-        long long x_stride1, float* __restrict__ where_ptr, long long n_batch, long long n_time) {
-    // This thread's place
-    const long long item = blockIdx.x * 128LL + threadIdx.x;
-    if (item >= n_batch * n_time * 8) return;
-    const int feature = item % 8 * 4;
-    const long long time = item / 8 % n_time;
-    const long long batch = item / 8 / n_time;
-
-    // Load lengths, x
-    const long long lengths = load(lengths_ptr + batch);
-    float x[4];
-    read<4>(x, x_ptr + batch * x_stride0 + time * x_stride1 + feature);
-
-    // where = where(arange(time) < minimum(lengths, n_time), x, 0)
-    const bool holds = int(time) < min(lengths, n_time);
-    float where[4];
-    UNROLL for (int i = 0; i < 4; ++i) where[i] = holds ? x[i] : 0.0f;
-    write<4>(where_ptr + batch * (32 * n_time) + time * 32 + feature, where);
-}
-
-extern "C" __global__ void __launch_bounds__(128) rnn_backward7(
         const bool* __restrict__ valid_ptr, const float* __restrict__ dot_ptr, float* __restrict__ dforward_w_ih_ptr) {
     // This thread's place
     const long long item = blockIdx.x * 128LL + threadIdx.x;
@@ -448,7 +428,7 @@ extern "C" __global__ void __launch_bounds__(128) rnn_backward7(
     write<4>(dforward_w_ih_ptr + unit * 32 + feature, dforward_w_ih);
 }
 
-extern "C" __global__ void __launch_bounds__(128) rnn_backward8(
+extern "C" __global__ void __launch_bounds__(128) rnn_backward7(
         const bool* __restrict__ valid_ptr, const float* __restrict__ dot_2_ptr,
         float* __restrict__ dforward_w_hh_ptr) {
     // This thread's place
@@ -468,7 +448,7 @@ extern "C" __global__ void __launch_bounds__(128) rnn_backward8(
     }
 }
 
-extern "C" __global__ void __launch_bounds__(512, 1) rnn_backward9(
+extern "C" __global__ void __launch_bounds__(512, 1) rnn_backward8(
         const float* __restrict__ dtotal_ptr, float* __restrict__ partial_sum_dtotal_ptr, long long n_parts,
         long long n_batch, long long n_time) {
     // This thread's place
@@ -494,7 +474,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) rnn_backward9(
     if ((threadIdx.x & 0x1f0) == 0) write<4>(partial_sum_dtotal_ptr + part * 64LL + unit, partial_sum_dtotal);
 }
 
-extern "C" __global__ void __launch_bounds__(256) rnn_backward10(
+extern "C" __global__ void __launch_bounds__(256) rnn_backward9(
         const float* __restrict__ partial_sum_dtotal_ptr, const bool* __restrict__ valid_ptr,
         float* __restrict__ dforward_b_ih_ptr, float* __restrict__ dforward_b_hh_ptr, long long n_parts) {
     // This thread's row, and its first element along each axis

@@ -4,6 +4,8 @@ from typing import Annotated
 
 import opgen as og
 
+__all__: list[str] = []  # they belong to `og.optim`, and are not generated
+
 Parameter = Annotated[og.Float, "..."]
 Gradient = Annotated[og.Float, "..."]
 Moment = Annotated[og.WideFloat, "..."]

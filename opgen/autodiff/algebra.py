@@ -6,15 +6,15 @@ expanded. Factors cancel, and sums along an axis lose whatever does not vary alo
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from fractions import Fraction
 
 from opgen.autodiff.cotangents import Masked, anywhere
 from opgen.autodiff.derivatives import Product
 from opgen.autodiff.horner import Factors, Horner, Monomial, Terms
 from opgen.ir import build, dtypes
-from opgen.ir.graph import Graph, Names
-from opgen.ir.nodes import Axis, Node, Op, ordered
+from opgen.ir.graph import Graph, Names, count_uses, inherit
+from opgen.ir.nodes import Axis, Node, Op, ordered, walk
 from opgen.ir.positions import picked, settle
 
 # Past these sizes a cotangent is frozen into one atom, which keeps the time to derive linear in the graph.
@@ -199,7 +199,26 @@ class SumAlgebra:
         atoms = self.horner.sort({atom for monomial in terms for atom, _ in monomial.factors})
         words = [atom.attr[0] if atom.op is Op.INPUT else self.names.get(atom) for atom in reversed(atoms)]
         if total.op is Op.REDUCE:
-            self.names.setdefault(total, "_".join(["sum", *[word for word in words if word][:3]]))
+            self.names.setdefault(total, "_".join(["sum", *[w for w in words if w and not w.startswith("sum")][:3]]))
+
+
+def join_sums(roots: tuple[Node, ...], forward: Container[Node], names: Names) -> tuple[Node, ...]:
+    """sum(a) + sum(b) -> sum(a + b), where nothing else needs either: a weight with many uses gets one reduction."""
+    uses = count_uses(roots)
+    done: dict[Node, Node] = {}
+    for node in walk(roots, lambda node: () if node in forward else node.args):
+        if node in forward:
+            done[node] = node
+            continue
+        args = [done[arg] for arg in node.args]
+        sums = {(arg.op, arg.attr, arg.over, arg.args[0].axes) if arg.args else None for arg in args}
+        private = all(uses[arg] == 1 and arg not in forward for arg in node.args)
+        if node.op in (Op.ADD, Op.SUB) and private and len(sums) == 1 and args[0].attr == "sum" and args[0].args:
+            done[node] = build.reduce("sum", build.apply(node.op, *(arg.args[0] for arg in args)), args[0].over)
+        else:
+            done[node] = build.rebuild(node, args)
+        inherit(names, node, done[node])
+    return tuple(done[root] for root in roots)
 
 
 def _as_one(groups: dict[Monomial, Terms]) -> dict[Monomial, Terms]:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable
 
-from opgen.autodiff.algebra import SumAlgebra
+from opgen.autodiff.algebra import SumAlgebra, join_sums
 from opgen.autodiff.cotangents import Plain
 from opgen.autodiff.sweep import Sweep
 from opgen.ir import build, dtypes
@@ -31,6 +31,7 @@ def _backward(graph: Graph, vjp: Vjp, plain: bool) -> Graph:
     names = dict(graph.names)
     sweep = Sweep(Plain(), seeds, leaves, names) if plain else Sweep(SumAlgebra(graph, names), seeds, leaves, names)
     values = tuple(map(sweep.gradient, leaves))
+    values = values if plain else join_sums(values, set(graph.nodes()), names)
     return dataclasses.replace(graph, inputs=inputs, outputs=outputs, values=values, names=names)
 
 

@@ -118,7 +118,8 @@ class Horner:
         value = build.const(abs(coefficient), self.dtype)
         waiting: list[Node] = []  # divisors with nothing to divide yet
         for _, group in itertools.groupby(self.sort(factors), key=lambda atom: volume(atom.axes)):
-            atoms = sorted(group, key=lambda atom: abs(factors[atom]))
+            # Inputs go first: the product of a cotangent and a weight is what several terms tend to share.
+            atoms = sorted(group, key=lambda atom: (abs(factors[atom]), atom.op is not Op.INPUT))
             above = [atom for atom in atoms for _ in range(factors[atom])]
             below = waiting + [atom for atom in atoms for _ in range(-factors[atom])]
             waiting = below if not above and build.is_const(value, 1) else []

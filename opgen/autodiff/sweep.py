@@ -61,6 +61,8 @@ class Sweep(Generic[C]):
         scan, results = Scan.of(loop), self.results.pop(loop)
         carried = [n for n, hole in enumerate(scan.holes) if dtypes.is_float(hole.dtype) and hole in self.active]
         holes = [self._new_hole(scan.holes[n].dtype, scan.holes[n].axes) for n in carried]
+        named = ((hole, scan.holes[number]) for hole, number in zip(holes, carried))
+        self.names.update({hole: f"d{self.names[old]}" for hole, old in named if old in self.names})
         step = scan.step(result.args[1] for result, _ in results if result.op is Op.TRACE)
         recorded = {node: build.trace(loop, node) for node in step}
         self.names.update({recorded[node]: self.names[node] for node in step if node in self.names})
@@ -83,6 +85,8 @@ class Sweep(Generic[C]):
         for node in reversed(step):
             if node in self.cotangents and node.args:
                 cotangent, args = self.cotangents.pop(node), substitute(node.args, recorded)
+                if node in self.names and (whole := self.algebra.freeze(cotangent).value).args:
+                    self.names.setdefault(whole, f"d{self.names[node]}")
                 for operand in self._operands(node):
                     edge = Edge(node, operand, args, recorded[node])
                     send(node.args[operand], cotangent, functools.partial(self.rules.pull, edge))
@@ -96,8 +100,8 @@ class Sweep(Generic[C]):
             start, end = scan.initial[number], build.final(backward, place)
             self._add(start, self.rules.narrow(self.algebra.of(Masked(end)), end.axes - start.axes))
         for target, (value, guards), pull in leaving:
-            whole = outside(backward, (value, *guards), self.names)
-            value, guards = whole[0], whole[1:]
+            moved = outside(backward, (value, *guards), self.names)
+            value, guards = moved[0], moved[1:]
             if value.op is Op.TRACE and value.args[0] is backward:  # 0 past each length already
                 cotangent = self.algebra.of(Masked(value, (*guards, build.active(loop))))
             else:

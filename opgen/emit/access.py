@@ -73,8 +73,7 @@ class Accessor:
         ragged, frame = self.vector.ragged, self.frame
         if ragged is None:
             return f"{verb}<{self.vector.width}>({first}, {second})"
-        rest = cpp.infix(frame.parameters.size(ragged), "-", frame.position(ragged, element, aligned=True), cpp.SUM)
-        return f"{verb}_upto<{self.vector.width}>({first}, {second}, {rest})"
+        return f"{verb}_upto<{self.vector.width}>({first}, {second}, {frame.remaining(ragged, element)})"
 
     def _one(self, element: Element, ctype: str) -> Expr:
         value = cpp.call("load", self.stored, self._address(element, clamp=True))
@@ -87,7 +86,8 @@ class Accessor:
         array = frame.declare(hint, ctype, self.axes)
         with frame.each(self.axes, self.vector.steps) as element:
             if self.vector.width > 1:
-                frame.do(self._call("read", array.address(element), self._address(element, clamp=True), element))
+                verb = "read_halves" if self.stored in cpp.HALVES else "read"
+                frame.do(self._call(verb, array.address(element), self._address(element, clamp=True), element))
             else:
                 frame.do(f"{array.at(element)} = {self._one(element, ctype)}")
         return array

@@ -8,7 +8,7 @@ from opgen.emit.expressions import Expr
 from opgen.emit.frame import Array, Frame
 from opgen.emit.statements import Let, Shared
 from opgen.emit.values import Values
-from opgen.ir.nodes import Node, volume
+from opgen.ir.nodes import Axes, Axis, Node, volume
 from opgen.schedule.memory import Access, Memory
 
 _DTYPES = {"bool": "bool", "int": "int32", "long long": "int64", "float": "float32", "double": "float64"}
@@ -18,7 +18,7 @@ class Exchanger:
     def __init__(self, frame: Frame, values: Values) -> None:
         self.frame, self.values = frame, values
 
-    def _memory(self, node: Node, last: tuple = ()) -> Memory:  # type: ignore[type-arg]
+    def _memory(self, node: Node, last: Axes = ()) -> Memory:
         axes = self.frame.order(node.axes.intersection(self.frame.roles.tile).difference(last))
         return Memory("", _DTYPES[cpp.type_of(node)], tuple((axis,) for axis in axes) + ((last,) if last else ()))
 
@@ -35,7 +35,7 @@ class Exchanger:
             frame.barrier()
         return Expr(name, f"{ctype}*")
 
-    def _one_replica(self, axes: frozenset) -> list[str]:  # type: ignore[type-arg]
+    def _one_replica(self, axes: frozenset[Axis]) -> list[str]:
         return self.frame.first_replica(self.frame.placement.tile_mask & ~self.frame.placement.mask(axes))
 
     def lookup(self, node: Node) -> Array:

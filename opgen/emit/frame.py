@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -48,6 +48,7 @@ class Frame:
         self.loops: Axes = (*self.roles.spread[:1], *self.roles.serial, *placement.loops)
         self.scopes = [Scope(None, [])]
         self.firsts: dict[Axis, Expr] = {}  # along each axis, the index of the thread's first element
+        self._left: dict[Axis, Expr] = {}
         self.live: list[str] = []  # the conditions under which its row exists
         self._nested: list[list[Statement]] = []
         self._depth = 0
@@ -132,11 +133,11 @@ class Frame:
     @contextlib.contextmanager
     def hoisted(self, axes: frozenset[Axis]) -> Iterator[None]:
         """Adds statements before the open loops that a value of these axes does not vary along."""
-        loops, scopes, firsts = self.loops_of(axes), self.scopes, dict(self.firsts)
+        loops, scopes, firsts = self.loops_of(axes), self.scopes, (dict(self.firsts), dict(self._left))
         assert loops <= {scope.loop for scope in scopes} and not self._nested, "a value is needed outside its loops"
         self.scopes = scopes[: 1 + max((n for n, scope in enumerate(scopes) if scope.loop in loops), default=0)]
         yield
-        self.scopes, self.firsts = scopes, firsts
+        self.scopes, (self.firsts, self._left) = scopes, firsts
 
     @contextlib.contextmanager
     def looping(self, axis: Axis | None, loop: Loop) -> Iterator[None]:
@@ -163,30 +164,45 @@ class Frame:
 
     def position(self, axis: Axis, element: Element, *, aligned: bool = False) -> Expr:
         """An element's index along an axis. An `aligned` one starts a vector."""
+        return cpp.plus(self.firsts.get(axis, cpp.integer(0)), self._offset(axis, element, aligned))
+
+    def _offset(self, axis: Axis, element: Element, aligned: bool) -> Expr:
         place, register = self.places[axis], element.get(axis, "0")
-        stride = place.threads * place.vector
+        threads = place.threads * place.lanes
+        stride = threads * place.vector
         if register.isdigit():
             offset = cpp.integer(int(register) // place.vector * stride + int(register) % place.vector)
         elif aligned or place.vector == 1:
-            offset = cpp.times(Expr(register, "int"), cpp.integer(place.threads))
-        elif place.steps == 1 or place.threads == 1:
+            offset = cpp.times(Expr(register, "int"), cpp.integer(threads))
+        elif place.steps == 1 or threads == 1:
             offset = Expr(register, "int")
         else:
             offset = Expr(f"{register} / {place.vector} * {stride} + {register} % {place.vector}", "int", cpp.SUM)
-        return cpp.plus(self.firsts.get(axis, cpp.integer(0)), offset)
+        return offset
+
+    def remaining(self, axis: Axis, element: Element) -> Expr:
+        """How many elements lie from a vector's start to the end of an axis of run-time size, if that is near."""
+        offset = self._offset(axis, element, True)
+        return self._left[axis] if offset.text == "0" else cpp.infix(self._left[axis], "-", offset, cpp.SUM)
+
+    def _start_at(self, axis: Axis, first: Expr) -> None:
+        self.firsts[axis] = first
+        if not axis.static and self.overhangs(axis):
+            left = cpp.infix(self.parameters.size(axis), "-", first, cpp.SUM)
+            self._left[axis] = self.let(f"{first}_left", cpp.smaller(left, cpp.integer(self.places[axis].span)), "int")
 
     def overhangs(self, axis: Axis) -> bool:
         """Whether some threads hold elements past the axis's end."""
         place = self.places[axis]
         return axis.length % place.span != 0 if axis.static else place.looped or place.vector > 1
 
-    def within(self, axes: Iterable[Axis], element: Element, aligned: Iterable[Axis] = ()) -> list[str]:
-        size, starts = self.parameters.size, set(aligned)
-        return [
-            f"{self.position(a, element, aligned=a in starts)} < {size(a)}"
-            for a in self.order(axes)
-            if self.overhangs(a)
-        ]
+    def within(self, axes: Iterable[Axis], element: Element, aligned: Collection[Axis] = ()) -> list[str]:
+        conditions = []
+        for axis in filter(self.overhangs, self.order(axes)):
+            starts = axis in aligned
+            index = self.position(axis, element, aligned=starts) if axis.static else self._offset(axis, element, starts)
+            conditions.append(f"{index} < {axis.size if axis.static else self._left[axis]}")
+        return conditions
 
     def clamped(self, axis: Axis, element: Element, *, aligned: bool = False) -> Expr:
         """A position that is safe to read: an idle thread reads the last element, or vector, again."""
@@ -222,16 +238,19 @@ class Frame:
         return cpp.plus(cpp.times(high, cpp.integer(1 << p.low_bits)), self.lane(1 << p.low_bits, 0))
 
     def count(self, axes: Axes, per: int = 1, most: int | None = None) -> Count:
-        return Count(tuple((axis.size, self.places[axis].vector) for axis in axes), per, most)
+        lanes = [(self.places[axis].lanes, 1) for axis in axes if self.places[axis].lanes > 1]
+        return Count((*((axis.size, self.places[axis].span) for axis in axes), *lanes), per, most)
 
     def _chunks(self, axis: Axis) -> Expr:
-        size, vector = self.parameters.size(axis), self.places[axis].vector
-        if axis.static or vector == 1:
-            return cpp.integer(axis.length // vector) if axis.static else size
-        return self.let(f"{readable(axis.name)}_vectors", Expr(f"({size} + {vector - 1}) / {vector}", "long long"))
+        """How many threads one row of an axis takes."""
+        size, place = self.parameters.size(axis), self.places[axis]
+        if axis.static or place.span == 1:
+            return cpp.integer(-(-axis.length // place.span) * place.lanes) if axis.static else size
+        spans = Expr(f"({size} + {place.span - 1}) / {place.span}", "long long", cpp.PRODUCT)
+        return self.let(f"{readable(axis.name)}_threads", cpp.times(spans, cpp.integer(place.lanes)))
 
     def measure(self, axes: Axes) -> tuple[dict[Axis, Expr], Expr]:
-        """Row axes in the order in which they are counted, each with its number of vectors; and the product."""
+        """Row axes in the order in which they are counted, each with its number of threads; and the product."""
         chunks = {axis: self._chunks(axis) for axis in sorted(axes, key=lambda axis: axis == self.placement.wide)}
         total = cpp.integer(1)
         for count in sorted(chunks.values(), key=lambda count: count.type == "int"):
@@ -244,8 +263,13 @@ class Frame:
             index = self.let("flat", index)
         for place, (axis, count) in reversed(list(enumerate(chunks.items()))):
             own = cpp.infix(index, "%", count, cpp.PRODUCT) if place else index
-            first = cpp.times(own, cpp.integer(self.places[axis].vector))
-            self.firsts[axis] = self.let(readable(axis.name), first, "int" if axis.static else "long long")
+            name, ctype, held = readable(axis.name), "int" if axis.static else "long long", self.places[axis]
+            first = cpp.times(own, cpp.integer(held.vector))
+            if held.lanes > 1:
+                own = self.let(f"{name}_thread", own, "unsigned" if axis.static else ctype)
+                text = f"{own} / {held.lanes} * {held.span} + {own} % {held.lanes}"
+                first = Expr(text + f" * {held.vector}" * (held.vector > 1), ctype)
+            self._start_at(axis, self.let(name, first, ctype))
             index = cpp.infix(index, "/", count, cpp.PRODUCT)
 
     def begin(self, block: Expr, *, communicates: bool) -> None:
@@ -264,7 +288,7 @@ class Frame:
                 else block
             )
             exact = p.rows_per_block == 1 or (total.text.isdigit() and int(total.text) % p.rows_per_block == 0)
-            plain = len(chunks) == 1 and self.places[roles.rows[0]].vector == 1 and (exact or not communicates)
+            plain = len(chunks) == 1 and self.places[roles.rows[0]].span == 1 and (exact or not communicates)
             item = self.let(readable(roles.rows[0].name) if plain else "item", item, "long long")
             if not exact and not communicates:
                 self.add(If(f"{item} >= {total}", [Do("return")]))
@@ -300,7 +324,7 @@ class Frame:
         start = Expr(self.namer(f"{name}_start"), ctype)
         with self.looping(axis, Loop(ctype, start.text, "0", size.text, str(self.places[axis].span))):
             own = self._own_start(axis)
-            self.firsts[axis] = start if own.text == "0" else self.let(name, cpp.plus(start, own))
+            self._start_at(axis, start if own.text == "0" else self.let(name, cpp.plus(start, own)))
             yield
 
     @contextlib.contextmanager

@@ -128,11 +128,11 @@ class Lowering:
         """Emits each sink inside the loops of its axes. Sinks with the same next loop share it."""
         frame = self.frame
         opened = {scope.loop for scope in frame.scopes}
-        groups: dict[Axis | None, list[Sink]] = {None: []}
+        here: list[Sink] = []
+        groups: dict[Axis, list[Sink]] = {}
         for sink in sinks:
-            loops = frame.loops_of(sink.axes) - opened
-            groups.setdefault(next((axis for axis in frame.loops if axis in loops), None), []).append(sink)
-        here = groups.pop(None)
+            loops = [axis for axis in frame.loops if axis in frame.loops_of(sink.axes) - opened]
+            (groups.setdefault(loops[0], []) if loops else here).append(sink)
         self.need(root for sink in here for root in sink.roots)
         for axis, inner in groups.items():
             if axis in self._counts:

@@ -24,7 +24,7 @@ WIDTH = 112  # of a line, before its kernel's indentation
 @dataclass(frozen=True)
 class KernelText:
     name: str
-    block: int
+    bounds: str
     header: list[str]
     declarations: list[str]
     parameters: str
@@ -154,12 +154,17 @@ class _PlanWriter:
             self.sizes.setdefault(str(parts.size), frame.count(placement.roles.spread, share, placement.most_parts))
             grid = (Count(((parts.size, 1),)), *grid[: len(placement.roles.rows)])  # type: ignore[assignment]
         launch = Launch(name, grid, placement.block, tuple(p.argument for p in declared), writes, placement.describe())
-        header, declarations = self._header(launch, declared), []
+        header = self._header(launch, declared)
+        declarations: list[str] = []
         if self.targets:
             declarations, declared, body = grouped.wrap(name, declared, body, self._overwritten())
         self.text.used |= used | {word for p in declared for word in p.type.replace("*", " ").split()}
         self.text.used |= _types(body) | set(re.findall(r"\w+", " ".join(declarations)))
-        self.text.kernels.append(KernelText(name, placement.block, header, declarations, _lines(declared), body))
+        self.text.kernels.append(
+            KernelText(
+                name, f"{placement.block}{', 1' * placement.resident}", header, declarations, _lines(declared), body
+            )
+        )
         return launch, safe
 
     def _overwritten(self) -> dict[str, str]:

@@ -1,13 +1,26 @@
 """One adapter for each array library, imported on first sight of its arrays."""
 
+import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def compiling() -> bool:
     """Whether torch.compile is reading the caller's bytecode. Nothing is imported to find out."""
     return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
+def eager(function: _F) -> _F:
+    """Marks a function that torch.compile must run as it is: it would take opgen's own NumPy for tensors."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (uncompiled(function) if compiling() else function)(*args, **kwargs)
+
+    return cast(_F, call)
 
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,5 +1,7 @@
 """JAX arrays and tracers. `jax_primitive` holds the transformations, and `jax_buffers` what runs under XLA."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +16,20 @@ from opgen.ir import dtypes
 from opgen.ir.keys import Key
 from opgen.runtime.arrays import Adapter, Device, Pullback, Shape, register
 from opgen.runtime.function import Function
+
+_PIECES_PER_CALL = 32  # few enough to compile quickly, and for repeated layers to share the compile
+
+
+@functools.cache
+def _dtype_name(dtype: Any) -> str:
+    return dtype.name  # which NumPy works out anew each time
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _cut(vector: Any, start: int, shapes: tuple[Shape, ...]) -> list[Any]:
+    sizes = [math.prod(shape) for shape in shapes]
+    pieces = jax.lax.split(jax.lax.dynamic_slice_in_dim(vector, start, sum(sizes)), sizes)
+    return [piece.reshape(shape) for piece, shape in zip(pieces, shapes)]
 
 
 class _Bits:
@@ -45,7 +61,7 @@ class JaxAdapter(Adapter):
         return "int64" if jax.config.jax_enable_x64 else "int32"
 
     def describe(self, array: Any) -> tuple[str, Shape, Device]:
-        return ("int64", (), None) if type(array) is _Bits else (array.dtype.name, array.shape, None)
+        return ("int64", (), None) if type(array) is _Bits else (_dtype_name(array.dtype), array.shape, None)
 
     def empty(self, shape: Shape, dtype: str, device: Device) -> Any:
         return self.full(shape, 0, dtype, device)
@@ -65,9 +81,12 @@ class JaxAdapter(Adapter):
         return jnp.concatenate([self.astype(array, dtype).ravel() for array in arrays])
 
     def split(self, vector: Any, shapes: Sequence[Shape]) -> list[Any]:
-        if jax_primitive.on_host(vector):
-            return jax.device_put(super().split(np.array(vector), shapes), vector.device if vector.committed else None)
-        return super().split(vector, shapes)
+        pieces, start = [], 0
+        for first in range(0, len(shapes), _PIECES_PER_CALL):
+            run = tuple(shapes[first : first + _PIECES_PER_CALL])
+            pieces += _cut(vector, start, run)
+            start += sum(map(math.prod, run))
+        return pieces
 
     def to_numpy(self, array: Any) -> np.ndarray:
         return np.array(array)

@@ -113,6 +113,7 @@ class Tracer:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         outer, active.tracer = active.tracer, self
+        self._outside = sys._getframe(2).f_code  # no frame from the one that runs the spec upward holds its names
         try:
             yield
         finally:
@@ -132,10 +133,12 @@ class Tracer:
         self._tensors += 1
         if self._tensors > 10 * MAX_NODES:
             raise too_large()
-        frame = self.user_frame()
-        if self._lines.get(frame) != frame.f_lineno:
-            self._lines[frame] = frame.f_lineno
-            self._read_names(frame)
+        frame: FrameType | None = self.user_frame()
+        while frame and frame.f_code is not self._outside and self._lines.get(frame) != frame.f_lineno:
+            if is_users(frame.f_code.co_filename):
+                self._lines[frame] = frame.f_lineno
+                self._read_names(frame)
+            frame = frame.f_back
 
     def _read_names(self, frame: FrameType) -> None:
         for name, value in frame.f_locals.items():

@@ -10,6 +10,7 @@ import numpy as np
 
 from opgen import random
 from opgen.errors import ArgumentError
+from opgen.interop import eager
 from opgen.ir import dtypes
 from opgen.ir.keys import whole_number
 from opgen.ops import Op
@@ -82,6 +83,7 @@ class Optimizer:
         settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in self._setting_names)
         return f"<{type(self).__name__} of {len(self._trainables)} arrays: {settings}>"
 
+    @eager
     def step(self, params: Any, grads: Any) -> Any:
         """The parameters after one step: the same arrays where they are mutable, and new ones where not.
 
@@ -169,6 +171,7 @@ class Optimizer:
         for number, copy in copies.items():
             adapter.copy_into(arrays[number], copy)
 
+    @eager
     def state_dict(self) -> dict[str, Any]:
         """The settings, and each trainable's step count and moments: dicts, numbers and NumPy arrays, all copies."""
         state = {}
@@ -177,6 +180,7 @@ class Optimizer:
             state[f"params{t.path}"] = {"step": past.step, **moments}
         return {"version": _STATE_VERSION, "optimizer": self._method, "settings": self._settings(), "state": state}
 
+    @eager
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a `state_dict`, settings included, which may come from another library or device.
 

@@ -5,6 +5,7 @@ import importlib
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -168,6 +169,10 @@ class Adapter:
         """Called after opgen has written into the caller's own arrays."""
 
 
+def adapter_module(library: str) -> ModuleType:
+    return importlib.import_module(_MODULES[library])
+
+
 def adapter_of(value: Any) -> Adapter | None:
     """The adapter of an array; None for anything else."""
     cls = type(value)
@@ -175,7 +180,7 @@ def adapter_of(value: Any) -> Adapter | None:
         return _adapters[cls]
     except KeyError:
         libraries = dict.fromkeys(str(base.__module__).partition(".")[0] for base in cls.__mro__)
-        modules = (importlib.import_module(_MODULES[name]) for name in libraries if name in _MODULES)
+        modules = (adapter_module(name) for name in libraries if name in _MODULES)
         return _adapters.setdefault(cls, next(filter(None, (module.adapter_for(cls) for module in modules)), None))
 
 

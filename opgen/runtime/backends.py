@@ -3,17 +3,19 @@
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from opgen import options
 from opgen.errors import ArgumentError
 from opgen.ir.plan import Launch
-from opgen.runtime import driver, simulator
 from opgen.runtime.arrays import Adapter, Device, host_view
 
-Buffers = Callable[[], list[simulator.Buffer]]
+if TYPE_CHECKING:  # each back end is imported when it is first used, which keeps `import opgen` quick
+    from opgen.runtime import driver, simulator
+
+Buffers = Callable[[], list[tuple[str, int, int, bool, bool]]]  # the fields of each `simulator.Buffer`
 
 
 def choose(device: Device) -> str:
@@ -32,6 +34,8 @@ def choose(device: Device) -> str:
 
 @functools.cache
 def _host_backend() -> str:
+    from opgen.runtime import simulator
+
     if simulator.available():
         return "sim"
     warnings.warn(
@@ -54,6 +58,8 @@ class Cuda:
     ) -> None:
         kernel = self._kernels.get(step.kernel)
         if kernel is None:
+            from opgen.runtime import driver
+
             formats = "".join(argument.format for argument in step.arguments)
             kernel = self._kernels[step.kernel] = driver.Kernel(self.source, step.kernel, formats, self.filename)
         kernel.launch(device, adapter.stream(device), grid, step.block, args)
@@ -72,7 +78,9 @@ class Simulated:
         self.source, self.filename, self.checked, self.log = source, filename, checked, log
 
     @functools.cached_property
-    def _module(self) -> simulator.Module:
+    def _module(self) -> "simulator.Module":
+        from opgen.runtime import simulator
+
         return simulator.load(self.source, checked=self.checked, filename=self.filename)
 
     def launch(
@@ -82,7 +90,9 @@ class Simulated:
         if not self.checked:
             kernel.launch(grid, step.block, args)
             return
-        known = buffers()
+        from opgen.runtime import simulator
+
+        known = [simulator.Buffer(*fields) for fields in buffers()]
         traffic = kernel.launch_checked(grid, step.block, args, known, profile=self.log is not None)
         if self.log is not None:
             self.log.append((step, grid, known, traffic))

@@ -13,7 +13,7 @@ from opgen.ir import dtypes
 from opgen.language import annotations
 from opgen.language.annotations import Accepts, TensorType
 from opgen.language.spec import ScalarLeaf, Spec, TensorLeaf
-from opgen.runtime.arrays import SYMBOLIC, Adapter, Device, Shape, adapter_of
+from opgen.runtime.arrays import SYMBOLIC, Adapter, Device, Shape, adapter_module, adapter_of
 
 MAX_TENSORS = 256
 MAX_AXIS = 2**31 - 1
@@ -52,8 +52,7 @@ class Arguments:
             for name, accepts in spec.parameters.items():
                 self._visit(accepts, values[name], name, "", ())
         except _Boxed:
-            from opgen.interop.autograd_boxes import opened
-
+            opened = adapter_module("autograd").opened
             Arguments.__init__(self, spec, {name: opened(value, name) for name, value in values.items()})
 
     def _refuse(self, path: str, accepts: Accepts, value: Any) -> ArgumentError:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from opgen.errors import ArgumentError
 from opgen.ir import dtypes
 from opgen.ir.plan import Buffer, Dot, Launch, Loop, Matrices, Plan, Sort, resolve
-from opgen.runtime import host_values, simulator
+from opgen.runtime import host_values
 from opgen.runtime.arrays import Adapter, Device, Shape, contiguous_strides, extent, is_contiguous
 from opgen.runtime.backends import Backend
 
@@ -191,10 +191,10 @@ class _Run:
                 args.append(self.sizes[argument.name] if argument.kind == "size" else host[argument.index])
         self.runner.backend.launch(self.adapter, self.device, step, grid, args, lambda: self._checked(step))
 
-    def _checked(self, step: Launch) -> list[simulator.Buffer]:
+    def _checked(self, step: Launch) -> list[tuple[str, int, int, bool, bool]]:
         names = [a.name for a in step.arguments if a.kind == "pointer" and self.placed[a.name].address]
         written = {name for name in step.writes if 0 not in self.shapes[name]}
-        return [simulator.Buffer(n, *self._span(n, self.placed[n]), n in written, n in written) for n in names]
+        return [(n, *self._span(n, self.placed[n]), n in written, n in written) for n in names]
 
     def _matrices(self, view: Matrices) -> Any:
         shape = tuple(resolve(size, self.sizes) for size in view.shape)

@@ -8,7 +8,6 @@ from typing import Any
 
 from opgen.ir import dtypes
 from opgen.ir.plan import Argument, Launch
-from opgen.runtime import simulator
 from opgen.runtime.arrays import Adapter, Device
 from opgen.runtime.execute import Runner
 
@@ -35,7 +34,8 @@ class GroupedRunner(Runner):
         values = [argument for argument in step.arguments if argument.kind == "value"]
         packer = struct.Struct(f"={(len(columns) + 1) * plan.grouped}Q{plan.grouped}I")
         launch = dataclasses.replace(step, arguments=(Argument("table", "", 0, f"{packer.size}s"), *values))
-        ((_, vector),), per_block = step.grid[0].factors, step.grid[0].per
+        (count,) = step.grid
+        (size_name,) = plan.inputs[0].shape
         sets = [arrays for arrays in sets if arrays[0].shape[0]]
         for start in range(0, len(sets), plan.grouped):
             chunk = sets[start : start + plan.grouped]
@@ -49,14 +49,12 @@ class GroupedRunner(Runner):
                         address = adapter.memory(copies[-1][2])[0]
                     table.append(address)
                 table += [0] * padding
-            *firsts, grid = itertools.accumulate((-(-size // (vector * per_block)) for size in sizes), initial=0)
+            *firsts, grid = itertools.accumulate((count({str(size_name): size}) for size in sizes), initial=0)
             packed = packer.pack(*table, *sizes, *[0] * padding, *firsts, *[_NEVER] * padding)
 
-            def buffers(table: list[int] = table, sizes: list[int] = sizes) -> list[simulator.Buffer]:
+            def buffers(table: list[int] = table, sizes: list[int] = sizes) -> list[tuple[str, int, int, bool, bool]]:
                 return [
-                    simulator.Buffer(
-                        plan.inputs[n].name, address, size * dtypes.itemsize(plan.inputs[n].dtype), n in targets
-                    )
+                    (plan.inputs[n].name, address, size * dtypes.itemsize(plan.inputs[n].dtype), n in targets, False)
                     for column, n in enumerate(columns)
                     for address, size in zip(table[column * plan.grouped :], sizes)
                 ]

@@ -1,7 +1,6 @@
 """Finds the program for a graph and a variant on disk, and calls the compiler only if it is not there."""
 
 import functools
-import importlib.resources
 from pathlib import Path
 
 from opgen.ir.graph import Graph
@@ -12,6 +11,8 @@ from opgen.runtime import store
 @functools.cache
 def _compiler_digest() -> str:
     """Covers every file that the emitted text depends on, so that an upgrade or an edit never meets a stale entry."""
+    import importlib.resources
+
     package = Path(__file__).parent.parent
     files = [package / "compiler.py"]
     files += [file for folder in ("ir", "autodiff", "schedule", "emit") for file in (package / folder).glob("*.py")]

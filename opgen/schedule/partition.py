@@ -5,7 +5,7 @@ its kernel. Every other node is copied into each task that uses it.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 
 import networkx as nx
 
@@ -15,6 +15,7 @@ from opgen.schedule.kernel import HEAVY
 from opgen.schedule.memory import Store
 
 LONGEST_COPIED = 48  # pointwise nodes in a row; a longer chain that has several users is an anchor
+MOST_PAIRED = 12  # tasks that are merged pair by pair, if they do not fit one kernel
 
 Task = Node | Store
 Group = frozenset[Task]
@@ -43,9 +44,12 @@ def partition(
     needs: Mapping[Task, Sequence[Task]],
     reads: Mapping[Task, Sequence[Node]],
     is_kernel: Callable[[Task], bool],
-    feasible: Callable[[Group], bool],
+    shape: Callable[[Group], Hashable],
 ) -> list[Group]:
-    """The groups, in an order in which they can run. `needs` lists the tasks so, each with those that it waits for."""
+    """The groups, in an order in which they can run. `needs` lists the tasks so, each with those that it waits for.
+
+    `shape` is None for a group that no kernel can hold, and equal for kernels that are laid out alike.
+    """
     numbers = {task: number for number, task in enumerate(needs)}
     groups = {number: frozenset([task]) for task, number in numbers.items()}
     graph = nx.DiGraph()
@@ -63,20 +67,28 @@ def partition(
                 home.update(dict.fromkeys(groups[other], keep))
                 groups[keep] |= groups.pop(other)
 
-    # Most graphs merge in a few large steps, which keeps the time linear.
-    for batch in _batches(needs, is_kernel):
-        if len(batch) > 1 and feasible(frozenset(batch)):
+    # Most graphs merge in a few large steps, and a long chain in halves, which keeps the time near linear.
+    batches = list(_batches(needs, is_kernel))
+    for batch in batches:
+        if len(batch) > 1 and shape(frozenset(batch)):
             merge([numbers[task] for task in batch])
+        elif len(batch) > MOST_PAIRED:
+            batches += batch[: len(batch) // 2], batch[len(batch) // 2 :]
 
     def detour(a: int, b: int) -> bool:
         return any(nx.has_path(graph, after, b) for after in graph.succ[a] if after != b)
 
     refused: set[Group] = set()
     while True:
-        for a, b in _candidates(reads, home, is_kernel):
+        alike: dict[Hashable, list[int]] = {}
+        for number, group in groups.items():
+            if is_kernel(next(iter(group))):
+                alike.setdefault(shape(group), []).append(number)
+        saves_a_launch = [pair for members in alike.values() for pair in itertools.pairwise(members)]
+        for a, b in _candidates(reads, home, is_kernel) + saves_a_launch:
             joined = groups[a] | groups[b]
             if joined not in refused and not detour(a, b) and not detour(b, a):
-                if feasible(joined):
+                if shape(joined):
                     merge([a, b])
                     break
                 refused.add(joined)

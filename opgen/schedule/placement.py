@@ -6,7 +6,8 @@ count rows. Axes that meet in a value take disjoint bits, and axes that never me
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from opgen.ir import dtypes
@@ -16,6 +17,8 @@ from opgen.schedule.kernel import Kernel
 from opgen.schedule.memory import Access, AxisOrder
 from opgen.schedule.roles import Roles, assign
 
+_MOST_BITS = tuning.LARGEST_BLOCK.bit_length() - 1
+
 
 @dataclass(frozen=True)
 class Place:
@@ -24,6 +27,7 @@ class Place:
     shift: int = 0  # of its bits in the thread's number
     steps: int = 1  # unrolled
     looped: bool = False  # the steps repeat until the axis ends
+    lanes: int = 1  # of a row axis with several steps: how many neighbouring threads interleave theirs
 
     @property
     def registers(self) -> int:
@@ -31,7 +35,7 @@ class Place:
 
     @property
     def span(self) -> int:
-        return self.registers * self.threads
+        return self.registers * self.threads * self.lanes
 
     @property
     def mask(self) -> int:
@@ -73,11 +77,16 @@ class Placement:
     def through_shared(self, node: Node) -> bool:
         return node.op is Op.SCATTER or self.mask(node.over) != 0
 
+    @property
+    def resident(self) -> bool:
+        """Whether a block is meant to have a multiprocessor to itself, and so all of its registers."""
+        return self.most_parts == tuning.MULTIPROCESSORS or bool(self.roles.serial and self.tile_bits)
+
     def describe(self) -> tuple[str, ...]:
         lines = []
         for axis in self.roles.tile + self.roles.spread + self.roles.rows:
             place = self.places[axis]
-            if axis in self.roles.tile or place.vector > 1:
+            if axis in self.roles.tile or place.registers > 1:
                 threads = f"{place.threads} thread{'s' * (place.threads > 1)} x " * (axis in self.roles.tile)
                 vector = f", in vectors of {place.vector}" * (place.vector > 1)
                 looped = ", looped" * place.looped
@@ -109,11 +118,9 @@ def place(kernel: Kernel, order: AxisOrder, *, alone: bool = False) -> Placement
         loops = placer.loop_order(looped)
         if loops is None:
             return None
-        placement = placer.lay_out(loops, placer.first_guess(looped))
-        while not placer.fits(placement) and placement.low_bits + placement.tile_bits < _log2(tuning.LARGEST_BLOCK):
-            placement = placer.lay_out(loops, placement.tile_bits + 1)
-        if placer.fits(placement):
-            return placement
+        for placement in placer.options(loops):
+            if placer.fits(placement):
+                return placement
         candidates = order(roles.loopable - looped)
         if not candidates or kernel.scans:
             settle = alone and not kernel.scans and placer.widest(placement) <= tuning.MOST_ELEMENTS_ALONE
@@ -130,9 +137,27 @@ class _Placer:
         self.words = 2 if any(node.dtype == "float64" and node.axes for node in kernel.nodes) else 1
         self.carried = {axis for loop in kernel.scans for hole in Scan.of(loop).holes for axis in hole.axes}
         self.exchanges = kernel.lookups + [node for node in kernel.heavy if node.op is Op.SCATTER]
+        self._staged = [n for n in self.exchanges if n.op is Op.SCATTER or not roles.unthreaded.issuperset(n.over)]
         inner = next(filter(None, map(self._innermost, self.accesses)), None)
         self.wide = inner[0] if inner and inner[0] in roles.rows + roles.spread else None
+        self.wide_vector = 1
+        self._most_threads = max(volume((meeting & self.tile) - roles.unthreaded) for meeting in self.meetings)
+
+    def options(self, loops: Axes) -> Iterator[Placement]:
+        """The table's choice, then ones that leave each thread less to hold."""
         self.wide_vector = self._wide_vector(self.wide) if self.wide else 1
+        bits = self.first_guess(set(loops))
+        while True:
+            placement = self.lay_out(loops, bits)
+            yield placement
+            if self.roles.spread and placement.block == tuning.LARGEST_BLOCK > 1 << placement.low_bits + bits:
+                yield dataclasses.replace(placement, block=placement.block // 2)  # each has twice the registers
+            if placement.low_bits + bits < _MOST_BITS and 1 << bits < self._most_threads:
+                bits += 1
+            elif self.wide_vector > 1:
+                self.wide_vector //= 2
+            else:
+                return
 
     def _innermost(self, access: Access) -> tuple[Axis, int] | None:
         """The axis along which neighbouring threads should lie, and how many bytes one step along it moves."""
@@ -148,24 +173,21 @@ class _Placer:
         return None
 
     def _vector(self, axis: Axis) -> int:
-        """The widest vector along `axis` that serves the accesses that matter and divides its size."""
-        found = [(inner[1], a.bytes) for a in self.accesses if (inner := self._innermost(a)) and inner[0] == axis]
-        sizes = [size for size, moved in found if 4 * moved >= found[0][1]]
-        vector = 1 << _log2(min(max(16 // min(sizes, default=16), 1), tuning.WIDEST_VECTOR))
+        """16 bytes of whatever moves the most along `axis`, or as much of that as divides its size."""
+        moved: Counter[int] = Counter()
+        for access in self.accesses:
+            if (inner := self._innermost(access)) and inner[0] == axis and self.roles.parts not in access.axes:
+                moved[inner[1]] += access.bytes
+        size = max(sorted(moved), key=moved.__getitem__, default=16)
+        vector = 1 << _log2(min(max(16 // size, 1), tuning.WIDEST_VECTOR))
         return math.gcd(vector, axis.length) if axis.static else vector
 
     def _wide_vector(self, axis: Axis) -> int:
         uneven = [node.args[1].axes for node in self.kernel.heavy if node.op is Op.SEGMENT_SUM]
-        shared = any(
-            node.op is Op.SCATTER or not self.roles.unthreaded.issuperset(node.over) for node in self.exchanges
-        )
         # Where the rows themselves are all that is contiguous, one to a thread keeps more threads busy.
-        if self.kernel.scans or shared or any(axis in axes for axes in uneven):
+        if self.kernel.scans or self._staged or any(axis in axes for axes in uneven):
             return 1
-        vector = self._vector(axis)
-        if not self.tile and not self.kernel.heavy and not axis.static:
-            vector *= tuning.ELEMENTWISE_VECTORS
-        return vector
+        return self._vector(axis)
 
     def loop_order(self, looped: set[Axis]) -> Axes | None:
         """An order in which no reduction is repeated by a loop that its result does not vary along."""
@@ -179,25 +201,35 @@ class _Placer:
                 return None
         return loops
 
+    def _wide_place(self, axis: Axis) -> Place:
+        """Where no thread waits for another, each takes several vectors, which share the work of finding its row."""
+        vector, others = self.wide_vector, [row for row in self.roles.rows if row != axis]
+        if self.kernel.heavy or (vector == 1 and not axis.static) or not self.roles.rows:
+            return Place(vector)
+        beside = max(volume(meeting & self.tile) for meeting in self.meetings) * self.words
+        lanes, steps = tuning.elementwise(axis.length // vector if axis.static else None, vector * beside, bool(others))
+        return Place(vector, steps=steps, lanes=lanes if steps > 1 else 1)
+
     def _low_bits(self, tile_bits: int) -> int:
         if self.wide is None or not (tile_bits or self.roles.spread) or self.kernel.scans:
             return 0
         if self.wide in self.roles.spread and not tile_bits:
             return 0
         chunks = volume([self.wide]) // self.wide_vector
-        return min(_log2(chunks), 5 if self.wide_vector == 1 or not tile_bits else 3)
+        bits = min(_log2(chunks), 5 if self.wide_vector == 1 or not tile_bits else 3)
+        staged = 8 * sum(volume((node.axes | node.args[0].axes) & self.tile) for node in self._staged)
+        return min(bits, max((tuning.SHARED_BYTES // staged).bit_length() - 1, 0)) if staged else bits
 
     def first_guess(self, looped: set[Axis]) -> int:
         elements = max(volume((meeting & self.tile) - looped) for meeting in self.meetings) * self.words
-        threaded = max(volume((meeting & self.tile) - self.roles.unthreaded) for meeting in self.meetings)
         if self.kernel.scans:
             threads = tuning.scan_threads(elements, volume((self.carried & self.tile) - self.roles.unthreaded))
         elif looped:
             threads = tuning.looped_threads(all(axis.static for axis in looped), self.wide is not None)
         else:
             threads = tuning.row_threads(elements * self.wide_vector)
-        bits = min(_log2(threads), _log2(threaded))
-        return min(bits, _log2(tuning.LARGEST_BLOCK) - self._low_bits(bits))
+        bits = min(_log2(threads), _log2(self._most_threads))
+        return min(bits, _MOST_BITS - self._low_bits(bits))
 
     def _visits(self) -> list[tuple[Axis, int]]:
         """The tile's axes in the order in which they choose bits, each with the elements of the value that asks."""
@@ -212,12 +244,14 @@ class _Placer:
 
     def lay_out(self, loops: Axes, tile_bits: int) -> Placement:
         roles, low = self.roles, self._low_bits(tile_bits)
-        tile_bits = min(tile_bits, _log2(tuning.LARGEST_BLOCK) - low)
+        tile_bits = min(tile_bits, _MOST_BITS - low)
         places = {axis: Place() for meeting in self.meetings for axis in meeting}
         places |= {axis: Place() for axis in (*roles.serial, *roles.spread)}
         if self.wide:
-            places[self.wide] = Place(self.wide_vector)
-        for axis, elements in self._visits():
+            places[self.wide] = Place(self.wide_vector) if tile_bits else self._wide_place(self.wide)
+        visits = self._visits()
+        # A loop can do without threads, so it chooses last, unless it runs along memory.
+        for axis, elements in visits[:1] + sorted(visits[1:], key=lambda visit: visit[0] in loops):
             taken = 0
             for other in {other for meeting in self.meetings if axis in meeting for other in meeting}:
                 taken |= places[other].mask
@@ -270,7 +304,7 @@ class _Placer:
         return per_tile * placement.tiles_per_block
 
     def _pressure(self, placement: Placement) -> int:
-        """The most registers that arrays hold while a row's threads communicate."""
+        """The most registers that arrays hold while loads arrive or a row's threads communicate."""
         kernel, roles = self.kernel, self.roles
         repeated = frozenset(roles.spread + roles.serial)
         last = {operand: number for number, node in enumerate(kernel.nodes) for operand in kernel.operands(node)}
@@ -286,6 +320,8 @@ class _Placer:
         held |= {node for node in kernel.heavy if node.op is Op.PARTIAL}
 
         def weight(node: Node) -> int:
+            if not node.axes.isdisjoint(placement.loops):  # read or computed again in each pass
+                return 0
             count = 0 if node.op in (Op.SCAN, Op.IOTA) and node not in kernel.loads else placement.registers(node.axes)
             return count * (2 if node.dtype == "float64" else 1) if count > 1 and node.dtype != "bool" else 0
 
@@ -294,13 +330,12 @@ class _Placer:
         for number, node in enumerate(kernel.nodes):
             live -= sum(weight(arg) for arg in set(kernel.operands(node)) if last[arg] == number and arg not in held)
             live += 0 if node in held else weight(node)
-            most = max(most, live) if node in heavy else most
+            most = max(most, live) if node in heavy or node in kernel.loads else most
         return most
 
     def fits(self, placement: Placement) -> bool:
         if self.shared_bytes(placement) > tuning.SHARED_BYTES:
             return False
-        threaded = self.tile - self.roles.unthreaded
-        budget = tuning.SCAN_REGISTERS if self.kernel.scans else tuning.REGISTERS
+        budget = tuning.registers(placement.block, resident=placement.resident and not self.kernel.scans)
         small = self.widest(placement) * self.words <= tuning.MOST_ELEMENTS * (2 if self.kernel.scans else 1)
-        return not threaded or (small and self._pressure(placement) <= budget)
+        return (self._most_threads == 1 == self.wide_vector) or (small and self._pressure(placement) <= budget)

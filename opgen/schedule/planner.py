@@ -15,6 +15,7 @@ from opgen.schedule.kernel import Kernel
 from opgen.schedule.memory import AxisOrder, Memory, Store, unique
 from opgen.schedule.partition import Group, Task, find_anchors, partition, producer
 from opgen.schedule.placement import Placement, place
+from opgen.schedule.roles import Roles
 from opgen.schedule.spread import Spreader
 
 
@@ -48,6 +49,7 @@ class Schedule:
 def schedule(graph: Graph, *, packed: int = 0, batch_invariant: bool = False) -> Schedule:
     """The last `packed` inputs are contiguous. Under `batch_invariant` no library chooses the order of a sum."""
     spreader, names = Spreader(graph), graph.names
+    names |= {value: port.name for port, value in zip(graph.outputs, graph.values) if value.op is Op.REDUCE}
 
     def multiply_and_reduce(node: Node) -> Node | None:
         in_kernel = node.op is Op.DOT and (batch_invariant or node.holes)
@@ -94,9 +96,7 @@ class _Planner:
             for value in self.reads[task]:
                 self.readers.setdefault(value, set()).add(task)
         self.placed: dict[Group, PlacedKernel | None] = {}
-        for group in partition(
-            self.needs, self.reads, lambda task: task not in self.calls, lambda g: bool(self._placed(g))
-        ):
+        for group in partition(self.needs, self.reads, lambda task: task not in self.calls, self._shape):
             self._add_step(group)
 
     def _temporary(self, stem: str, memory: Memory) -> Memory:
@@ -111,10 +111,7 @@ class _Planner:
                 memory = Memory("", "int64", tuple((axis,) for axis in value.into))
             elif value.op is Op.TRACE and value.args[0] in self.loops:  # a step's part must be contiguous
                 memory = memory._replace(dims=tuple(sorted(memory.dims, key=lambda dim: dim != value.args[0].over)))
-            partial = "partial_" if value.op is Op.PARTIAL else ""
-            self.homes[value] = self._temporary(
-                self.graph.names.get(value, f"{partial}{value.attr if partial else value.op.value}"), memory
-            )
+            self.homes[value] = self._temporary(self.graph.names.get(value, value.op.value), memory)
         return self.homes[value]
 
     def _adopt(self, store: Store) -> bool:
@@ -193,6 +190,10 @@ class _Planner:
             placement = place(kernel, self.order, alone=len(group) == 1)
             self.placed[group] = PlacedKernel(kernel, placement) if placement else None
         return self.placed[group]
+
+    def _shape(self, group: Group) -> Roles | None:
+        placed = self._placed(group)
+        return placed.placement.roles if placed else None
 
     def _add_step(self, group: Group) -> None:
         task = next(iter(group))

@@ -7,12 +7,15 @@ from opgen.ir.graph import Graph
 from opgen.ir.nodes import Axes, Axis, Node, Op, make, volume
 
 LONGEST_UNSPREAD = 1024  # static rows that a single stage reduces
-WIDEST_PARTIAL = 16384  # a wider result has parallel work enough of its own, and would not fit a block's registers
+WIDEST_PARTIAL = 8192  # a wider result has parallel work enough of its own, and would not fit a block's registers
 
 
 class Spreader:
     def __init__(self, graph: Graph) -> None:
-        widest = max(graph.inputs + graph.outputs, key=lambda port: len(port.axes))
+        self.names = graph.names
+        widest = max(
+            graph.inputs + graph.outputs, key=lambda port: (len(port.axes), not all(a.static for a in port.axes[:1]))
+        )
         self.leading = widest.axes[:1]
 
     def across(self, over: Axes, kept: Iterable[Axis]) -> Axes:
@@ -35,4 +38,5 @@ class Spreader:
         rows = rows.args[0] if rows.op is Op.STOP else rows
         parts = Axis("...part", f"parts({', '.join(axis.name for axis in across)})")
         partial = make(Op.PARTIAL, (rows,), node.dtype, node.attr, across, (parts,), node.bounds and dtypes.INT64)
+        self.names.setdefault(partial, f"partial_{self.names.get(node, node.attr)}")
         return build.reduce(node.attr, partial, [parts])

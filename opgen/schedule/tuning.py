@@ -4,13 +4,29 @@ from collections.abc import Sequence
 
 BLOCK = 128
 LARGEST_BLOCK = 512  # leaves each thread 128 registers
+MULTIPROCESSORS = 128  # about an H100's
 WIDEST_VECTOR = 8  # elements: 16 bytes of a half-precision array
-ELEMENTWISE_VECTORS = 1  # for each thread, where a run-time size makes finding its place costly
 MOST_ELEMENTS = 48  # of one value in one thread, in 32-bit words
 MOST_ELEMENTS_ALONE = 256  # for a single node, which has no other schedule
-REGISTERS = 100  # for the arrays that live across a reduction; addresses and scalars take the rest
-SCAN_REGISTERS = 104
 SHARED_BYTES = 36 * 1024  # of the 48 KB that need no opt-in; reductions use the rest
+
+
+def registers(block: int, *, resident: bool) -> int:
+    """For the arrays that live across a reduction; addresses and scalars take the rest.
+
+    A block that is alone on its multiprocessor, and stays `resident` there, may use all that its threads can have.
+    """
+    return 168 if resident and block < LARGEST_BLOCK else 100
+
+
+def elementwise(vectors: int | None, elements: int, in_rows: bool) -> tuple[int, int]:
+    """How many neighbouring threads interleave, and how many steps of `elements` each takes, along an axis of so many
+    `vectors`. In rows of unknown length few interleave, so that a short row leaves few idle.
+    """
+    if vectors is None:
+        return (8, max(32 // elements, 1)) if in_rows else (32, max(16 // elements, 1))
+    choices = ((lanes, steps) for steps in (16, 8, 4, 2) if steps * elements <= 16 for lanes in (32, 8))
+    return next(((lanes, steps) for lanes, steps in choices if -vectors % (lanes * steps) <= vectors // 8), (1, 1))
 
 
 def row_threads(elements: int) -> int:
@@ -41,5 +57,5 @@ def geometry(bits_per_row: int, partials: Sequence[int], other_rows: bool) -> tu
     if not partials:
         return max(BLOCK, 1 << bits_per_row), 0
     if other_rows or sum(partials) > 256:
-        return LARGEST_BLOCK, 128
+        return LARGEST_BLOCK, MULTIPROCESSORS
     return max(256, 1 << bits_per_row), 1024

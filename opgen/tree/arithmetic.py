@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opgen.errors import ArgumentError
+from opgen.interop import eager
 from opgen.tree import kernels
 from opgen.tree.layout import Layout, take_apart
 from opgen.tree.vectors import common_dtype, common_home, join, moved, owner, total, whereabouts
@@ -14,11 +15,13 @@ Located = tuple[str, Any]  # a leaf's path, and its array
 _SMALL = 1 << 16  # elements: a leaf up to this size is joined to others, since copying it costs less than a launch
 
 
+@eager
 def trainables(tree: Any) -> list[Any]:
     """The float arrays that are not frozen, each once, with dict keys sorted and fields in declared order."""
     return take_apart(tree, "tree")[1]
 
 
+@eager
 def map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """`tree` with `function(array, *arrays)` for each trainable, where `arrays` are at its place in `others`.
 
@@ -30,6 +33,7 @@ def map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     return layout.build([function(*row) for row in zip(arrays, *columns)])
 
 
+@eager
 def zeros_like(tree: Any) -> Any:
     """`tree` with zeros for each trainable."""
     layout, arrays = take_apart(tree, "tree")
@@ -41,6 +45,7 @@ def zeros_like(tree: Any) -> Any:
     )
 
 
+@eager
 def add(a: Any, b: Any) -> Any:
     """The tree `a` plus `b`, in new arrays of the dtypes of `a`. None in `b` counts as zeros."""
     layout, arrays = take_apart(a, "a")
@@ -48,12 +53,14 @@ def add(a: Any, b: Any) -> Any:
     return layout.build([kernels.tree_scale(x, 1.0) if y is None else kernels.tree_add(x, y) for x, y in pairs])
 
 
+@eager
 def scale(tree: Any, factor: Any) -> Any:
     """`tree` times a number or a 0-d array, in new arrays."""
     layout, arrays = take_apart(tree, "tree")
     return layout.build([kernels.tree_scale(array, factor) for array in arrays])
 
 
+@eager
 def inner(a: Any, b: Any, like: Any = None) -> Any:
     """The sum of the products of two trees' elements, as a 0-d array of at least float32. None counts as zeros.
 
@@ -68,6 +75,7 @@ def inner(a: Any, b: Any, like: Any = None) -> Any:
     return _sum_over(kernels.tree_inner, rows, like if rows or like is not None else next(iter(arrays), None))
 
 
+@eager
 def norm(tree: Any, like: Any = None) -> Any:
     """The Euclidean norm of all the trainables, as a 0-d array of at least float32."""
     layout, arrays = take_apart(tree, "tree")

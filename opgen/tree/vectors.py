@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from opgen.errors import ArgumentError
+from opgen.interop import eager
 from opgen.ir import dtypes
 from opgen.runtime.arrays import Adapter, Device, adapter_of
 from opgen.tree import kernels
@@ -78,6 +79,7 @@ def join(adapter: Adapter, device: Device, arrays: Sequence[Any], dtype: str) ->
     return adapter.concatenate(arrays, dtype) if arrays else adapter.full((0,), 0.0, dtype, device)
 
 
+@eager
 def flatten(tree: Any, like: Any = None, *, tied_as: Any = None) -> tuple[Any, Callable[[Any], Any]]:
     """The trainables end to end in a new vector, and a function from such a vector to a tree like this one.
 
@@ -130,6 +132,7 @@ class _Unflatten:
         self._shapes = [trainable.shape for trainable in layout.trainables]
         self._size = sum(map(math.prod, self._shapes))
 
+    @eager
     def __call__(self, vector: Any) -> Any:
         adapter = adapter_of(vector)
         if adapter is None:

@@ -76,9 +76,6 @@ DEVICE unsigned short double_to_bf16(double x) {
 }
 #endif
 
-//@ widen & read_upto
-template <class S> DEVICE S widen(S x) { return x; }
-
 //@ widen & bf16
 DEVICE float widen(bf16 x) { return __uint_as_float(unsigned(x.bits) << 16); }
 
@@ -110,18 +107,21 @@ template <int N, class T, class S> DEVICE void read(T* to, const S* from, int li
     }
 }
 
-//@ read & bf16
-template <int N, class T> DEVICE void read(T* to, const bf16* from, int line = __builtin_LINE()) {
-    unsigned pairs[N / 2];
-    read<N / 2>(pairs, reinterpret_cast<const unsigned*>(from), line);
+//@ unpack & bf16
+template <int N, class T> DEVICE void unpack(T* to, const unsigned* pairs, bf16) {
     UNROLL for (int i = 0; i < N; ++i) to[i] = __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
 }
 
-//@ read & f16
-template <int N, class T> DEVICE void read(T* to, const f16* from, int line = __builtin_LINE()) {
+//@ unpack & f16
+template <int N, class T> DEVICE void unpack(T* to, const unsigned* pairs, f16) {
+    UNROLL for (int i = 0; i < N; ++i) to[i] = unpack_f16(pairs[i / 2] >> 16 * (i % 2));
+}
+
+//@ read_halves
+template <int N, class T, class S> DEVICE void read_halves(T* to, const S* from, int line = __builtin_LINE()) {
     unsigned pairs[N / 2];
     read<N / 2>(pairs, reinterpret_cast<const unsigned*>(from), line);
-    UNROLL for (int i = 0; i < N; ++i) to[i] = unpack_f16(pairs[i / 2] >> 16 * (i % 2));
+    unpack<N>(to, pairs, S());
 }
 
 //@ write
@@ -151,21 +151,33 @@ template <int N> DEVICE void write(f16* to, const float* from, int line = __buil
 
 //@ whole_vector
 // Along an axis of run-time size, a vector may be cut short or misaligned.
-template <int N, class S> DEVICE bool whole_vector(const S* p, long long count) {
+template <int N, class S> DEVICE bool whole_vector(const S* p, int count) {
     const bool aligned = reinterpret_cast<unsigned long long>(p) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
     return __builtin_expect(count >= N && aligned, true);
 }
 
 //@ read_upto
-template <int N, class T, class S>
-DEVICE void read_upto(T* to, const S* from, long long count, int line = __builtin_LINE()) {
+template <int N, class T, class S> DEVICE void read_upto(T* to, const S* from, int count, int line = __builtin_LINE()) {
     if (whole_vector<N>(from, count)) return read<N>(to, from, line);
-    UNROLL for (int i = 0; i < N; ++i) to[i] = i < count ? T(widen(load(from + i, line))) : T();
+    UNROLL for (int i = 0; i < N; ++i) to[i] = i < count ? load(from + i, line) : S();
+}
+
+//@ read_halves_upto
+// Unpacks after the branch, so that the next load need not wait for this one.
+template <int N, class T, class S>
+DEVICE void read_halves_upto(T* to, const S* from, int count, int line = __builtin_LINE()) {
+    unsigned pairs[N / 2] = {};
+    if (whole_vector<N>(from, count)) {
+        read<N / 2>(pairs, reinterpret_cast<const unsigned*>(from), line);
+    } else {
+        UNROLL for (int i = 0; i < N; ++i) if (i < count) pairs[i / 2] |= unsigned(load(from + i, line).bits) << 16 * (i % 2);
+    }
+    unpack<N>(to, pairs, S());
 }
 
 //@ write_upto
 template <int N, class S, class T>
-DEVICE void write_upto(S* to, const T* from, long long count, int line = __builtin_LINE()) {
+DEVICE void write_upto(S* to, const T* from, int count, int line = __builtin_LINE()) {
     if (whole_vector<N>(to, count)) return write<N>(to, from, line);
     UNROLL for (int i = 0; i < N; ++i) if (i < count) store(to + i, narrow<S>(from[i]), line);
 }

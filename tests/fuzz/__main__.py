@@ -6,11 +6,11 @@ import traceback
 import warnings
 from pathlib import Path
 
+from opgen.runtime import nvrtc
+
 sys.path[0] = str(Path(__file__).parent.parent)
 
-from fuzz.trial import try_spec
-
-from opgen.runtime import nvrtc
+from fuzz.trial import try_spec  # noqa: E402
 
 nvrtc.FLAGS += ("--Ofast-compile=max",)  # each text must compile, and optimizing it would take half of the time
 warnings.simplefilter("ignore")

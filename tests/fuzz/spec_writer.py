@@ -118,7 +118,8 @@ class SpecWriter:
     def source(self):
         returns = [f'Annotated[og.Float, "{" ".join(output.axes)}"]' for output in self.outputs]
         parameters = "".join(f"    {parameter},\n" for parameter in self.parameters)
-        header = f"@og.op(dynamic={self.dynamic})\ndef fuzzed(\n{parameters}    scale: float = 0.7,\n    key: og.Key | None = None,\n"
+        header = f"@og.op(dynamic={self.dynamic})\ndef fuzzed(\n{parameters}"
+        header += "    scale: float = 0.7,\n    key: og.Key | None = None,\n"
         body = [*self.lines, f"return {', '.join(output.name for output in self.outputs)},"]
         return f"{PRELUDE}{header}) -> tuple[{', '.join(returns)}]:\n" + "".join(f"    {line}\n" for line in body)
 
@@ -299,9 +300,9 @@ class SpecWriter:
             self.define(f"og.where(og.arange({axis!r}, of={x.name}) < {limit.name}, {x.name}, 0)", x.axes)
 
     def draw(self, x):
-        axes = self.some(x.axes)
+        coarse, fine = (f"og.uniform(key, {self.spelled(axes)})" for axes in (self.some(x.axes), x.axes))
         self.define(
-            f"og.where(og.uniform(key, {self.spelled(axes)}) < 0.3, 0, {x.name}) + og.uniform(key, {self.spelled(x.axes)})",
+            f"og.where({coarse} < 0.3, 0, {x.name}) + {fine}",
             x.axes,
         )
 
@@ -326,7 +327,7 @@ class SpecWriter:
             ]
         batch = [axis for axis in self.some(rest) if axis != inner]
         lengths = self.int_input(batch, 0, self.sizes[time] + 1).name if self.random.random() < 0.5 else None
-        step = f"lambda h, x: (lambda new: (new, new * {self.random.choice(('1', 'h', 'x'))}))({self.random.choice(cells)})"
+        step = f"lambda h, x: (lambda new: (new, new * {self.random.choice('1hx')}))({self.random.choice(cells)})"
         start = self.random.choice(("0.25", f"og.mean({x.name}, {time!r})"))
         name = f"s{len(self.lines)}"
         self.lines.append(

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 import pytest
 import torch
+from opgen.specs.dense import LowRank, SumMatrix, dense
 from training.libraries import BFLOAT16, assert_same, every_library, floats, host, mutable_libraries
 
 import opgen as og
-from opgen.specs.dense import LowRank, SumMatrix, dense
 
 SHAPES = [(3, 5), (), (1030,), (0, 2), (4,)]
 METHODS = [
@@ -306,3 +306,17 @@ def test_a_bad_setting_is_refused_at_the_start_and_later(method, name, value):
 def test_nothing_to_train_is_refused(params):
     with pytest.raises(og.ArgumentError, match="no float array to train"):
         og.optim.SGD(params)
+
+
+def test_a_step_and_tree_arithmetic_run_inside_a_compiled_function():
+    params = [torch.zeros(4)]
+    optimizer = og.optim.SGD(params, lr=0.25)
+
+    @torch.compile(backend="aot_eager")
+    def step(grads):
+        vector, unflatten = og.tree.flatten(og.tree.scale(grads, 2.0))
+        optimizer.step(params, unflatten(vector))
+
+    for _ in range(3):
+        step([torch.ones(4)])
+    assert params[0].tolist() == [-1.5] * 4

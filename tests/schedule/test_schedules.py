@@ -1,0 +1,116 @@
+"""Placements, partitions and what is saved, read from plans."""
+
+from typing import Annotated
+
+import numpy as np
+import pytest
+from graphs import PerRow, Rows, program_of
+from opgen.specs.losses import cross_entropy
+from opgen.specs.norms import layer_norm
+from opgen.specs.rope import rope
+from opgen.specs.router import router_weights
+
+import opgen as og
+from opgen.ir import dtypes
+from opgen.ir.plan import Dot, Sort
+
+
+def zeros(*shape, dtype="bfloat16"):
+    return np.zeros(shape, dtypes.to_numpy(dtype))
+
+
+def placement(op, *args, **kwargs):
+    return program_of(op, *args, **kwargs).forward.launches()[0].placement
+
+
+def test_axes_that_never_meet_share_their_threads():
+    assert placement(router_weights, zeros(4, 128), zeros(4, 8, dtype="int32")) == (
+        "expert: 8 threads x 16 per thread, in vectors of 8",
+        "slot: 8 threads x 1 per thread",
+    )
+
+
+def test_a_short_row_takes_one_thread_and_saves_nothing():
+    program = program_of(router_weights, zeros(4, 8), zeros(4, 2, dtype="int32"))
+    assert "expert: 1 thread x 8 per thread, in vectors of 8" in program.forward.launches()[0].placement
+    assert program.forward.saved == () and "__shfl" not in program.source
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_an_axis_indexed_by_constants_only_names_registers(interleaved):
+    tables = zeros(3, 64, dtype="float32")
+    program = program_of(rope, zeros(2, 3, 4, 128), tables, tables, interleaved=interleaved)
+    forward = program.source.partition("rope_forward(")[2].partition('extern "C"')[0]
+    assert "read_halves<8>" in forward and "write<8>" in forward
+    assert "across" not in forward and "__shared__" not in forward
+
+
+def test_a_long_row_is_one_pass_each_way_from_saved_statistics():
+    program = program_of(cross_entropy, zeros(2, 131072), zeros(2, dtype="int64"), reduction="none")
+    assert any("looped" in line for line in program.forward.launches()[0].placement)
+    assert program.source.partition('extern "C"')[2].count("next_pass()") == 1
+    assert all(buffer.shape == ("...",) for buffer in program.forward.saved)
+
+
+def test_sums_over_rows_share_the_rows_kernel_and_one_more():
+    program = program_of(layer_norm, zeros(4, 4096), zeros(4096), zeros(4096))
+    first, second = program.backward.launches()
+    assert "dx" in first.writes and second.writes == ("dweight", "dbias")
+    assert "atomic" not in program.source
+
+
+def test_a_small_total_is_not_recomputed_for_every_row():
+    @og.op
+    def scaled(x: Rows, w: Annotated[og.Float, "m"]) -> Rows:
+        return x * og.sum(w, "m")
+
+    assert len(program_of(scaled, zeros(4, 64), zeros(5000)).forward.launches()) == 2
+
+
+def test_pointwise_work_joins_the_kernel_after_a_dot():
+    @og.op
+    def layer(x: Rows, w: Annotated[og.Float, "m n"], b: Annotated[og.Float, "m"]) -> Annotated[og.Float, "... m"]:
+        return og.softmax(og.dot(x, w, "n") + b, "m")
+
+    args = zeros(4, 16), zeros(32, 16), zeros(32)
+    assert [type(step) is Dot for step in program_of(layer, *args).forward.steps] == [True, False]
+    with og.config(batch_invariant=True):
+        assert not any(isinstance(step, Dot) for step in program_of(layer, *args).forward.steps)
+
+
+@pytest.mark.parametrize(("rows", "sorts"), [(8, False), (5000, True)])
+def test_a_scatter_across_rows_sorts_unless_its_targets_are_few(rows, sorts):
+    @og.op
+    def lookup(table: Annotated[og.Float, "word n"], ids: Annotated[og.Int, "..."]) -> Rows:
+        return og.gather(table, "word", ids)
+
+    steps = program_of(lookup, zeros(rows, 64), zeros(9, dtype="int64")).backward.steps
+    assert any(isinstance(step, Sort) for step in steps) == sorts
+
+
+def test_a_sum_that_feeds_a_maximum_is_saved_not_added_again():
+    @og.op
+    def best(x: Annotated[og.Float, "... m n"]) -> PerRow:
+        return og.max(og.sum(x, "n"), "m")
+
+    x = np.random.default_rng(0).standard_normal((50, 100, 48)).astype(np.float32)
+    y, pullback = best.vjp(x)
+    expected = np.broadcast_to((x.sum(2, np.float64).argmax(1)[:, None] == np.arange(100))[..., None], x.shape)
+    np.testing.assert_array_equal(pullback(np.ones_like(y))["x"], expected)
+
+
+def test_a_random_draw_is_never_saved():
+    @og.op
+    def noisy(x: Rows, key: og.Key | None = None) -> Rows:
+        return og.softmax(x * og.normal(key, (..., "n")), "n")
+
+    assert all(buffer.shape == ("...",) for buffer in program_of(noisy, zeros(4, 256)).forward.saved)
+
+
+def test_what_no_block_can_hold_is_refused():
+    @og.op
+    def sort(x: Rows) -> Annotated[og.Float, "... k"]:
+        return og.top_k(x, "n", 200_000, "k")[0]
+
+    with pytest.raises(og.SpecError, match=r"test_schedules\.py:\d+: top_k.* Make its axes shorter"):
+        sort(zeros(1, 200_000))
