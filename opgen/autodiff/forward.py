@@ -53,6 +53,7 @@ def push_gather(node: Node, names: Names) -> Node | None:
         done[part] = (
             build.rebuild(part, [done[a] for a in part.args]) if opened(part) else build.gather(part, node.over, ids)
         )
+    names.update({done[part]: f"{names[part]}_at" for part in region[:-1] if part in names and opened(part)})
     return done[source]
 
 

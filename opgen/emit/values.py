@@ -46,6 +46,7 @@ class Values:
         kernel, frame = self.kernel, self.frame
         user_axes = {arg: self._work(node, arg) for node in kernel.nodes for arg in kernel.operands(node)}
         user_axes |= {store.value: frozenset(store.memory.axes) for store in kernel.stores}
+        scattered = {arg for node in kernel.heavy if node.op is Op.SCATTER for arg in node.args}  # read in every turn
         lengths: dict[Node, int] = {}
         for node in kernel.nodes:
             if node in kernel.loads:
@@ -53,7 +54,9 @@ class Values:
             length = 1 + sum(lengths.get(arg, 0) for arg in kernel.operands(node))
             if node.on_host or node.op in (Op.IOTA, Op.TRACE, Op.FINAL) or self._names_register(node):
                 lengths[node] = length - 1
-            elif node.op in POINTWISE and node.op is not Op.UNIFORM and node not in self.names:
+            elif (
+                node.op in POINTWISE and node.op is not Op.UNIFORM and node not in self.names and node not in scattered
+            ):
                 alike = [(frame.held(axes), frame.loops_of(axes)) for axes in (node.axes, user_axes[node])]
                 trivial = length == 1 and node.op in (Op.NEG, Op.NOT)
                 if trivial or (kernel.uses[node] == 1 and length <= LONGEST_EXPRESSION and alike[0] == alike[1]):

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -36,6 +36,16 @@ _adapters: dict[type, "Adapter | None"] = {}
 
 # The classes of a framework's symbolic numbers, each with the class that it stands for. Calling that pins the value.
 SYMBOLIC: dict[type, type] = {}
+
+
+class Region(NamedTuple):
+    """Memory that a checked launch may touch. `must_write` marks an output, which starts unset and must be filled."""
+
+    name: str
+    address: int
+    nbytes: int
+    writable: bool = False
+    must_write: bool = False
 
 
 class Adapter:

@@ -10,12 +10,12 @@ import numpy as np
 from opgen import options
 from opgen.errors import ArgumentError
 from opgen.ir.plan import Launch
-from opgen.runtime.arrays import Adapter, Device, host_view
+from opgen.runtime.arrays import Adapter, Device, Region, host_view
 
 if TYPE_CHECKING:  # each back end is imported when it is first used, which keeps `import opgen` quick
     from opgen.runtime import driver, simulator
 
-Buffers = Callable[[], list[tuple[str, int, int, bool, bool]]]  # the fields of each `simulator.Buffer`
+Buffers = Callable[[], list[Region]]
 
 
 def choose(device: Device) -> str:
@@ -90,9 +90,7 @@ class Simulated:
         if not self.checked:
             kernel.launch(grid, step.block, args)
             return
-        from opgen.runtime import simulator
-
-        known = [simulator.Buffer(*fields) for fields in buffers()]
+        known = buffers()
         traffic = kernel.launch_checked(grid, step.block, args, known, profile=self.log is not None)
         if self.log is not None:
             self.log.append((step, grid, known, traffic))

@@ -8,7 +8,7 @@ from opgen.errors import ArgumentError
 from opgen.ir import dtypes
 from opgen.ir.plan import Buffer, Dot, Launch, Loop, Matrices, Plan, Sort, resolve
 from opgen.runtime import host_values
-from opgen.runtime.arrays import Adapter, Device, Shape, contiguous_strides, extent, is_contiguous
+from opgen.runtime.arrays import Adapter, Device, Region, Shape, contiguous_strides, extent, is_contiguous
 from opgen.runtime.backends import Backend
 
 _REMEMBERED = 256  # shapes, and sets of scalars, for each plan
@@ -191,10 +191,10 @@ class _Run:
                 args.append(self.sizes[argument.name] if argument.kind == "size" else host[argument.index])
         self.runner.backend.launch(self.adapter, self.device, step, grid, args, lambda: self._checked(step))
 
-    def _checked(self, step: Launch) -> list[tuple[str, int, int, bool, bool]]:
+    def _checked(self, step: Launch) -> list[Region]:
         names = [a.name for a in step.arguments if a.kind == "pointer" and self.placed[a.name].address]
         written = {name for name in step.writes if 0 not in self.shapes[name]}
-        return [(n, *self._span(n, self.placed[n]), n in written, n in written) for n in names]
+        return [Region(n, *self._span(n, self.placed[n]), n in written, n in written) for n in names]
 
     def _matrices(self, view: Matrices) -> Any:
         shape = tuple(resolve(size, self.sizes) for size in view.shape)

@@ -8,7 +8,7 @@ from typing import Any
 
 from opgen.ir import dtypes
 from opgen.ir.plan import Argument, Launch
-from opgen.runtime.arrays import Adapter, Device
+from opgen.runtime.arrays import Adapter, Device, Region
 from opgen.runtime.execute import Runner
 
 _NEVER = 2**32 - 1
@@ -52,9 +52,9 @@ class GroupedRunner(Runner):
             *firsts, grid = itertools.accumulate((count({str(size_name): size}) for size in sizes), initial=0)
             packed = packer.pack(*table, *sizes, *[0] * padding, *firsts, *[_NEVER] * padding)
 
-            def buffers(table: list[int] = table, sizes: list[int] = sizes) -> list[tuple[str, int, int, bool, bool]]:
+            def buffers(table: list[int] = table, sizes: list[int] = sizes) -> list[Region]:
                 return [
-                    (plan.inputs[n].name, address, size * dtypes.itemsize(plan.inputs[n].dtype), n in targets, False)
+                    Region(plan.inputs[n].name, address, size * dtypes.itemsize(plan.inputs[n].dtype), n in targets)
                     for column, n in enumerate(columns)
                     for address, size in zip(table[column * plan.grouped :], sizes)
                 ]

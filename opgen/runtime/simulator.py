@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from opgen.errors import ArgumentError, BackendError, CheckError, OpgenError, suggest
 from opgen.runtime import host_compiler
+from opgen.runtime.arrays import Region as Buffer
 
 _MOST_BLOCKS = 2**31 - 1
 _MOST_THREADS = 1024
@@ -32,17 +33,6 @@ _KERNEL_FLAGS = (
 )
 # Leaving out the C++ library saves the linker most of its time.
 _LINK_FLAGS = () if sys.platform == "darwin" else ("-nostdlib", "-lm", "-lc", "-lgcc")
-
-
-@dataclasses.dataclass(frozen=True)
-class Buffer:
-    """Memory that a checked launch may touch. `must_write` marks an output, which starts unset and must be filled."""
-
-    name: str
-    address: int
-    nbytes: int
-    writable: bool = False
-    must_write: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
