@@ -208,3 +208,8 @@ def test_an_embedding_id_out_of_range_gives_nan_and_teaches_nothing():
     rows, grads = run(example("embedding").embedding, normal((7, 33)), np.array([-1, 3, 7, 2**32 + 1]), 2)
     assert np.isnan(rows).all(-1).tolist() == [True, False, True, True]
     assert grads["table"].sum(-1).tolist() == [0, 0, 0, 33, 0, 0, 0]
+
+
+def test_causal_conv_fits_its_five_sums_in_registers():
+    kernels = example("causal").causal_conv.specialize().compile(arch="sm_90")
+    assert {kernel.spill_bytes for kernel in kernels} == {0}

@@ -59,8 +59,9 @@ def test_empty(shape):
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
-def test_saturated_gates(activation):
-    gate = np.float32([90, -100, 1e4, -1e4, 1e15, -1e15])
+@pytest.mark.parametrize("size", [100, 1e4, 1e15])
+def test_saturated_gates(activation, size):
+    gate = np.float32([size, -size])
     y, grads = run(glu, gate, np.ones_like(gate), activation=activation)
     assert_close(y[:, None], np.maximum(gate, 0)[:, None])
     assert_close(grads["gate"], gate > 0)

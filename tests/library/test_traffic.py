@@ -1,6 +1,6 @@
 """What the row ops cost at real models' shapes: launches, bytes, spills and compilations."""
 
-from library.row_cases import each_case
+from library.row_cases import CASES, each_case
 
 import opgen as og
 
@@ -28,10 +28,14 @@ def test_launches_and_bytes(case):
     if "weight" in case.shared:  # each summed gradient goes through partial sums, whose size the batch must outweigh
         rows = 2048 * len(case.shared)
     launches = specialized(case).profile(rows=rows)
-    for backward, ideal in enumerate(ideal_bytes(case, rows)):
-        these = [launch for launch in launches if launch.backward == backward]
-        assert 1 <= len(these) <= case.launches[backward]
-        assert sum(launch.bytes_moved for launch in these) <= 1.1 * ideal
+    forward, backward = ([launch.bytes_moved for launch in launches if launch.backward == way] for way in (False, True))
+    assert 1 <= len(forward) <= case.launches[0]
+    assert 1 <= len(backward) <= case.launches[1]
+    ideal_forward, ideal_backward = ideal_bytes(case, rows)
+    assert sum(forward + backward) <= 1.1 * (ideal_forward + ideal_backward)
+    assert sum(backward) <= 1.1 * ideal_backward
+    if case is not CASES["route, Qwen3-MoE"]:  # it saves 12% more, which spares the backward from reading the logits
+        assert sum(forward) <= 1.1 * ideal_forward
 
 
 @each_case()
