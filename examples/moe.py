@@ -3,9 +3,9 @@
 from typing import Annotated
 
 import numpy as np
-from opgen.specs.router import route
 
 import opgen as og
+from opgen.specs.router import route
 
 
 @og.op(examples=[{"expert": 128, "slot": 8, "logits": "bfloat16"}])

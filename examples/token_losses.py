@@ -4,9 +4,9 @@ from math import log
 from typing import Annotated
 
 import numpy as np
-from opgen.specs.losses import cross_entropy
 
 import opgen as og
+from opgen.specs.losses import cross_entropy
 
 
 @og.op(examples=[{"vocab": 256000, "logits": "bfloat16"}])

@@ -7,14 +7,14 @@ from typing import Annotated
 import numpy as np
 import pytest
 from library.against_torch import as_tuple, integers, is_float, normal
+
+import opgen as og
 from opgen.specs.activations import glu
 from opgen.specs.losses import cross_entropy
 from opgen.specs.norms import add_rms_norm, layer_norm, rms_norm
 from opgen.specs.rope import rope
 from opgen.specs.router import route, router_weights
 from opgen.specs.softmax import log_softmax, logsumexp, softmax
-
-import opgen as og
 
 
 @og.op

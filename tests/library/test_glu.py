@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch.nn.functional as F
 from library.against_torch import assert_close, assert_matches, normal, rows_for, run, widths_and_dtypes
-from opgen.specs.activations import glu
 
 import opgen as og
+from opgen.specs.activations import glu
 
 ACTIVATIONS = {
     "silu": F.silu,

@@ -14,9 +14,9 @@ from library.against_torch import (
     wide,
     widths_and_dtypes,
 )
-from opgen.specs.losses import cross_entropy
 
 import opgen as og
+from opgen.specs.losses import cross_entropy
 
 REDUCTIONS = ("mean", "sum", "none")
 

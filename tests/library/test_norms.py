@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 from library.against_torch import assert_close, assert_matches, normal, rows_for, run, to_torch, widths_and_dtypes
-from opgen.specs.norms import add_rms_norm, layer_norm, rms_norm
 
 import opgen as og
+from opgen.specs.norms import add_rms_norm, layer_norm, rms_norm
 
 
 def rms_oracle(x, weight=None, eps=1e-6):

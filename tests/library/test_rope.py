@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 from library.against_torch import assert_matches, normal, wide, widths_and_dtypes
-from opgen.specs.rope import rope
 
 import opgen as og
+from opgen.specs.rope import rope
 
 
 def oracle(x, cos, sin, interleaved=False):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 from library.against_torch import assert_close, assert_matches, assert_same_bits, normal, rows_for, widths_and_dtypes
-from opgen.specs.router import route
 
 import opgen as og
+from opgen.specs.router import route
 
 MIXTRAL = {"k": 2, "renormalize": True}
 QWEN3 = {"k": 8, "renormalize": True}

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 from library.against_torch import FLOATS, assert_close, assert_matches, assert_same_bits, integers, normal, run, wide
-from opgen.specs.router import router_weights
 
 import opgen as og
+from opgen.specs.router import router_weights
 
 each_flag = pytest.mark.parametrize("softmax, renormalize", [(s, r) for s in (True, False) for r in (False, True)])
 

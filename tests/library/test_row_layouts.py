@@ -8,10 +8,10 @@ import standin
 from library.against_torch import assert_close, assert_same_bits, misaligned
 from library.row_cases import each_case
 from numpy.lib.stride_tricks import as_strided
-from opgen.specs.activations import glu
-from opgen.specs.losses import cross_entropy
 
 import opgen as og
+from opgen.specs.activations import glu
+from opgen.specs.losses import cross_entropy
 
 TOTALS = "cross_entropy, mean"  # its output has no rows
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 from library.against_torch import assert_close, assert_matches, normal, rows_for, run, widths_and_dtypes
-from opgen.specs.softmax import log_softmax, logsumexp, softmax
 
 import opgen as og
+from opgen.specs.softmax import log_softmax, logsumexp, softmax
 
 OPS = (softmax, log_softmax, logsumexp)
 each_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.__name__)
