@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -47,12 +47,12 @@ class Horner:
     def _rank(self, node: Node) -> tuple[int, int]:
         return volume(node.axes), self._numbers[node]
 
-    def note_masked(self, value: Node, guards: Iterable[Node]) -> None:
+    def note_masked(self, value: Node, guards: Sequence[Node]) -> None:
         """`value` is 0 wherever one of the guards is false, so that alone it needs no select."""
         self.number(value)
+        self._masked.setdefault(value, set()).update(guards)
         for guard in guards:
             self.number(guard)
-            self._masked.setdefault(value, set()).add(guard)
 
     def node(self, terms: Terms) -> Node:
         needed: Terms = {}
@@ -118,8 +118,8 @@ class Horner:
         value = build.const(abs(coefficient), self.dtype)
         waiting: list[Node] = []  # divisors with nothing to divide yet
         for _, group in itertools.groupby(self.sort(factors), key=lambda atom: volume(atom.axes)):
-            # Inputs go first: the product of a cotangent and a weight is what several terms tend to share.
-            atoms = sorted(group, key=lambda atom: (abs(factors[atom]), atom.op is not Op.INPUT))
+            # A cotangent goes first and other inputs last, so that several gradients tend to share the start.
+            atoms = sorted(group, key=lambda atom: (abs(factors[atom]), atom not in self._masked, atom.op is Op.INPUT))
             above = [atom for atom in atoms for _ in range(factors[atom])]
             below = waiting + [atom for atom in atoms for _ in range(-factors[atom])]
             waiting = below if not above and build.is_const(value, 1) else []

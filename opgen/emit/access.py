@@ -25,7 +25,7 @@ class Accessor:
     def __init__(self, frame: Frame, access: Access, base: Expr, evaluate: Evaluate) -> None:
         self.frame, self.access, self.base, self.evaluate = frame, access, base, evaluate
         self.stored = STORED[access.memory.dtype]
-        direct = [along[0] for place in range(len(access.indices)) if (along := access.along(place))]
+        self._direct = direct = [along[0] for place in range(len(access.indices)) if (along := access.along(place))]
         self.axes: Axes = (*frame.order(access.axes.difference(direct)), *direct)
         self.vector = self._vector()
 
@@ -69,17 +69,38 @@ class Accessor:
                 address = cpp.plus(address, cpp.times(index, stride))
         return address.text
 
-    def _call(self, verb: str, first: str, second: str, element: Element) -> str:
+    def _vector_call(self, verb: str, registers: str, element: Element, *, reads: bool) -> str:
         ragged, frame = self.vector.ragged, self.frame
         if ragged is None:
-            return f"{verb}<{self.vector.width}>({first}, {second})"
-        return f"{verb}_upto<{self.vector.width}>({first}, {second}, {frame.remaining(ragged, element)})"
+            address = self._address(element, clamp=reads)
+            return (
+                f"{verb}<{self.vector.width}>({registers}, {address})"
+                if reads
+                else f"{verb}<{self.vector.width}>({address}, {registers})"
+            )
+        # All of a thread's vectors are aligned as its first one is, so the helper takes that address and an offset.
+        where = f"{self._address({**element, ragged: '0'}, clamp=reads)}, {frame.offset(ragged, element, aligned=True)}"
+        args = f"{registers}, {where}" if reads else f"{where}, {registers}"
+        return f"{verb}_upto<{self.vector.width}>({args}, {frame.left[ragged]})"
 
     def _one(self, element: Element, ctype: str) -> Expr:
-        value = cpp.call("load", self.stored, self._address(element, clamp=True))
-        return cpp.convert(value, "float") if self.stored in cpp.HALVES else value._replace(type=ctype)
+        """Past an axis's end it gives 0 and reads nothing, which leaves the addresses a constant apart."""
+        inside = self.frame.within(self._direct, element)
+        value = cpp.call("load", self.stored, self._address(element, clamp=False))
+        value = cpp.convert(value, "float") if self.stored in cpp.HALVES else value._replace(type=ctype)
+        return Expr(f"{' && '.join(inside)} ? {value} : 0", ctype, cpp.CHOICE) if inside else value
 
-    def load(self, hint: str, ctype: str) -> Array:
+    def load(self, hint: str, ctype: str, bounds: tuple[int, int] | None = None) -> Array:
+        array = self._load(hint, ctype)
+        if not bounds or bounds[0] <= 0 <= bounds[1] or not any(map(self.frame.overhangs, self.axes)):
+            return array
+        # The 0 that an idle thread gets would break the bounds, which a division or an address may rely on.
+        bounded = self.frame.declare(hint, ctype, array.axes)
+        with self.frame.each(array.axes) as element:
+            self.frame.do(f"{bounded.at(element)} = {array.at(element)} ? {array.at(element)} : {cpp.integer(bounds[0])}")
+        return bounded
+
+    def _load(self, hint: str, ctype: str) -> Array:
         frame = self.frame
         if not frame.held(self.axes):
             return Array(frame.let(hint, self._one({}, ctype), ctype).text, ctype, ())
@@ -87,7 +108,7 @@ class Accessor:
         with frame.each(self.axes, self.vector.steps) as element:
             if self.vector.width > 1:
                 verb = "read_halves" if self.stored in cpp.HALVES else "read"
-                frame.do(self._call(verb, array.address(element), self._address(element, clamp=True), element))
+                frame.do(self._vector_call(verb, array.address(element), element, reads=True))
             else:
                 frame.do(f"{array.at(element)} = {self._one(element, ctype)}")
         return array
@@ -103,7 +124,7 @@ class Accessor:
             address = self._address(element, clamp=False)
             with frame.when(frame.within(set(self.axes) - {self.vector.ragged}, element, self.vector.steps)):
                 if held and self.vector.width > 1:
-                    frame.do(self._call("write", address, held.address(element), element))
+                    frame.do(self._vector_call("write", held.address(element), element, reads=False))
                 else:
                     frame.do(f"store({address}, {cpp.convert(value(element), self.stored)})")
 

@@ -53,7 +53,7 @@ class Exchanger:
                 frame.barrier()
                 frame.keep(("shared", source), shared)
         access = Access.at(memory, dict(zip(node.over, node.args[1:])))
-        return Accessor(frame, access, shared.at({}), values.at).load(values.hint(node), cpp.type_of(node))
+        return Accessor(frame, access, shared.at({}), values.at).load(values.hint(node), cpp.type_of(node), node.bounds)
 
     def _select(self, node: Node) -> Array:
         """Registers cannot be indexed at run time, so each is compared in turn."""

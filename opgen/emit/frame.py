@@ -48,7 +48,7 @@ class Frame:
         self.loops: Axes = (*self.roles.spread[:1], *self.roles.serial, *placement.loops)
         self.scopes = [Scope(None, [])]
         self.firsts: dict[Axis, Expr] = {}  # along each axis, the index of the thread's first element
-        self._left: dict[Axis, Expr] = {}
+        self.left: dict[Axis, Expr] = {}  # from there to the end of an axis of run-time size, if that is near
         self.live: list[str] = []  # the conditions under which its row exists
         self._nested: list[list[Statement]] = []
         self._depth = 0
@@ -133,11 +133,11 @@ class Frame:
     @contextlib.contextmanager
     def hoisted(self, axes: frozenset[Axis]) -> Iterator[None]:
         """Adds statements before the open loops that a value of these axes does not vary along."""
-        loops, scopes, firsts = self.loops_of(axes), self.scopes, (dict(self.firsts), dict(self._left))
+        loops, scopes, firsts = self.loops_of(axes), self.scopes, (dict(self.firsts), dict(self.left))
         assert loops <= {scope.loop for scope in scopes} and not self._nested, "a value is needed outside its loops"
         self.scopes = scopes[: 1 + max((n for n, scope in enumerate(scopes) if scope.loop in loops), default=0)]
         yield
-        self.scopes, (self.firsts, self._left) = scopes, firsts
+        self.scopes, (self.firsts, self.left) = scopes, firsts
 
     @contextlib.contextmanager
     def looping(self, axis: Axis | None, loop: Loop) -> Iterator[None]:
@@ -164,9 +164,10 @@ class Frame:
 
     def position(self, axis: Axis, element: Element, *, aligned: bool = False) -> Expr:
         """An element's index along an axis. An `aligned` one starts a vector."""
-        return cpp.plus(self.firsts.get(axis, cpp.integer(0)), self._offset(axis, element, aligned))
+        return cpp.plus(self.firsts.get(axis, cpp.integer(0)), self.offset(axis, element, aligned=aligned))
 
-    def _offset(self, axis: Axis, element: Element, aligned: bool) -> Expr:
+    def offset(self, axis: Axis, element: Element, *, aligned: bool) -> Expr:
+        """From the thread's first element."""
         place, register = self.places[axis], element.get(axis, "0")
         threads = place.threads * place.lanes
         stride = threads * place.vector
@@ -180,16 +181,11 @@ class Frame:
             offset = Expr(f"{register} / {place.vector} * {stride} + {register} % {place.vector}", "int", cpp.SUM)
         return offset
 
-    def remaining(self, axis: Axis, element: Element) -> Expr:
-        """How many elements lie from a vector's start to the end of an axis of run-time size, if that is near."""
-        offset = self._offset(axis, element, True)
-        return self._left[axis] if offset.text == "0" else cpp.infix(self._left[axis], "-", offset, cpp.SUM)
-
     def _start_at(self, axis: Axis, first: Expr) -> None:
         self.firsts[axis] = first
         if not axis.static and self.overhangs(axis):
             left = cpp.infix(self.parameters.size(axis), "-", first, cpp.SUM)
-            self._left[axis] = self.let(f"{first}_left", cpp.smaller(left, cpp.integer(self.places[axis].span)), "int")
+            self.left[axis] = self.let(f"{first}_left", cpp.smaller(left, cpp.integer(self.places[axis].span)), "int")
 
     def overhangs(self, axis: Axis) -> bool:
         """Whether some threads hold elements past the axis's end."""
@@ -200,8 +196,12 @@ class Frame:
         conditions = []
         for axis in filter(self.overhangs, self.order(axes)):
             starts = axis in aligned
-            index = self.position(axis, element, aligned=starts) if axis.static else self._offset(axis, element, starts)
-            conditions.append(f"{index} < {axis.size if axis.static else self._left[axis]}")
+            index = (
+                self.position(axis, element, aligned=starts)
+                if axis.static
+                else self.offset(axis, element, aligned=starts)
+            )
+            conditions.append(f"{index} < {axis.size if axis.static else self.left[axis]}")
         return conditions
 
     def clamped(self, axis: Axis, element: Element, *, aligned: bool = False) -> Expr:

@@ -64,7 +64,7 @@ class Lowering:
         return [self._sink(store) for store in stores]
 
     def _sink(self, store: Store) -> Sink:
-        return Sink((store.value,), frozenset(store.memory.axes), functools.partial(self._store, store))
+        return Sink((store.value,), frozenset(store.memory.axes), functools.partial(self._store, store), store)
 
     def need(self, roots: Iterable[Node]) -> None:
         """Computes the roots, and what they need, unless an open scope has them."""
@@ -100,7 +100,7 @@ class Lowering:
         frame, values = self.frame, self.values
         hint, ctype = values.hint(node), cpp.type_of(node)
         if node in self.kernel.loads:
-            values.keep(node, self._accessor(self.kernel.loads[node], reads=True).load(hint, ctype))
+            values.keep(node, self._accessor(self.kernel.loads[node], reads=True).load(hint, ctype, node.bounds))
         elif node.op is Op.SCAN:
             self._scan(node)
         elif node.op is Op.TOP_K:
@@ -133,6 +133,17 @@ class Lowering:
         for sink in sinks:
             loops = [axis for axis in frame.loops if axis in frame.loops_of(sink.axes) - opened]
             (groups.setdefault(loops[0], []) if loops else here).append(sink)
+        first_heavy = min((self.numbers[n] for n in self.kernel.heavy if n.op is not Op.PARTIAL), default=0)
+        early = [s for s in here if not s.store and all(self.numbers[root] < first_heavy for root in s.roots)]
+        if early and frame.scopes[-1].loop in frame.roles.spread:  # in the order that the placement counted on
+            self.need(
+                node for node in self.kernel.nodes[:first_heavy] if node in self.kernel.loads and self._in_reach(node)
+            )
+            for sink in early:
+                self.need(sink.roots)
+                sink.emit()
+            frame.end_phase("This row's share of the sums over rows")
+            here = [sink for sink in here if sink not in early]
         self.need(root for sink in here for root in sink.roots)
         for axis, inner in groups.items():
             if axis in self._counts:
@@ -142,10 +153,13 @@ class Lowering:
                 loop = frame.passing(axis)
             with loop:
                 self.run(inner)
-            if axis in frame.placement.loops and all(isinstance(sink.emit, functools.partial) for sink in inner):
-                frame.end_phase("; ".join(self._describe(sink.emit.args[0]) for sink in inner))  # type: ignore[attr-defined]
+            if axis in frame.placement.loops and all(sink.store for sink in inner):
+                frame.end_phase("; ".join(self._describe(sink.store) for sink in inner if sink.store))
         for sink in here:
             sink.emit()
+
+    def _in_reach(self, node: Node) -> bool:
+        return self.frame.loops_of(node.axes) <= {scope.loop for scope in self.frame.scopes}
 
     def _reduce(self, node: Node) -> None:
         frame = self.frame

@@ -15,6 +15,7 @@ from opgen.emit.lowering import Lowering
 from opgen.emit.parameters import HostTable, Parameter, Parameters, readable
 from opgen.emit.statements import Statement, prune
 from opgen.ir.plan import Buffer, Count, Dot, Launch, Loop, Plan, Program, Sort, Step
+from opgen.schedule import tuning
 from opgen.schedule.memory import Memory
 from opgen.schedule.planner import PlacedKernel, ScanLoop, Schedule
 
@@ -151,6 +152,7 @@ class _PlanWriter:
         grid = (frame.count(placement.roles.rows, placement.rows_per_block),)
         if parts := placement.roles.parts:
             share = placement.tiles_per_block // placement.rows_per_block
+            share *= tuning.FEWEST_TURNS if placement.wide in placement.roles.rows else 1
             self.sizes.setdefault(str(parts.size), frame.count(placement.roles.spread, share, placement.most_parts))
             grid = (Count(((parts.size, 1),)), *grid[: len(placement.roles.rows)])  # type: ignore[assignment]
         launch = Launch(name, grid, placement.block, tuple(p.argument for p in declared), writes, placement.describe())

@@ -1,5 +1,6 @@
 """Reductions and top-k: fold a thread's registers, then combine across the threads of the reduced axes."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from opgen.emit.values import Values
 from opgen.ir import build, dtypes
 from opgen.ir.nodes import Axis, Node, Op, volume
 from opgen.schedule.arithmetic import below_peak, is_softmax_total
+from opgen.schedule.memory import Store
 
 MOST_UNROLLED_ROUNDS = 16  # of a top-k
 _SHORT_INDEX = {"bfloat16": 0xFFFF, "float16": 0x1FFF}  # the bits that are 0 in such a value's float32
@@ -21,6 +23,7 @@ class Sink(NamedTuple):
     roots: tuple[Node, ...]
     axes: frozenset[Axis]
     emit: Callable[[], None]
+    store: Store | None = None
 
 
 Run = Callable[[Sequence[Sink]], None]
@@ -77,7 +80,7 @@ class Reducer:
 
         arrays |= {node: start(node) for node in nodes if looped}
         own = [node for node in nodes if node not in totals.values()]
-        sinks = [Sink(n.args[:1], n.args[0].axes.union(n.over), lambda n=n: accumulate(n)) for n in own]  # type: ignore[misc]
+        sinks = [Sink(n.args[:1], n.args[0].axes.union(n.over), functools.partial(accumulate, n)) for n in own]
         self.run([*sinks, *riders])
         for node in nodes:
             mask = frame.placement.mask(node.over)

@@ -50,7 +50,10 @@ class Kernel:
             if (node.op in HEAVY and node not in self.loads) or node.holes or not late.isdisjoint(self.operands(node)):
                 late.add(node)
         early = [node for node in self.loads if node not in late and not all(axis.static for axis in node.axes)]
-        return walk([*sorted(early, key=lambda node: bool(self.operands(node))), *found], self.operands)
+        early.sort(key=lambda node: bool(self.operands(node)))
+        # A sum over rows that waits for no reduction goes next, which frees the registers of its terms.
+        early += [node for node in self.heavy if node.op is Op.PARTIAL and node.args[0] not in late]
+        return walk([*early, *found], self.operands)
 
     def accesses(self) -> list[Access]:
         """Every load and store, the most bytes first."""

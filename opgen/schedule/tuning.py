@@ -5,6 +5,7 @@ from collections.abc import Sequence
 BLOCK = 128
 LARGEST_BLOCK = 512  # leaves each thread 128 registers
 MULTIPROCESSORS = 128  # about an H100's
+FEWEST_TURNS = 8  # rows that a thread adds to a column's partial sum, to pay for combining and storing it
 WIDEST_VECTOR = 8  # elements: 16 bytes of a half-precision array
 MOST_ELEMENTS = 48  # of one value in one thread, in 32-bit words
 MOST_ELEMENTS_ALONE = 256  # for a single node, which has no other schedule

@@ -150,36 +150,39 @@ template <int N> DEVICE void write(f16* to, const float* from, int line = __buil
 }
 
 //@ whole_vector
-// Along an axis of run-time size, a vector may be cut short or misaligned.
-template <int N, class S> DEVICE bool whole_vector(const S* p, int count) {
-    const bool aligned = reinterpret_cast<unsigned long long>(p) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
-    return __builtin_expect(count >= N && aligned, true);
+// Along an axis of run-time size, the vector at `first + skip` may be misaligned, or cut short by `first + left`.
+template <int N, class S> DEVICE bool whole_vector(const S* first, int skip, int left) {
+    const bool aligned = reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
+    return __builtin_expect((aligned ? left : 0) >= skip + N, true);
 }
 
 //@ read_upto
-template <int N, class T, class S> DEVICE void read_upto(T* to, const S* from, int count, int line = __builtin_LINE()) {
-    if (whole_vector<N>(from, count)) return read<N>(to, from, line);
-    UNROLL for (int i = 0; i < N; ++i) to[i] = i < count ? load(from + i, line) : S();
+template <int N, class T, class S>
+DEVICE void read_upto(T* to, const S* first, int skip, int left, int line = __builtin_LINE()) {
+    if (whole_vector<N>(first, skip, left)) return read<N>(to, first + skip, line);
+    UNROLL for (int i = 0; i < N; ++i) to[i] = skip + i < left ? load(first + skip + i, line) : S();
 }
 
 //@ read_halves_upto
 // Unpacks after the branch, so that the next load need not wait for this one.
 template <int N, class T, class S>
-DEVICE void read_halves_upto(T* to, const S* from, int count, int line = __builtin_LINE()) {
+DEVICE void read_halves_upto(T* to, const S* first, int skip, int left, int line = __builtin_LINE()) {
     unsigned pairs[N / 2] = {};
-    if (whole_vector<N>(from, count)) {
-        read<N / 2>(pairs, reinterpret_cast<const unsigned*>(from), line);
+    if (whole_vector<N>(first, skip, left)) {
+        read<N / 2>(pairs, reinterpret_cast<const unsigned*>(first + skip), line);
     } else {
-        UNROLL for (int i = 0; i < N; ++i) if (i < count) pairs[i / 2] |= unsigned(load(from + i, line).bits) << 16 * (i % 2);
+        UNROLL for (int i = 0; i < N; ++i) {
+            if (skip + i < left) pairs[i / 2] |= unsigned(load(first + skip + i, line).bits) << 16 * (i % 2);
+        }
     }
     unpack<N>(to, pairs, S());
 }
 
 //@ write_upto
 template <int N, class S, class T>
-DEVICE void write_upto(S* to, const T* from, int count, int line = __builtin_LINE()) {
-    if (whole_vector<N>(to, count)) return write<N>(to, from, line);
-    UNROLL for (int i = 0; i < N; ++i) if (i < count) store(to + i, narrow<S>(from[i]), line);
+DEVICE void write_upto(S* first, int skip, const T* from, int left, int line = __builtin_LINE()) {
+    if (whole_vector<N>(first, skip, left)) return write<N>(first + skip, from, line);
+    UNROLL for (int i = 0; i < N; ++i) if (skip + i < left) store(first + skip + i, narrow<S>(from[i]), line);
 }
 
 //@ next_pass

@@ -176,3 +176,13 @@ def test_a_failed_requirement_spoils_its_row_and_every_sum_over_rows():
     gradients = pullback((np.ones((2, 2)), None))
     assert np.isnan(y).tolist() == np.isnan(gradients["x"]).tolist() == [[False, False], [True, True]]
     assert np.isnan(gradients["w"]).all() and ids.tolist() == [1, 0]
+
+
+def test_idle_threads_do_not_divide_by_a_stored_integer_of_zero():
+    @og.op
+    def quotients(x: Ints, limits: Annotated[og.Int, "m n"]) -> Annotated[og.Int, "..."]:
+        least = og.min(og.minimum(og.maximum(limits, 1), 9), "m")  # a kernel of its own, whose result is at least 1
+        return og.sum(x // least, "n")
+
+    x, limits = RNG.integers(0, 99, (3, 37)), RNG.integers(0, 9, (2, 37))
+    assert quotients(x.astype(np.uint8), limits).tolist() == (x // np.clip(limits, 1, 9).min(0)).sum(1).tolist()

@@ -1,6 +1,5 @@
 """The simulator, on small hand-written kernels. A comment `// @mark` names a line that a report must cite."""
 
-import dataclasses
 import math
 import mmap
 import os
@@ -443,7 +442,7 @@ def test_overlapping_buffers() -> None:
 def test_offsets_past_32_bits() -> None:
     x, y = np.frombuffer(mmap.mmap(-1, 2**32 + 2**20), np.float32), np.zeros(2, np.float32)
     x[2**30 + 1] = 7
-    args, whole = [x.ctypes.data, y.ctypes.data, 2**30 + 1, 2], dataclasses.replace(reads("x", x), writable=True)
+    args, whole = [x.ctypes.data, y.ctypes.data, 2**30 + 1, 2], reads("x", x)._replace(writable=True)
     kernel("copy").launch_checked(1, 32, args, [whole, fills("y", y)], profile=True)
     assert y.tolist() == [0, 7]
     with pytest.raises(CheckError, match=f"out-of-bounds 4-byte load at byte {2**32 + 4} of `x`"):
