@@ -4,8 +4,12 @@ import os
 import tempfile
 from collections.abc import Iterator
 
-import pytest
-import standin
+# Idle BLAS and OpenMP threads spin, and take the cores from the simulator. They read this when they are loaded.
+for _variable in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
+    os.environ.setdefault(_variable, "1")
+
+import pytest  # noqa: E402
+import standin  # noqa: E402
 
 
 def pytest_configure(config: pytest.Config) -> None:

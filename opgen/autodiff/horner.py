@@ -91,7 +91,7 @@ class Horner:
         counts = Counter((atom, 1 if power > 0 else -1) for factors, _ in terms for atom, power in factors.items())
         # Taking out a wide factor saves more than taking out a narrow one.
         candidates = sorted(counts, key=lambda pair: (-volume(pair[0].axes), self._numbers[pair[0]], pair[1]))
-        best = max(candidates, key=counts.__getitem__, default=None)
+        best = max((pair for pair in candidates if not _tames(pair[0], terms)), key=counts.__getitem__, default=None)
         if best is None or counts[best] == 1:
             return self._total([self._product(*term) for term in terms])
         chosen = [term for term in terms if term[0].get(best[0], 0) * best[1] > 0]
@@ -99,6 +99,8 @@ class Horner:
         common: Counter[Node] = Counter()
         for atom, sign in candidates:
             common[atom] += sign * max(0, min(sign * factors.get(atom, 0) for factors, _ in chosen))
+        bracket = [({atom: power - common[atom] for atom, power in f.items()}, c) for f, c in chosen]
+        common = Counter({atom: power for atom, power in common.items() if not _tames(atom, bracket)})
         scale = chosen[0][1] if len({abs(c) for _, c in chosen}) == 1 else Fraction(1)
         inner = self._polynomial(
             [({a: p - common[a] for a, p in f.items() if p != common[a]}, c / scale) for f, c in chosen]
@@ -128,3 +130,10 @@ class Horner:
                 value = build.div(value, divisor) if divisor else value
         value = functools.reduce(build.div, waiting, value)
         return build.neg(value) if coefficient < 0 else value
+
+
+def _tames(atom: Node, terms: list[tuple[dict[Node, int], Fraction]]) -> bool:
+    """Whether an atom that underflows to 0 stands beside a high power, which on its own in a bracket would overflow."""
+    beside = (factors for factors, _ in terms if atom in factors)
+    high = any(power > 2 and other.axes == atom.axes for factors in beside for other, power in factors.items())
+    return high and atom.op in (Op.SIGMOID, Op.EXP)

@@ -5,7 +5,7 @@ its kernel. Every other node is copied into each task that uses it.
 """
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import networkx as nx
 
@@ -26,9 +26,9 @@ def producer(value: Node) -> Node:
     return value.args[0] if value.op in (Op.TRACE, Op.FINAL, Op.RUN) else value
 
 
-def find_anchors(roots: Sequence[Node], forced: Iterable[Node]) -> set[Node]:
+def find_anchors(roots: Sequence[Node]) -> set[Node]:
     """The values, scans' results among them, that no task computes for itself."""
-    anchors, uses = set(forced), count_uses(roots)
+    anchors, uses = set[Node](), count_uses(roots)
     lengths: dict[Node, int] = {}
     for node in walk(roots):
         if node.op is Op.LOOKUP and not node.args[0].holes:

@@ -1,11 +1,12 @@
 """From a graph to its schedule: buffers, and the kernels and library calls that fill them, in order."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from opgen.errors import SpecError
 from opgen.ir import build
-from opgen.ir.graph import Graph
+from opgen.ir.graph import Graph, substitute
 from opgen.ir.nodes import Node, Op, Scan, walk
 from opgen.ir.plan import Dot, Sort
 from opgen.ir.printer import formula
@@ -16,6 +17,7 @@ from opgen.schedule.memory import AxisOrder, Memory, Store, unique
 from opgen.schedule.partition import Group, Task, find_anchors, partition, producer
 from opgen.schedule.placement import Placement, place
 from opgen.schedule.roles import Roles
+from opgen.schedule.rotation import as_dot, rotate
 from opgen.schedule.spread import Spreader
 
 
@@ -57,7 +59,12 @@ def schedule(graph: Graph, *, packed: int = 0, batch_invariant: bool = False) ->
 
     graph = graph.rewrite(lambda node: lower_indexing(node, spreader, names), names)
     graph = graph.rewrite(multiply_and_reduce, names).rewrite(spreader.split, names)
-    return _Planner(graph, packed, batch_invariant).schedule
+    planner = _Planner(graph, packed, batch_invariant)
+    for loop in reversed([] if batch_invariant else list(planner.loops)):  # a later one may read an earlier one
+        if loop in planner.loops and (rotated := rotate(loop, planner.results[loop], names)):
+            graph = dataclasses.replace(graph, values=substitute(graph.values, rotated, names))
+            planner = _Planner(graph, packed, batch_invariant)
+    return planner.plan()
 
 
 class _Planner:
@@ -67,8 +74,8 @@ class _Planner:
         inputs = [Memory.of(port, strided=number < strided) for number, port in enumerate(graph.inputs)]
         self.schedule = Schedule(graph, self.order, inputs, [Memory.of(port) for port in graph.outputs])
         self.taken = {port.name for port in graph.inputs + graph.outputs}
-        stores = [Store(*pair) for pair in zip(self.schedule.outputs, graph.values) if 0 not in pair[0].shape]
-        self.nodes = walk(store.value for store in stores)
+        self.stores = [Store(*pair) for pair in zip(self.schedule.outputs, graph.values) if 0 not in pair[0].shape]
+        self.nodes = walk(store.value for store in self.stores)
         by_name = {memory.name: memory for memory in inputs}
         self.homes = {node: by_name[node.attr[0]] for node in self.nodes if node.op is Op.INPUT}
         self.results: dict[Node, list[Node]] = {}  # of each scan
@@ -76,15 +83,17 @@ class _Planner:
             if node.op in (Op.TRACE, Op.FINAL):
                 self.results.setdefault(node.args[0], []).append(node)
 
-        self.anchors = find_anchors([store.value for store in stores], ())
+        self.anchors = find_anchors([store.value for store in self.stores])
         self.loops = {node: self._carries(node) for node in self.results if not self._fits_one_kernel(node)}
+
+    def plan(self) -> Schedule:
         self.calls = {
             node: self._operands(node) for node in self.nodes if node.op in (Op.DOT, Op.SORT) or node in self.loops
         }
         self.inits = {**self.loops, **{node: [self._keys(node)] for node in self.calls if node.op is Op.SORT}}
         self.anchors |= {node for operands in self.calls.values() for node in operands if node.op is not Op.INPUT}
         self.kept: set[Node] = set()  # anchors whose home is an output
-        stores = [store for store in stores if not self._adopt(store)]
+        stores = [store for store in self.stores if not self._adopt(store)]
 
         self.reads: dict[Task, list[Node]] = {}
         self.needs: dict[Task, list[Task]] = {}
@@ -98,6 +107,7 @@ class _Planner:
         self.placed: dict[Group, PlacedKernel | None] = {}
         for group in partition(self.needs, self.reads, lambda task: task not in self.calls, self._shape):
             self._add_step(group)
+        return self.schedule
 
     def _temporary(self, stem: str, memory: Memory) -> Memory:
         return memory._replace(name=unique(stem, self.taken))
@@ -109,8 +119,9 @@ class _Planner:
                 memory = memory._replace(dims=tuple((axis,) for axis in library.dot_layouts(value, self.order)[0]))
             elif value.op in (Op.SORT, Op.RUN):
                 memory = Memory("", "int64", tuple((axis,) for axis in value.into))
-            elif value.op is Op.TRACE and value.args[0] in self.loops:  # a step's part must be contiguous
-                memory = memory._replace(dims=tuple(sorted(memory.dims, key=lambda dim: dim != value.args[0].over)))
+            else:  # a loop's step should find its part in one piece
+                times = [loop.over for loop in self.loops if value in self.calls[loop] or value in self.results[loop]]
+                memory = memory._replace(dims=tuple(sorted(memory.dims, key=lambda dim: dim not in times)))
             self.homes[value] = self._temporary(self.graph.names.get(value, value.op.value), memory)
         return self.homes[value]
 
@@ -226,10 +237,6 @@ class _Planner:
         homes = {node: self._home(node) for node in (*traces, *self.calls[loop])}
         counter = f"{starts[0].name}.step"
         body = library.loop_body(self.graph, loop, traces, starts, homes, counter)
-
-        def as_dot(node: Node) -> Node | None:
-            summed = node.op is Op.REDUCE and node.attr == "sum" and node.args[0].op is Op.MUL
-            return build.dot(node.args[0].args[0], node.args[0].args[1], node.over) if summed else None
 
         inner = schedule(body.rewrite(as_dot, body.names), batch_invariant=self.batch_invariant)
         finals = tuple(self._home(build.final(loop, number)) for number in range(len(starts)))

@@ -315,7 +315,7 @@ class SpecWriter:
         if not time:
             return
         rest = self.without(x, time)
-        inner = self.axis_of(Variable("", tuple(rest)), static=True, most=130)
+        inner = self.axis_of(Variable("", tuple(rest)), static=True, most=260)
         cells = ["h * 0.5 + x", "og.tanh(h * x) + 0.1 * x", "og.sigmoid(x) * h + og.uniform(key, ())", "halved(h) + x"]
         if inner and inner in self.floats[0].axes:
             twin = self.new_axis(self.sizes[inner])

@@ -47,15 +47,19 @@ def try_spec(random, note=lambda text: None):
     writer = SpecWriter(random)
     note(writer.source + "".join(f"# {name}: {x.dtype}{list(x.shape)}\n" for name, x in writer.inputs.items()))
     op, inputs, key = load(writer.source), writer.inputs, og.key(1)
-    with og.config(backend="sim", sanitize=True, batch_invariant=random.random() < 0.15):
+    has_dot = "og.dot" in writer.source
+    invariant = has_dot and random.random() < 0.4
+    with og.config(backend="sim", sanitize=True, batch_invariant=invariant):
         try:
             og.check(op, inputs=inputs, scale=0.7)
         except og.CheckError as error:
             if "would prove nothing" not in str(error):  # a require that fails in a row makes each sum over rows NaN
                 raise
+        op.specialize(**inputs).compile(arch="sm_90")
+        if has_dot and not invariant:  # the library may add in another order for other strides
+            return
         outputs, pullback = op.vjp(**inputs, key=key)
         moved, moved_pullback = op.vjp(**{name: scrambled(x, random) for name, x in inputs.items()}, key=key)
         assert all(map(same_bits, outputs, moved)), "an output depends on the layout of the inputs"
         gradients = pullback(outputs), moved_pullback([scrambled(y, random) for y in outputs])
         assert all(map(same_bits, *(found.values() for found in gradients))), "a gradient depends on a layout"
-        op.specialize(**inputs).compile(arch="sm_90")
