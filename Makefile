@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint generated
+.PHONY: bench gpu-check demo test lint generated
 
 # Generates the router, runs it forward and backward, and says what came out.
 demo: $(VENV)/.demo
@@ -20,6 +20,18 @@ lint: $(VENV)/.dev
 # Run this after a change to specs/ or to the compiler, and commit the result.
 generated: $(VENV)/.demo
 	$(BIN)/opgen generate specs -o generated
+
+# Measures the library, and rewrites the tables and the plot in docs/performance.md.
+bench: $(VENV)/.dev $(VENV)/peers
+	PYTHONPATH=$(VENV)/peers $(BIN)/python benchmarks/run.py --host --docs docs/performance.md
+
+# For a machine with a GPU on which `make lint` has run. Installs nothing.
+gpu-check:
+	PYTHONPATH=$(VENV)/peers $(BIN)/python benchmarks/gpu_check.py
+
+# The peers stay off the tests' import path.
+$(VENV)/peers: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==3.9.0 liger-kernel==0.8.7
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

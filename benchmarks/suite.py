@@ -30,7 +30,14 @@ class Entry:
         return f"{self.name} {self.shape} {self.dtype}"
 
     def case(self, rows: int | None = None) -> Case:
-        return Case(self.op, self.signature, rows or self.rows, backward=self.backward)
+        return Case(
+            self.op,
+            self.signature,
+            rows or self.rows,
+            backward=self.backward,
+            positive=["mean_square", "lengths"],
+            frozen=["cos", "sin"],
+        )
 
 
 def _entries(dtype: str) -> Iterator[Entry]:

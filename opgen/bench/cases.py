@@ -1,7 +1,7 @@
 """An op at one signature and one size, with the arrays to run it on."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,21 +12,34 @@ from opgen.ops import Op
 from opgen.tools import samples, signatures
 
 ELEMENTS = 2**26  # of the largest array, where nothing gives the rows: several times an H100's L2 cache
+_DRAWN = 2**20  # elements; a larger array repeats them
 _OTHER_SIZES = 8
 _MOST_ROWS = 2**26
 
 
 class Case:
-    """`rows` is the size of `...`, or else of the first run-time axis. `signature` may give the size of any other."""
+    """`rows` is the size of `...`, or else of the first run-time axis. `signature` may give the size of any other.
+
+    The inputs named in `positive` are drawn above 0, and those in `frozen` get no gradient.
+    """
 
     def __init__(
-        self, op: Op[Any], signature: Mapping[str, Any], rows: int | None = None, *, backward: bool = True
+        self,
+        op: Op[Any],
+        signature: Mapping[str, Any],
+        rows: int | None = None,
+        *,
+        backward: bool = True,
+        positive: Collection[str] = (),
+        frozen: Collection[str] = (),
     ) -> None:
-        self.op, self.signature = op, dict(signature)
+        self.op, self.signature, self.positive = op, dict(signature), positive
         self.bound = signatures.bind(op, signature)
         self.function = self.bound.match.function
         self.scalars = samples.scalars(self.bound)
-        self.program = self.function.program(self.function.variant() if backward else Variant())
+        wrt = [number for number, port in enumerate(self.function.inputs) if port.name not in frozen]
+        variant = self.function.variant(wrt) if backward else Variant()
+        self.program, self.wrt = self.function.program(variant), variant.backward.wrt if variant.backward else ()
         labels = samples.run_time_sizes(self.function.inputs)
         self.row_axis = labels[0] if labels else None
         self.sizes = {label: self.bound.sizes.get(label, _OTHER_SIZES) for label in labels}
@@ -64,5 +77,16 @@ class Case:
     def draw(self, sizes: Mapping[str, int]) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """Valid inputs, and a cotangent for each float output."""
         rng = np.random.default_rng(0)
-        inputs = samples.arrays(self.function.graph, sizes, rng)
+        drawn = samples.arrays(self.function.graph, sizes, rng)
+        inputs = [
+            np.abs(x) + (x == 0) if port.name in self.positive else x for port, x in zip(self.function.inputs, drawn)
+        ]
         return inputs, [samples.floats(port, sizes, rng) for port in self.cotangents]
+
+    def arrays(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """The same at full size."""
+        inputs, cotangents = (
+            [np.resize(x, samples.shape_of(port, self.sizes)) for port, x in zip(ports, drawn)]
+            for ports, drawn in zip((self.function.inputs, self.cotangents), self.draw(self.within(_DRAWN)))
+        )
+        return inputs, cotangents

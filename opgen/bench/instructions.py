@@ -8,7 +8,9 @@ on data avoids the slow paths that `sass.successors` knows, and otherwise takes 
 import functools
 import struct
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from opgen.bench import integers
 from opgen.errors import BackendError
@@ -25,11 +27,20 @@ class UncountableError(BackendError):
     """A loop's number of trips depends on data."""
 
 
-def count(cubin: bytes, name: str, grid: int, block: int, formats: str, args: Sequence[float]) -> Counter[str]:
+def count(
+    cubin: bytes,
+    name: str,
+    grid: int,
+    block: int,
+    formats: str,
+    args: Sequence[float],
+    memory: Mapping[int, np.ndarray] = {},
+) -> Counter[str]:
     """The instructions that all the warps of a launch issue, by opcode: LDG.E.128 is an LDG.
 
     One warp is walked for each place in a block, in blocks spread over the grid. It issues an instruction as often as
-    the busier of its first and last thread reaches it, whether or not the instruction's predicate holds.
+    the busier of its first and last thread reaches it, whether or not the instruction's predicate holds. `memory` has
+    the arrays of 32-bit or 64-bit integers that the walk may read, by address: a loop may run to a length.
     """
     kernel, warps = _Kernel.of(cubin, name), -(-block // WARP)
     packed = struct.pack(formats, *args)
@@ -37,6 +48,9 @@ def count(cubin: bytes, name: str, grid: int, block: int, formats: str, args: Se
     launch = {**integers.FIXED, "SR_TID.Y": 0, "SR_TID.Z": 0, "SR_CTAID.Y": 0, "SR_CTAID.Z": 0}
     for start, values in ((_BLOCK_AT, (block, 1, 1)), (_GRID_AT, (grid, 1, 1)), (_ARGUMENTS_AT, words)):
         launch |= {integers.constant(start + 4 * n): value for n, value in enumerate(values)}
+    for address, array in memory.items():
+        stored = np.frombuffer(array.tobytes(), np.uint32).tolist()
+        launch |= {integers.word_at(address + 4 * n): word for n, word in enumerate(stored)}
     samples = warps * -(-_FEWEST_WARPS // warps)
     issued: Counter[str] = Counter()
     for sample in range(samples):
@@ -54,9 +68,10 @@ class _Kernel:
         self.effects = [integers.effect(instruction) for instruction in code]
         self.conditions = [[integers.reader(text) for text in instruction.conditions] for instruction in code]
         self.leaves = [i.is_jump or i.opcode in ("CALL", "RET", "EXIT") for i in code]
+        self.arms = [sass.successors(code, at) for at in range(len(code))]
         self.remaining = [0] * (len(code) + 1)  # the longest way on from each instruction, with no loop repeated
         for at in reversed(range(len(code))):
-            self.remaining[at] = 1 + max((self.remaining[to] for to in sass.successors(code, at) if to > at), default=0)
+            self.remaining[at] = 1 + max((self.remaining[to] for to in self.arms[at] if to > at), default=0)
 
     @staticmethod
     @functools.lru_cache(maxsize=32)
@@ -101,9 +116,8 @@ class _Kernel:
         for name in written:
             state.pop(name, None)
 
-    @functools.cache  # noqa: B019
     def _guess(self, at: int) -> int:
-        arms = sass.successors(self.code, at)
+        arms = self.arms[at]
         if len(arms) > 1 and min(arms) <= at:
             raise UncountableError(f"{self.name} has a loop, ending at {16 * at:#06x}, whose trips depend on data.")
         return max(arms, key=self.remaining.__getitem__)

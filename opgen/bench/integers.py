@@ -1,6 +1,6 @@
 """What sm_90's integer instructions compute: enough to know which way a thread goes at a branch.
 
-A thread's state maps each register, predicate and constant to its value. What is not in it is unknown: loaded data,
+A thread's state maps each register, predicate and word of memory to its value. What is not in it is unknown: most data,
 floating-point results, and the result of any instruction that is not modelled here.
 """
 
@@ -29,6 +29,11 @@ _JOINS = {"AND": operator.and_, "OR": operator.or_, "XOR": operator.xor}
 def constant(offset: int) -> str:
     """The name of a word in the constant bank, which holds a launch's geometry and arguments."""
     return f"c[0x0][{offset:#x}]"
+
+
+def word_at(address: int) -> str:
+    """The name of a word of global memory."""
+    return f"[{address:#x}]"
 
 
 def reader(text: str) -> Reader:
@@ -113,6 +118,14 @@ def _move(modifiers: Sequence[str], sources: Sequence[str], _: Sequence[str]) ->
     if {"U8", "S8", "U16", "S16"}.intersection(modifiers):
         words = [reader("part of a word")]
     return lambda state: [word(state) for word in words]
+
+
+def _load(modifiers: Sequence[str], sources: Sequence[str], _: Sequence[str]) -> Formula | None:
+    found = re.search(r"\[(R\d+)\.64(?:\+(-?0x\w+))?\]$", sources[0])
+    if not found or {"U8", "S8", "U16", "S16"}.intersection(modifiers):
+        return None
+    base, offset, words = _pair(found[1]), int(found[2] or "0", 16), _width("LDG", modifiers)
+    return lambda state: [state[word_at(base(state) + offset + 4 * word)] for word in range(words)]
 
 
 def _add(_: Sequence[str], sources: Sequence[str], __: Sequence[str]) -> Formula:
@@ -267,6 +280,7 @@ _MODELS: dict[str, Callable[[Sequence[str], Sequence[str], Sequence[str]], Formu
     **dict.fromkeys(("MOV", "LDC", "S2R", "S2UR", "CS2R", "R2UR"), _move),
     **dict.fromkeys(("IADD3", "VIADD"), _add),
     **dict.fromkeys(("VIMNMX", "VIADDMNMX"), _extreme),
+    "LDG": _load,
     "IMAD": _multiply,
     "LEA": _shift_add,
     "SHF": _funnel,

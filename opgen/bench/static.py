@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,16 +10,18 @@ import numpy as np
 
 from opgen.bench import instructions
 from opgen.bench.cases import Case
-from opgen.interop.numpy import ADAPTER, NumPyAdapter
+from opgen.interop.numpy import NumPyAdapter
 from opgen.ir import dtypes
 from opgen.ir.plan import Launch
 from opgen.runtime import backends, nvrtc
 from opgen.runtime.arrays import Adapter, Device
 from opgen.runtime.execute import Runner
+from opgen.specialization import _SectorAligned
 from opgen.tools import samples
 
 SIMULATED = 2**18  # elements in the largest array that the profiler sees
 _SECTOR = 32
+_KNOWN = 4096  # elements of an integer input whose values the count follows, such as a batch's lengths
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,7 @@ class Rehearsal(backends.Simulated):
         self.queued: list[Queued] = []
         self.library_calls = 0
         self.touched: set[int] = set()
+        self.memory: dict[int, np.ndarray] = {}  # values for the small integer inputs
 
     def launch(
         self, adapter: Adapter, device: Any, step: Launch, grid: int, args: Sequence[Any], buffers: backends.Buffers
@@ -134,8 +137,11 @@ def rehearse(case: Case) -> dict[str, tuple[Rehearsal, int]]:
         for ports in (case.function.inputs, case.cotangents)
     )
     given, own = inputs, inputs + cotangents
+    known = [n for n, x in enumerate(inputs) if x.dtype in (np.int32, np.int64) and x.size <= _KNOWN]
+    drawn = case.draw(case.within(SIMULATED))[0] if known else []
     for direction, plan in case.plans.items():
         rehearsal = Rehearsal()
+        rehearsal.memory = {inputs[n].ctypes.data: np.resize(drawn[n], inputs[n].shape) for n in known}
         outputs, saved = Runner(plan, rehearsal).run(hollow, None, given, case.scalars, save=True)
         own += outputs
         found[direction] = rehearsal, sum(x.nbytes for x in own if x.ctypes.data in rehearsal.touched)
@@ -152,18 +158,18 @@ def measure(case: Case, traffic: bool = True) -> dict[str, Figures]:
         by_kernel: dict[str, list[Queued]] = {}
         for queued in rehearsal.queued:
             by_kernel.setdefault(queued.step.kernel, []).append(queued)
-        kernels = tuple(_kernel(binary, launches) for launches in by_kernel.values())
+        kernels = tuple(_kernel(binary, launches, rehearsal.memory) for launches in by_kernel.values())
         moved = _scaled(profiles[direction], by_kernel) if traffic else ()
         figures[direction] = Figures(kernels, rehearsal.library_calls, ideal, *moved)
     return figures
 
 
-def _kernel(binary: nvrtc.Binary, launches: Sequence[Queued]) -> KernelFigures:
+def _kernel(binary: nvrtc.Binary, launches: Sequence[Queued], memory: Mapping[int, np.ndarray]) -> KernelFigures:
     """The launches of one kernel are the steps of a loop, and the one in the middle stands for all."""
     step, grid, args, _ = launches[len(launches) // 2]
     formats = "".join(argument.format for argument in step.arguments)
     try:
-        once = instructions.count(binary.cubin, step.kernel, grid, step.block, formats, args)
+        once = instructions.count(binary.cubin, step.kernel, grid, step.block, formats, args, memory)
         opcodes = {opcode: times * len(launches) for opcode, times in once.most_common()}
     except instructions.UncountableError:
         opcodes = None
@@ -172,12 +178,13 @@ def _kernel(binary: nvrtc.Binary, launches: Sequence[Queued]) -> KernelFigures:
 
 
 def _profile(case: Case) -> dict[str, list[Any]]:
-    inputs, cotangents = case.draw(case.within(SIMULATED))
+    adapter = _SectorAligned()
+    inputs, cotangents = ([adapter.copy(x) for x in drawn] for drawn in case.draw(case.within(SIMULATED)))
     given, logs = inputs, {}
     for direction, plan in case.plans.items():
         logs[direction] = log = list[Any]()
         backend = backends.Simulated(case.program.source, case.function.filename, True, log)
-        _, saved = Runner(plan, backend).run(ADAPTER, None, given, case.scalars, save=True)
+        _, saved = Runner(plan, backend).run(adapter, None, given, case.scalars, save=True)
         given = inputs + cotangents + saved
     return logs
 

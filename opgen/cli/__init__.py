@@ -10,10 +10,10 @@ from typing import Annotated, Any
 
 import typer
 
-from opgen.cli import cache, check, generate, show
+from opgen.cli import bench, cache, check, generate, show
 from opgen.errors import CheckError, OpgenError
 
-_COMMANDS = (generate.generate, show.show, check.check, cache.cache)
+_COMMANDS = (generate.generate, show.show, check.check, bench.bench, cache.cache)
 
 app = typer.Typer(
     help="Write an op's forward math; get tuned, readable CUDA for its forward and backward.",

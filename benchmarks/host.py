@@ -1,0 +1,149 @@
+"""What the host pays for compiling, calling and simulating, and float32's accuracy. Needs no GPU.
+
+python benchmarks/host.py [compiles] [calls] [simulator] [accuracy]
+"""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import liger_sass
+import numpy as np
+import peers
+import suite
+import tables
+
+from opgen.bench import contenders
+from opgen.bench.cases import Case
+from opgen.specs import activations, norms, router, softmax
+
+Row = tuple[str, float, str, float | None]
+
+_STANDIN = Path(__file__).parent.parent / "tests" / "standin"
+_CACHES = ("OPGEN_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+
+
+def _cpu_seconds(work: Callable[..., Any], *arguments: Any) -> float:
+    """Of this process and its children."""
+    before = sum(os.times()[:4])
+    work(*arguments)
+    return sum(os.times()[:4]) - before
+
+
+def _best(work: Callable[[], Any], number: int, timer: Callable[[], float] = time.process_time) -> float:
+    work()
+    return min(timeit.repeat(work, timer=timer, number=number, repeat=7)) / number
+
+
+def compiles() -> Iterator[Row]:
+    """A new width, forward and backward, after another width has warmed each compiler up."""
+
+    def own(width: int) -> None:
+        norms.rms_norm.specialize(feature=width).compile()
+
+    def inductor(case: Case) -> None:
+        peers.compiled(case, *case.arrays(), None).results()
+
+    widths = (1024, 4096)
+    ours = [1e3 * _cpu_seconds(own, width) for width in widths][-1]
+    cases = [Case(norms.rms_norm, {"feature": width}, 8) for width in widths]
+    yield "rms_norm", ours, "torch.compile, for the CPU", [1e3 * _cpu_seconds(inductor, case) for case in cases][-1]
+    triton = None
+    with contextlib.suppress(ImportError):
+        triton = [1e3 * _cpu_seconds(liger_sass.launches, case) for case in cases][-1]
+    yield "rms_norm", ours, "Triton, on Liger's kernels", triton
+
+
+def calls() -> Iterator[Row]:
+    """On the stand-in driver, where a launch returns at once."""
+    import cupy
+    import standin
+    import torch
+    import twins
+
+    arrays = [np.ones((4, 128), np.float32), np.zeros((4, 8), np.int32)]
+    logits, ids, weights = map(cupy.asarray, [*arrays, np.ones((4, 8), np.float32)])
+    bare = cupy.RawKernel(
+        'extern "C" __global__ void bare(float* a, int* b, float* c, long long n, float s) {}', "bare"
+    )
+    args = (logits, ids, weights, np.int64(4), np.float32(1))
+    with standin.idle():
+        ours = _best(lambda: router.router_weights(logits, ids), 1000)
+        theirs = _best(lambda: bare((1,), (128,), args), 1000)
+    yield "router_weights on CuPy arrays", 1e6 * ours, "a bare RawKernel", 1e6 * theirs
+    tensors, compiled = list(map(torch.from_numpy, arrays)), torch.compile(twins.router_weights)
+    ours, theirs = (1e6 * _best(lambda f=f: f(*tensors), 300) for f in (router.router_weights, compiled))
+    yield "router_weights on CPU tensors, kernel included", ours, "torch.compile", theirs
+
+
+def simulator() -> Iterator[Row]:
+    """In elapsed time, since the simulator uses every core."""
+
+    def plain_softmax(x: np.ndarray) -> np.ndarray:
+        e = np.exp(x - x.max(-1, keepdims=True))
+        return e / e.sum(-1, keepdims=True)
+
+    for width in (1024, 4096):
+        x = np.random.default_rng(0).standard_normal((2**21 // width, width), np.float32)
+        for op, twin, args in (
+            (softmax.softmax, plain_softmax, (x,)),
+            (norms.rms_norm, lambda x, w: x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * w, (x, x[0])),
+            (activations.glu, lambda gate, up: gate / (1 + np.exp(-gate)) * up, (x, x)),
+        ):
+            ours, theirs = (1e3 * _best(lambda f=f, a=args: f(*a), 1, time.perf_counter) for f in (op, twin))
+            yield f"{op.__name__} {len(x)} × {width}", ours, "NumPy", theirs
+
+
+def error_in_ulps(result: np.ndarray, exact: np.ndarray) -> float:
+    """The unit is that of the exact element, or of the mean magnitude where the element is smaller."""
+    units = np.spacing(np.maximum(np.abs(exact), np.abs(exact).mean()).astype(np.float32))
+    return float((np.abs(result - exact) / units).max())
+
+
+def accuracy() -> Iterator[Row]:
+    """Against PyTorch in float64. The simulator gives approximate instructions their error."""
+    ops = "router_weights 128|softmax 4096|.*_norm 4096|cross_entropy 32000|glu 4096|rope|adam"
+    for entry in suite.select([f"^({ops}).* float32"]):
+        case = entry.case()
+        inputs, cotangents = case.draw(case.within(2**18))
+        wide = ([x.astype(np.float64) if x.dtype == np.float32 else x for x in xs] for xs in (inputs, cotangents))
+        exact, outputs = peers.eager(case, *wide, None).results(), len(case.function.outputs)
+        ours, theirs = (
+            list(map(error_in_ulps, build(case, inputs, cotangents, None).results(), exact))
+            for build in (contenders.own, peers.eager)
+        )
+        for direction, part in zip(case.plans, (slice(outputs), slice(outputs, None))):
+            yield f"{entry.name} {entry.shape} {direction}", max(ours[part]), "PyTorch", max(theirs[part])
+
+
+PARTS = {part.__name__: part for part in (compiles, calls, simulator, accuracy)}
+
+
+def measure(names: Sequence[str] = ()) -> dict[str, list[Row]]:
+    """Each part runs in a process of its own, with no GPU in sight. Compiling starts from empty caches."""
+    found = {}
+    for name in names or PARTS:
+        with tempfile.TemporaryDirectory() as folder:
+            environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+            environment |= {cache: f"{folder}/{cache}" for cache in _CACHES if name == "compiles"}
+            command = [sys.executable, *[_STANDIN] * (name == "calls"), __file__, "--child", name]
+            printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
+        found[name] = json.loads(printed.splitlines()[-1])
+    return found
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--child"]:
+        print(json.dumps(list(PARTS[sys.argv[2]]())))
+    elif set(sys.argv[1:]) <= set(PARTS):
+        print(*tables.of_host(measure(sys.argv[1:])).values(), sep="\n\n")
+    else:
+        sys.exit(__doc__)

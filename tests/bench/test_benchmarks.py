@@ -1,0 +1,79 @@
+"""Times here come from the stand-in driver where there is no GPU: they show that the path runs, and no speed."""
+
+import dataclasses
+import json
+import shutil
+
+import gpu_check
+import peers
+import pytest
+import router
+import run
+import suite
+from typer.testing import CliRunner
+
+from opgen.bench import contenders, static, timing
+from opgen.cli import app
+from opgen.errors import CheckError
+
+TARGETS = {"8": (5.9, 7.5), "128": (49, 82), "256": (82, 127)}
+
+
+@pytest.mark.parametrize("entry", router.ENTRIES, ids=str)
+def test_the_router_meets_its_instruction_targets(entry):
+    case = entry.case()
+    for figures, most in zip(static.measure(case, traffic=False).values(), TARGETS[entry.shape], strict=True):
+        assert most / 4 < figures.instructions / case.rows <= most
+        assert (figures.launches, figures.spill_bytes) == (1, 0)
+    router.check_plain(entry)
+
+
+@pytest.mark.parametrize(
+    "entry", suite.select(["^(route|rope|dropout|adam_update|gru|layer_norm 768) .*float32"]), ids=str
+)
+def test_pytorch_computes_what_opgen_does_and_a_wrong_peer_is_refused(entry):
+    case = entry.case()
+    inputs, cotangents = case.draw(case.within(2**14))
+    expected = contenders.own(case, inputs, cotangents, None).results()
+    results = next(iter(peers.of(entry.name).values()))(case, inputs, cotangents, None).results()
+    peers.compare(case, results, expected)
+    with pytest.raises(peers.UnusableError, match="result 0 differs"):
+        peers.compare(case, [1.1 * results[0], *results[1:]], expected)
+
+
+def test_wrong_results_are_not_measured(monkeypatch):
+    own = contenders.own
+    monkeypatch.setattr(contenders, "own", lambda *a: dataclasses.replace(own(*a), to_numpy=lambda x: x * 1.01))
+    with pytest.raises(CheckError, match="differs from the reference"):
+        contenders.check(router.ENTRIES[0].case(64), None)
+
+
+@pytest.mark.parametrize("device", [True, False])
+def test_the_command_times_only_on_a_device(device, tmp_path, monkeypatch):
+    if not device:
+        monkeypatch.setattr(timing, "device_name", lambda: None)
+    words = ["router_weights", "expert=8", "slot=2", "--rows", "256", "--json", str(tmp_path / "f.json")]
+    result = CliRunner().invoke(app, ["bench", *words], catch_exceptions=False)
+    assert result.exit_code == 0 and ("nothing is timed" in result.output) != device
+    forward, backward = json.loads((tmp_path / "f.json").read_text())["records"]
+    assert (forward["bytes_ideal"], backward["bytes_ideal"]) == (256 * 32, 256 * 48)
+    assert forward["bytes_over_ideal"] == 1
+    assert (backward["seconds"].get("opgen", 0) > 0) == device
+
+
+def test_a_run_times_or_names_each_peer_and_rewrites_the_page(tmp_path):
+    page = shutil.copy(gpu_check.ROOT / "docs" / "performance.md", tmp_path / "page.md")
+    run.main(["^router_weights 8 bf", "--rows", "64", "--repeats", "1", "--out", str(tmp_path), "--docs", str(page)])
+    report = json.loads((tmp_path / "bench.json").read_text())
+    timed = set(report["records"][1]["seconds"])
+    assert {"opgen", "plain"} <= timed
+    assert timed | {reason.split()[0] for reason in report["skipped"]} == {"opgen", *peers.of("router_weights")}
+    assert f"Microseconds on {report['device']}" in page.read_text() and "rms_norm 768" not in page.read_text()
+    assert "share of copy bandwidth" in page.with_suffix(".svg").read_text()
+
+
+def test_the_gpu_check_names_real_files_and_ends_within_8_minutes():
+    steps = gpu_check.steps("compute-sanitizer").values()
+    assert sum(limit for _, limit in steps) < 480
+    paths = [word for command, _ in steps for word in command if word.startswith(("tests/", "benchmarks/"))]
+    assert paths and all((gpu_check.ROOT / path).exists() for path in paths)
