@@ -79,7 +79,7 @@ def _width(opcode: str, modifiers: Sequence[str]) -> int:
     """The registers of a result."""
     if "128" in modifiers:
         return 4
-    converts = opcode in ("F2I", "F2F", "FRND") and {"S64", "U64", "F64"}.intersection(modifiers)
+    converts = opcode in ("F2I", "FRND") and not {"S64", "U64", "F64"}.isdisjoint(modifiers)
     doubles = opcode in ("DADD", "DMUL", "DFMA") or (opcode == "I2F" and "F64" in modifiers)
     if opcode == "F2F":
         converts = modifiers[0] == "F64"

@@ -97,7 +97,7 @@ class Rehearsal(backends.Simulated):
         self.queued.append(Queued(step, grid, args, {buffer.address: buffer.nbytes for buffer in buffers()}))
         self.touched.update(self.queued[-1].buffers)
 
-    def matmul(self, adapter: Adapter, *arrays: Any) -> None:  # type: ignore[override]
+    def matmul(self, adapter: Adapter, *arrays: Any) -> None:
         self.library_calls += 1
         self.touched.update(array.ctypes.data for array in arrays)
 
