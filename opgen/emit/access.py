@@ -97,7 +97,9 @@ class Accessor:
         # The 0 that an idle thread gets would break the bounds, which a division or an address may rely on.
         bounded = self.frame.declare(hint, ctype, array.axes)
         with self.frame.each(array.axes) as element:
-            self.frame.do(f"{bounded.at(element)} = {array.at(element)} ? {array.at(element)} : {cpp.integer(bounds[0])}")
+            self.frame.do(
+                f"{bounded.at(element)} = {array.at(element)} ? {array.at(element)} : {cpp.integer(bounds[0])}"
+            )
         return bounded
 
     def _load(self, hint: str, ctype: str) -> Array:

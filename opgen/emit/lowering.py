@@ -187,14 +187,19 @@ class Lowering:
         frame, memory = self.frame, access.memory
         accessor = Accessor(frame, access, frame.parameters.pointer(memory), self.values.at)
         self.alignments[memory.name] = max(self.alignments.get(memory.name, 0), accessor.alignment)
-        if reads:  # an element may be overwritten only by the one thread that reads it, and only afterwards
-            for store in self.kernel.stores:
-                same = access.indices == Access.at(store.memory).indices and not self.kernel.scans
-                alike = dtypes.itemsize(memory.dtype) == dtypes.itemsize(store.memory.dtype)
-                alone = frame.placement.mask(access.axes) == frame.placement.tile_mask
-                if not (same and alike and alone) or store.memory.name in self._written:
-                    self.in_place.discard((store.memory.name, memory.name))
+        for store in self.kernel.stores if reads else ():
+            if store.memory.name in self._written or not self._reads_its_own(access, store):
+                self.in_place.discard((store.memory.name, memory.name))
         return accessor
+
+    def _reads_its_own(self, access: Access, store: Store) -> bool:
+        """Whether each element of a load is read only by the thread that would overwrite it."""
+        placement, source, target = self.frame.placement, access.memory, store.memory
+        layouts = [(dtypes.itemsize(m.dtype), [axis.size for axis in m.axes]) for m in (source, target)]
+        if self.kernel.scans or layouts[0] != layouts[1] or placement.mask(access.axes) != placement.tile_mask:
+            return False
+        indices = zip(access.indices, Access.at(target).indices, target.axes)
+        return all(a is b or (a.op is Op.CONST and axis in placement.roles.unthreaded) for a, b, axis in indices)
 
     def _describe(self, store: Store) -> str:
         spelled = (

@@ -41,7 +41,7 @@ def rotate(loop: Node, results: Sequence[Node], names: Names) -> dict[Node, Node
         """Each carry after step `previous`, from what that step left."""
         ran = build.all_of([build.apply(Op.LE, 0, previous), build.less(previous, scan.lengths)])
         pairs = zip(scan.following, before)
-        return [build.where(ran, *substitute([new], values), old) if new in late else old for new, old in pairs]
+        return [build.where(ran, substitute([new], values)[0], old) if new in late else old for new, old in pairs]
 
     now = carries(build.add(build.iota(scan.time), 1 if scan.reverse else -1), held, scan.holes)
     early = [node for node in (*scan.following, *held, *recorded) if node in held or node not in late]

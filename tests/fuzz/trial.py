@@ -1,5 +1,6 @@
 """What must hold for any spec."""
 
+import contextlib
 import linecache
 
 import numpy as np
@@ -43,6 +44,39 @@ def same_bits(left, right):
     )
 
 
+def assert_like_the_reference(compute):
+    found = compute()
+    with og.config(backend="reference"):
+        for ours, theirs in zip(found, compute(), strict=True):
+            assert (ours is None) == (theirs is None)
+            if ours is not None:
+                size = np.abs(theirs[np.isfinite(theirs)]).max(initial=1)
+                np.testing.assert_allclose(ours, theirs, rtol=1e-7, atol=1e-9 * size)
+
+
+def try_higher_derivatives(op, arguments):
+    """A forward derivative is the backward of the backward."""
+    assert_like_the_reference(lambda: op.jvp(**arguments, tangents={"x0": np.cos(7 * arguments["x0"])})[1])
+
+
+def try_some_cotangents(op, arguments):
+    def compute():
+        (first, *others), pullback = op.vjp(**arguments, wrt=["x0"])
+        cotangent = np.cos(np.arange(first.size)).reshape(first.shape)
+        return [pullback((cotangent, *[None] * len(others)))["x0"]]
+
+    assert_like_the_reference(compute)
+
+
+def try_in_place(op, arguments):
+    first, *others = op(**arguments)
+    if first.shape == arguments["x0"].shape:
+        x = arguments["x0"].copy()
+        with og.config(sanitize=False), contextlib.suppress(og.ArgumentError):
+            found = op.into(x, *[None] * len(others))(**arguments | {"x0": x})
+            assert all(map(same_bits, found, (first, *others))), "writing in place changes a result"
+
+
 def try_spec(random, note=lambda text: None):
     writer = SpecWriter(random)
     note(writer.source + "".join(f"# {name}: {x.dtype}{list(x.shape)}\n" for name, x in writer.inputs.items()))
@@ -56,6 +90,8 @@ def try_spec(random, note=lambda text: None):
             if "would prove nothing" not in str(error):  # a require that fails in a row makes each sum over rows NaN
                 raise
         op.specialize(**inputs).compile(arch="sm_90")
+        if writer.wide:  # float64 leaves a plain tolerance room to tell rounding from a fault
+            random.choice((try_higher_derivatives, try_some_cotangents, try_in_place))(op, inputs | {"key": key})
         if has_dot and not invariant:  # the library may add in another order for other strides
             return
         outputs, pullback = op.vjp(**inputs, key=key)

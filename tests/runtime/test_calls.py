@@ -208,3 +208,13 @@ def test_a_scatter_across_rows_runs_on_the_device():
     np.add.at(expected, ids, X)
     _, pullback = lookup.vjp(cupy.asarray(expected), cupy.asarray(ids))
     np.testing.assert_array_equal(standin.to_host(pullback(cupy.asarray(X))["table"]), expected)
+
+
+def test_parts_of_a_row_that_one_thread_holds_may_swap_in_place():
+    @og.op
+    def swapped(x: Rows) -> Rows:
+        first, second = og.unstack(og.split(x, "n", pair=2, half=None), "pair")
+        return og.merge(og.stack([second, first], "pair"), ("pair", "half"), "n")
+
+    x = X.copy()
+    np.testing.assert_array_equal(swapped.into(x)(x), np.roll(X, 36, 1))
