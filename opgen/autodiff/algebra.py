@@ -6,7 +6,7 @@ expanded. Factors cancel, and sums along an axis lose whatever does not vary alo
 
 import math
 from collections import Counter
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from fractions import Fraction
 
 from opgen.autodiff.cotangents import Masked, anywhere
@@ -150,7 +150,9 @@ class SumAlgebra:
             elif known[0]:
                 _accumulate(result, Monomial(outer.guards, _multiply(outer.factors, known[1])), coefficient * known[0])
         for over, groups in pending.items():
-            for outer, inside in (groups if len(groups) <= MOST_SUMS else _as_one(groups)).items():
+            # Sums that differ only in constants and scalars outside them gain nothing by staying apart.
+            distinct = {(outer.guards, frozenset(f for f in outer.factors if not f[0].on_host)) for outer in groups}
+            for outer, inside in (groups if 1 < len(distinct) <= len(groups) <= MOST_SUMS else _as_one(groups)).items():
                 for monomial, coefficient in self._reduce(inside, over).items():
                     whole = Monomial(outer.guards | monomial.guards, _multiply(outer.factors, monomial.factors))
                     _accumulate(result, whole, coefficient)
@@ -203,22 +205,41 @@ class SumAlgebra:
 
 
 def join_sums(roots: tuple[Node, ...], forward: Container[Node], names: Names) -> tuple[Node, ...]:
-    """sum(a) + sum(b) -> sum(a + b), where nothing else needs either: a weight with many uses gets one reduction."""
+    """Joins the backward's sums that nothing else needs, each of which would be a buffer if it is over rows.
+
+    sum(a) + sum(b) -> sum(a + b), and sum(f * sum(b)) -> sum(f * b) where the inner one is over rows.
+    """
     uses = count_uses(roots)
     done: dict[Node, Node] = {}
+
+    def private(node: Node) -> bool:
+        return uses[node] == 1 and node not in forward
+
     for node in walk(roots, lambda node: () if node in forward else node.args):
         if node in forward:
             done[node] = node
             continue
         args = [done[arg] for arg in node.args]
-        sums = {(arg.op, arg.attr, arg.over, arg.args[0].axes) if arg.args else None for arg in args}
-        private = all(uses[arg] == 1 and arg not in forward for arg in node.args)
-        if node.op in (Op.ADD, Op.SUB) and private and len(sums) == 1 and args[0].attr == "sum" and args[0].args:
-            done[node] = build.reduce("sum", build.apply(node.op, *(arg.args[0] for arg in args)), args[0].over)
-        else:
-            done[node] = build.rebuild(node, args)
+        done[node] = _joined(node, args, private) or build.rebuild(node, args)
         inherit(names, node, done[node])
     return tuple(done[root] for root in roots)
+
+
+def _is_sum(node: Node) -> bool:
+    return node.op is Op.REDUCE and node.attr == "sum"
+
+
+def _joined(node: Node, args: list[Node], private: Callable[[Node], bool]) -> Node | None:
+    if node.op in (Op.ADD, Op.SUB) and all(map(private, node.args)) and all(map(_is_sum, args)):
+        (left, right), over = (arg.args[0] for arg in args), args[0].over
+        alike = over == args[1].over and left.axes == right.axes
+        return build.reduce("sum", build.apply(node.op, left, right), over) if alike else None
+    if _is_sum(node) and node.args[0].op is args[0].op is Op.MUL and private(node.args[0]):
+        for old, inner, factor in zip(node.args[0].args, args[0].args, reversed(args[0].args)):
+            over_rows = _is_sum(inner) and not inner.holes and not all(axis.static for axis in inner.over)
+            if over_rows and private(old) and factor.axes.union(node.over).isdisjoint(inner.over):
+                return build.reduce("sum", build.mul(factor, inner.args[0]), node.over + inner.over)
+    return None
 
 
 def _as_one(groups: dict[Monomial, Terms]) -> dict[Monomial, Terms]:

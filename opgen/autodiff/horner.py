@@ -125,7 +125,8 @@ class Horner:
             above = [atom for atom in atoms for _ in range(factors[atom])]
             below = waiting + [atom for atom in atoms for _ in range(-factors[atom])]
             waiting = below if not above and build.is_const(value, 1) else []
-            for multiplier, divisor in itertools.zip_longest(above, [] if waiting else below):
+            divisors = [] if waiting else [*[None] * (len(above) - len(below)), *below]  # beside the last multipliers
+            for multiplier, divisor in itertools.zip_longest(above, divisors):
                 value = build.mul(value, multiplier) if multiplier else value
                 value = build.div(value, divisor) if divisor else value
         value = functools.reduce(build.div, waiting, value)

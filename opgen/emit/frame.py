@@ -140,12 +140,12 @@ class Frame:
         self.scopes, (self.firsts, self.left) = scopes, firsts
 
     @contextlib.contextmanager
-    def looping(self, axis: Axis | None, loop: Loop) -> Iterator[None]:
-        """The loop joins its scope when it closes, after whatever was hoisted out of it."""
+    def looping(self, axis: Axis | None, loop: Loop, outer: Loop | None = None) -> Iterator[None]:
+        """The loop, or the one around it, joins its scope when it closes, after whatever was hoisted out of it."""
         self.scopes.append(Scope(axis, loop.body))
         yield
         self.scopes.pop()
-        self.add(loop)
+        self.add(outer or loop)
 
     @contextlib.contextmanager
     def rounds(self, count: int, *, unrolled: bool) -> Iterator[str]:
@@ -335,8 +335,16 @@ class Frame:
         within = self.tile_number() if p.rows_per_block == 1 else self.lane(share, int(math.log2(p.block // share)))
         chunks, total = self.measure(self.roles.spread)
         first = Expr(self.namer("first"), "long long")
-        start, step = (cpp.times(x, cpp.integer(share)).text for x in (self.firsts[parts], self.parameters.size(parts)))
-        with self.looping(self.roles.spread[0], Loop("long long", first.text, start, total.text, step)):
+        start, step = (
+            cpp.times(x, cpp.integer(share * p.turns)).text for x in (self.firsts[parts], self.parameters.size(parts))
+        )
+        loop = outer = Loop("long long", first.text, start, total.text, step)
+        if p.turns > 1:  # which part a row joins then depends on its index alone, and not on the padding after it
+            run = outer.name = self.namer("run")
+            stop = cpp.smaller(Expr(f"{run} + {share * p.turns}", "long long"), total)
+            loop = Loop("long long", first.text, run, stop.text, str(share))
+            outer.body.append(loop)
+        with self.looping(self.roles.spread[0], loop, outer):
             index, live = first, list(self.live)
             if share > 1:
                 index = self.let("turn", cpp.plus(first, within))

@@ -11,7 +11,6 @@ from opgen.emit.parameters import HostTable, Parameter, Parameters
 from opgen.emit.statements import prune
 from opgen.emit.text import KernelText, Text, describe, parameter_list
 from opgen.ir.plan import Buffer, Count, Dot, Launch, Loop, Plan, Program, Sort, Step
-from opgen.schedule import tuning
 from opgen.schedule.memory import Memory
 from opgen.schedule.planner import PlacedKernel, ScanLoop, Schedule
 
@@ -91,8 +90,7 @@ class _PlanWriter:
         rows = frame.count(roles.rows, placement.rows_per_block)
         if roles.parts is None:
             return (rows,)
-        share = placement.tiles_per_block // placement.rows_per_block
-        share *= tuning.FEWEST_TURNS if placement.wide in roles.rows else 1
+        share = placement.tiles_per_block // placement.rows_per_block * placement.turns
         self.sizes.setdefault(str(roles.parts.size), frame.count(roles.spread, share, placement.most_parts))
         parts = Count(((roles.parts.size, 1),))
         return (parts, rows) if roles.rows else (parts,)

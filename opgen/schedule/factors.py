@@ -1,14 +1,32 @@
 """Makes reshapes vanish: an axis that is split, merged or renamed becomes its factors throughout the graph."""
 
+from opgen.ir import build
 from opgen.ir.graph import Graph
-from opgen.ir.nodes import Axes, Axis, Op
+from opgen.ir.nodes import Axes, Axis, Node, Op
+
+MOST_PARTS = 8
 
 
 def factor_reshapes(graph: Graph) -> Graph:
     """What is left cannot be factored, and becomes a look-up at a computed index."""
+    graph = graph.rewrite(_even_window)
     while mapping := _next_factoring(graph):
         graph = graph.relabel(mapping)
     return graph
+
+
+def _even_window(node: Node) -> Node | None:
+    """A slice that is one of a few equal parts is a split and a pick, and a concat of such parts is a merge."""
+    if node.op is not Op.WINDOW or not all(axis.static for axis in node.over + node.into):
+        return None
+    (x,), (short, long) = node.args, sorted(node.over + node.into, key=lambda axis: axis.length)
+    count, number = long.length // short.length, abs(node.attr) // short.length
+    if long.length % short.length or node.attr % short.length or not 1 < count <= MOST_PARTS or short.length == 1:
+        return None
+    part = Axis(f"{long.name}'part", count)
+    if long in node.over:
+        return build.gather(build.reshape(x, (long,), (part, short)), (part,), build.const(number, "int64"))
+    return build.reshape(build.where(build.equal(build.iota(part), number), x, 0), (part, short), (long,))
 
 
 def _next_factoring(graph: Graph) -> dict[Axis, Axes] | None:

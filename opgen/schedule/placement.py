@@ -82,6 +82,11 @@ class Placement:
         """Whether a block is meant to have a multiprocessor to itself, and so all of its registers."""
         return self.most_parts == tuning.MULTIPROCESSORS or bool(self.roles.serial and self.tile_bits)
 
+    @property
+    def turns(self) -> int:
+        """How many times in a row a block takes the next spread rows, before it skips the other blocks'."""
+        return tuning.FEWEST_TURNS if self.roles.rows and not self.loops else 1
+
     def describe(self) -> tuple[str, ...]:
         lines = []
         for axis in self.roles.tile + self.roles.spread + self.roles.rows:

@@ -7,6 +7,7 @@ from opgen.ir.graph import Graph
 from opgen.ir.nodes import Axes, Axis, Node, Op, make, volume
 
 LONGEST_UNSPREAD = 1024  # static rows that a single stage reduces
+WIDEST_UNSPREAD = 64
 WIDEST_PARTIAL = 8192  # a wider result has parallel work enough of its own, and would not fit a block's registers
 
 
@@ -16,16 +17,18 @@ class Spreader:
         widest = max(
             graph.inputs + graph.outputs, key=lambda port: (len(port.axes), not all(a.static for a in port.axes[:1]))
         )
-        self.leading = widest.axes[:1]
+        self.leading, self.last = widest.axes[:1], next(reversed(widest.axes), None)
 
     def across(self, over: Axes, kept: Iterable[Axis]) -> Axes:
         """Those of a reduction's axes that count rows, rather than run along one."""
+        kept = tuple(kept)
         rows_remain = not all(axis.static for axis in kept)
         leads = any(axis in over for axis in self.leading)
         if all(axis.static for axis in over):
             spread = leads and not rows_remain and volume(self.leading) > 1 and volume(over) > LONGEST_UNSPREAD
         else:
-            spread = leads or not rows_remain
+            # A wide static axis is some row's own, so sharing that row's kernel would leave a block to each sequence.
+            spread = leads or not rows_remain or (volume(kept, run_time=1) > WIDEST_UNSPREAD and self.last not in over)
         return tuple(axis for axis in over if not axis.static or axis in self.leading) if spread else ()
 
     def split(self, node: Node) -> Node | None:

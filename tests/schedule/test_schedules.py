@@ -5,14 +5,14 @@ from typing import Annotated
 import numpy as np
 import pytest
 from graphs import PerRow, Rows, program_of
-from opgen.specs.losses import cross_entropy
-from opgen.specs.norms import layer_norm
-from opgen.specs.rope import rope
-from opgen.specs.router import router_weights
 
 import opgen as og
 from opgen.ir import dtypes
 from opgen.ir.plan import Dot, Sort
+from opgen.specs.losses import cross_entropy
+from opgen.specs.norms import layer_norm
+from opgen.specs.rope import rope
+from opgen.specs.router import router_weights
 
 
 def zeros(*shape, dtype="bfloat16"):
@@ -114,3 +114,37 @@ def test_what_no_block_can_hold_is_refused():
 
     with pytest.raises(og.SpecError, match=r"test_schedules\.py:\d+: top_k.* Make its axes shorter"):
         sort(zeros(1, 200_000))
+
+
+def test_a_sum_along_each_sequence_is_shared_among_blocks_and_ignores_padding():
+    @og.op
+    def modulated(
+        x: Annotated[og.Float, "batch time n"], gain: Annotated[og.Float, "batch n"]
+    ) -> Annotated[og.Float, "batch time n"]:
+        return (x - og.mean(x, "n")) * gain
+
+    x = np.random.default_rng(0).standard_normal((2, 700, 96)).astype(np.float32)
+    assert "each block sums its share of time" in program_of(modulated, x, x[:, 0]).backward.launches()[0].placement
+    padded = np.pad(x, ((0, 0), (0, 1500), (0, 0)))
+    found = [modulated.vjp(given, x[:, 0])[1](given)["gain"] for given in (x, padded)]
+    np.testing.assert_array_equal(*found)
+    np.testing.assert_allclose(found[0], ((x - x.mean(2, np.float64, keepdims=True)) * x).sum(1), rtol=1e-5)
+
+
+def test_equal_slices_keep_their_vectors_in_the_backward():
+    @og.op
+    def packed(x: Rows) -> Annotated[og.Float, "... half"]:
+        return og.slice(x, "n", 0, 512, "half") * og.slice(x, "n", 512, None, "half")
+
+    x = np.random.default_rng(0).standard_normal((4, 1024)).astype(np.float32)
+    assert [set(launch.traffic.bytes_by_width) for launch in packed.specialize(x=x).profile(rows=4)] == [{16}, {16}]
+    np.testing.assert_array_equal(packed.vjp(x)[1](np.ones((4, 512), np.float32))["x"], np.roll(x, 512, 1))
+
+
+def test_a_parameter_that_is_transformed_before_it_is_broadcast_gets_one_sum_over_rows():
+    @og.op
+    def biased(x: Annotated[og.Float, "... m n"], slope: Annotated[og.Float, ""]) -> Annotated[og.Float, "... m n"]:
+        return og.gelu(og.softmax(x + slope * (og.arange("n") - og.arange("m")), "n"))
+
+    (partial,) = program_of(biased, zeros(2, 50, 256), zeros()).backward.temporaries
+    assert len(partial.shape) == 1
