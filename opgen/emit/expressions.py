@@ -51,6 +51,7 @@ _HELPERS = {
     Op.FLOORDIV: "real_floor_div",
     Op.MOD: "real_mod",
     Op.FAST_EXP: "fast_exp",
+    Op.FAST_SIGMOID: "fast_logistic",
     Op.FAST_RCP: "rcp",
 }
 _INTEGER_HELPERS = {Op.SIGN: "signum", Op.ABS: "abs", Op.MAXIMUM: "max", Op.MINIMUM: "min"}

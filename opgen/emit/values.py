@@ -18,6 +18,7 @@ _NOUNS = {
     **dict.fromkeys((Op.ADD, Op.SUB, Op.FMA), "term"),
     **dict.fromkeys((Op.MUL, Op.DIV, Op.NEG, Op.FAST_RCP), "factor"),
     **dict.fromkeys((Op.EXP, Op.FAST_EXP), "e"),
+    Op.FAST_SIGMOID: "sigmoid",
     Op.WHERE: "chosen",
     Op.SCATTER: "scattered",
     Op.TOP_K: "best",

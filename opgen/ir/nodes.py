@@ -107,6 +107,7 @@ class Op(enum.Enum):
     # Pointwise, made by the scheduler
     FMA = "fma"
     FAST_EXP = "fast_exp"  # of a value that is at most 0
+    FAST_SIGMOID = "fast_sigmoid"  # for results in half precision
     FAST_RCP = "fast_rcp"  # of a value that is at least 1
 
     # Structural. Each consumes the axes `over` and brings in the axes `into`.

@@ -58,6 +58,7 @@ _FUNCTIONS: dict[Op, Callable[..., Any]] = {
     Op.STOP: lambda x: x,
     Op.FMA: lambda a, b, c: a * b + c,
     Op.FAST_EXP: np.exp,
+    Op.FAST_SIGMOID: _sigmoid,
     Op.FAST_RCP: lambda x: 1.0 / x,
 }
 

@@ -21,7 +21,7 @@ _INFIX = {
     Op.MOD: ("%", 5),
 }
 _UNARY, _ATOM = 6, 7
-_SPELLING = {Op.FAST_EXP: "exp", Op.PARTIAL: "partial", Op.WINDOW: "window"}
+_SPELLING = {Op.FAST_EXP: "exp", Op.FAST_SIGMOID: "sigmoid", Op.PARTIAL: "partial", Op.WINDOW: "window"}
 
 
 def _axes(axes: Iterable[Axis]) -> str:

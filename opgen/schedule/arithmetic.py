@@ -22,7 +22,8 @@ Choice = Callable[[Node, list[Node]], Node | None]  # from a node and its operan
 def choose_instructions(graphs: Sequence[Graph], names: Names) -> list[Graph]:
     """The first graph is the forward. Requirements are turned into NaNs on the way."""
     graphs = [graph.rewrite(drop_gradient_marks, names) for graph in graphs]
-    graphs = _apply(graphs, lambda roots: _approximations(fragile(roots, maxima=False), names), names)
+    coarse = all(port.dtype != "float32" for port in graphs[0].outputs)
+    graphs = _apply(graphs, lambda roots: _approximations(fragile(roots, maxima=False), coarse, names), names)
     graphs = [_poison(dataclasses.replace(graph, names=names), names) for graph in graphs]
     return _apply(graphs, lambda roots: _fusions(count_uses(roots)), names)
 
@@ -70,12 +71,14 @@ def is_softmax_total(node: Node) -> bool:
     return found is not None and found[1].over == node.over
 
 
-def _approximations(exact: set[Node], names: Names) -> Choice:
+def _approximations(exact: set[Node], coarse: bool, names: Names) -> Choice:
     def choose(node: Node, args: list[Node]) -> Node | None:
         if node.dtype != "float32":
             return None
         if node.op is Op.EXP and node.args[0].op is Op.SUB and node.args[0].args[1].attr == "peak":
             return build.apply(Op.FAST_EXP, *args)
+        if node.op is Op.SIGMOID and coarse:
+            return build.apply(Op.FAST_SIGMOID, *args)
         if node.op is not Op.DIV:
             return None
         top, bottom = args

@@ -232,7 +232,8 @@ class _Placer:
         elif looped:
             threads = tuning.looped_threads(all(axis.static for axis in looped), self.wide is not None)
         else:
-            threads = tuning.row_threads(elements * self.wide_vector)
+            rounds = any(node.op is Op.TOP_K and node.into[0].length > 2 for node in self.kernel.heavy)
+            threads = tuning.row_threads(elements * self.wide_vector, rounds)
         bits = min(_log2(threads), _log2(self._most_threads))
         return min(bits, _MOST_BITS - self._low_bits(bits))
 

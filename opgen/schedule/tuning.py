@@ -30,9 +30,12 @@ def elementwise(vectors: int | None, elements: int, in_rows: bool) -> tuple[int,
     return next(((lanes, steps) for lanes, steps in choices if -vectors % (lanes * steps) <= vectors // 8), (1, 1))
 
 
-def row_threads(elements: int) -> int:
-    """For a row in registers. Short rows share a warp, so that shuffles and addressing serve several at once."""
-    return -(-elements // 16) if elements <= 128 else max(8, -(-elements // 32))
+def row_threads(elements: int, rounds: bool) -> int:
+    """For a row in registers. Short rows share a warp, so that shuffles and addressing serve several at once.
+
+    With the many `rounds` of shuffles that a top-k takes, twice as many rows do.
+    """
+    return -(-elements // 16) if elements <= 128 and not rounds else max(-(-elements // 32), 8 * (elements > 128))
 
 
 def looped_threads(static: bool, beside_rows: bool) -> int:

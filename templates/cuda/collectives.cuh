@@ -76,8 +76,8 @@ template <unsigned MASK> DEVICE bool any_lane(bool x) {
 //@ ranked & float
 // Bits that order as top-k does: NaN highest, and -0 equal to 0.
 DEVICE unsigned ranked(float x) {
-    const int bits = __float_as_int(x + 0.0f);
-    return x != x ? ~0u : bits ^ (bits >> 31 | 0x80000000);
+    const int bits = __float_as_int(max_nan(x + 0.0f, -INF));  // which makes any NaN 0x7fffffff
+    return bits ^ (bits >> 31 | 0x80000000);
 }
 
 //@ ranked & double

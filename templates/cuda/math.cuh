@@ -47,8 +47,16 @@ DEVICE double max_nan(double a, double b) { return a != a || b != b ? a + b : fm
 //@ min_nan & double
 DEVICE double min_nan(double a, double b) { return a != a || b != b ? a + b : fmin(a, b); }
 
+//@ fast_logistic
+DEVICE float fast_logistic(float x) { return rcp(1.0f + fast_exp(-x)); }
+
 //@ logistic & float
-DEVICE float logistic(float x) { return rcp(1.0f + fast_exp(-x)); }
+// Puts back what rounding the exponent loses, and takes a step of Newton's method. The clamp keeps both finite.
+DEVICE float logistic(float x) {
+    const float z = max_nan(min_nan(-x, 88.0f), -88.0f), exponent = z * 1.442695f, e = ex2(exponent);
+    const float divisor = 1.0f + fmaf(e, fmaf(exponent, -0.6931472f, z), e), estimate = rcp(divisor);
+    return fmaf(estimate, fmaf(-divisor, estimate, 1.0f), estimate);
+}
 
 //@ logistic & double
 DEVICE double logistic(double x) { return 1.0 / (1.0 + exp(-x)); }
