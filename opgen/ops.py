@@ -16,6 +16,7 @@ from opgen.language.trace import Trace
 from opgen.runtime import calls, targets
 from opgen.runtime.binding import Arguments
 from opgen.runtime.function import Function
+from opgen.runtime.warm import Known, WarmCalls
 
 if TYPE_CHECKING:
     from opgen.specialization import Specialization
@@ -35,7 +36,8 @@ class Op(Generic[P]):
             raise SpecError(tracer.cite(spec.file, spec.line, message))
         functools.update_wrapper(self, spec.function)
         self._spec, self.examples = spec, tuple(dict(example) for example in examples)
-        self._signatures = calls.Signatures(spec, self._prepare)
+        self._signatures = calls.Signatures(spec, self._own_function)
+        self._warm = WarmCalls()
 
     def __repr__(self) -> str:
         return f"<op {self._spec.name}({', '.join(self._spec.parameters)})>"
@@ -43,12 +45,22 @@ class Op(Generic[P]):
     def __reduce__(self) -> str:
         return self._spec.function.__qualname__
 
-    def _prepare(self, arguments: Arguments, trace: Trace, function: Function) -> None:
-        """Sees the function of each new signature before it runs."""
+    def _own_function(self, arguments: Arguments, trace: Trace) -> Function | None:
+        """The function of a new signature that has kernels of its own, as one that a package ships does."""
+        return None
 
     def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Arguments, calls.Match]:
         arguments = Arguments(self._spec, self._spec.bind(args, kwargs))
         return arguments, self._signatures.match(arguments)
+
+    def _recall(
+        self, known: Known | None, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Arguments, calls.Match, Known | None]:
+        """Like `_bind`, at once for a call that is known. Any other is remembered, if it can be."""
+        if known:
+            return known.bind(args, kwargs), known.match, known
+        arguments, match = self._bind(args, kwargs)
+        return arguments, match, self._warm.remember(args, kwargs, arguments, match)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
         if tracer.active.tracer is not None:
@@ -57,11 +69,17 @@ class Op(Generic[P]):
             from opgen.interop import torch_compile
 
             return torch_compile.call(self, args, kwargs)
-        arguments, match = self._bind(args, kwargs)
+        known = self._warm.find(args, kwargs)
+        if known and known.run and (results := known.run(*args, *kwargs.values())) is not None:
+            return results
+        arguments, match, known = self._recall(known, args, kwargs)
         if match.adapter.sharded:
             return match.adapter.call_sharded(arguments, match)
         call = calls.ready(arguments, match, random.key_of)
-        return call.results(match.adapter.apply(call.function, call.arrays, call.scalars))
+        results = call.results(match.adapter.apply(call.function, call.arrays, call.scalars))
+        if known:
+            known.plan(arguments.arrays, call)
+        return results
 
     def vjp(
         self, /, *args: Any, wrt: Iterable[str] | None = None, **kwargs: Any
@@ -73,7 +91,7 @@ class Op(Generic[P]):
         """
         if compiling():
             return uncompiled(self.vjp)(*args, wrt=wrt, **kwargs)
-        arguments, match = self._bind(args, kwargs)
+        arguments, match, _ = self._recall(self._warm.find(args, kwargs), args, kwargs)
         names, numbers = gradients.select(arguments, wrt)
         call, chosen = calls.ready(arguments, match, random.key_of), options.current()
         outputs, pull = match.adapter.vjp(call.function, call.arrays, call.scalars, numbers)

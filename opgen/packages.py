@@ -19,7 +19,6 @@ from opgen.errors import BackendError, OpgenError, suggest
 from opgen.ir.plan import Program
 from opgen.language.trace import Trace, trace
 from opgen.ops import Op
-from opgen.runtime import store
 from opgen.runtime.binding import Arguments
 from opgen.runtime.function import Function
 
@@ -65,31 +64,23 @@ class Package:
         return sorted({*vars(self._module), *self._manifest["ops"], *self._manifest["classes"]})
 
 
-class _Latest(dict[str, Function]):
-    """Shares no function between signatures: two with one graph may each have a file, or only one of them."""
-
-    def __contains__(self, digest: object) -> bool:
-        return False
-
-
 class _PackagedOp(Op[Any]):
     def __init__(self, op: Op[Any], package: Package, name: str, specs: str, kernels: Sequence[Any]) -> None:
         super().__init__(op._spec, op.examples)
         self.__module__, self.__name__, self.__qualname__ = package.name, name, name
         self._folder, self._specs, self._kernels = package.folder, specs, kernels
-        self._signatures._functions = _Latest()
 
     def __reduce__(self) -> str:
         return self.__name__
 
-    def _prepare(self, arguments: Arguments, trace: Trace, function: Function) -> None:
+    def _own_function(self, arguments: Arguments, trace: Trace) -> Function | None:
+        function = Function(trace.graph, trace.reasons)
         signature = describe(arguments, function, self._specs)
         for shipped in self._kernels:
             if shipped["signature"] == signature and _traces_alike(arguments, trace, shipped["shapes"]):
-                program = self._program(shipped)
-                function.adopt(program, str(self._folder / shipped["source"]))
-                function.digest = store.digest(function.digest, program.to_json())  # frameworks look functions up by it
-                return
+                function.adopt(self._program(shipped), str(self._folder / shipped["source"]))
+                return function
+        return None
 
     def _program(self, shipped: Mapping[str, Any]) -> Program:
         source, plan = self._folder / shipped["source"], self._folder / shipped["plan"]

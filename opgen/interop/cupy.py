@@ -1,11 +1,15 @@
 """CuPy arrays."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Annotated, Any
 
 import cupy
 import numpy as np
+from cupy import ndarray
+from cupy.cuda import get_current_stream
+from cupy.cuda.runtime import getDevice
 
 from opgen.interop.numpy import dtype_name, element_strides
 from opgen.ir import dtypes
@@ -14,6 +18,7 @@ from opgen.ops import op
 from opgen.runtime.arrays import Adapter, Device, Shape
 
 _UNCHANGED = contextlib.nullcontext()
+_dtype = functools.cache(dtypes.to_numpy)
 
 _captured_keys: list[Any] = []  # kept for good: nothing tells us when a graph is destroyed
 
@@ -48,9 +53,17 @@ class CuPyAdapter(Adapter):
     def memory(self, array: Any) -> tuple[int, Shape | None]:
         return array.data.ptr, element_strides(array)
 
+    def address(self, array: Any) -> int:
+        return array.data.ptr
+
+    def layout(self, array: Any) -> Hashable | None:
+        return array.dtype, array.shape, array.strides, array.data.device_id
+
     def empty(self, shape: Shape, dtype: str, device: Device) -> Any:
-        with on(device):
-            return cupy.ndarray(shape, dtypes.to_numpy(dtype))
+        if getDevice() == device:  # `on` would cost a fifth of a launch
+            return ndarray(shape, _dtype(dtype))
+        with cupy.cuda.Device(device):
+            return ndarray(shape, _dtype(dtype))
 
     def full(self, shape: Shape, value: float, dtype: str, device: Device) -> Any:
         with on(device):
@@ -101,7 +114,7 @@ class CuPyAdapter(Adapter):
         return advance_key.into(bits)(bits)
 
     def stream(self, device: int) -> int:
-        return cupy.cuda.get_current_stream(device).ptr
+        return get_current_stream(device).ptr
 
     def matmul(self, left: Any, right: Any, out: Any) -> None:
         with on(out.data.device_id):

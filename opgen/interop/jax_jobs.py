@@ -88,7 +88,7 @@ class Job:
                 return function.run(adapter, arrays[: len(function.inputs)], self.scalars, into)
             # `Function.forward` and `pullback` allocate their results, and XLA has buffers waiting for them.
             device, named = adapter.describe(arrays[0])[2], dict(zip(function.scalars, self.scalars))
-            runner = function._runner(backends.choose(device), wrt, present)
+            runner = function.runner(backends.choose(device), wrt, present)
             outputs, saved = runner.run(adapter, device, arrays, named, save=present is None, into=into[:count])
         for target, value in zip(into[count:], saved):
             adapter.copy_into(target, value)

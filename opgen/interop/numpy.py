@@ -1,7 +1,7 @@
 """NumPy arrays and scalars, with bfloat16 through ml_dtypes."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,12 @@ class NumPyAdapter(Adapter):
         if not isinstance(array, np.ndarray):  # a NumPy scalar lends out only a copy of its value
             return 0, None
         return array.ctypes.data, element_strides(array)
+
+    def address(self, array: Any) -> int:
+        return array.ctypes.data
+
+    def layout(self, array: Any) -> Hashable | None:
+        return (array.dtype, array.shape, array.strides) if isinstance(array, np.ndarray) else None
 
     def empty(self, shape: Shape, dtype: str, device: Device) -> Any:
         return np.empty(shape, dtypes.to_numpy(dtype))

@@ -1,7 +1,7 @@
 """PyTorch tensors. The other `torch_*` modules hold their memory, autograd, keys, compilation and sharding."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,9 @@ _ANY_SIZE = 7919  # for a size that depends on data; a prime, so that it passes 
 
 
 class TorchAdapter(TensorMemory):
+    def layout(self, array: Any) -> Hashable | None:
+        return (self.describe(array), array.stride()) if torch_dispatch.has_memory((array,)) else None
+
     def number(self, array: Any) -> float | int | None:
         return array.item() if array.is_cpu and torch_dispatch.has_memory((array,)) else None
 
@@ -55,9 +58,11 @@ class TorchAdapter(TensorMemory):
         return outputs, pullback
 
     def watches(self, arrays: Sequence[Any]) -> bool:
-        if torch_autograd.transformed() or not torch_dispatch.has_memory(arrays):
-            return True
-        return torch.is_grad_enabled() and any(getattr(array, "requires_grad", False) for array in arrays)
+        if torch.is_grad_enabled():
+            for array in arrays:
+                if getattr(array, "requires_grad", False):
+                    return True
+        return torch_autograd.transformed() or not torch_dispatch.has_memory(arrays)
 
     def assign(self, target: Any, source: Any) -> None:
         target.copy_(source)

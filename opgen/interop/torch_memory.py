@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,6 +73,12 @@ class TensorMemory(Adapter):
         if not address and array.numel():
             raise ArgumentError(f"A {type(array).__name__} of shape {tuple(array.shape)} has no memory of its own.")
         return address, array.stride()
+
+    def address(self, array: Any) -> int:
+        return array.data_ptr()
+
+    def layout(self, array: Any) -> Hashable | None:
+        return self.describe(array), array.stride()
 
     def empty(self, shape: Shape, dtype: str, device: Device) -> Any:
         return torch.empty(shape, dtype=DTYPES[dtype], device=torch_device(device))

@@ -4,7 +4,7 @@ import ctypes
 import importlib
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -64,6 +64,14 @@ class Adapter:
     def memory(self, array: Any) -> tuple[int, Shape | None]:
         """The address of the first element, and the strides in elements, or None if they are not whole."""
         raise NotImplementedError
+
+    def address(self, array: Any) -> int:
+        """The address alone, of an array that has a layout. It is 0 if the array has lost its memory."""
+        return self.memory(array)[0]
+
+    def layout(self, array: Any) -> Hashable | None:
+        """A key that decides the dtype, the shape, the strides and the device. With None, no call of it is warm."""
+        return None
 
     def empty(self, shape: Shape, dtype: str, device: Device) -> Any:
         """A contiguous array, aligned to 16 bytes."""

@@ -56,13 +56,17 @@ class Cuda:
     def launch(
         self, adapter: Adapter, device: Any, step: Launch, grid: int, args: Sequence[Any], buffers: Buffers
     ) -> None:
+        self.launcher(adapter, device, step, grid)(*args)
+
+    def launcher(self, adapter: Adapter, device: Any, step: Launch, grid: int) -> Callable[..., None]:
+        """A function that launches the step with its arguments, on the stream that is current then."""
         kernel = self._kernels.get(step.kernel)
         if kernel is None:
             from opgen.runtime import driver
 
             formats = "".join(argument.format for argument in step.arguments)
             kernel = self._kernels[step.kernel] = driver.Kernel(self.source, step.kernel, formats, self.filename)
-        kernel.launch(device, adapter.stream(device), grid, step.block, args)
+        return kernel.launcher(device, adapter.stream, grid, step.block)
 
     def matmul(self, adapter: Adapter, left: Any, right: Any, out: Any) -> None:
         adapter.matmul(left, right, out)
@@ -94,6 +98,11 @@ class Simulated:
         traffic = kernel.launch_checked(grid, step.block, args, known, profile=self.log is not None)
         if self.log is not None:
             self.log.append((step, grid, known, traffic))
+
+    def launcher(self, adapter: Adapter, device: Any, step: Launch, grid: int) -> Callable[..., None]:
+        """A function that launches the step with its arguments, unchecked."""
+        kernel = self._module.kernel(step.kernel)
+        return lambda *args: kernel.launch(grid, step.block, args)
 
     def matmul(self, adapter: Adapter, left: Any, right: Any, out: Any) -> None:
         result = host_view(adapter, out)

@@ -55,6 +55,14 @@ class Arguments:
             opened = adapter_module("autograd").opened
             Arguments.__init__(self, spec, {name: opened(value, name) for name, value in values.items()})
 
+    def holding(self, values: dict[str, Any]) -> "Arguments":
+        """The arguments of another call with the same key and shapes. Its arrays and scalars are in no container."""
+        twin = object.__new__(Arguments)  # `copy.copy` takes as long as a launch
+        twin.__dict__ = self.__dict__.copy()
+        twin.values, twin.arrays = values, [values[given.path] for given in self.given]
+        twin.scalars = {name: values[name] for name in self.scalars}
+        return twin
+
     def _refuse(self, path: str, accepts: Accepts, value: Any) -> ArgumentError:
         shown = f"a {type(value).__name__}" if adapter_of(value) or len(repr(value)) > 40 else repr(value)
         literals = [str(item) for option in accepts.flag if get_origin(option) is Literal for item in get_args(option)]

@@ -52,10 +52,10 @@ def reshaped(adapter: Adapter, array: Any, shape: Shape) -> Any:
 
 
 class Signatures:
-    """One op's traces and functions. `prepare` sees each new function before it is used."""
+    """One op's traces and functions. Signatures with one graph share a function, unless `own` gives them another."""
 
-    def __init__(self, spec: Spec, prepare: Callable[[Arguments, Trace, Function], None]) -> None:
-        self.spec, self.prepare = spec, prepare
+    def __init__(self, spec: Spec, own: Callable[[Arguments, Trace], Function | None]) -> None:
+        self.spec, self._own = spec, own
         self._matches: dict[tuple[Any, ...], Match] = {}
         self._traces: dict[tuple[Any, ...], list[tuple[Trace, Function]]] = {}
         self._functions: dict[str, Function] = {}
@@ -100,14 +100,12 @@ class Signatures:
                 if traced.fits(arguments.shapes):
                     return traced, function
             traced = trace(self.spec, *arguments.leaves(), adapter.default_int)
-            digest = traced.graph.digest()
-            if digest not in self._functions:
-                function = Function(traced.graph, traced.reasons)
-                self.prepare(arguments, traced, function)
-                self._functions[digest] = function
-            known.append((traced, self._functions[digest]))
+            known.append((traced, self._own(arguments, traced) or self._shared(traced)))
             self._count_sizes(traced)
             return known[-1]
+
+    def _shared(self, traced: Trace) -> Function:
+        return self._functions.setdefault(traced.graph.digest(), Function(traced.graph, traced.reasons))
 
     def _count_sizes(self, traced: Trace) -> None:
         for axis, size in traced.sizes.items():

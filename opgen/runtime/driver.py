@@ -4,7 +4,7 @@ import ctypes
 import re
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from opgen.errors import ArgumentError, BackendError, suggest
@@ -63,27 +63,36 @@ class Kernel:
 
     def launch(self, device: int, stream: int, grid: int, block: int, args: Sequence[int | float]) -> None:
         """Queues `grid` blocks of `block` threads on a raw stream handle. The thread's current device is kept."""
+        self.launcher(device, lambda _: stream, grid, block)(*args)
+
+    def launcher(self, device: int, stream_of: Callable[[int], int], grid: int, block: int) -> Callable[..., None]:
+        """A function that launches with its arguments, on the stream that `stream_of(device)` gives then."""
         if not (0 < grid <= MAX_GRID and 0 < block <= MAX_BLOCK):
-            self._check_empty(grid, block, args)
-            return
+            return lambda *args: self._check_empty(grid, block, args)
         api, function, context = self._functions.get(device) or self._load(device)
-        memory, extra = _staging.memory_and_extra
-        try:
-            self._pack_into(memory, 0, self._size, *args)
-        except (struct.error, OverflowError, TypeError):
-            self._check_arguments(args)
-            raise
-        # Comparing contexts, not device numbers, also covers a new thread, which has a device but no context yet.
-        current = api.ctxGetCurrent()
-        if current != context:
-            api.ctxSetCurrent(context)
-        try:
-            api.launchKernel(function, grid, 1, 1, block, 1, 1, 0, stream, 0, extra if self._size else 0)
-        except api.CUDADriverError as error:
-            raise BackendError(f"{self.name} failed on device {device}, stream {stream:#x}: {error}") from error
-        finally:
+        pack_into, size = self._pack_into, self._size
+
+        def launch(*args: int | float) -> None:
+            stream = stream_of(device)
+            memory, extra = _staging.memory_and_extra
+            try:
+                pack_into(memory, 0, size, *args)
+            except (struct.error, OverflowError, TypeError):
+                self._check_arguments(args)
+                raise
+            # Comparing contexts, not device numbers, also covers a new thread, which has a device but no context yet.
+            current = api.ctxGetCurrent()
             if current != context:
-                api.ctxSetCurrent(current)
+                api.ctxSetCurrent(context)
+            try:
+                api.launchKernel(function, grid, 1, 1, block, 1, 1, 0, stream, 0, extra if size else 0)
+            except api.CUDADriverError as error:
+                raise BackendError(f"{self.name} failed on device {device}, stream {stream:#x}: {error}") from error
+            finally:
+                if current != context:
+                    api.ctxSetCurrent(current)
+
+        return launch
 
     def _check_empty(self, grid: int, block: int, args: Sequence[int | float]) -> None:
         """Passes only a launch that has no blocks and is otherwise valid."""

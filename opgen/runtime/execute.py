@@ -1,4 +1,7 @@
-"""Runs a plan: allocates its buffers, copies an input whose layout no kernel takes, and goes through the steps."""
+"""Runs a plan: allocates its buffers, copies an input whose layout no kernel takes, and goes through the steps.
+
+Where the steps are all launches and nothing needs a copy, that work is done once for each layout, as `Prepared`.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,17 +10,12 @@ from typing import Any, NamedTuple
 from opgen.errors import ArgumentError
 from opgen.ir import dtypes
 from opgen.ir.plan import Buffer, Dot, Launch, Loop, Matrices, Plan, Sort, resolve
-from opgen.runtime import host_values
 from opgen.runtime.arrays import Adapter, Device, Region, Shape, contiguous_strides, extent, is_contiguous
 from opgen.runtime.backends import Backend
+from opgen.runtime.host_values import HostValues
+from opgen.runtime.prepared import Geometry, Prepared
 
-_REMEMBERED = 256  # shapes, and sets of scalars, for each plan
-
-
-class Geometry(NamedTuple):
-    sizes: dict[str, int]
-    shapes: dict[str, Shape]
-    grids: dict[str, int]
+_REMEMBERED = 256  # shapes, and layouts, for each plan
 
 
 class Placed(NamedTuple):
@@ -43,7 +41,8 @@ class Runner:
         self.buffers = {b.name: b for b in (*plan.inputs, *plan.outputs, *plan.saved, *plan.temporaries)}
         self.bodies = {step.counter: Runner(step.body, backend) for step in plan.steps if isinstance(step, Loop)}
         self._geometries: dict[tuple[Any, ...], Geometry] = {}
-        self._host: dict[str, list[Any]] = {}
+        self._prepared: dict[tuple[Any, ...], Prepared | None] = {}
+        self._only_launches = not backend.checked and all(isinstance(step, Launch) for step in plan.steps)
 
     def geometry(self, shapes: tuple[Shape, ...], known: Mapping[str, int]) -> Geometry:
         key = (shapes, *known.values())
@@ -58,19 +57,49 @@ class Runner:
             grids = {step.kernel: math.prod(count(sizes) for count in step.grid) for step in launches}
             if len(self._geometries) >= _REMEMBERED:
                 self._geometries.clear()
-            found = self._geometries[key] = Geometry(sizes, every, grids)
+            found = self._geometries[key] = Geometry(sizes, every, grids, HostValues(self.plan.host, sizes))
         return found
 
-    def host(self, scalars: Mapping[str, float], sizes: Mapping[str, int]) -> list[Any]:
-        if not self.plan.host:
-            return []
-        key = repr((*scalars.values(), *sizes.values()))  # by repr, -0.0 is not 0.0
-        found = self._host.get(key)
-        if found is None:
-            if len(self._host) >= _REMEMBERED:
-                self._host.clear()
-            found = self._host[key] = host_values.evaluate(self.plan.host, scalars, sizes)
+    def prepared(
+        self, adapter: Adapter, device: Device, inputs: Sequence[Any], scalars: Mapping[str, float], save: bool
+    ) -> Prepared | None:
+        """The launches for inputs that are laid out like these. None if they need more than launches."""
+        if not self._only_launches:
+            return None
+        layouts = tuple(map(adapter.layout, inputs))
+        if None in layouts:
+            return None
+        key = (adapter, device, save, layouts)
+        try:
+            return self._prepared[key]
+        except KeyError:
+            if len(self._prepared) >= _REMEMBERED:
+                self._prepared.clear()
+        geometry, found = self.geometry(tuple([tuple(x.shape) for x in inputs]), {}), None
+        if (strides := self._strides(adapter, inputs, geometry)) is not None:
+            found = Prepared(self.plan, geometry, self.backend, adapter, device, strides, scalars, save)
+        return self._prepared.setdefault(key, found)
+
+    def _strides(self, adapter: Adapter, inputs: Sequence[Any], geometry: Geometry) -> dict[str, Shape] | None:
+        """Those of each input that a kernel touches. None if one needs a copy, or if any array is empty."""
+        if any(0 in shape for shape in geometry.shapes.values()):
+            return None
+        found = {}
+        for buffer, array in zip(self.plan.inputs, inputs):
+            if buffer.alignment:
+                strides = adapter.memory(array)[1]
+                if strides is None or not fits(buffer, geometry.shapes[buffer.name], 0, strides):
+                    return None
+                found[buffer.name] = strides
         return found
+
+    def call(
+        self, adapter: Adapter, device: Device, inputs: Sequence[Any], scalars: Mapping[str, float], save: bool = False
+    ) -> tuple[list[Any], list[Any]]:
+        """What `run` gives, through prepared launches where those serve."""
+        prepared = self.prepared(adapter, device, inputs, scalars, save)
+        results = prepared.run(*inputs, *scalars.values()) if prepared else None
+        return results or self.run(adapter, device, inputs, scalars, save=save)
 
     def run(
         self,
@@ -115,7 +144,7 @@ class _Run:
         self, runner: Runner, adapter: Adapter, device: Device, geometry: Geometry, scalars: Mapping[str, float]
     ) -> None:
         self.runner, self.adapter, self.device, self.scalars = runner, adapter, device, scalars
-        self.sizes, self.shapes, self.grids = geometry
+        self.sizes, self.shapes, self.grids, self.host = geometry
         self.placed: dict[str, Placed] = {}
         self.spare: list[Any] = []
 
@@ -181,7 +210,7 @@ class _Run:
         grid, placed = self.grids[step.kernel], self.placed
         if not grid or not any(placed[name].address for name in step.writes):
             return
-        args, host = [], self.runner.host(self.scalars, self.sizes)
+        args, host = [], self.host(self.scalars)
         for argument in step.arguments:
             if argument.kind == "pointer":
                 args.append(placed[argument.name].address)

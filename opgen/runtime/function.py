@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opgen import options
 from opgen.errors import ArgumentError, SpecError
@@ -17,8 +17,16 @@ from opgen.runtime import backends, programs, reference, store
 from opgen.runtime.arrays import Adapter, Device, Shape, host_view
 from opgen.runtime.execute import Runner
 
+if TYPE_CHECKING:
+    from opgen.runtime.grouped import GroupedRunner
+
 Arrays = Sequence[Any]
 Scalars = Sequence[float]
+
+
+def _runner_key(backend: str, wrt: tuple[int, ...] | None, present: tuple[int, ...] | None) -> tuple[Any, ...]:
+    chosen = options.current()
+    return backend, chosen.sanitize, chosen.batch_invariant, wrt, present
 
 
 class Function:
@@ -41,11 +49,15 @@ class Function:
             for condition, reason in zip(graph.requires, reasons)
             if condition.on_host and all(n.attr in self.scalars for n in walk([condition]) if n.op is Op.SCALAR)
         ]
+        self.has_host_checks = bool(self._on_host)
+        read = {node.attr for node in walk([condition for condition, _ in self._on_host]) if node.op is Op.SCALAR}
+        self._checked_scalars = [number for number, name in enumerate(self.scalars) if name in read]
         self._accepted = ""
         self._derived: dict[Transform, Function] = {}
         self._reached: dict[tuple[int, ...], frozenset[int]] = {}
         self._programs: dict[Variant, Program] = {}
         self._runners: dict[tuple[Any, ...], Runner] = {}
+        self._grouped: dict[tuple[Any, ...], GroupedRunner] = {}
 
     @functools.cached_property
     def digest(self) -> str:
@@ -93,11 +105,11 @@ class Function:
         """Runs `program`, which a generated package holds, for the forward and the default backward."""
         self._programs[dataclasses.replace(self.variant(), batch_invariant=False)] = program
         self.filename = filename
+        self.digest = store.digest(self.digest, program.to_json())  # frameworks look functions up by it
 
-    def _runner(self, backend: str, wrt: tuple[int, ...] | None, present: tuple[int, ...] | None = None) -> Runner:
+    def runner(self, backend: str, wrt: tuple[int, ...] | None, present: tuple[int, ...] | None = None) -> Runner:
         """The forward's runner, or with `present` the backward's."""
-        chosen = options.current()
-        key = (backend, chosen.sanitize, chosen.batch_invariant, wrt, present)
+        key = _runner_key(backend, wrt, present)
         runner = self._runners.get(key)
         if runner is not None:
             store.counters.memory_hits += 1
@@ -110,12 +122,16 @@ class Function:
             program = self.program(self.variant(()))  # a backward that cannot be compiled does not stop a plain call
         plan = program.backward if present else program.forward
         assert plan is not None
-        target = backends.make(backend, program.source, self.filename, chosen.sanitize)
+        target = backends.make(backend, program.source, self.filename, options.current().sanitize)
         return self._runners.setdefault(key, Runner(plan, target))
+
+    def plain_runner(self, backend: str) -> Runner | None:
+        """The runner of a plain call under the current options, if one has run."""
+        return self._runners.get(_runner_key(backend, None, None))
 
     def check(self, shapes: Sequence[Sequence[int]], scalars: Scalars) -> None:
         """Raises if a requirement on scalars and sizes alone fails."""
-        key = repr((shapes, scalars))
+        key = repr((shapes, [scalars[number] for number in self._checked_scalars]))
         if key != self._accepted:
             run = Evaluator({}, dict(zip(self.scalars, scalars)), reference.sizes_of(self.inputs, shapes))
             for (condition, reason), holds in zip(self._on_host, run(c for c, _ in self._on_host)):
@@ -136,7 +152,9 @@ class Function:
         backend, device, named = self._start(adapter, arrays, scalars)
         if backend == "reference":
             return self._evaluate(adapter, arrays, named, into)
-        return self._runner(backend, None).run(adapter, device, arrays, named, into=into)[0]
+        if into:
+            return self.runner(backend, None).run(adapter, device, arrays, named, into=into)[0]
+        return self.runner(backend, None).call(adapter, device, arrays, named)[0]
 
     def forward(
         self, adapter: Adapter, arrays: Arrays, scalars: Scalars, wrt: tuple[int, ...]
@@ -145,7 +163,7 @@ class Function:
         backend, device, named = self._start(adapter, arrays, scalars)
         if backend == "reference":
             return self._evaluate(adapter, arrays, named), []
-        return self._runner(backend, wrt).run(adapter, device, arrays, named, save=True)
+        return self.runner(backend, wrt).call(adapter, device, arrays, named, save=True)
 
     def pullback(
         self,
@@ -170,7 +188,7 @@ class Function:
         if backend == "reference":
             gradients = self.transformed(Vjp(reached, present))._evaluate(adapter, given, named)
         else:
-            gradients, _ = self._runner(backend, wrt, present).run(adapter, device, [*given, *saved], named)
+            gradients, _ = self.runner(backend, wrt, present).call(adapter, device, [*given, *saved], named)
         found = dict(zip(reached, gradients))
         return [found.get(number) for number in wrt]
 
@@ -186,13 +204,11 @@ class Function:
         from opgen.runtime.grouped import GroupedRunner
 
         key = (backend, options.current().sanitize, targets)
-        if key not in self._runners:
+        if key not in self._grouped:
             program = self.program(Variant(self.transforms, grouped=targets))
             target = backends.make(backend, program.source, self.filename, options.current().sanitize)
-            self._runners[key] = GroupedRunner(program.forward, target)
-        runner = self._runners[key]
-        assert isinstance(runner, GroupedRunner)
-        runner.run_many(adapter, device, sets, named, targets)
+            self._grouped[key] = GroupedRunner(program.forward, target)
+        self._grouped[key].run_many(adapter, device, sets, named, targets)
 
     @functools.cached_property
     def reference_graph(self) -> Graph:

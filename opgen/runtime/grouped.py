@@ -7,14 +7,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opgen.ir import dtypes
-from opgen.ir.plan import Argument, Launch
+from opgen.ir.plan import Argument, Launch, Plan
 from opgen.runtime.arrays import Adapter, Device, Region
-from opgen.runtime.execute import Runner
+from opgen.runtime.backends import Backend
+from opgen.runtime.host_values import HostValues
 
 _NEVER = 2**32 - 1
 
 
-class GroupedRunner(Runner):
+class GroupedRunner:
+    def __init__(self, plan: Plan, backend: Backend) -> None:
+        self.plan, self.backend, self.host = plan, backend, HostValues(plan.host, {})
+
     def run_many(
         self,
         adapter: Adapter,
@@ -30,7 +34,7 @@ class GroupedRunner(Runner):
         numbers = {buffer.name: number for number, buffer in enumerate(plan.inputs)}
         numbers |= {buffer.name: number for buffer, number in zip(plan.outputs, targets)}
         columns = list(dict.fromkeys(numbers[a.name] for a in step.arguments if a.kind == "pointer"))
-        host = self.host(scalars, {})
+        host = self.host(scalars)
         values = [argument for argument in step.arguments if argument.kind == "value"]
         packer = struct.Struct(f"={(len(columns) + 1) * plan.grouped}Q{plan.grouped}I")
         launch = dataclasses.replace(step, arguments=(Argument("table", "", 0, f"{packer.size}s"), *values))

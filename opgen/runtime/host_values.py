@@ -1,7 +1,8 @@
 """Evaluates the part of a plan that is made of scalars and sizes alone, in float64."""
 
+import ctypes
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,47 @@ import numpy as np
 from opgen.ir import pointwise
 from opgen.ir.nodes import Op
 from opgen.ir.plan import HostValue, resolve
+
+_REMEMBERED = 256  # sets of scalars
+
+
+class HostValues:
+    """A program's values at fixed sizes, as a function of the scalars.
+
+    Evaluating takes as long as ten launches. So a scalar that is only passed on, such as a key or a rate, is converted
+    at each call: `passed` has its name and conversion, by number. The rest is remembered under its `operands`.
+    """
+
+    def __init__(self, program: Sequence[HostValue], sizes: Mapping[str, int]) -> None:
+        self._program, self._sizes = program, sizes
+        passed: dict[int, tuple[str, Callable[[Any], Any]]] = {}
+        operands: set[str] = set()
+        for number, value in enumerate(program):
+            op, sources = Op(value.op), [passed[arg] for arg in value.args if arg in passed]
+            if op is Op.SCALAR and value.dtype in ("float64", "int64"):
+                passed[number] = value.attr, float if value.dtype == "float64" else int
+            elif op is Op.CAST and value.dtype == "float32" and sources and sources[0][1] is float:
+                passed[number] = sources[0][0], _float32
+            else:
+                operands.update([value.attr] if op is Op.SCALAR else [name for name, _ in sources])
+        self.passed, self.operands = passed, sorted(operands)
+        self._known: dict[str, list[Any]] = {}
+
+    def __call__(self, scalars: Mapping[str, float]) -> list[Any]:
+        key = repr([scalars[name] for name in self.operands])  # by repr, -0.0 is not 0.0
+        known = self._known.get(key)
+        if known is None:
+            if len(self._known) >= _REMEMBERED:
+                self._known.clear()
+            known = self._known[key] = evaluate(self._program, scalars, self._sizes)
+        values = known.copy()
+        for number, (name, convert) in self.passed.items():
+            values[number] = convert(scalars[name])
+        return values
+
+
+def _float32(number: float) -> float:
+    return ctypes.c_float(number).value  # overflows to infinity, where `struct` would raise
 
 
 def evaluate(program: Sequence[HostValue], scalars: Mapping[str, float], sizes: Mapping[str, int]) -> list[Any]:

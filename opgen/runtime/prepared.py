@@ -1,0 +1,119 @@
+"""Writes a plan's launches, for inputs of one layout, as straight-line Python. For `rms_norm`:
+
+    address0 = address(input0)
+    if not address0 or address0 % 16: return None
+    address1 = address(input1)
+    if not address1 or address1 % 16: return None
+    array0 = adapter.empty(shape0, fixed4, device)
+    address2 = address(array0)
+    fixed5(address0, fixed6, address1, address2, 0, fixed7, fixed8(scalar0))  # the launch
+
+With loops over lists in its place, a warm call took 6 times as long as a bare launch on the stand-in driver. Sizes and
+strides are names and not literals, so that a new batch size compiles no Python.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
+from typing import Any, NamedTuple
+
+from opgen.ir.plan import Argument, Plan
+from opgen.runtime.arrays import Adapter, Device, Shape, contiguous_strides
+from opgen.runtime.backends import Backend
+from opgen.runtime.host_values import HostValues
+
+
+class Geometry(NamedTuple):
+    """What the shapes of a plan's inputs decide."""
+
+    sizes: dict[str, int]
+    shapes: dict[str, Shape]
+    grids: dict[str, int]
+    host: HostValues
+
+
+def define(parameters: Sequence[str], lines: Sequence[str], names: Mapping[str, Any]) -> Callable[..., Any]:
+    """A function with this body, which may use `names`. No text of a user's belongs in it: pass that in `names`."""
+    scope = dict(names)
+    exec(_compiled("\n    ".join([f"def warm({', '.join(parameters)}):", *lines])), scope)
+    return scope.pop("warm")
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(text: str) -> CodeType:
+    return compile(text, "<opgen warm call>", "exec")
+
+
+class Prepared:
+    """`lines` read `input0`, ... and `scalar0`, ..., and leave the outputs and then the saved values in `array0`, ...
+
+    They return None, with nothing done, if the kernels cannot take an input at its address.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        geometry: Geometry,
+        backend: Backend,
+        adapter: Adapter,
+        device: Device,
+        strides: Mapping[str, Shape],
+        scalars: Mapping[str, float],
+        save: bool,
+    ) -> None:
+        """`strides` are those of the inputs that a kernel touches. `scalars` are any call's."""
+        self.lines: list[str] = []
+        self.names: dict[str, Any] = {"adapter": adapter, "address": adapter.address, "device": device}
+        self._geometry, self._strides = geometry, dict(strides)
+        self._addresses: dict[str, str] = {}
+        self._scalars = {name: f"scalar{number}" for number, name in enumerate(scalars)}
+        self._host = geometry.host(scalars)
+        for number, buffer in enumerate(plan.inputs):
+            if buffer.alignment:
+                address = self._locate(buffer.name, f"input{number}")
+                self.lines.append(f"if not {address} or {address} % {buffer.alignment:d}: return None")
+        allocated = [b for b in plan.outputs + plan.saved + plan.temporaries if save or not b.optional]
+        for number, buffer in enumerate(allocated):
+            shape = self.names[f"shape{number}"] = geometry.shapes[buffer.name]
+            self._strides[buffer.name] = contiguous_strides(shape)
+            self.lines.append(f"array{number} = adapter.empty(shape{number}, {self._name(buffer.dtype)}, device)")
+            self._locate(buffer.name, f"array{number}")
+        if geometry.host.operands:
+            named = ", ".join(f"{self._name(name)}: {variable}" for name, variable in self._scalars.items())
+            self.lines.append(f"host = {self._name(geometry.host)}({{{named}}})")
+        for step in plan.launches():
+            grid = geometry.grids[step.kernel]
+            if grid and any(name in self._addresses for name in step.writes):
+                launch = self._name(backend.launcher(adapter, device, step, grid))
+                self.lines.append(f"{launch}({', '.join(map(self._argument, step.arguments))})")
+        arrays, count = [f"array{number}" for number in range(len(allocated))], len(plan.outputs)
+        outputs, saved = arrays[:count], arrays[count : count + len(plan.saved)] if save else []
+        self.run = define(
+            [*(f"input{number}" for number in range(len(plan.inputs))), *self._scalars.values()],
+            [*self.lines, f"return [{', '.join(outputs)}], [{', '.join(saved)}]"],
+            self.names,
+        )
+
+    def _name(self, value: Any) -> str:
+        name = f"fixed{len(self.names)}"
+        self.names[name] = value
+        return name
+
+    def _locate(self, buffer: str, array: str) -> str:
+        address = self._addresses[buffer] = f"address{len(self._addresses)}"
+        self.lines.append(f"{address} = address({array})")
+        return address
+
+    def _argument(self, argument: Argument) -> str:
+        if argument.kind == "pointer":
+            return self._addresses.get(argument.name, "0")
+        if argument.kind == "stride":
+            return self._name(self._strides[argument.name][argument.index])
+        if argument.kind == "size":
+            return self._name(self._geometry.sizes[argument.name])
+        if self._geometry.host.operands:
+            return f"host[{argument.index:d}]"
+        if argument.index in self._geometry.host.passed:
+            scalar, convert = self._geometry.host.passed[argument.index]
+            return f"{self._name(convert)}({self._scalars[scalar]})"
+        return self._name(self._host[argument.index])

@@ -1,0 +1,149 @@
+"""Recognizes a call that is like an earlier one, with two dictionary look-ups, and skips what that one worked out.
+
+The first look-up is by the keywords and the arguments' types, which decide what each argument is. The second is by the
+options, the flags and the arrays' layouts, which decide all else but the addresses and the scalars. Calls with
+containers, with arrays of several libraries, or with an array that has no layout are never recognized.
+
+A call's `values` are its positional arguments, then its keywords', then the defaults of the other parameters.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opgen import options
+from opgen.ir.dtypes import INT64
+from opgen.runtime import backends, store
+from opgen.runtime.arrays import Adapter
+from opgen.runtime.binding import Arguments
+from opgen.runtime.calls import Call, Match
+from opgen.runtime.prepared import Prepared, define
+
+_REMEMBERED = 1024  # forms for each op, and calls for each form
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Form:
+    """What each value is, in calls with the same keywords and types."""
+
+    names: tuple[str, ...]
+    defaults: tuple[Any, ...]
+    widened: tuple[str, ...]  # the float scalars that are given as integers
+    key: Callable[..., tuple[Any, ...] | None]  # takes the arguments by position; None for a call that is refused
+    known: dict[tuple[Any, ...] | None, "Known"]
+
+
+@dataclasses.dataclass(slots=True)
+class Known:
+    """What the calls of one form and one key share. It keeps none of their arrays."""
+
+    form: Form
+    arguments: Arguments
+    match: Match
+    # Takes the arguments by position. Gives the results; or None, with nothing done, if the call needs more.
+    run: Callable[..., Any] | None = None
+    planned: bool = False
+
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
+        values = dict(zip(self.form.names, (*args, *kwargs.values(), *self.form.defaults)))
+        for name in self.form.widened:
+            values[name] = float(values[name])
+        return self.arguments.holding(values)
+
+    def plan(self, given: Sequence[Any], call: Call) -> None:
+        """Sets `run` after a call that needed only launches: it drew no key, and no reshape made a copy."""
+        match, adapter, function = self.match, self.match.adapter, self.match.function
+        if self.planned or call.function is not function or match.trace.keys:
+            return
+        if runner := function.plain_runner(backends.choose(match.device)):
+            if all(adapter.address(x) == adapter.address(view) for x, view in zip(given, call.arrays)):
+                scalars = dict(zip(function.scalars, call.scalars))
+                prepared = runner.prepared(adapter, match.device, call.arrays, scalars, save=False)
+                self.run = self._around(prepared) if prepared else None
+            self.planned = True
+
+    def _around(self, prepared: Prepared) -> Callable[..., Any]:
+        """The whole call. Arrays need no reshaping: a view has the same address, and outputs get their final shapes."""
+        match, function = self.match, self.match.function
+        inputs = {given.path: f"input{number}" for number, given in enumerate(self.arguments.given)}
+        scalars = {name: f"scalar{number}" for number, name in enumerate(function.scalars)}
+        outputs = "".join(f"array{number}, " for number in range(len(function.outputs)))
+        lines = [f"if adapter.watches(({', '.join(inputs.values())},)): return None"]
+        lines += [f"{scalars[name]} = float({scalars[name]})" for name in self.form.widened if name in scalars]
+        if function.has_host_checks:
+            lines += [f"check(port_shapes, [{', '.join(scalars.values())}])"]
+        lines += [*prepared.lines, "counters.memory_hits += 1", f"return {'array0' if match.trace.single else outputs}"]
+        names = {"check": function.check, "port_shapes": match.port_shapes, "counters": store.counters}
+        shapes = {f"shape{number}": shape for number, shape in enumerate(match.output_shapes)}
+        parameters = [(inputs | scalars).get(name, f"unused{place}") for place, name in enumerate(self.form.names)]
+        run = define(parameters, lines, prepared.names | names | shapes)
+        run.__defaults__ = self.form.defaults
+        return run
+
+
+class WarmCalls:
+    """The calls that one op has seen."""
+
+    def __init__(self) -> None:
+        self._forms: dict[tuple[Any, ...], Form] = {}
+
+    def find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Known | None:
+        if kwargs:
+            args = (*args, *kwargs.values())
+        form = self._forms.get((*kwargs, *map(type, args)))
+        return None if form is None else form.known.get(form.key(*args))
+
+    def remember(self, args: Sequence[Any], kwargs: dict[str, Any], arguments: Arguments, match: Match) -> Known | None:
+        """Makes calls like this one, which has passed every check, known."""
+        given, values = [*list(arguments.spec.parameters)[: len(args)], *kwargs], (*args, *kwargs.values())
+        form = _form(arguments, match.adapter, given) if _has_layouts(arguments, match.adapter) else None
+        if form is None:
+            return None
+        form = _kept(self._forms, (*kwargs, *map(type, values)), form)
+        return _kept(form.known, form.key(*values), Known(form, arguments.holding(dict.fromkeys(form.names)), match))
+
+
+def _kept(table: dict[Any, Any], key: Any, value: Any) -> Any:
+    if len(table) >= _REMEMBERED:
+        table.clear()
+    return table.setdefault(key, value)
+
+
+def _has_layouts(arguments: Arguments, adapter: Adapter) -> bool:
+    """Whether there are arrays, and each is a parameter, is the adapter's own, and has a layout."""
+    return bool(arguments.given) and all(
+        given.path in arguments.values and given.adapter is adapter and adapter.layout(array) is not None
+        for given, array in zip(arguments.given, arguments.arrays)
+    )
+
+
+def _form(arguments: Arguments, adapter: Adapter, given: Sequence[str]) -> Form | None:
+    """The form of a call that gives these parameters, in this order; None if types do not decide one."""
+    parameters, arrays = arguments.spec.parameters, {array.path for array in arguments.given}
+    names = (*given, *(name for name in parameters if name not in given))
+    lines, key, widened = [], ["chosen.backend", "chosen.sanitize", "chosen.batch_invariant"], []
+    for place, name in enumerate(names):
+        value, variable = arguments.values[name], f"value{place}"
+        if name in arrays:
+            key.append(f"layout({variable})")
+        elif name in arguments.scalars and parameters[name].scalar != "key":
+            if type(value) not in (float, int):
+                return None
+            if type(value) is int:
+                lines.append(f"if not {INT64[0]} <= {variable} <= {INT64[1]}: return None")
+                widened += [name] * (parameters[name].scalar == "float")
+        elif name in arguments.flags:
+            if type(value) in (bool, int, str) or isinstance(value, enum.Enum):
+                key.append(variable)
+            elif type(value) in (float, tuple) and repr(value) == repr(arguments.flags[name]):
+                key.append(f"repr({variable})")  # -0.0 equals 0.0, and (1,) equals (True,)
+            else:
+                return None
+        elif value is not None and name not in arguments.scalars:
+            return None
+    lines += ["chosen = current()", f"return {', '.join(key)}"]
+    variables = [f"value{place}" for place in range(len(names))]
+    key_of = define(variables, lines, {"current": options.current, "layout": adapter.layout})
+    key_of.__defaults__ = defaults = tuple(arguments.values[name] for name in names[len(given) :])
+    return Form(names, defaults, tuple(widened), key_of, {})
