@@ -10,9 +10,10 @@ from typing import Any
 from unittest import mock
 
 import torch
-from opgen.generated import cross_entropy, glu, rms_norm, rope
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.llama import modeling_llama as llama
+
+from opgen.generated import cross_entropy, glu, rms_norm, rope
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Why is the sky blue?"

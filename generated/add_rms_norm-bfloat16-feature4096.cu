@@ -189,7 +189,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) add_rms_norm_backward(
     float weight[16];
     UNROLL for (int i = 0; i < 16; i += 8) read_halves<8>(&weight[i], weight_ptr + feature + i * 256);
     for (long long first = part * 2; first < n_rows; first += n_parts * 2) {
-        // sum_dy_hidden_weight = sum(factor * hidden, feature)
+        // This row's share of the sums over rows
         const long long turn = first + threadIdx.x / 256;
         const bool present = turn < n_rows;
         const long long row = present ? turn : first;
@@ -206,21 +206,25 @@ extern "C" __global__ void __launch_bounds__(512, 1) add_rms_norm_backward(
         UNROLL for (int i = 0; i < 16; i += 8) {
             read_halves<8>(&dhidden[i], dhidden_ptr + row * dhidden_stride + feature + i * 256);
         }
-        float factor[16];
-        UNROLL for (int i = 0; i < 16; ++i) factor[i] = weight[i] * dy[i];
         float hidden[16];
         UNROLL for (int i = 0; i < 16; ++i) hidden[i] = x[i] + residual[i];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            if (present) partial_dweight[i] = fmaf(rstd * dy[i], hidden[i], partial_dweight[i]);
+        }
+
+        // This row's share of the sums over rows
+        float factor[16];
+        UNROLL for (int i = 0; i < 16; ++i) factor[i] = weight[i] * dy[i];
         float sum_dy_hidden_weight = 0.0f;
         UNROLL for (int i = 0; i < 16; ++i) sum_dy_hidden_weight = fmaf(factor[i], hidden[i], sum_dy_hidden_weight);
+
+        // sum_dy_hidden_weight = sum(factor * hidden, feature)
         sum_dy_hidden_weight = across_warps<Sum, 0xff>(sum_dy_hidden_weight);
 
         // dx = rstd * (-(0.000244140625 * sum_dy_hidden_weight * rstd * rstd) * hidden + factor) + dhidden
         const float factor2 = -(0.00024414062f * sum_dy_hidden_weight * rstd * rstd);
         float term[16];
         UNROLL for (int i = 0; i < 16; ++i) term[i] = fmaf(rstd, fmaf(factor2, hidden[i], factor[i]), dhidden[i]);
-        UNROLL for (int i = 0; i < 16; ++i) {
-            if (present) partial_dweight[i] = fmaf(rstd * dy[i], hidden[i], partial_dweight[i]);
-        }
         if (present) {
             UNROLL for (int i = 0; i < 16; i += 8) write<8>(dx_ptr + row * 4096 + feature + i * 256, &term[i]);
         }

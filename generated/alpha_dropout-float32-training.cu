@@ -55,21 +55,22 @@ template <int N, class S, class T> DEVICE void write(S* to, const T* from, int l
     }
 }
 
-// Along an axis of run-time size, a vector may be cut short or misaligned.
-template <int N, class S> DEVICE bool whole_vector(const S* p, int count) {
-    const bool aligned = reinterpret_cast<unsigned long long>(p) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
-    return __builtin_expect(count >= N && aligned, true);
+// Along an axis of run-time size, the vector at `first + skip` may be misaligned, or cut short by `first + left`.
+template <int N, class S> DEVICE bool whole_vector(const S* first, int skip, int left) {
+    const bool aligned = reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
+    return __builtin_expect((aligned ? left : 0) >= skip + N, true);
 }
 
-template <int N, class T, class S> DEVICE void read_upto(T* to, const S* from, int count, int line = __builtin_LINE()) {
-    if (whole_vector<N>(from, count)) return read<N>(to, from, line);
-    UNROLL for (int i = 0; i < N; ++i) to[i] = i < count ? load(from + i, line) : S();
+template <int N, class T, class S>
+DEVICE void read_upto(T* to, const S* first, int skip, int left, int line = __builtin_LINE()) {
+    if (whole_vector<N>(first, skip, left)) return read<N>(to, first + skip, line);
+    UNROLL for (int i = 0; i < N; ++i) to[i] = skip + i < left ? load(first + skip + i, line) : S();
 }
 
 template <int N, class S, class T>
-DEVICE void write_upto(S* to, const T* from, int count, int line = __builtin_LINE()) {
-    if (whole_vector<N>(to, count)) return write<N>(to, from, line);
-    UNROLL for (int i = 0; i < N; ++i) if (i < count) store(to + i, narrow<S>(from[i]), line);
+DEVICE void write_upto(S* first, int skip, const T* from, int left, int line = __builtin_LINE()) {
+    if (whole_vector<N>(first, skip, left)) return write<N>(first + skip, from, line);
+    UNROLL for (int i = 0; i < N; ++i) if (skip + i < left) store(first + skip + i, narrow<S>(from[i]), line);
 }
 
 // Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011) at the counter (quad, ordinal, 0).
@@ -111,7 +112,7 @@ extern "C" __global__ void __launch_bounds__(128) alpha_dropout_forward(
 
     // Load x
     float x[16];
-    UNROLL for (int i = 0; i < 16; i += 4) read_upto<4>(&x[i], x_ptr + row + i * 32, row_left - i * 32);
+    UNROLL for (int i = 0; i < 16; i += 4) read_upto<4>(&x[i], x_ptr + row, i * 32, row_left);
 
     // out = where(keep, x, -1.75809934) * scale + shift
     float drawn[16];
@@ -120,7 +121,7 @@ extern "C" __global__ void __launch_bounds__(128) alpha_dropout_forward(
     UNROLL for (int i = 0; i < 16; ++i) keep[i] = threshold <= drawn[i];
     float out[16];
     UNROLL for (int i = 0; i < 16; ++i) out[i] = fmaf(keep[i] ? x[i] : -1.7580993f, scale, shift);
-    UNROLL for (int i = 0; i < 16; i += 4) write_upto<4>(out_ptr + row + i * 32, &out[i], row_left - i * 32);
+    UNROLL for (int i = 0; i < 16; i += 4) write_upto<4>(out_ptr + row, i * 32, &out[i], row_left);
 }
 
 extern "C" __global__ void __launch_bounds__(128) alpha_dropout_backward(
@@ -136,7 +137,7 @@ extern "C" __global__ void __launch_bounds__(128) alpha_dropout_backward(
 
     // Load dout
     float dout[16];
-    UNROLL for (int i = 0; i < 16; i += 4) read_upto<4>(&dout[i], dout_ptr + row + i * 32, row_left - i * 32);
+    UNROLL for (int i = 0; i < 16; i += 4) read_upto<4>(&dout[i], dout_ptr + row, i * 32, row_left);
 
     // dx = where(keep, scale * dout, 0)
     float drawn[16];
@@ -145,5 +146,5 @@ extern "C" __global__ void __launch_bounds__(128) alpha_dropout_backward(
     UNROLL for (int i = 0; i < 16; ++i) keep[i] = threshold <= drawn[i];
     float dx[16];
     UNROLL for (int i = 0; i < 16; ++i) dx[i] = keep[i] ? scale * dout[i] : 0.0f;
-    UNROLL for (int i = 0; i < 16; i += 4) write_upto<4>(dx_ptr + row + i * 32, &dx[i], row_left - i * 32);
+    UNROLL for (int i = 0; i < 16; i += 4) write_upto<4>(dx_ptr + row, i * 32, &dx[i], row_left);
 }

@@ -101,15 +101,16 @@ template <int N> DEVICE void write(bf16* to, const float* from, int line = __bui
     write<N / 2>(reinterpret_cast<unsigned*>(to), pairs, line);
 }
 
-// Along an axis of run-time size, a vector may be cut short or misaligned.
-template <int N, class S> DEVICE bool whole_vector(const S* p, int count) {
-    const bool aligned = reinterpret_cast<unsigned long long>(p) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
-    return __builtin_expect(count >= N && aligned, true);
+// Along an axis of run-time size, the vector at `first + skip` may be misaligned, or cut short by `first + left`.
+template <int N, class S> DEVICE bool whole_vector(const S* first, int skip, int left) {
+    const bool aligned = reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
+    return __builtin_expect((aligned ? left : 0) >= skip + N, true);
 }
 
-template <int N, class T, class S> DEVICE void read_upto(T* to, const S* from, int count, int line = __builtin_LINE()) {
-    if (whole_vector<N>(from, count)) return read<N>(to, from, line);
-    UNROLL for (int i = 0; i < N; ++i) to[i] = i < count ? load(from + i, line) : S();
+template <int N, class T, class S>
+DEVICE void read_upto(T* to, const S* first, int skip, int left, int line = __builtin_LINE()) {
+    if (whole_vector<N>(first, skip, left)) return read<N>(to, first + skip, line);
+    UNROLL for (int i = 0; i < N; ++i) to[i] = skip + i < left ? load(first + skip + i, line) : S();
 }
 
 #ifndef OPGEN_SIM
@@ -177,16 +178,23 @@ extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(
     float partial_loss = 0.0f;
     long long partial_count = 0LL;
     for (long long first = part; first < n_rows; first += n_parts) {
-        // peak = max(logits, vocab); total = sum(exp(logits - peak), vocab); total2 = sum(where(holds, logits_at, nan) - logits, vocab)
+        // This row's share of the sums over rows
         const long long row = first;
         const long long labels = load(labels_ptr + row);
         const float logits_at = widen(load(logits_ptr + row * logits_stride + int(max(min(labels, 128255LL), 0LL))));
+        const bool holds = labels == ignore_index;
+        const bool holds2 = 0 <= labels && labels < 128256;
+        const bool valid = holds || holds2;
+        partial_valid &= valid;
+        const bool counted = !holds;
+        partial_count += int(counted);
+
+        // peak = max(logits, vocab); total = sum(exp(logits - peak), vocab); total2 = sum(where(holds2, logits_at, nan) - logits, vocab)
         float peak = -INF;
         float total = 0.0f;
         float total2 = 0.0f;
         next_pass();
-        const bool holds = 0 <= labels && labels < 128256;
-        const float chosen = holds ? logits_at : NOT_A_NUMBER;
+        const float chosen = holds2 ? logits_at : NOT_A_NUMBER;
         for (int vocab_start = 0; vocab_start < 128256; vocab_start += 4096) {
             const int vocab = vocab_start + threadIdx.x * 8;
             float logits[16];
@@ -206,16 +214,11 @@ extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(
         total *= fast_exp(max_nan(peak_before2, -3.4028235e+38f) - peak);
         total = across_warps<Sum, 0xff>(total);
         total2 = across_warps<Sum, 0xff>(total2);
-        const bool holds2 = labels == ignore_index;
-        const bool valid = holds2 || holds;
-        const float nll = -(holds ? logits_at - peak - logf(total) : NOT_A_NUMBER);
+        const float nll = -(holds2 ? logits_at - peak - logf(total) : NOT_A_NUMBER);
         const float margin = total2 / 128256.0f;
         const float smoothing = if_label_smoothing ? label_smoothing * margin : 0.0f;
-        const float row_loss = holds2 ? 0.0f : nll + smoothing;
-        const bool counted = !holds2;
-        partial_valid &= valid;
+        const float row_loss = holds ? 0.0f : nll + smoothing;
         partial_loss += row_loss;
-        partial_count += int(counted);
         if (peak_ptr && threadIdx.x == 0) store(peak_ptr + row, peak);
         if (total_ptr && threadIdx.x == 0) store(total_ptr + row, total);
     }
@@ -244,15 +247,15 @@ extern "C" __global__ void __launch_bounds__(128) cross_entropy_forward2(
         const int part_left = min(n_parts - part, 1024LL);
         bool partial_valid[8];
         UNROLL for (int i = 0; i < 8; i += 2) {
-            read_upto<2>(&partial_valid[i], partial_valid_ptr + part + i * 128, part_left - i * 128);
+            read_upto<2>(&partial_valid[i], partial_valid_ptr + part, i * 128, part_left);
         }
         float partial_loss[8];
         UNROLL for (int i = 0; i < 8; i += 2) {
-            read_upto<2>(&partial_loss[i], partial_loss_ptr + part + i * 128, part_left - i * 128);
+            read_upto<2>(&partial_loss[i], partial_loss_ptr + part, i * 128, part_left);
         }
         long long partial_count[8];
         UNROLL for (int i = 0; i < 8; i += 2) {
-            read_upto<2>(&partial_count[i], partial_count_ptr + part + i * 128, part_left - i * 128);
+            read_upto<2>(&partial_count[i], partial_count_ptr + part, i * 128, part_left);
         }
         UNROLL for (int i = 0; i < 8; ++i) if (i / 2 * 256 + i % 2 < part_left) valid &= partial_valid[i];
         UNROLL for (int i = 0; i < 8; ++i) if (i / 2 * 256 + i % 2 < part_left) loss += partial_loss[i];
@@ -300,12 +303,12 @@ extern "C" __global__ void __launch_bounds__(128) cross_entropy_backward(
     const float dloss = load(dloss_ptr);
     const float saved_cast = load(saved_cast_ptr);
     const float factor = dloss / saved_cast;
-    const float chosen = holds2 ? (holds ? 0.0f : -factor + (if_label_smoothing ? factor * label_smoothing : 0.0f)) : 0.0f;
+    const float chosen = holds2 ? (holds ? 0.0f : -factor + (if_label_smoothing ? dloss * label_smoothing / saved_cast : 0.0f)) : 0.0f;
     const float inv_total = rcp(total);
     const float factor2 = factor * inv_total;
     float e[16];
     UNROLL for (int i = 0; i < 16; ++i) e[i] = fast_exp(logits[i] - peak);
-    const float chosen2 = if_label_smoothing ? -(7.796906e-06f * dloss / saved_cast * label_smoothing) : 0.0f;
+    const float chosen2 = if_label_smoothing ? -(7.796906e-06f * dloss * label_smoothing / saved_cast) : 0.0f;
     float term[16];
     UNROLL for (int i = 0; i < 16; ++i) {
         term[i] = (vocab + i / 8 * 256 + i % 8 == index ? chosen : 0.0f) + (holds ? 0.0f : (holds2 ? factor2 * e[i] : 0.0f) + chosen2);

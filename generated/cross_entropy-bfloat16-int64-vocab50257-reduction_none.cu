@@ -119,7 +119,7 @@ extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(
         const int vocab = vocab_start + threadIdx.x;
         float logits[16];
         UNROLL for (int i = 0; i < 16; ++i) {
-            logits[i] = widen(load(logits_ptr + row * logits_stride + min(vocab + i * 256, 50256)));
+            logits[i] = vocab + i * 256 < 50257 ? widen(load(logits_ptr + row * logits_stride + vocab + i * 256)) : 0;
         }
         const float peak_before = peak;
         UNROLL for (int i = 0; i < 16; ++i) if (vocab + i * 256 < 50257) peak = max_nan(peak, logits[i]);
@@ -167,7 +167,7 @@ extern "C" __global__ void __launch_bounds__(128) cross_entropy_backward(
     const float total = load(total_ptr + row);
     float logits[16];
     UNROLL for (int i = 0; i < 16; ++i) {
-        logits[i] = widen(load(logits_ptr + row * logits_stride + min(vocab + i * 32, 50256)));
+        logits[i] = vocab + i * 32 < 50257 ? widen(load(logits_ptr + row * logits_stride + vocab + i * 32)) : 0;
     }
     const float peak = load(peak_ptr + row);
 

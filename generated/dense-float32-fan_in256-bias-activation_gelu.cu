@@ -8,28 +8,26 @@
 //     n_rows       how many
 //     n_fan_out    how many
 //
-// dense_backward: (n_parts = min(ceil(rows / 16), 128)) * ceil(ceil(fan_out / 4) / 32) blocks of 512 threads
+// dense_backward: (n_parts = min(ceil(rows / 128), 128)) * ceil(ceil(fan_out / 4) / 32) blocks of 512 threads
 //   fan_out: 4 per thread, in vectors of 4
 //   each block sums its share of row
-//     dy_ptr                float32[rows, fan_out]
-//     dy_stride             elements from one row to the next
-//     product_ptr           float32[rows, fan_out]
-//     bias_ptr              float32[fan_out]
-//     mul_ptr               float32[rows, fan_out], written
-//     partial_sum_dy_x_ptr  float32[parts(rows), fan_out], written
-//     partial_sum_dy_ptr    float32[parts(rows), fan_out], written
-//     n_parts               how many
-//     n_fan_out             how many
-//     n_rows                how many
+//     dy_ptr             float32[rows, fan_out]
+//     dy_stride          elements from one row to the next
+//     product_ptr        float32[rows, fan_out]
+//     bias_ptr           float32[fan_out]
+//     mul_ptr            float32[rows, fan_out], written
+//     partial_dbias_ptr  float32[parts(rows), fan_out], written
+//     n_parts            how many
+//     n_fan_out          how many
+//     n_rows             how many
 //
 // dense_backward2: ceil(ceil(fan_out / 4) / 8) blocks of 256 threads
 //   part: 32 threads x 2 per thread, looped
 //   fan_out: 4 per thread, in vectors of 4
-//     partial_sum_dy_x_ptr  float32[parts(rows), fan_out]
-//     partial_sum_dy_ptr    float32[parts(rows), fan_out]
-//     dbias_ptr             float32[fan_out], written
-//     n_fan_out             how many
-//     n_parts               how many
+//     partial_dbias_ptr  float32[parts(rows), fan_out]
+//     dbias_ptr          float32[fan_out], written
+//     n_fan_out          how many
+//     n_parts            how many
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
@@ -65,21 +63,22 @@ template <int N, class S, class T> DEVICE void write(S* to, const T* from, int l
     }
 }
 
-// Along an axis of run-time size, a vector may be cut short or misaligned.
-template <int N, class S> DEVICE bool whole_vector(const S* p, int count) {
-    const bool aligned = reinterpret_cast<unsigned long long>(p) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
-    return __builtin_expect(count >= N && aligned, true);
+// Along an axis of run-time size, the vector at `first + skip` may be misaligned, or cut short by `first + left`.
+template <int N, class S> DEVICE bool whole_vector(const S* first, int skip, int left) {
+    const bool aligned = reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
+    return __builtin_expect((aligned ? left : 0) >= skip + N, true);
 }
 
-template <int N, class T, class S> DEVICE void read_upto(T* to, const S* from, int count, int line = __builtin_LINE()) {
-    if (whole_vector<N>(from, count)) return read<N>(to, from, line);
-    UNROLL for (int i = 0; i < N; ++i) to[i] = i < count ? load(from + i, line) : S();
+template <int N, class T, class S>
+DEVICE void read_upto(T* to, const S* first, int skip, int left, int line = __builtin_LINE()) {
+    if (whole_vector<N>(first, skip, left)) return read<N>(to, first + skip, line);
+    UNROLL for (int i = 0; i < N; ++i) to[i] = skip + i < left ? load(first + skip + i, line) : S();
 }
 
 template <int N, class S, class T>
-DEVICE void write_upto(S* to, const T* from, int count, int line = __builtin_LINE()) {
-    if (whole_vector<N>(to, count)) return write<N>(to, from, line);
-    UNROLL for (int i = 0; i < N; ++i) if (i < count) store(to + i, narrow<S>(from[i]), line);
+DEVICE void write_upto(S* first, int skip, const T* from, int left, int line = __builtin_LINE()) {
+    if (whole_vector<N>(first, skip, left)) return write<N>(first + skip, from, line);
+    UNROLL for (int i = 0; i < N; ++i) if (skip + i < left) store(first + skip + i, narrow<S>(from[i]), line);
 }
 
 #ifndef OPGEN_SIM
@@ -124,10 +123,10 @@ extern "C" __global__ void __launch_bounds__(128) dense_forward(
     // Load product, bias
     float product[32];
     UNROLL for (int i = 0; i < 32; i += 4) {
-        read_upto<4>(&product[i], product_ptr + row * n_fan_out + fan_out + i * 8, fan_out_left - i * 8);
+        read_upto<4>(&product[i], product_ptr + row * n_fan_out + fan_out, i * 8, fan_out_left);
     }
     float bias[32];
-    UNROLL for (int i = 0; i < 32; i += 4) read_upto<4>(&bias[i], bias_ptr + fan_out + i * 8, fan_out_left - i * 8);
+    UNROLL for (int i = 0; i < 32; i += 4) read_upto<4>(&bias[i], bias_ptr + fan_out, i * 8, fan_out_left);
 
     // y = x * (0.5 * erf(x * 0.707106781) + 0.5)
     float x[32];
@@ -135,14 +134,14 @@ extern "C" __global__ void __launch_bounds__(128) dense_forward(
     float y[32];
     UNROLL for (int i = 0; i < 32; ++i) y[i] = x[i] * fmaf(0.5f, erff(x[i] * 0.70710677f), 0.5f);
     UNROLL for (int i = 0; i < 32; i += 4) {
-        write_upto<4>(y_ptr + row * n_fan_out + fan_out + i * 8, &y[i], fan_out_left - i * 8);
+        write_upto<4>(y_ptr + row * n_fan_out + fan_out, i * 8, &y[i], fan_out_left);
     }
 }
 
 extern "C" __global__ void __launch_bounds__(512, 1) dense_backward(
         const float* __restrict__ dy_ptr, long long dy_stride, const float* __restrict__ product_ptr,
-        const float* __restrict__ bias_ptr, float* __restrict__ mul_ptr, float* __restrict__ partial_sum_dy_x_ptr,
-        float* __restrict__ partial_sum_dy_ptr, long long n_parts, long long n_fan_out, long long n_rows) {
+        const float* __restrict__ bias_ptr, float* __restrict__ mul_ptr, float* __restrict__ partial_dbias_ptr,
+        long long n_parts, long long n_fan_out, long long n_rows) {
     // This thread's place
     const int part = blockIdx.x % n_parts;
     const long long fan_out_threads = (n_fan_out + 3) / 4;
@@ -151,53 +150,45 @@ extern "C" __global__ void __launch_bounds__(512, 1) dense_backward(
     const long long fan_out = (live ? item : 0) * 4;
     const int fan_out_left = min(n_fan_out - fan_out, 4LL);
 
-    // partial_sum_dy_x = partial_sum(dy * x * e, ...); partial_sum_dy = partial_sum(dy * term, ...)
-    float partial_sum_dy_x[4] = {};
-    float partial_sum_dy[4] = {};
+    // partial_dbias = partial_sum(factor2, ...)
+    float partial_dbias[4] = {};
     float bias[4];
-    read_upto<4>(bias, bias_ptr + fan_out, fan_out_left);
-    for (long long first = part * 16; first < n_rows; first += n_parts * 16) {
-        // mul = dy * (0.39894228 * x * e + term)
-        const long long turn = first + threadIdx.x / 32;
-        const bool present = turn < n_rows;
-        const long long row = present ? turn : first;
-        float dy[4];
-        read_upto<4>(dy, dy_ptr + row * dy_stride + fan_out, fan_out_left);
-        float product[4];
-        read_upto<4>(product, product_ptr + row * n_fan_out + fan_out, fan_out_left);
-        float x[4];
-        UNROLL for (int i = 0; i < 4; ++i) x[i] = product[i] + bias[i];
-        float factor[4];
-        UNROLL for (int i = 0; i < 4; ++i) factor[i] = x[i] * 0.70710677f;
-        float e[4];
-        UNROLL for (int i = 0; i < 4; ++i) e[i] = expf(-(factor[i] * factor[i]));
-        float term[4];
-        UNROLL for (int i = 0; i < 4; ++i) term[i] = fmaf(0.5f, erff(factor[i]), 0.5f);
-        UNROLL for (int i = 0; i < 4; ++i) {
-            if (present) partial_sum_dy_x[i] = fmaf(dy[i] * x[i], e[i], partial_sum_dy_x[i]);
+    read_upto<4>(bias, bias_ptr + fan_out, 0, fan_out_left);
+    for (long long run = part * 128; run < n_rows; run += n_parts * 128) {
+        for (long long first = run; first < min(run + 128, n_rows); first += 16) {
+            // mul = dy * (0.39894228 * x * exp(-(factor * factor)) + (0.5 * erf(factor) + 0.5))
+            const long long turn = first + threadIdx.x / 32;
+            const bool present = turn < n_rows;
+            const long long row = present ? turn : first;
+            float dy[4];
+            read_upto<4>(dy, dy_ptr + row * dy_stride + fan_out, 0, fan_out_left);
+            float product[4];
+            read_upto<4>(product, product_ptr + row * n_fan_out + fan_out, 0, fan_out_left);
+            float x[4];
+            UNROLL for (int i = 0; i < 4; ++i) x[i] = product[i] + bias[i];
+            float factor[4];
+            UNROLL for (int i = 0; i < 4; ++i) factor[i] = x[i] * 0.70710677f;
+            float term[4];
+            UNROLL for (int i = 0; i < 4; ++i) {
+                term[i] = fmaf(0.3989423f * x[i], expf(-(factor[i] * factor[i])), fmaf(0.5f, erff(factor[i]), 0.5f));
+            }
+            float factor2[4];
+            UNROLL for (int i = 0; i < 4; ++i) factor2[i] = dy[i] * term[i];
+            UNROLL for (int i = 0; i < 4; ++i) if (present) partial_dbias[i] += factor2[i];
+            if (live && present) write_upto<4>(mul_ptr + row * n_fan_out + fan_out, 0, factor2, fan_out_left);
         }
-        UNROLL for (int i = 0; i < 4; ++i) if (present) partial_sum_dy[i] = fmaf(dy[i], term[i], partial_sum_dy[i]);
-        float mul[4];
-        UNROLL for (int i = 0; i < 4; ++i) mul[i] = dy[i] * fmaf(0.3989423f * x[i], e[i], term[i]);
-        if (live && present) write_upto<4>(mul_ptr + row * n_fan_out + fan_out, mul, fan_out_left);
     }
-    UNROLL for (int i = 0; i < 4; ++i) partial_sum_dy_x[i] = across_block<Sum, 0x1e0>(partial_sum_dy_x[i]);
-    UNROLL for (int i = 0; i < 4; ++i) partial_sum_dy[i] = across_block<Sum, 0x1e0>(partial_sum_dy[i]);
+    UNROLL for (int i = 0; i < 4; ++i) partial_dbias[i] = across_block<Sum, 0x1e0>(partial_dbias[i]);
 
-    // Store partial_sum_dy_x
+    // Store partial_dbias
     if (live && (threadIdx.x & 0x1e0) == 0) {
-        write_upto<4>(partial_sum_dy_x_ptr + part * n_fan_out + fan_out, partial_sum_dy_x, fan_out_left);
-    }
-
-    // Store partial_sum_dy
-    if (live && (threadIdx.x & 0x1e0) == 0) {
-        write_upto<4>(partial_sum_dy_ptr + part * n_fan_out + fan_out, partial_sum_dy, fan_out_left);
+        write_upto<4>(partial_dbias_ptr + part * n_fan_out + fan_out, 0, partial_dbias, fan_out_left);
     }
 }
 
 extern "C" __global__ void __launch_bounds__(256) dense_backward2(
-        const float* __restrict__ partial_sum_dy_x_ptr, const float* __restrict__ partial_sum_dy_ptr,
-        float* __restrict__ dbias_ptr, long long n_fan_out, long long n_parts) {
+        const float* __restrict__ partial_dbias_ptr, float* __restrict__ dbias_ptr, long long n_fan_out,
+        long long n_parts) {
     // This thread's row, and its first element along each axis
     const long long fan_out_threads = (n_fan_out + 3) / 4;
     const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
@@ -205,33 +196,22 @@ extern "C" __global__ void __launch_bounds__(256) dense_backward2(
     const long long fan_out = (live ? item : 0) * 4;
     const int fan_out_left = min(n_fan_out - fan_out, 4LL);
 
-    // sum_dy_x = sum(partial_sum_dy_x, ...part); sum_dy = sum(partial_sum_dy, ...part)
-    float sum_dy_x[4] = {};
-    float sum_dy[4] = {};
+    // dbias = sum(partial_dbias, ...part)
+    float dbias[4] = {};
     next_pass();
     for (long long part_start = 0; part_start < n_parts; part_start += 64) {
         const long long part = part_start + threadIdx.x / 8;
         const int part_left = min(n_parts - part, 64LL);
-        float partial_sum_dy_x[2][4];
+        float partial_dbias[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            read_upto<4>(&partial_sum_dy_x[i][0], partial_sum_dy_x_ptr + min(part + i * 32, n_parts - 1) * n_fan_out + fan_out, fan_out_left);
-        }
-        float partial_sum_dy[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            read_upto<4>(&partial_sum_dy[i][0], partial_sum_dy_ptr + min(part + i * 32, n_parts - 1) * n_fan_out + fan_out, fan_out_left);
+            read_upto<4>(&partial_dbias[i][0], partial_dbias_ptr + min(part + i * 32, n_parts - 1) * n_fan_out + fan_out, 0, fan_out_left);
         }
         UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum_dy_x[j] += partial_sum_dy_x[i][j];
-        }
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum_dy[j] += partial_sum_dy[i][j];
+            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) dbias[j] += partial_dbias[i][j];
         }
     }
-    UNROLL for (int i = 0; i < 4; ++i) sum_dy_x[i] = across_block<Sum, 0xf8>(sum_dy_x[i]);
-    UNROLL for (int i = 0; i < 4; ++i) sum_dy[i] = across_block<Sum, 0xf8>(sum_dy[i]);
+    UNROLL for (int i = 0; i < 4; ++i) dbias[i] = across_block<Sum, 0xf8>(dbias[i]);
 
-    // dbias = 0.39894228 * sum_dy_x + sum_dy
-    float dbias[4];
-    UNROLL for (int i = 0; i < 4; ++i) dbias[i] = fmaf(0.3989423f, sum_dy_x[i], sum_dy[i]);
-    if (live && (threadIdx.x & 0xf8) == 0) write_upto<4>(dbias_ptr + fan_out, dbias, fan_out_left);
+    // Store dbias
+    if (live && (threadIdx.x & 0xf8) == 0) write_upto<4>(dbias_ptr + fan_out, 0, dbias, fan_out_left);
 }

@@ -72,28 +72,30 @@ template <int N> DEVICE void write(bf16* to, const float* from, int line = __bui
     write<N / 2>(reinterpret_cast<unsigned*>(to), pairs, line);
 }
 
-// Along an axis of run-time size, a vector may be cut short or misaligned.
-template <int N, class S> DEVICE bool whole_vector(const S* p, int count) {
-    const bool aligned = reinterpret_cast<unsigned long long>(p) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
-    return __builtin_expect(count >= N && aligned, true);
+// Along an axis of run-time size, the vector at `first + skip` may be misaligned, or cut short by `first + left`.
+template <int N, class S> DEVICE bool whole_vector(const S* first, int skip, int left) {
+    const bool aligned = reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
+    return __builtin_expect((aligned ? left : 0) >= skip + N, true);
 }
 
 // Unpacks after the branch, so that the next load need not wait for this one.
 template <int N, class T, class S>
-DEVICE void read_halves_upto(T* to, const S* from, int count, int line = __builtin_LINE()) {
+DEVICE void read_halves_upto(T* to, const S* first, int skip, int left, int line = __builtin_LINE()) {
     unsigned pairs[N / 2] = {};
-    if (whole_vector<N>(from, count)) {
-        read<N / 2>(pairs, reinterpret_cast<const unsigned*>(from), line);
+    if (whole_vector<N>(first, skip, left)) {
+        read<N / 2>(pairs, reinterpret_cast<const unsigned*>(first + skip), line);
     } else {
-        UNROLL for (int i = 0; i < N; ++i) if (i < count) pairs[i / 2] |= unsigned(load(from + i, line).bits) << 16 * (i % 2);
+        UNROLL for (int i = 0; i < N; ++i) {
+            if (skip + i < left) pairs[i / 2] |= unsigned(load(first + skip + i, line).bits) << 16 * (i % 2);
+        }
     }
     unpack<N>(to, pairs, S());
 }
 
 template <int N, class S, class T>
-DEVICE void write_upto(S* to, const T* from, int count, int line = __builtin_LINE()) {
-    if (whole_vector<N>(to, count)) return write<N>(to, from, line);
-    UNROLL for (int i = 0; i < N; ++i) if (i < count) store(to + i, narrow<S>(from[i]), line);
+DEVICE void write_upto(S* first, int skip, const T* from, int left, int line = __builtin_LINE()) {
+    if (whole_vector<N>(first, skip, left)) return write<N>(first + skip, from, line);
+    UNROLL for (int i = 0; i < N; ++i) if (skip + i < left) store(first + skip + i, narrow<S>(from[i]), line);
 }
 
 // Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011) at the counter (quad, ordinal, 0).
@@ -135,7 +137,7 @@ extern "C" __global__ void __launch_bounds__(128) dropout_forward(
 
     // Load x
     float x[16];
-    UNROLL for (int i = 0; i < 16; i += 8) read_halves_upto<8>(&x[i], x_ptr + row + i * 32, row_left - i * 32);
+    UNROLL for (int i = 0; i < 16; i += 8) read_halves_upto<8>(&x[i], x_ptr + row, i * 32, row_left);
 
     // out = where(keep, x * scale, 0)
     float drawn[16];
@@ -144,7 +146,7 @@ extern "C" __global__ void __launch_bounds__(128) dropout_forward(
     UNROLL for (int i = 0; i < 16; ++i) keep[i] = threshold <= drawn[i];
     float out[16];
     UNROLL for (int i = 0; i < 16; ++i) out[i] = keep[i] ? x[i] * scale : 0.0f;
-    UNROLL for (int i = 0; i < 16; i += 8) write_upto<8>(out_ptr + row + i * 32, &out[i], row_left - i * 32);
+    UNROLL for (int i = 0; i < 16; i += 8) write_upto<8>(out_ptr + row, i * 32, &out[i], row_left);
 }
 
 extern "C" __global__ void __launch_bounds__(128) dropout_backward(
@@ -160,9 +162,7 @@ extern "C" __global__ void __launch_bounds__(128) dropout_backward(
 
     // Load dout
     float dout[16];
-    UNROLL for (int i = 0; i < 16; i += 8) {
-        read_halves_upto<8>(&dout[i], dout_ptr + row + i * 32, row_left - i * 32);
-    }
+    UNROLL for (int i = 0; i < 16; i += 8) read_halves_upto<8>(&dout[i], dout_ptr + row, i * 32, row_left);
 
     // dx = where(keep, scale * dout, 0)
     float drawn[16];
@@ -171,5 +171,5 @@ extern "C" __global__ void __launch_bounds__(128) dropout_backward(
     UNROLL for (int i = 0; i < 16; ++i) keep[i] = threshold <= drawn[i];
     float dx[16];
     UNROLL for (int i = 0; i < 16; ++i) dx[i] = keep[i] ? scale * dout[i] : 0.0f;
-    UNROLL for (int i = 0; i < 16; i += 8) write_upto<8>(dx_ptr + row + i * 32, &dx[i], row_left - i * 32);
+    UNROLL for (int i = 0; i < 16; i += 8) write_upto<8>(dx_ptr + row, i * 32, &dx[i], row_left);
 }

@@ -12,12 +12,12 @@
 //
 // glu_backward: ceil(rows * ceil(feature / 256) * 8 / 128) blocks of 128 threads
 //   feature: 32 per thread, in vectors of 8
-//     up_ptr       bfloat16[rows, feature]
-//     up_stride    elements from one row to the next
 //     dout_ptr     bfloat16[rows, feature]
 //     dout_stride  elements from one row to the next
 //     gate_ptr     bfloat16[rows, feature]
 //     gate_stride  elements from one row to the next
+//     up_ptr       bfloat16[rows, feature]
+//     up_stride    elements from one row to the next
 //     dgate_ptr    bfloat16[rows, feature], written
 //     dup_ptr      bfloat16[rows, feature], written
 //     n_rows       how many
@@ -75,28 +75,30 @@ template <int N> DEVICE void write(bf16* to, const float* from, int line = __bui
     write<N / 2>(reinterpret_cast<unsigned*>(to), pairs, line);
 }
 
-// Along an axis of run-time size, a vector may be cut short or misaligned.
-template <int N, class S> DEVICE bool whole_vector(const S* p, int count) {
-    const bool aligned = reinterpret_cast<unsigned long long>(p) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
-    return __builtin_expect(count >= N && aligned, true);
+// Along an axis of run-time size, the vector at `first + skip` may be misaligned, or cut short by `first + left`.
+template <int N, class S> DEVICE bool whole_vector(const S* first, int skip, int left) {
+    const bool aligned = reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
+    return __builtin_expect((aligned ? left : 0) >= skip + N, true);
 }
 
 // Unpacks after the branch, so that the next load need not wait for this one.
 template <int N, class T, class S>
-DEVICE void read_halves_upto(T* to, const S* from, int count, int line = __builtin_LINE()) {
+DEVICE void read_halves_upto(T* to, const S* first, int skip, int left, int line = __builtin_LINE()) {
     unsigned pairs[N / 2] = {};
-    if (whole_vector<N>(from, count)) {
-        read<N / 2>(pairs, reinterpret_cast<const unsigned*>(from), line);
+    if (whole_vector<N>(first, skip, left)) {
+        read<N / 2>(pairs, reinterpret_cast<const unsigned*>(first + skip), line);
     } else {
-        UNROLL for (int i = 0; i < N; ++i) if (i < count) pairs[i / 2] |= unsigned(load(from + i, line).bits) << 16 * (i % 2);
+        UNROLL for (int i = 0; i < N; ++i) {
+            if (skip + i < left) pairs[i / 2] |= unsigned(load(first + skip + i, line).bits) << 16 * (i % 2);
+        }
     }
     unpack<N>(to, pairs, S());
 }
 
 template <int N, class S, class T>
-DEVICE void write_upto(S* to, const T* from, int count, int line = __builtin_LINE()) {
-    if (whole_vector<N>(to, count)) return write<N>(to, from, line);
-    UNROLL for (int i = 0; i < N; ++i) if (i < count) store(to + i, narrow<S>(from[i]), line);
+DEVICE void write_upto(S* first, int skip, const T* from, int left, int line = __builtin_LINE()) {
+    if (whole_vector<N>(first, skip, left)) return write<N>(first + skip, from, line);
+    UNROLL for (int i = 0; i < N; ++i) if (skip + i < left) store(first + skip + i, narrow<S>(from[i]), line);
 }
 
 #ifndef OPGEN_SIM
@@ -112,7 +114,7 @@ DEVICE float rcp(float x) {
 
 DEVICE float fast_exp(float x) { return ex2(x * 1.442695f); }
 
-DEVICE float logistic(float x) { return rcp(1.0f + fast_exp(-x)); }
+DEVICE float fast_logistic(float x) { return rcp(1.0f + fast_exp(-x)); }
 
 extern "C" __global__ void __launch_bounds__(128) glu_forward(
         const bf16* gate_ptr, long long gate_stride, const bf16* up_ptr, long long up_stride, bf16* out_ptr,
@@ -129,26 +131,26 @@ extern "C" __global__ void __launch_bounds__(128) glu_forward(
     // Load gate, up
     float gate[32];
     UNROLL for (int i = 0; i < 32; i += 8) {
-        read_halves_upto<8>(&gate[i], gate_ptr + row * gate_stride + feature + i * 8, feature_left - i * 8);
+        read_halves_upto<8>(&gate[i], gate_ptr + row * gate_stride + feature, i * 8, feature_left);
     }
     float up[32];
     UNROLL for (int i = 0; i < 32; i += 8) {
-        read_halves_upto<8>(&up[i], up_ptr + row * up_stride + feature + i * 8, feature_left - i * 8);
+        read_halves_upto<8>(&up[i], up_ptr + row * up_stride + feature, i * 8, feature_left);
     }
 
     // out = activated * up
     float activated[32];
-    UNROLL for (int i = 0; i < 32; ++i) activated[i] = gate[i] * logistic(gate[i]);
+    UNROLL for (int i = 0; i < 32; ++i) activated[i] = gate[i] * fast_logistic(gate[i]);
     float out[32];
     UNROLL for (int i = 0; i < 32; ++i) out[i] = activated[i] * up[i];
     UNROLL for (int i = 0; i < 32; i += 8) {
-        write_upto<8>(out_ptr + row * n_feature + feature + i * 8, &out[i], feature_left - i * 8);
+        write_upto<8>(out_ptr + row * n_feature + feature, i * 8, &out[i], feature_left);
     }
 }
 
 extern "C" __global__ void __launch_bounds__(128) glu_backward(
-        const bf16* up_ptr, long long up_stride, const bf16* dout_ptr, long long dout_stride, const bf16* gate_ptr,
-        long long gate_stride, bf16* dgate_ptr, bf16* dup_ptr, long long n_rows, long long n_feature) {
+        const bf16* dout_ptr, long long dout_stride, const bf16* gate_ptr, long long gate_stride, const bf16* up_ptr,
+        long long up_stride, bf16* dgate_ptr, bf16* dup_ptr, long long n_rows, long long n_feature) {
     // This thread's place
     const long long feature_threads = (n_feature + 255) / 256 * 8;
     const long long item = blockIdx.x * 128LL + threadIdx.x;
@@ -158,35 +160,35 @@ extern "C" __global__ void __launch_bounds__(128) glu_backward(
     const int feature_left = min(n_feature - feature, 256LL);
     const long long row = item / feature_threads;
 
-    // Load up, dout, gate
-    float up[32];
-    UNROLL for (int i = 0; i < 32; i += 8) {
-        read_halves_upto<8>(&up[i], up_ptr + row * up_stride + feature + i * 8, feature_left - i * 8);
-    }
+    // Load dout, gate, up
     float dout[32];
     UNROLL for (int i = 0; i < 32; i += 8) {
-        read_halves_upto<8>(&dout[i], dout_ptr + row * dout_stride + feature + i * 8, feature_left - i * 8);
+        read_halves_upto<8>(&dout[i], dout_ptr + row * dout_stride + feature, i * 8, feature_left);
     }
     float gate[32];
     UNROLL for (int i = 0; i < 32; i += 8) {
-        read_halves_upto<8>(&gate[i], gate_ptr + row * gate_stride + feature + i * 8, feature_left - i * 8);
+        read_halves_upto<8>(&gate[i], gate_ptr + row * gate_stride + feature, i * 8, feature_left);
+    }
+    float up[32];
+    UNROLL for (int i = 0; i < 32; i += 8) {
+        read_halves_upto<8>(&up[i], up_ptr + row * up_stride + feature, i * 8, feature_left);
     }
 
-    // dgate = up * dout * sigmoid * (gate * (1 - sigmoid) + 1)
+    // dgate = factor * ((1 - sigmoid) * gate + 1) * up
     float sigmoid[32];
-    UNROLL for (int i = 0; i < 32; ++i) sigmoid[i] = logistic(gate[i]);
+    UNROLL for (int i = 0; i < 32; ++i) sigmoid[i] = fast_logistic(gate[i]);
+    float factor[32];
+    UNROLL for (int i = 0; i < 32; ++i) factor[i] = dout[i] * sigmoid[i];
     float dgate[32];
-    UNROLL for (int i = 0; i < 32; ++i) {
-        dgate[i] = up[i] * dout[i] * sigmoid[i] * fmaf(gate[i], 1.0f - sigmoid[i], 1.0f);
-    }
+    UNROLL for (int i = 0; i < 32; ++i) dgate[i] = factor[i] * fmaf(1.0f - sigmoid[i], gate[i], 1.0f) * up[i];
     UNROLL for (int i = 0; i < 32; i += 8) {
-        write_upto<8>(dgate_ptr + row * n_feature + feature + i * 8, &dgate[i], feature_left - i * 8);
+        write_upto<8>(dgate_ptr + row * n_feature + feature, i * 8, &dgate[i], feature_left);
     }
 
-    // dup = gate * dout * sigmoid
+    // dup = factor * gate
     float dup[32];
-    UNROLL for (int i = 0; i < 32; ++i) dup[i] = gate[i] * dout[i] * sigmoid[i];
+    UNROLL for (int i = 0; i < 32; ++i) dup[i] = factor[i] * gate[i];
     UNROLL for (int i = 0; i < 32; i += 8) {
-        write_upto<8>(dup_ptr + row * n_feature + feature + i * 8, &dup[i], feature_left - i * 8);
+        write_upto<8>(dup_ptr + row * n_feature + feature, i * 8, &dup[i], feature_left);
     }
 }

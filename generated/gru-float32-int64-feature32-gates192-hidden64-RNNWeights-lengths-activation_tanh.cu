@@ -46,7 +46,7 @@
 //     dgates_ptr           float32[batch, time, 3, 64], written
 //     n_time               how many
 //
-// gru_backward2: (n_parts = min(ceil(batch * time / 32), 128)) * 1 blocks of 512 threads
+// gru_backward2: (n_parts = min(ceil(batch * time / 256), 128)) * 1 blocks of 512 threads
 //   gate: 1 thread x 3 per thread
 //   unit: 4 per thread, in vectors of 4
 //   each block sums its share of batch, time
@@ -144,15 +144,16 @@ template <int N, class S, class T> DEVICE void write(S* to, const T* from, int l
     }
 }
 
-// Along an axis of run-time size, a vector may be cut short or misaligned.
-template <int N, class S> DEVICE bool whole_vector(const S* p, int count) {
-    const bool aligned = reinterpret_cast<unsigned long long>(p) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
-    return __builtin_expect(count >= N && aligned, true);
+// Along an axis of run-time size, the vector at `first + skip` may be misaligned, or cut short by `first + left`.
+template <int N, class S> DEVICE bool whole_vector(const S* first, int skip, int left) {
+    const bool aligned = reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
+    return __builtin_expect((aligned ? left : 0) >= skip + N, true);
 }
 
-template <int N, class T, class S> DEVICE void read_upto(T* to, const S* from, int count, int line = __builtin_LINE()) {
-    if (whole_vector<N>(from, count)) return read<N>(to, from, line);
-    UNROLL for (int i = 0; i < N; ++i) to[i] = i < count ? load(from + i, line) : S();
+template <int N, class T, class S>
+DEVICE void read_upto(T* to, const S* first, int skip, int left, int line = __builtin_LINE()) {
+    if (whole_vector<N>(first, skip, left)) return read<N>(to, first + skip, line);
+    UNROLL for (int i = 0; i < N; ++i) to[i] = skip + i < left ? load(first + skip + i, line) : S();
 }
 
 #ifndef OPGEN_SIM
@@ -170,11 +171,22 @@ DEVICE float rcp(float x) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
+DEVICE float max_nan(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+DEVICE float min_nan(float a, float b) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
 #endif
 
-DEVICE float fast_exp(float x) { return ex2(x * 1.442695f); }
-
-DEVICE float logistic(float x) { return rcp(1.0f + fast_exp(-x)); }
+// Puts back what rounding the exponent loses, and takes a step of Newton's method. The clamp keeps both finite.
+DEVICE float logistic(float x) {
+    const float z = max_nan(min_nan(-x, 88.0f), -88.0f), exponent = z * 1.442695f, e = ex2(exponent);
+    const float divisor = 1.0f + fmaf(e, fmaf(exponent, -0.6931472f, z), e), estimate = rcp(divisor);
+    return fmaf(estimate, fmaf(-divisor, estimate, 1.0f), estimate);
+}
 
 struct Sum { template <class T> DEVICE static T of(T a, T b) { return a + b; } };
 struct Greatest { template <class T> DEVICE static T of(T a, T b) { return a < b ? b : a; } };
@@ -470,38 +482,40 @@ extern "C" __global__ void __launch_bounds__(512, 1) gru_backward2(
     UNROLL for (int i = 0; i < 3; ++i) holds2[i] = i == 0;
     bool holds3[3];
     UNROLL for (int i = 0; i < 3; ++i) holds3[i] = i == 2;
-    for (long long first = part * 32; first < n_batch * n_time; first += n_parts * 32) {
-        // add = where(arange(gate) == 1, dh_update, 0) + where(arange(gate) == 0, dh_reset, 0) + where(arange(gate) ...
-        const long long turn = first + threadIdx.x / 16;
-        const bool present = turn < n_batch * n_time;
-        const long long flat = present ? turn : first;
-        const long long time = flat % n_time;
-        const long long batch = flat / n_time;
-        float dh_update[4];
-        read<4>(dh_update, dh_update_ptr + batch * (64 * n_time) + time * 64 + unit);
-        float dh_reset[4];
-        read<4>(dh_reset, dh_reset_ptr + batch * (64 * n_time) + time * 64 + unit);
-        float trace[4];
-        read<4>(trace, trace_ptr + batch * (64 * n_time) + time * 64 + unit);
-        float dgates[3][4];
-        UNROLL for (int i = 0; i < 3; ++i) {
-            read<4>(&dgates[i][0], dgates_ptr + batch * (192 * n_time) + time * 192 + i * 64 + unit);
-        }
-        float term[3][4];
-        UNROLL for (int i = 0; i < 3; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                term[i][j] = (holds[i] ? dh_update[j] : 0.0f) + (holds2[i] ? dh_reset[j] : 0.0f) + (holds3[i] ? trace[j] : 0.0f);
-            }
-        }
-        UNROLL for (int i = 0; i < 3; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (present) partial_sum[i][j] += term[i][j];
-        }
-        UNROLL for (int i = 0; i < 3; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (present) partial_sum_dgates[i][j] += dgates[i][j];
-        }
-        if (present) {
+    for (long long run = part * 256; run < n_batch * n_time; run += n_parts * 256) {
+        for (long long first = run; first < min(run + 256, n_batch * n_time); first += 32) {
+            // add = where(arange(gate) == 1, dh_update, 0) + where(arange(gate) == 0, dh_reset, 0) + where(arange(gate) ...
+            const long long turn = first + threadIdx.x / 16;
+            const bool present = turn < n_batch * n_time;
+            const long long flat = present ? turn : first;
+            const long long time = flat % n_time;
+            const long long batch = flat / n_time;
+            float dh_update[4];
+            read<4>(dh_update, dh_update_ptr + batch * (64 * n_time) + time * 64 + unit);
+            float dh_reset[4];
+            read<4>(dh_reset, dh_reset_ptr + batch * (64 * n_time) + time * 64 + unit);
+            float trace[4];
+            read<4>(trace, trace_ptr + batch * (64 * n_time) + time * 64 + unit);
+            float dgates[3][4];
             UNROLL for (int i = 0; i < 3; ++i) {
-                write<4>(add_ptr + batch * (192 * n_time) + time * 192 + i * 64 + unit, &term[i][0]);
+                read<4>(&dgates[i][0], dgates_ptr + batch * (192 * n_time) + time * 192 + i * 64 + unit);
+            }
+            float term[3][4];
+            UNROLL for (int i = 0; i < 3; ++i) {
+                UNROLL for (int j = 0; j < 4; ++j) {
+                    term[i][j] = (holds[i] ? dh_update[j] : 0.0f) + (holds2[i] ? dh_reset[j] : 0.0f) + (holds3[i] ? trace[j] : 0.0f);
+                }
+            }
+            UNROLL for (int i = 0; i < 3; ++i) {
+                UNROLL for (int j = 0; j < 4; ++j) if (present) partial_sum[i][j] += term[i][j];
+            }
+            UNROLL for (int i = 0; i < 3; ++i) {
+                UNROLL for (int j = 0; j < 4; ++j) if (present) partial_sum_dgates[i][j] += dgates[i][j];
+            }
+            if (present) {
+                UNROLL for (int i = 0; i < 3; ++i) {
+                    write<4>(add_ptr + batch * (192 * n_time) + time * 192 + i * 64 + unit, &term[i][0]);
+                }
             }
         }
     }
@@ -573,7 +587,7 @@ extern "C" __global__ void __launch_bounds__(256) gru_backward4(
         const long long batch = (present ? turn : first) * 2;
         const int batch_left = min(n_batch - batch, 2LL);
         long long lengths[2];
-        read_upto<2>(lengths, lengths_ptr + batch, batch_left);
+        read_upto<2>(lengths, lengths_ptr + batch, 0, batch_left);
         bool valid[2];
         UNROLL for (int i = 0; i < 2; ++i) valid[i] = 0 <= lengths[i] && lengths[i] <= n_time;
         UNROLL for (int i = 0; i < 2; ++i) if (present && i < batch_left) partial_valid &= valid[i];
@@ -593,7 +607,7 @@ extern "C" __global__ void __launch_bounds__(128) gru_backward5(
         const long long part = part_start + threadIdx.x * 8;
         const int part_left = min(n_parts - part, 1024LL);
         bool partial_valid[8];
-        read_upto<8>(partial_valid, partial_valid_ptr + part, part_left);
+        read_upto<8>(partial_valid, partial_valid_ptr + part, 0, part_left);
         UNROLL for (int i = 0; i < 8; ++i) if (i < part_left) valid &= partial_valid[i];
     }
     valid = !across_warps<Greatest, 0x7f>(int(!valid));

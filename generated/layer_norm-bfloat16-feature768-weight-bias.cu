@@ -184,7 +184,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_backward(
     float weight[24];
     UNROLL for (int i = 0; i < 24; i += 8) read_halves<8>(&weight[i], weight_ptr + feature + i * 32);
     for (long long first = part * 8; first < n_rows; first += n_parts * 8) {
-        // sum_dy_centered_weight = sum(factor * centered, feature)
+        // This row's share of the sums over rows
         const long long turn = first + threadIdx.x / 32;
         const bool present = turn < n_rows;
         const long long row = present ? turn : first;
@@ -194,28 +194,34 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_backward(
         float x[24];
         UNROLL for (int i = 0; i < 24; i += 8) read_halves<8>(&x[i], x_ptr + row * x_stride + feature + i * 32);
         const float mean = load(mean_ptr + row);
-        float factor[24];
-        UNROLL for (int i = 0; i < 24; ++i) factor[i] = weight[i] * dy[i];
         float centered[24];
         UNROLL for (int i = 0; i < 24; ++i) centered[i] = x[i] - mean;
-        float sum_dy_centered_weight = 0.0f;
-        UNROLL for (int i = 0; i < 24; ++i) {
-            sum_dy_centered_weight = fmaf(factor[i], centered[i], sum_dy_centered_weight);
-        }
-        sum_dy_centered_weight = across_lanes<Sum, 0x1f>(sum_dy_centered_weight);
-
-        // sum_dy_weight = sum(factor, feature)
-        const float factor2 = -(0.0013020834f * sum_dy_centered_weight * rstd * rstd);
-        float sum_dy_weight = 0.0f;
-        UNROLL for (int i = 0; i < 24; ++i) sum_dy_weight += factor[i];
-        sum_dy_weight = across_lanes<Sum, 0x1f>(sum_dy_weight);
-
-        // dx = rstd * (-(0.00130208333 * sum_dy_centered_weight * rstd * rstd) * centered + (factor - 0.00130208333 ...
-        const float factor3 = 0.0013020834f * sum_dy_weight;
         UNROLL for (int i = 0; i < 24; ++i) {
             if (present) partial_dweight[i] = fmaf(rstd * dy[i], centered[i], partial_dweight[i]);
         }
         UNROLL for (int i = 0; i < 24; ++i) if (present) partial_dbias[i] += dy[i];
+
+        // This row's share of the sums over rows
+        float factor[24];
+        UNROLL for (int i = 0; i < 24; ++i) factor[i] = weight[i] * dy[i];
+        float sum_dy_centered_weight = 0.0f;
+        UNROLL for (int i = 0; i < 24; ++i) {
+            sum_dy_centered_weight = fmaf(factor[i], centered[i], sum_dy_centered_weight);
+        }
+
+        // sum_dy_centered_weight = sum(factor * centered, feature)
+        sum_dy_centered_weight = across_lanes<Sum, 0x1f>(sum_dy_centered_weight);
+
+        // This row's share of the sums over rows
+        const float factor2 = -(0.0013020834f * sum_dy_centered_weight * rstd * rstd);
+        float sum_dy_weight = 0.0f;
+        UNROLL for (int i = 0; i < 24; ++i) sum_dy_weight += factor[i];
+
+        // sum_dy_weight = sum(factor, feature)
+        sum_dy_weight = across_lanes<Sum, 0x1f>(sum_dy_weight);
+
+        // dx = rstd * (-(0.00130208333 * sum_dy_centered_weight * rstd * rstd) * centered + (factor - 0.00130208333 ...
+        const float factor3 = 0.0013020834f * sum_dy_weight;
         float dx[24];
         UNROLL for (int i = 0; i < 24; ++i) dx[i] = rstd * fmaf(factor2, centered[i], factor[i] - factor3);
         if (present) {

@@ -18,12 +18,12 @@
 // linear_scan_backward: ceil(batch * feature / 128) blocks of 128 threads
 //   time: in order, in one loop
 //     lengths_ptr      int64[batch]
-//     a_ptr            float32[batch, time, feature]
-//     a_stride0        elements from one batch to the next
-//     a_stride1        elements from one time to the next
 //     dstates_ptr      float32[batch, time, feature]
 //     dstates_stride0  elements from one batch to the next
 //     dstates_stride1  elements from one time to the next
+//     a_ptr            float32[batch, time, feature]
+//     a_stride0        elements from one batch to the next
+//     a_stride1        elements from one time to the next
 //     h_ptr            float32[batch, time, feature]
 //     da_ptr           float32[batch, time, feature], written
 //     db_ptr           float32[batch, time, feature], written
@@ -88,10 +88,10 @@ extern "C" __global__ void __launch_bounds__(128) linear_scan_forward(
 }
 
 extern "C" __global__ void __launch_bounds__(128) linear_scan_backward(
-        const long long* __restrict__ lengths_ptr, const float* __restrict__ a_ptr, long long a_stride0,
-        long long a_stride1, const float* __restrict__ dstates_ptr, long long dstates_stride0,
-        long long dstates_stride1, const float* __restrict__ h_ptr, float* __restrict__ da_ptr,
-        float* __restrict__ db_ptr, long long n_batch, long long n_feature, long long n_time) {
+        const long long* __restrict__ lengths_ptr, const float* __restrict__ dstates_ptr, long long dstates_stride0,
+        long long dstates_stride1, const float* __restrict__ a_ptr, long long a_stride0, long long a_stride1,
+        const float* __restrict__ h_ptr, float* __restrict__ da_ptr, float* __restrict__ db_ptr, long long n_batch,
+        long long n_feature, long long n_time) {
     // This thread's place
     const long long item = blockIdx.x * 128LL + threadIdx.x;
     if (item >= n_batch * n_feature) return;
@@ -111,11 +111,11 @@ extern "C" __global__ void __launch_bounds__(128) linear_scan_backward(
     for (int step = 0; step < length; ++step) {
         // One step
         const int time = length - 1 - step;
-        const float a = load(a_ptr + batch * a_stride0 + time * a_stride1 + feature);
         const float dstates = load(dstates_ptr + batch * dstates_stride0 + time * dstates_stride1 + feature);
+        const float a = load(a_ptr + batch * a_stride0 + time * a_stride1 + feature);
         const float h = load(h_ptr + batch * (n_time * n_feature) + time * n_feature + feature);
         const float dh2 = dh + dstates;
-        float next_dh = a * dh2;
+        float next_dh = dh2 * a;
 
         // da = where(valid, where(arange(time) < index, steps(dh2) * h, 0), nan)
         store(da_ptr + batch * (n_time * n_feature) + time * n_feature + feature, valid ? (time < index ? dh2 * h : 0.0f) : NOT_A_NUMBER);

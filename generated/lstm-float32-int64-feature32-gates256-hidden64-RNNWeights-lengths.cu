@@ -87,7 +87,7 @@
 //     dot_2_ptr          float32[4, 64, 64], aligned to 16 bytes
 //     dforward_w_hh_ptr  float32[256, 64], aligned to 16 bytes, written
 //
-// lstm_backward7: (n_parts = min(ceil(batch * time / 32), 128)) * 4 blocks of 512 threads
+// lstm_backward7: (n_parts = min(ceil(batch * time / 256), 128)) * 4 blocks of 512 threads
 //   unit: 4 per thread, in vectors of 4
 //   each block sums its share of batch, time
 //     dgates_ptr              float32[batch, time, 4, 64], aligned to 16 bytes
@@ -139,15 +139,16 @@ template <int N, class S, class T> DEVICE void write(S* to, const T* from, int l
     }
 }
 
-// Along an axis of run-time size, a vector may be cut short or misaligned.
-template <int N, class S> DEVICE bool whole_vector(const S* p, int count) {
-    const bool aligned = reinterpret_cast<unsigned long long>(p) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
-    return __builtin_expect(count >= N && aligned, true);
+// Along an axis of run-time size, the vector at `first + skip` may be misaligned, or cut short by `first + left`.
+template <int N, class S> DEVICE bool whole_vector(const S* first, int skip, int left) {
+    const bool aligned = reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
+    return __builtin_expect((aligned ? left : 0) >= skip + N, true);
 }
 
-template <int N, class T, class S> DEVICE void read_upto(T* to, const S* from, int count, int line = __builtin_LINE()) {
-    if (whole_vector<N>(from, count)) return read<N>(to, from, line);
-    UNROLL for (int i = 0; i < N; ++i) to[i] = i < count ? load(from + i, line) : S();
+template <int N, class T, class S>
+DEVICE void read_upto(T* to, const S* first, int skip, int left, int line = __builtin_LINE()) {
+    if (whole_vector<N>(first, skip, left)) return read<N>(to, first + skip, line);
+    UNROLL for (int i = 0; i < N; ++i) to[i] = skip + i < left ? load(first + skip + i, line) : S();
 }
 
 #ifndef OPGEN_SIM
@@ -165,11 +166,22 @@ DEVICE float rcp(float x) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
+DEVICE float max_nan(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+DEVICE float min_nan(float a, float b) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
 #endif
 
-DEVICE float fast_exp(float x) { return ex2(x * 1.442695f); }
-
-DEVICE float logistic(float x) { return rcp(1.0f + fast_exp(-x)); }
+// Puts back what rounding the exponent loses, and takes a step of Newton's method. The clamp keeps both finite.
+DEVICE float logistic(float x) {
+    const float z = max_nan(min_nan(-x, 88.0f), -88.0f), exponent = z * 1.442695f, e = ex2(exponent);
+    const float divisor = 1.0f + fmaf(e, fmaf(exponent, -0.6931472f, z), e), estimate = rcp(divisor);
+    return fmaf(estimate, fmaf(-divisor, estimate, 1.0f), estimate);
+}
 
 struct Sum { template <class T> DEVICE static T of(T a, T b) { return a + b; } };
 struct Greatest { template <class T> DEVICE static T of(T a, T b) { return a < b ? b : a; } };
@@ -494,7 +506,7 @@ extern "C" __global__ void __launch_bounds__(256) lstm_backward3(
         const long long batch = (present ? turn : first) * 2;
         const int batch_left = min(n_batch - batch, 2LL);
         long long lengths[2];
-        read_upto<2>(lengths, lengths_ptr + batch, batch_left);
+        read_upto<2>(lengths, lengths_ptr + batch, 0, batch_left);
         bool valid[2];
         UNROLL for (int i = 0; i < 2; ++i) valid[i] = 0 <= lengths[i] && lengths[i] <= n_time;
         UNROLL for (int i = 0; i < 2; ++i) if (present && i < batch_left) partial_valid &= valid[i];
@@ -514,7 +526,7 @@ extern "C" __global__ void __launch_bounds__(128) lstm_backward4(
         const long long part = part_start + threadIdx.x * 8;
         const int part_left = min(n_parts - part, 1024LL);
         bool partial_valid[8];
-        read_upto<8>(partial_valid, partial_valid_ptr + part, part_left);
+        read_upto<8>(partial_valid, partial_valid_ptr + part, 0, part_left);
         UNROLL for (int i = 0; i < 8; ++i) if (i < part_left) valid &= partial_valid[i];
     }
     valid = !across_warps<Greatest, 0x7f>(int(!valid));
@@ -572,15 +584,17 @@ extern "C" __global__ void __launch_bounds__(512, 1) lstm_backward7(
 
     // partial_sum_dgates = partial_sum(dgates, (batch, time))
     float partial_sum_dgates[4] = {};
-    for (long long first = part * 32; first < n_batch * n_time; first += n_parts * 32) {
-        const long long turn = first + threadIdx.x / 16;
-        const bool present = turn < n_batch * n_time;
-        const long long flat = present ? turn : first;
-        const long long time = flat % n_time;
-        const long long batch = flat / n_time;
-        float dgates[4];
-        read<4>(dgates, dgates_ptr + batch * (256 * n_time) + time * 256 + gate * 64 + unit);
-        UNROLL for (int i = 0; i < 4; ++i) if (present) partial_sum_dgates[i] += dgates[i];
+    for (long long run = part * 256; run < n_batch * n_time; run += n_parts * 256) {
+        for (long long first = run; first < min(run + 256, n_batch * n_time); first += 32) {
+            const long long turn = first + threadIdx.x / 16;
+            const bool present = turn < n_batch * n_time;
+            const long long flat = present ? turn : first;
+            const long long time = flat % n_time;
+            const long long batch = flat / n_time;
+            float dgates[4];
+            read<4>(dgates, dgates_ptr + batch * (256 * n_time) + time * 256 + gate * 64 + unit);
+            UNROLL for (int i = 0; i < 4; ++i) if (present) partial_sum_dgates[i] += dgates[i];
+        }
     }
     UNROLL for (int i = 0; i < 4; ++i) partial_sum_dgates[i] = across_block<Sum, 0x1f0>(partial_sum_dgates[i]);
 

@@ -13,10 +13,10 @@
 //   feature: 128 threads x 32 per thread, in vectors of 8
 //   each block sums its share of row
 //     rstd_ptr             float32[rows]
-//     x_ptr                bfloat16[rows, 4096], aligned to 16 bytes
-//     x_stride             elements from one row to the next
 //     dy_ptr               bfloat16[rows, 4096], aligned to 16 bytes
 //     dy_stride            elements from one row to the next
+//     x_ptr                bfloat16[rows, 4096], aligned to 16 bytes
+//     x_stride             elements from one row to the next
 //     weight_ptr           bfloat16[4096], aligned to 16 bytes
 //     dx_ptr               bfloat16[rows, 4096], aligned to 16 bytes, written
 //     partial_dweight_ptr  float32[parts(rows), 4096], aligned to 16 bytes, written
@@ -159,38 +159,44 @@ extern "C" __global__ void __launch_bounds__(128) rms_norm_forward(
 }
 
 extern "C" __global__ void __launch_bounds__(256, 1) rms_norm_backward(
-        const float* __restrict__ rstd_ptr, const bf16* x_ptr, long long x_stride, const bf16* dy_ptr,
-        long long dy_stride, const bf16* __restrict__ weight_ptr, bf16* dx_ptr,
+        const float* __restrict__ rstd_ptr, const bf16* dy_ptr, long long dy_stride, const bf16* x_ptr,
+        long long x_stride, const bf16* __restrict__ weight_ptr, bf16* dx_ptr,
         float* __restrict__ partial_dweight_ptr, long long n_parts, long long n_rows) {
     // This thread's row, and its first element along each axis
     const int part = blockIdx.x;
     const int feature = threadIdx.x % 128 * 8;
 
-    // partial_dweight = partial_sum(rstd * x * dy, ...)
+    // partial_dweight = partial_sum(rstd * dy * x, ...)
     float partial_dweight[32] = {};
     float weight[32];
     UNROLL for (int i = 0; i < 32; i += 8) read_halves<8>(&weight[i], weight_ptr + feature + i * 128);
     for (long long first = part * 2; first < n_rows; first += n_parts * 2) {
-        // sum_dy_x_weight = sum(weight * x * dy, feature)
+        // This row's share of the sums over rows
         const long long turn = first + threadIdx.x / 128;
         const bool present = turn < n_rows;
         const long long row = present ? turn : first;
         const float rstd = load(rstd_ptr + row);
-        float x[32];
-        UNROLL for (int i = 0; i < 32; i += 8) read_halves<8>(&x[i], x_ptr + row * x_stride + feature + i * 128);
         float dy[32];
         UNROLL for (int i = 0; i < 32; i += 8) read_halves<8>(&dy[i], dy_ptr + row * dy_stride + feature + i * 128);
+        float x[32];
+        UNROLL for (int i = 0; i < 32; i += 8) read_halves<8>(&x[i], x_ptr + row * x_stride + feature + i * 128);
+        UNROLL for (int i = 0; i < 32; ++i) {
+            if (present) partial_dweight[i] = fmaf(rstd * dy[i], x[i], partial_dweight[i]);
+        }
+
+        // This row's share of the sums over rows
+        float factor[32];
+        UNROLL for (int i = 0; i < 32; ++i) factor[i] = weight[i] * dy[i];
         float sum_dy_x_weight = 0.0f;
-        UNROLL for (int i = 0; i < 32; ++i) sum_dy_x_weight = fmaf(weight[i] * x[i], dy[i], sum_dy_x_weight);
+        UNROLL for (int i = 0; i < 32; ++i) sum_dy_x_weight = fmaf(factor[i], x[i], sum_dy_x_weight);
+
+        // sum_dy_x_weight = sum(factor * x, feature)
         sum_dy_x_weight = across_warps<Sum, 0x7f>(sum_dy_x_weight);
 
-        // dx = rstd * (-(0.000244140625 * sum_dy_x_weight * rstd * rstd) * x + weight * dy)
-        const float factor = -(0.00024414062f * sum_dy_x_weight * rstd * rstd);
-        UNROLL for (int i = 0; i < 32; ++i) {
-            if (present) partial_dweight[i] = fmaf(rstd * x[i], dy[i], partial_dweight[i]);
-        }
+        // dx = rstd * (-(0.000244140625 * sum_dy_x_weight * rstd * rstd) * x + factor)
+        const float factor2 = -(0.00024414062f * sum_dy_x_weight * rstd * rstd);
         float dx[32];
-        UNROLL for (int i = 0; i < 32; ++i) dx[i] = rstd * fmaf(factor, x[i], weight[i] * dy[i]);
+        UNROLL for (int i = 0; i < 32; ++i) dx[i] = rstd * fmaf(factor2, x[i], factor[i]);
         if (present) {
             UNROLL for (int i = 0; i < 32; i += 8) write<8>(dx_ptr + row * 4096 + feature + i * 128, &dx[i]);
         }

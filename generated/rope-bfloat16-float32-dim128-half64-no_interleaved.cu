@@ -16,7 +16,7 @@
 //     n_time      how many
 //     n_head      how many
 //
-// rope_backward: (n_parts = min(ceil(batch * head / 64), 128)) * ceil(time * ceil(64 / 8) / 8) blocks of 512 threads
+// rope_backward: (n_parts = min(ceil(batch * head / 512), 128)) * ceil(time * ceil(64 / 8) / 8) blocks of 512 threads
 //   pair: 1 thread x 2 per thread, in vectors of 2
 //   half: 8 per thread, in vectors of 8
 //   each block sums its share of batch, head
@@ -136,9 +136,9 @@ template <class Op, unsigned MASK, class T> DEVICE T across_block(T x) {
 }
 
 extern "C" __global__ void __launch_bounds__(128) rope_forward(
-        const bf16* __restrict__ x_ptr, long long x_stride0, long long x_stride1, long long x_stride2,
+        const bf16* x_ptr, long long x_stride0, long long x_stride1, long long x_stride2,
         const float* __restrict__ sin_ptr, long long sin_stride, const float* __restrict__ cos_ptr,
-        long long cos_stride, bf16* __restrict__ y_ptr, long long n_batch, long long n_time, long long n_head) {
+        long long cos_stride, bf16* y_ptr, long long n_batch, long long n_time, long long n_head) {
     // This thread's place
     const long long item = blockIdx.x * 128LL + threadIdx.x;
     if (item >= n_batch * n_time * n_head * 8) return;
@@ -176,12 +176,11 @@ extern "C" __global__ void __launch_bounds__(128) rope_forward(
 }
 
 extern "C" __global__ void __launch_bounds__(512, 1) rope_backward(
-        const bf16* __restrict__ x_ptr, long long x_stride0, long long x_stride1, long long x_stride2,
-        const bf16* __restrict__ dy_ptr, long long dy_stride0, long long dy_stride1, long long dy_stride2,
-        const float* __restrict__ sin_ptr, long long sin_stride, const float* __restrict__ cos_ptr,
-        long long cos_stride, bf16* __restrict__ dx_ptr, float* __restrict__ partial_dcos_ptr,
-        float* __restrict__ partial_dsin_ptr, long long n_parts, long long n_time, long long n_batch,
-        long long n_head) {
+        const bf16* x_ptr, long long x_stride0, long long x_stride1, long long x_stride2, const bf16* dy_ptr,
+        long long dy_stride0, long long dy_stride1, long long dy_stride2, const float* __restrict__ sin_ptr,
+        long long sin_stride, const float* __restrict__ cos_ptr, long long cos_stride, bf16* dx_ptr,
+        float* __restrict__ partial_dcos_ptr, float* __restrict__ partial_dsin_ptr, long long n_parts,
+        long long n_time, long long n_batch, long long n_head) {
     // This thread's place
     const int part = blockIdx.x % n_parts;
     const long long item = blockIdx.x / n_parts * 8LL + threadIdx.x % 8;
@@ -201,34 +200,36 @@ extern "C" __global__ void __launch_bounds__(512, 1) rope_backward(
     UNROLL for (int i = 0; i < 2; ++i) holds[i] = i == 1;
     bool holds2[2];
     UNROLL for (int i = 0; i < 2; ++i) holds2[i] = i == 0;
-    for (long long first = part * 64; first < n_batch * n_head; first += n_parts * 64) {
-        // dx = where(arange(pair) == 1, -sin_ * dy + cos_ * dy2, 0) + where(arange(pair) == 0, cos_ * dy + sin_ * ...
-        const long long turn = first + threadIdx.x / 8;
-        const bool present = turn < n_batch * n_head;
-        const long long flat2 = present ? turn : first;
-        const long long head = flat2 % n_head;
-        const long long batch = flat2 / n_head;
-        float real[8];
-        read_halves<8>(real, x_ptr + batch * x_stride0 + time * x_stride1 + head * x_stride2 + half);
-        float dy[8];
-        read_halves<8>(dy, dy_ptr + batch * dy_stride0 + time * dy_stride1 + head * dy_stride2 + half);
-        float imag[8];
-        read_halves<8>(imag, x_ptr + batch * x_stride0 + time * x_stride1 + head * x_stride2 + 64 + half);
-        float dy2[8];
-        read_halves<8>(dy2, dy_ptr + batch * dy_stride0 + time * dy_stride1 + head * dy_stride2 + 64 + half);
-        float term[8];
-        UNROLL for (int i = 0; i < 8; ++i) term[i] = fmaf(-sin_[i], dy[i], cos_[i] * dy2[i]);
-        float term2[8];
-        UNROLL for (int i = 0; i < 8; ++i) term2[i] = fmaf(cos_[i], dy[i], sin_[i] * dy2[i]);
-        UNROLL for (int i = 0; i < 8; ++i) if (present) partial_dcos[i] += fmaf(real[i], dy[i], imag[i] * dy2[i]);
-        UNROLL for (int i = 0; i < 8; ++i) if (present) partial_dsin[i] += fmaf(-imag[i], dy[i], real[i] * dy2[i]);
-        float dx[2][8];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 8; ++j) dx[i][j] = (holds[i] ? term[j] : 0.0f) + (holds2[i] ? term2[j] : 0.0f);
-        }
-        if (live && present) {
+    for (long long run = part * 512; run < n_batch * n_head; run += n_parts * 512) {
+        for (long long first = run; first < min(run + 512, n_batch * n_head); first += 64) {
+            // dx = where(arange(pair) == 1, -sin_ * dy + cos_ * dy2, 0) + where(arange(pair) == 0, cos_ * dy + sin_ * ...
+            const long long turn = first + threadIdx.x / 8;
+            const bool present = turn < n_batch * n_head;
+            const long long flat2 = present ? turn : first;
+            const long long head = flat2 % n_head;
+            const long long batch = flat2 / n_head;
+            float real[8];
+            read_halves<8>(real, x_ptr + batch * x_stride0 + time * x_stride1 + head * x_stride2 + half);
+            float dy[8];
+            read_halves<8>(dy, dy_ptr + batch * dy_stride0 + time * dy_stride1 + head * dy_stride2 + half);
+            float imag[8];
+            read_halves<8>(imag, x_ptr + batch * x_stride0 + time * x_stride1 + head * x_stride2 + 64 + half);
+            float dy2[8];
+            read_halves<8>(dy2, dy_ptr + batch * dy_stride0 + time * dy_stride1 + head * dy_stride2 + 64 + half);
+            float term[8];
+            UNROLL for (int i = 0; i < 8; ++i) term[i] = fmaf(-sin_[i], dy[i], cos_[i] * dy2[i]);
+            float term2[8];
+            UNROLL for (int i = 0; i < 8; ++i) term2[i] = fmaf(cos_[i], dy[i], sin_[i] * dy2[i]);
+            UNROLL for (int i = 0; i < 8; ++i) if (present) partial_dcos[i] += fmaf(real[i], dy[i], imag[i] * dy2[i]);
+            UNROLL for (int i = 0; i < 8; ++i) if (present) partial_dsin[i] += fmaf(-imag[i], dy[i], real[i] * dy2[i]);
+            float dx[2][8];
             UNROLL for (int i = 0; i < 2; ++i) {
-                write<8>(dx_ptr + batch * (128 * n_time * n_head) + time * (128 * n_head) + head * 128 + i * 64 + half, &dx[i][0]);
+                UNROLL for (int j = 0; j < 8; ++j) dx[i][j] = (holds[i] ? term[j] : 0.0f) + (holds2[i] ? term2[j] : 0.0f);
+            }
+            if (live && present) {
+                UNROLL for (int i = 0; i < 2; ++i) {
+                    write<8>(dx_ptr + batch * (128 * n_time * n_head) + time * (128 * n_head) + head * 128 + i * 64 + half, &dx[i][0]);
+                }
             }
         }
     }

@@ -16,7 +16,7 @@
 //     n_time      how many
 //     n_head      how many
 //
-// rope_backward: (n_parts = min(ceil(batch * head / 64), 128)) * ceil(time * ceil(32 / 4) / 8) blocks of 512 threads
+// rope_backward: (n_parts = min(ceil(batch * head / 512), 128)) * ceil(time * ceil(32 / 4) / 8) blocks of 512 threads
 //   pair: 1 thread x 2 per thread, in vectors of 2
 //   half: 4 per thread, in vectors of 4
 //   each block sums its share of batch, head
@@ -200,33 +200,35 @@ extern "C" __global__ void __launch_bounds__(512, 1) rope_backward(
     UNROLL for (int i = 0; i < 2; ++i) holds[i] = i == 1;
     bool holds2[2];
     UNROLL for (int i = 0; i < 2; ++i) holds2[i] = i == 0;
-    for (long long first = part * 64; first < n_batch * n_head; first += n_parts * 64) {
-        // dx = where(arange(pair) == 1, -sin_ * dy[0] + cos_ * dy[1], 0) + where(arange(pair) == 0, cos_ * dy[0] + ...
-        const long long turn = first + threadIdx.x / 8;
-        const bool present = turn < n_batch * n_head;
-        const long long flat2 = present ? turn : first;
-        const long long head = flat2 % n_head;
-        const long long batch = flat2 / n_head;
-        float x[4][2];
-        read_halves<8>(&x[0][0], x_ptr + batch * x_stride0 + time * x_stride1 + head * x_stride2 + half * 2);
-        float dy[4][2];
-        read_halves<8>(&dy[0][0], dy_ptr + batch * dy_stride0 + time * dy_stride1 + head * dy_stride2 + half * 2);
-        float real[4];
-        UNROLL for (int i = 0; i < 4; ++i) real[i] = x[i][0];
-        float imag[4];
-        UNROLL for (int i = 0; i < 4; ++i) imag[i] = x[i][1];
-        float term[4];
-        UNROLL for (int i = 0; i < 4; ++i) term[i] = fmaf(-sin_[i], dy[i][0], cos_[i] * dy[i][1]);
-        float term2[4];
-        UNROLL for (int i = 0; i < 4; ++i) term2[i] = fmaf(cos_[i], dy[i][0], sin_[i] * dy[i][1]);
-        UNROLL for (int i = 0; i < 4; ++i) if (present) partial_dcos[i] += fmaf(real[i], dy[i][0], imag[i] * dy[i][1]);
-        UNROLL for (int i = 0; i < 4; ++i) if (present) partial_dsin[i] += fmaf(-imag[i], dy[i][0], real[i] * dy[i][1]);
-        float dx[4][2];
-        UNROLL for (int i = 0; i < 4; ++i) {
-            UNROLL for (int j = 0; j < 2; ++j) dx[i][j] = (holds[j] ? term[i] : 0.0f) + (holds2[j] ? term2[i] : 0.0f);
-        }
-        if (live && present) {
-            write<8>(dx_ptr + batch * (64 * n_time * n_head) + time * (64 * n_head) + head * 64 + half * 2, &dx[0][0]);
+    for (long long run = part * 512; run < n_batch * n_head; run += n_parts * 512) {
+        for (long long first = run; first < min(run + 512, n_batch * n_head); first += 64) {
+            // dx = where(arange(pair) == 1, -sin_ * dy[0] + cos_ * dy[1], 0) + where(arange(pair) == 0, cos_ * dy[0] + ...
+            const long long turn = first + threadIdx.x / 8;
+            const bool present = turn < n_batch * n_head;
+            const long long flat2 = present ? turn : first;
+            const long long head = flat2 % n_head;
+            const long long batch = flat2 / n_head;
+            float x[4][2];
+            read_halves<8>(&x[0][0], x_ptr + batch * x_stride0 + time * x_stride1 + head * x_stride2 + half * 2);
+            float dy[4][2];
+            read_halves<8>(&dy[0][0], dy_ptr + batch * dy_stride0 + time * dy_stride1 + head * dy_stride2 + half * 2);
+            float real[4];
+            UNROLL for (int i = 0; i < 4; ++i) real[i] = x[i][0];
+            float imag[4];
+            UNROLL for (int i = 0; i < 4; ++i) imag[i] = x[i][1];
+            float term[4];
+            UNROLL for (int i = 0; i < 4; ++i) term[i] = fmaf(-sin_[i], dy[i][0], cos_[i] * dy[i][1]);
+            float term2[4];
+            UNROLL for (int i = 0; i < 4; ++i) term2[i] = fmaf(cos_[i], dy[i][0], sin_[i] * dy[i][1]);
+            UNROLL for (int i = 0; i < 4; ++i) if (present) partial_dcos[i] += fmaf(real[i], dy[i][0], imag[i] * dy[i][1]);
+            UNROLL for (int i = 0; i < 4; ++i) if (present) partial_dsin[i] += fmaf(-imag[i], dy[i][0], real[i] * dy[i][1]);
+            float dx[4][2];
+            UNROLL for (int i = 0; i < 4; ++i) {
+                UNROLL for (int j = 0; j < 2; ++j) dx[i][j] = (holds[j] ? term[i] : 0.0f) + (holds2[j] ? term2[i] : 0.0f);
+            }
+            if (live && present) {
+                write<8>(dx_ptr + batch * (64 * n_time * n_head) + time * (64 * n_head) + head * 64 + half * 2, &dx[0][0]);
+            }
         }
     }
     UNROLL for (int i = 0; i < 4; ++i) partial_dcos[i] = across_block<Sum, 0x1f8>(partial_dcos[i]);

@@ -82,9 +82,18 @@ DEVICE float max_nan(float a, float b) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;
 }
+DEVICE float min_nan(float a, float b) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
 #endif
 
-DEVICE float logistic(float x) { return rcp(1.0f + fast_exp(-x)); }
+// Puts back what rounding the exponent loses, and takes a step of Newton's method. The clamp keeps both finite.
+DEVICE float logistic(float x) {
+    const float z = max_nan(min_nan(-x, 88.0f), -88.0f), exponent = z * 1.442695f, e = ex2(exponent);
+    const float divisor = 1.0f + fmaf(e, fmaf(exponent, -0.6931472f, z), e), estimate = rcp(divisor);
+    return fmaf(estimate, fmaf(-divisor, estimate, 1.0f), estimate);
+}
 
 template <class T> DEVICE T log1p_exp(T x) { return fmax(x, T(0)) + log1p(exp(-fabs(x))); }
 
@@ -109,8 +118,8 @@ template <unsigned MASK> DEVICE bool any_lane(bool x) {
 
 // Bits that order as top-k does: NaN highest, and -0 equal to 0.
 DEVICE unsigned ranked(float x) {
-    const int bits = __float_as_int(x + 0.0f);
-    return x != x ? ~0u : bits ^ (bits >> 31 | 0x80000000);
+    const int bits = __float_as_int(max_nan(x + 0.0f, -INF));  // which makes any NaN 0x7fffffff
+    return bits ^ (bits >> 31 | 0x80000000);
 }
 
 // A key holds a rank above an inverted index, so the greatest key is the first of the highest values.
@@ -161,10 +170,12 @@ extern "C" __global__ void __launch_bounds__(128) route_forward(
     // group_scores = sum(leaders, leader)
     float logits_at[8];
     UNROLL for (int i = 0; i < 8; ++i) logits_at[i] = load(logits_ptr + row * logits_stride + i * 32 + best[i]);
+    float scores_at[8];
+    UNROLL for (int i = 0; i < 8; ++i) scores_at[i] = logistic(logits_at[i]);
     float bias_at[8];
     UNROLL for (int i = 0; i < 8; ++i) bias_at[i] = load(bias_ptr + i * 32 + best[i]);
     float leaders[8];
-    UNROLL for (int i = 0; i < 8; ++i) leaders[i] = logistic(logits_at[i]) + bias_at[i];
+    UNROLL for (int i = 0; i < 8; ++i) leaders[i] = scores_at[i] + bias_at[i];
     float group_scores[8] = {};
     UNROLL for (int i = 0; i < 8; ++i) group_scores[i] += leaders[i];
     UNROLL for (int i = 0; i < 8; ++i) group_scores[i] = across_lanes<Sum, 0x1>(group_scores[i]);

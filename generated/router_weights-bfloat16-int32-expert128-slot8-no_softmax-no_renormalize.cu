@@ -84,11 +84,22 @@ DEVICE float rcp(float x) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
+DEVICE float max_nan(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+DEVICE float min_nan(float a, float b) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
 #endif
 
-DEVICE float fast_exp(float x) { return ex2(x * 1.442695f); }
-
-DEVICE float logistic(float x) { return rcp(1.0f + fast_exp(-x)); }
+// Puts back what rounding the exponent loses, and takes a step of Newton's method. The clamp keeps both finite.
+DEVICE float logistic(float x) {
+    const float z = max_nan(min_nan(-x, 88.0f), -88.0f), exponent = z * 1.442695f, e = ex2(exponent);
+    const float divisor = 1.0f + fmaf(e, fmaf(exponent, -0.6931472f, z), e), estimate = rcp(divisor);
+    return fmaf(estimate, fmaf(-divisor, estimate, 1.0f), estimate);
+}
 
 // Whether x holds in any of the lanes whose numbers differ only in the bits of MASK.
 template <unsigned MASK> DEVICE bool any_lane(bool x) {
@@ -147,6 +158,7 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_backward(
 
     // scattered = scatter(scale * dout * w * (1 - w), index, slot, expert)
     const float w = logistic(logits_at);
+    const float factor = scale * dout * w * (1.0f - w);
     __shared__ __align__(16) float scattered_shared[2048];
     float* const scattered_row = scattered_shared + threadIdx.x / 8 * 128;
     float zeros[16];
@@ -154,9 +166,7 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_backward(
     UNROLL for (int i = 0; i < 16; i += 8) write<8>(scattered_row + expert + i * 8, &zeros[i]);
     __syncwarp();
     UNROLL for (int i = 0; i < 8; ++i) {
-        if (threadIdx.x % 8 == i) {
-            store(scattered_row + index, load(scattered_row + index) + scale * dout * w * (1.0f - w));
-        }
+        if (threadIdx.x % 8 == i) store(scattered_row + index, load(scattered_row + index) + factor);
         __syncwarp();
     }
     float scattered[16];

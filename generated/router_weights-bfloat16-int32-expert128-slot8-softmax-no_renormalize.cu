@@ -154,6 +154,7 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_forward(
     peak = across_lanes<Max, 0x7>(peak);
 
     // total = sum(e, expert)
+    const float e_at = fast_exp(logits_at - peak);
     float e[16];
     UNROLL for (int i = 0; i < 16; ++i) e[i] = fast_exp(logits[i] - peak);
     float total = 0.0f;
@@ -162,7 +163,7 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_forward(
 
     // every = all((0 <= ids) & (ids < 128), slot)
     const float inv_total = rcp(total);
-    const float w = fast_exp(logits_at - peak) * inv_total;
+    const float w = e_at * inv_total;
     const bool every = !any_lane<0x7>(!(0 <= ids && ids < 128));
 
     // out = w * where(valid, scale, nan)
@@ -201,15 +202,16 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_backward(
     const float logits_at = widen(load(logits_ptr + row * logits_stride + index));
     const bool every = !any_lane<0x7>(!(0 <= ids && ids < 128));
 
-    // sum_dout = sum(dout * e, slot)
+    // sum_dout_e_at = sum(dout * e_at, slot)
     const bool valid = every && peak < INF;
-    const float e = fast_exp(logits_at - peak);
-    const float sum_dout = across_lanes<Sum, 0x7>(dout * e);
+    const float e_at = fast_exp(logits_at - peak);
+    const float sum_dout_e_at = across_lanes<Sum, 0x7>(dout * e_at);
 
-    // scattered = scatter(scale * inv_total * dout * e, index, slot, expert)
-    const float factor = -(valid ? scale * sum_dout * inv_total * inv_total : NOT_A_NUMBER);
-    float e2[16];
-    UNROLL for (int i = 0; i < 16; ++i) e2[i] = fast_exp(logits[i] - peak);
+    // scattered = scatter(scale * inv_total * dout * e_at, index, slot, expert)
+    const float factor = -(valid ? scale * sum_dout_e_at * inv_total * inv_total : NOT_A_NUMBER);
+    float e[16];
+    UNROLL for (int i = 0; i < 16; ++i) e[i] = fast_exp(logits[i] - peak);
+    const float factor2 = scale * inv_total * dout * e_at;
     __shared__ __align__(16) float scattered_shared[2048];
     float* const scattered_row = scattered_shared + threadIdx.x / 8 * 128;
     float zeros[16];
@@ -217,17 +219,15 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_backward(
     UNROLL for (int i = 0; i < 16; i += 8) write<8>(scattered_row + expert + i * 8, &zeros[i]);
     __syncwarp();
     UNROLL for (int i = 0; i < 8; ++i) {
-        if (threadIdx.x % 8 == i) {
-            store(scattered_row + index, load(scattered_row + index) + scale * inv_total * dout * e);
-        }
+        if (threadIdx.x % 8 == i) store(scattered_row + index, load(scattered_row + index) + factor2);
         __syncwarp();
     }
     float scattered[16];
     UNROLL for (int i = 0; i < 16; i += 8) read<8>(&scattered[i], scattered_row + expert + i * 8);
 
-    // dlogits = -where(valid, scale * sum_dout * inv_total * inv_total, nan) * e2 + scattered
+    // dlogits = -where(valid, scale * sum_dout_e_at * inv_total * inv_total, nan) * e + scattered
     float dlogits[16];
-    UNROLL for (int i = 0; i < 16; ++i) dlogits[i] = fmaf(factor, e2[i], scattered[i]);
+    UNROLL for (int i = 0; i < 16; ++i) dlogits[i] = fmaf(factor, e[i], scattered[i]);
     if (live) {
         UNROLL for (int i = 0; i < 16; i += 8) write<8>(dlogits_ptr + row * 128 + expert + i * 8, &dlogits[i]);
     }

@@ -196,6 +196,8 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_backward(
     const float sum_dout_e = across_lanes<Sum, 0x7>(dout * e);
 
     // scattered = scatter(scale * inv_total * e * (dout - sum_dout_e * inv_total), maximum(minimum(ids, 127), ...
+    const float factor = scale * inv_total * e * (dout - sum_dout_e * inv_total);
+    const int index = max(min(ids, 127), 0);
     __shared__ __align__(16) float scattered_shared[2048];
     float* const scattered_row = scattered_shared + threadIdx.x / 8 * 128;
     float zeros[16];
@@ -203,9 +205,7 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_backward(
     UNROLL for (int i = 0; i < 16; i += 8) write<8>(scattered_row + expert + i * 8, &zeros[i]);
     __syncwarp();
     UNROLL for (int i = 0; i < 8; ++i) {
-        if (threadIdx.x % 8 == i) {
-            store(scattered_row + max(min(ids, 127), 0), load(scattered_row + max(min(ids, 127), 0)) + scale * inv_total * e * (dout - sum_dout_e * inv_total));
-        }
+        if (threadIdx.x % 8 == i) store(scattered_row + index, load(scattered_row + index) + factor);
         __syncwarp();
     }
     float scattered[16];

@@ -57,21 +57,22 @@ template <int N, class S, class T> DEVICE void write(S* to, const T* from, int l
     }
 }
 
-// Along an axis of run-time size, a vector may be cut short or misaligned.
-template <int N, class S> DEVICE bool whole_vector(const S* p, int count) {
-    const bool aligned = reinterpret_cast<unsigned long long>(p) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
-    return __builtin_expect(count >= N && aligned, true);
+// Along an axis of run-time size, the vector at `first + skip` may be misaligned, or cut short by `first + left`.
+template <int N, class S> DEVICE bool whole_vector(const S* first, int skip, int left) {
+    const bool aligned = reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
+    return __builtin_expect((aligned ? left : 0) >= skip + N, true);
 }
 
-template <int N, class T, class S> DEVICE void read_upto(T* to, const S* from, int count, int line = __builtin_LINE()) {
-    if (whole_vector<N>(from, count)) return read<N>(to, from, line);
-    UNROLL for (int i = 0; i < N; ++i) to[i] = i < count ? load(from + i, line) : S();
+template <int N, class T, class S>
+DEVICE void read_upto(T* to, const S* first, int skip, int left, int line = __builtin_LINE()) {
+    if (whole_vector<N>(first, skip, left)) return read<N>(to, first + skip, line);
+    UNROLL for (int i = 0; i < N; ++i) to[i] = skip + i < left ? load(first + skip + i, line) : S();
 }
 
 template <int N, class S, class T>
-DEVICE void write_upto(S* to, const T* from, int count, int line = __builtin_LINE()) {
-    if (whole_vector<N>(to, count)) return write<N>(to, from, line);
-    UNROLL for (int i = 0; i < N; ++i) if (i < count) store(to + i, narrow<S>(from[i]), line);
+DEVICE void write_upto(S* first, int skip, const T* from, int left, int line = __builtin_LINE()) {
+    if (whole_vector<N>(first, skip, left)) return write<N>(first + skip, from, line);
+    UNROLL for (int i = 0; i < N; ++i) if (skip + i < left) store(first + skip + i, narrow<S>(from[i]), line);
 }
 
 #define NOT_A_NUMBER __int_as_float(0x7fffffff)
@@ -97,7 +98,7 @@ extern "C" __global__ void __launch_bounds__(128) sequence_last_forward(
     const int index2 = int(max(min(index, (long long)from_size), 0LL));
     float x_at[32];
     UNROLL for (int i = 0; i < 32; i += 4) {
-        read_upto<4>(&x_at[i], x_ptr + batch * x_stride0 + index2 * x_stride1 + feature + i * 8, feature_left - i * 8);
+        read_upto<4>(&x_at[i], x_ptr + batch * x_stride0 + index2 * x_stride1 + feature, i * 8, feature_left);
     }
     const bool valid = 0 <= lengths && lengths <= n_time;
     const bool holds = 0 <= index && index < n_time;
@@ -106,7 +107,7 @@ extern "C" __global__ void __launch_bounds__(128) sequence_last_forward(
     float last2[32];
     UNROLL for (int i = 0; i < 32; ++i) last2[i] = valid ? last[i] : NOT_A_NUMBER;
     UNROLL for (int i = 0; i < 32; i += 4) {
-        write_upto<4>(last_ptr + batch * n_feature + feature + i * 8, &last2[i], feature_left - i * 8);
+        write_upto<4>(last_ptr + batch * n_feature + feature, i * 8, &last2[i], feature_left);
     }
 }
 
@@ -127,7 +128,7 @@ extern "C" __global__ void __launch_bounds__(128) sequence_last_backward(
     const long long lengths = load(lengths_ptr + batch);
     float dlast[32];
     UNROLL for (int i = 0; i < 32; i += 4) {
-        read_upto<4>(&dlast[i], dlast_ptr + batch * dlast_stride + feature + i * 8, feature_left - i * 8);
+        read_upto<4>(&dlast[i], dlast_ptr + batch * dlast_stride + feature, i * 8, feature_left);
     }
 
     // dx = where(valid, where(arange(time) == maximum(minimum(index, from_size), 0), where((0 <= index) & ...
@@ -138,6 +139,6 @@ extern "C" __global__ void __launch_bounds__(128) sequence_last_backward(
     float dx[32];
     UNROLL for (int i = 0; i < 32; ++i) dx[i] = valid ? (holds ? (holds2 ? dlast[i] : 0.0f) : 0.0f) : NOT_A_NUMBER;
     UNROLL for (int i = 0; i < 32; i += 4) {
-        write_upto<4>(dx_ptr + batch * (n_time * n_feature) + time * n_feature + feature + i * 8, &dx[i], feature_left - i * 8);
+        write_upto<4>(dx_ptr + batch * (n_time * n_feature) + time * n_feature + feature, i * 8, &dx[i], feature_left);
     }
 }

@@ -13,9 +13,9 @@
 //     x_ptr          bfloat16[rows, 4096], aligned to 16 bytes
 //     x_stride       elements from one row to the next
 //     peak_ptr       float32[rows]
-//     inv_total_ptr  float32[rows]
 //     dy_ptr         bfloat16[rows, 4096], aligned to 16 bytes
 //     dy_stride      elements from one row to the next
+//     inv_total_ptr  float32[rows]
 //     dx_ptr         bfloat16[rows, 4096], aligned to 16 bytes, written
 
 #define DEVICE __device__ __forceinline__
@@ -157,32 +157,30 @@ extern "C" __global__ void __launch_bounds__(128) softmax_forward(
 }
 
 extern "C" __global__ void __launch_bounds__(128) softmax_backward(
-        const bf16* x_ptr, long long x_stride, const float* __restrict__ peak_ptr,
-        const float* __restrict__ inv_total_ptr, const bf16* dy_ptr, long long dy_stride, bf16* dx_ptr) {
+        const bf16* x_ptr, long long x_stride, const float* __restrict__ peak_ptr, const bf16* dy_ptr,
+        long long dy_stride, const float* __restrict__ inv_total_ptr, bf16* dx_ptr) {
     // This thread's row, and its first element along each axis
     const long long row = blockIdx.x;
     const int row1 = threadIdx.x * 8;
 
-    // Load x, peak, inv_total, dy
+    // Load x, peak, dy, inv_total
     float x[32];
     UNROLL for (int i = 0; i < 32; i += 8) read_halves<8>(&x[i], x_ptr + row * x_stride + row1 + i * 128);
     const float peak = load(peak_ptr + row);
-    const float inv_total = load(inv_total_ptr + row);
     float dy[32];
     UNROLL for (int i = 0; i < 32; i += 8) read_halves<8>(&dy[i], dy_ptr + row * dy_stride + row1 + i * 128);
+    const float inv_total = load(inv_total_ptr + row);
 
     // sum_dy_e = sum(dy * e, ...1)
     float e[32];
     UNROLL for (int i = 0; i < 32; ++i) e[i] = fast_exp(x[i] - peak);
-    float y[32];
-    UNROLL for (int i = 0; i < 32; ++i) y[i] = e[i] * inv_total;
     float sum_dy_e = 0.0f;
     UNROLL for (int i = 0; i < 32; ++i) sum_dy_e = fmaf(dy[i], e[i], sum_dy_e);
     sum_dy_e = across_warps<Sum, 0x7f>(sum_dy_e);
 
-    // dx = y * (dy - sum_dy_e * inv_total)
+    // dx = e * (dy - sum_dy_e * inv_total) * inv_total
     const float factor = sum_dy_e * inv_total;
     float dx[32];
-    UNROLL for (int i = 0; i < 32; ++i) dx[i] = y[i] * (dy[i] - factor);
+    UNROLL for (int i = 0; i < 32; ++i) dx[i] = e[i] * (dy[i] - factor) * inv_total;
     UNROLL for (int i = 0; i < 32; i += 8) write<8>(dx_ptr + row * 4096 + row1 + i * 128, &dx[i]);
 }

@@ -137,7 +137,7 @@ class Specialization:
     ) -> tuple[list[ProfiledLaunch], list[np.ndarray]]:
         log: list[Any] = []
         runner = Runner(plan, backends.Simulated(self.source, self._function.filename, True, log))
-        adapter = _SectorAligned()
+        adapter = SectorAligned()
         given = [adapter.copy(array) for array in given]
         outputs, saves = runner.run(adapter, None, [*given, *saved], scalars, save=True)
         launches = []
@@ -150,7 +150,7 @@ class Specialization:
         return launches, saves
 
 
-class _SectorAligned(NumPyAdapter):
+class SectorAligned(NumPyAdapter):
     """Allocates as a device does, so that the count of sectors does not depend on where an array happens to lie."""
 
     def empty(self, shape: Shape, dtype: str, device: Device) -> np.ndarray:

@@ -16,7 +16,7 @@ from opgen.ir.plan import Launch
 from opgen.runtime import backends, nvrtc
 from opgen.runtime.arrays import Adapter, Device
 from opgen.runtime.execute import Runner
-from opgen.specialization import _SectorAligned
+from opgen.specialization import SectorAligned
 from opgen.tools import samples
 
 SIMULATED = 2**18  # elements in the largest array that the profiler sees
@@ -178,7 +178,7 @@ def _kernel(binary: nvrtc.Binary, launches: Sequence[Queued], memory: Mapping[in
 
 
 def _profile(case: Case) -> dict[str, list[Any]]:
-    adapter = _SectorAligned()
+    adapter = SectorAligned()
     inputs, cotangents = ([adapter.copy(x) for x in drawn] for drawn in case.draw(case.within(SIMULATED)))
     given, logs = inputs, {}
     for direction, plan in case.plans.items():

@@ -7,12 +7,12 @@ from typing import Annotated
 import numpy as np
 import pytest
 from graphs import PerRow, Rows, differentiated, function_of, reductions
-from opgen.specs.norms import layer_norm, rms_norm
-from opgen.specs.router import router_weights
 
 import opgen as og
 from opgen import compiler
 from opgen.ir.nodes import Op, walk
+from opgen.specs.norms import layer_norm, rms_norm
+from opgen.specs.router import router_weights
 
 Mask = Annotated[og.Bool, "... n"]
 X = np.random.default_rng(0).standard_normal((3, 8))

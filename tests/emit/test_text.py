@@ -7,14 +7,14 @@ from typing import Annotated
 import numpy as np
 import pytest
 from graphs import Rows, program_of
-from opgen.specs.norms import layer_norm
-from opgen.specs.router import router_weights
 
 import opgen as og
 from opgen.emit import expressions, helpers, identifiers
 from opgen.interop.numpy import ADAPTER
 from opgen.runtime import backends
 from opgen.runtime.execute import Runner
+from opgen.specs.norms import layer_norm
+from opgen.specs.router import router_weights
 
 LOGITS, IDS = np.zeros((5, 128), np.float32), np.zeros((5, 8), np.int32)
 

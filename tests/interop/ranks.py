@@ -12,12 +12,6 @@ from typing import Annotated
 import pytest
 import torch
 import torch.distributed as dist
-from opgen.specs.dense import dense
-from opgen.specs.dropout import dropout
-from opgen.specs.losses import cross_entropy
-from opgen.specs.norms import rms_norm
-from opgen.specs.recurrent import RNNWeights, gru
-from opgen.specs.router import route
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.debug import CommDebugMode
@@ -25,6 +19,12 @@ from torch.testing import assert_close
 
 import opgen as og
 from opgen import nn
+from opgen.specs.dense import dense
+from opgen.specs.dropout import dropout
+from opgen.specs.losses import cross_entropy
+from opgen.specs.norms import rms_norm
+from opgen.specs.recurrent import RNNWeights, gru
+from opgen.specs.router import route
 
 CHECKS = {}
 WHOLE = Replicate()

@@ -13,12 +13,12 @@ import numpy as np
 import pytest
 import standin
 from autograd.test_util import check_grads
-from opgen.specs.dense import LowRank, dense
-from opgen.specs.norms import add_rms_norm, rms_norm
-from opgen.specs.router import route
 
 import opgen as og
 import opgen.interop.autograd
+from opgen.specs.dense import LowRank, dense
+from opgen.specs.norms import add_rms_norm, rms_norm
+from opgen.specs.router import route
 
 RANDOM = np.random.default_rng(0)
 X, WEIGHT = RANDOM.normal(size=(2, 3, 4)), RANDOM.normal(size=4)

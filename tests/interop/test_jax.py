@@ -13,14 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import standin
+
+import opgen as og
+from opgen.interop import jax_buffers, jax_primitive
 from opgen.specs.dense import LowRank, dense
 from opgen.specs.dropout import dropout
 from opgen.specs.losses import cross_entropy
 from opgen.specs.norms import rms_norm
 from opgen.specs.router import route
-
-import opgen as og
-from opgen.interop import jax_buffers, jax_primitive
 
 RANDOM = np.random.default_rng(0)
 X, WEIGHT, ONES = RANDOM.normal(size=(2, 3, 4)), RANDOM.normal(size=4), np.ones(256)

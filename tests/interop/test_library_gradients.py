@@ -3,13 +3,13 @@
 import importlib
 import pkgutil
 
-import opgen.specs
 import pytest
 import torch
-from opgen.specs.dense import LowRank
-from opgen.specs.recurrent import RNNWeights
 
 import opgen as og
+import opgen.specs
+from opgen.specs.dense import LowRank
+from opgen.specs.recurrent import RNNWeights
 
 OPS = {
     name: value

@@ -6,8 +6,9 @@ import types
 import pytest
 import torch
 import transformers
-from opgen.specs.router import route
 from torch.testing import assert_close
+
+from opgen.specs.router import route
 
 SHARED = {
     "vocab_size": 50,

@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from opgen.specs.dropout import dropout
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import opgen as og
+from opgen.specs.dropout import dropout
 
 SCRIPT = Path(__file__).with_name("ranks.py")
 

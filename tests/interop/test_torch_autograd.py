@@ -7,16 +7,16 @@ from typing import Annotated
 import numpy as np
 import pytest
 import torch
-from opgen.specs.dense import LowRank, dense
-from opgen.specs.dropout import dropout
-from opgen.specs.norms import add_rms_norm, rms_norm
-from opgen.specs.router import route
 from torch import func
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import opgen as og
 from opgen.runtime.arrays import adapter_of
+from opgen.specs.dense import LowRank, dense
+from opgen.specs.dropout import dropout
+from opgen.specs.norms import add_rms_norm, rms_norm
+from opgen.specs.router import route
 
 
 def native(x, weight, eps=1e-6):

@@ -8,15 +8,15 @@ from typing import Annotated
 import numpy as np
 import pytest
 import torch
-from opgen.specs.dense import LowRank, dense
-from opgen.specs.dropout import dropout
-from opgen.specs.norms import rms_norm
-from opgen.specs.router import route
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import opgen as og
+from opgen.specs.dense import LowRank, dense
+from opgen.specs.dropout import dropout
+from opgen.specs.norms import rms_norm
+from opgen.specs.router import route
 
 Any = Annotated[og.Float, "..."]
 ONES = torch.ones(256, dtype=torch.float64)

@@ -10,9 +10,6 @@ import cupy
 import pytest
 import standin
 import torch
-from opgen.specs.dense import dense
-from opgen.specs.dropout import dropout
-from opgen.specs.norms import rms_norm
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -21,6 +18,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import opgen as og
 from opgen.interop import torch_keys, torch_memory
 from opgen.interop.torch_memory import DTYPES, MEMORY, TensorMemory
+from opgen.specs.dense import dense
+from opgen.specs.dropout import dropout
+from opgen.specs.norms import rms_norm
 
 DEVICE = 1
 

@@ -4,12 +4,12 @@ import contextlib
 
 import pytest
 import torch
-from opgen.specs.dropout import dropout
 from torch import func
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import opgen as og
+from opgen.specs.dropout import dropout
 
 ONES = torch.ones(256, dtype=torch.float64)
 

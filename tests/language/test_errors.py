@@ -7,9 +7,9 @@ import cupy
 import numpy as np
 import pytest
 from graphs import PerRow, Rows
-from opgen.specs.router import router_weights
 
 import opgen as og
+from opgen.specs.router import router_weights
 
 X, IDS = np.ones((3, 8), np.float32), np.zeros((3, 2), np.int32)
 

@@ -5,14 +5,14 @@ from typing import Annotated
 import cupy
 import numpy as np
 import pytest
-from opgen.specs.dense import LowRank, dense
-from opgen.specs.dropout import dropout
-from opgen.specs.router import route, router_weights
-from opgen.specs.sequences import linear_scan
 
 import opgen as og
 from opgen.autodiff import derivatives
 from opgen.ir.nodes import Op
+from opgen.specs.dense import LowRank, dense
+from opgen.specs.dropout import dropout
+from opgen.specs.router import route, router_weights
+from opgen.specs.sequences import linear_scan
 from opgen.tools import samples, signatures
 
 Row = Annotated[og.Float, "... feature"]

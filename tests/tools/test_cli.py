@@ -7,9 +7,9 @@ import subprocess
 import sys
 
 import pytest
-from opgen.specs.router import router_weights
 
 import opgen as og
+from opgen.specs.router import router_weights
 
 ROUTER = ("router_weights", "expert=60", "slot=4")
 

@@ -8,14 +8,14 @@ from typing import Annotated, Literal, NamedTuple
 import ml_dtypes
 import numpy as np
 import pytest
+
+import opgen as og
 from opgen.specs.dense import LowRank, dense
 from opgen.specs.dropout import dropout
 from opgen.specs.recurrent import RNNWeights, gru
 from opgen.specs.rope import rope
 from opgen.specs.router import route, router_weights
 from opgen.specs.softmax import softmax
-
-import opgen as og
 from opgen.tools.signatures import Text, bind
 
 Row = Annotated[og.Float, "... feature"]

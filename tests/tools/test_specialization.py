@@ -6,10 +6,10 @@ from typing import Annotated
 import numpy as np
 import pytest
 import sympy
-from opgen.specs.router import router_weights
-from opgen.specs.sequences import linear_scan
 
 import opgen as og
+from opgen.specs.router import router_weights
+from opgen.specs.sequences import linear_scan
 from opgen.tools import sources
 
 Vector = Annotated[og.Float, "... n"]

@@ -6,10 +6,10 @@ import jax
 import numpy as np
 import pytest
 import torch
-from opgen.specs.dense import LowRank
 from training.libraries import assert_same, every_library, floats, host
 
 import opgen as og
+from opgen.specs.dense import LowRank
 
 
 def test_map_calls_once_for_each_trainable_and_passes_the_rest():

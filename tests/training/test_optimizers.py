@@ -10,10 +10,10 @@ import jax
 import numpy as np
 import pytest
 import torch
-from opgen.specs.dense import LowRank, SumMatrix, dense
 from training.libraries import BFLOAT16, assert_same, every_library, floats, host, mutable_libraries
 
 import opgen as og
+from opgen.specs.dense import LowRank, SumMatrix, dense
 
 SHAPES = [(3, 5), (), (1030,), (0, 2), (4,)]
 METHODS = [
