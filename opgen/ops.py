@@ -70,8 +70,10 @@ class Op(Generic[P]):
 
             return torch_compile.call(self, args, kwargs)
         known = self._warm.find(args, kwargs)
-        if known and known.run and (results := known.run(*args, *kwargs.values())) is not None:
-            return results
+        if known and (run := known.run):
+            results = run(*args, *kwargs.values()) if kwargs else run(*args)
+            if results is not None:
+                return results
         arguments, match, known = self._recall(known, args, kwargs)
         if match.adapter.sharded:
             return match.adapter.call_sharded(arguments, match)

@@ -69,7 +69,9 @@ class Known:
         inputs = {given.path: f"input{number}" for number, given in enumerate(self.arguments.given)}
         scalars = {name: f"scalar{number}" for number, name in enumerate(function.scalars)}
         outputs = "".join(f"array{number}, " for number in range(len(function.outputs)))
-        lines = [f"if adapter.watches(({', '.join(inputs.values())},)): return None"]
+        lines = []
+        if type(match.adapter).watches is not Adapter.watches:
+            lines += [f"if adapter.watches(({', '.join(inputs.values())},)): return None"]
         lines += [f"{scalars[name]} = float({scalars[name]})" for name in self.form.widened if name in scalars]
         if function.has_host_checks:
             lines += [f"check(port_shapes, [{', '.join(scalars.values())}])"]
@@ -91,7 +93,9 @@ class WarmCalls:
     def find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Known | None:
         if kwargs:
             args = (*args, *kwargs.values())
-        form = self._forms.get((*kwargs, *map(type, args)))
+            form = self._forms.get((*kwargs, *map(type, args)))
+        else:
+            form = self._forms.get(tuple(map(type, args)))
         return None if form is None else form.known.get(form.key(*args))
 
     def remember(self, args: Sequence[Any], kwargs: dict[str, Any], arguments: Arguments, match: Match) -> Known | None:
