@@ -101,7 +101,8 @@ from opgen.options import config
 from opgen.runtime.store import cache_info
 
 if _typing.TYPE_CHECKING:
-    from opgen import optim, tree
+    import opgen.optim as optim
+    import opgen.tree as tree
     from opgen.checking import check
     from opgen.random import Generator, rng, seed
 else:

@@ -41,7 +41,11 @@ def storage(value: Node) -> str:
         low, high = dtypes.int_range(name)
         if value.bounds and low <= value.bounds[0] and value.bounds[1] <= high:
             return name
-    return value.dtype
+    source = value
+    while source.op in (Op.GATHER, Op.LOOKUP, Op.RESHAPE):  # these move elements and change none
+        source = source.args[0]
+    halved = source.op is Op.INPUT and dtypes.is_float(value.dtype) and dtypes.itemsize(source.attr[1]) == 2
+    return source.attr[1] if halved else value.dtype
 
 
 def scalar(name: str, dtype: str) -> Node:

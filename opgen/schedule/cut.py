@@ -8,7 +8,16 @@ from opgen.ir.nodes import Node, Op, volume, walk
 from opgen.schedule.arithmetic import fragile
 
 WIDEST_RECOMPUTED = 64  # elements of a reduction; saving the statistics of a shorter row would add too much to it
+BUFFER_COST = 4  # bytes for each row, which stand for the instructions that one more buffer takes
 _COSTLY = (Op.DOT, Op.TOP_K, Op.TRACE, Op.FINAL, Op.SCATTER)
+
+
+def _cost(node: Node) -> int:
+    """The bytes that it takes to hand a value to the backward. A dot's result is written whether it is saved or not."""
+    if node.op is Op.INPUT:
+        return volume(node.axes) * dtypes.itemsize(node.attr[1])
+    rows, moves = volume(axis for axis in node.axes if not axis.static), 1 if node.op is Op.DOT else 2
+    return volume(node.axes) * dtypes.itemsize(build.storage(node)) * moves + rows * BUFFER_COST
 
 
 def choose_saved(forward: Graph, backward: Graph) -> list[Node]:
@@ -39,16 +48,10 @@ def choose_saved(forward: Graph, backward: Graph) -> list[Node]:
     flow = nx.DiGraph()  # node n is an edge from 2n to 2n + 1; an edge with no capacity cannot be cut
     source, sink, scale = -1, -2, 4 * len(region) ** 2
     for node, number in numbers.items():
-        if node.op is Op.INPUT:
-            capacity = scale * volume(node.axes) * dtypes.itemsize(node.attr[1])
-        else:  # written and read, but a dot is written anyway; among equals, an input and then the latest value
-            moves = 1 if node.op is Op.DOT else 2
-            capacity = (
-                scale * volume(node.axes) * dtypes.itemsize(build.storage(node)) * moves + 2 * len(region) - number
-            )
-        flow.add_edge(
-            2 * number, 2 * number + 1, **{"capacity": capacity} if node.op is Op.INPUT or node in reduced else {}
-        )
+        # Among equal cuts: an input, and then the latest value.
+        capacity = scale * _cost(node) + (0 if node.op is Op.INPUT else 2 * len(region) - number)
+        can_cut = node.op is Op.INPUT or node in reduced
+        flow.add_edge(2 * number, 2 * number + 1, **{"capacity": capacity} if can_cut else {})
         starts = [source] if node.op is Op.INPUT or costly(node) else [2 * numbers[arg] + 1 for arg in node.args]
         flow.add_edges_from((start, 2 * number) for start in starts)
     flow.add_edges_from((2 * numbers[node] + 1, sink) for node in needed)

@@ -1,6 +1,6 @@
 """What the row ops cost at real models' shapes: launches, bytes, spills and compilations."""
 
-from library.row_cases import CASES, each_case
+from library.row_cases import each_case
 
 import opgen as og
 
@@ -32,10 +32,8 @@ def test_launches_and_bytes(case):
     assert 1 <= len(forward) <= case.launches[0]
     assert 1 <= len(backward) <= case.launches[1]
     ideal_forward, ideal_backward = ideal_bytes(case, rows)
-    assert sum(forward + backward) <= 1.1 * (ideal_forward + ideal_backward)
+    assert sum(forward) <= 1.1 * ideal_forward
     assert sum(backward) <= 1.1 * ideal_backward
-    if case is not CASES["route, Qwen3-MoE"]:  # it saves 12% more, which spares the backward from reading the logits
-        assert sum(forward) <= 1.1 * ideal_forward
 
 
 @each_case()
