@@ -116,7 +116,14 @@ class _Checker:
                 arrays[number] = _on_host(self.given[port.name]).reshape(arrays[number].shape)
         cotangents = {number: samples.floats(function.outputs[number], sizes, self.rng) for number in function.floats}
         function.check([array.shape for array in arrays], list(scalars.values()))
-        self._compare(arrays, scalars, cotangents)
+        try:
+            self._compare(arrays, scalars, cotangents)
+        except _MostlyNaNError:  # the spec may take logarithms or roots, as of probabilities
+            for number, port in enumerate(function.inputs):
+                if port.name not in self.given and dtypes.is_float(port.dtype):
+                    arrays[number] = self.rng.uniform(0.1, 0.9, arrays[number].shape).astype(arrays[number].dtype)
+            self._compare(arrays, scalars, cotangents)
+            self.notes.append("floats were drawn from (0.1, 0.9), since normal draws gave mostly NaN")
         # A default such as scale=1.0 or smoothing=0.0 would hide a kernel that gets its scalar wrong.
         moved = {n: 0.75 * x + 0.125 for n, x in scalars.items() if type(x) is float and n not in self.chosen}
         if moved and not self.failures:
@@ -138,7 +145,8 @@ class _Checker:
             if dtypes.is_float(port.dtype) and (share := np.isnan(values).sum() / max(values.size, 1)) > 0.5:
                 raise _MostlyNaNError(
                     f"{function.graph.name}: the reference's {port.name} is {share:.0%} NaN on these inputs, so a "
-                    'check would prove nothing. Give valid ones, as in og.check(op, inputs={"x": array}).'
+                    "check would prove nothing. Give valid ones, as in "
+                    f"og.check(op, inputs={{{next(iter(self.bound.arguments.spec.parameters))!r}: array}})."
                 )
         if self.backend != "reference":
             for results in self._launch(arrays, list(scalars.values()), cotangents):

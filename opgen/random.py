@@ -57,7 +57,9 @@ class Generator:
 
 def _read_state(state: Any) -> tuple[Key, int]:
     if not isinstance(state, Mapping) or "version" not in state:
-        raise ArgumentError(f"A generator's state is a dict that `generator.state` gave, not {_shown(state)}.")
+        raise ArgumentError(
+            f'A generator\'s state is a dict that `generator.state` gave, with a "version", not {_shown(state)}.'
+        )
     version = keys.whole_number(state["version"], "A generator state's version", 0)
     if version > _STATE_VERSION:
         raise ArgumentError(

@@ -127,7 +127,8 @@ class Specialization:
         axes = {label: label.rpartition(".")[2] or label for label in labels}
         for name, size in {"rows": rows, **named}.items():
             if name != "rows" and name not in axes.values():
-                raise ArgumentError(f"{op} has no run-time axis {name!r}. {suggest(name, axes.values(), 'ones')}")
+                known = ["rows", *(axis for axis in axes.values() if axis.isidentifier())]
+                raise ArgumentError(f"{op} has no run-time axis {name!r}. {suggest(name, known, 'sizes')}")
             if isinstance(size, bool) or not isinstance(size, int | np.integer) or size < 0:
                 raise ArgumentError(f"{op}: {name} must be a number of elements, not {size!r}.")
         return {label: int(named.get(axes[label], _OTHER_SIZES if n else rows)) for n, label in enumerate(labels)}

@@ -1,6 +1,6 @@
-"""How a cotangent passes from a node to one of its operands, for all but scans."""
+"""How a cotangent passes from a node to one of its operands. The sweep itself handles scans."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from fractions import Fraction
 from typing import Generic, NamedTuple
 
@@ -57,9 +57,6 @@ class Rules(Generic[C]):
                 share, covers = _mapped(inside, lambda x: build.window(x, into, over, -node.attr)), target
             case Op.DOT:
                 share, covers = _through_dot(edge, masked), target
-            case Op.CUSTOM:
-                share = _through_custom(edge, masked)
-                covers = share.value.axes
             case _:
                 raise AssertionError(f"{node} has no gradient rule")
         return self.narrow(self.algebra.of(share), covers - target)
@@ -154,12 +151,16 @@ def _through_dot(edge: Edge, masked: Masked) -> Masked:
     return Masked(value, outer)
 
 
-def _through_custom(edge: Edge, masked: Masked) -> Masked:
-    hole, target = edge.node.args[1], edge.node.args[edge.operand]
-    gradient = edge.args[edge.operand + len(edge.args) // 2 - 1]
-    mixed = [axis for node in walk([gradient]) if hole.attr in node.holes for axis in node.over]
-    guards = anywhere(masked.guards, (hole.axes - target.axes).union(mixed))
-    # A scan that the pullback reads may hold this very node, whose own hole is bound there.
-    unchanged = {node: node for node in walk([gradient]) if hole.attr not in node.holes}
-    (value,) = substitute([gradient], unchanged | {hole: masked.value})
+def through_custom(target: Node, gradient: Node, bound: Collection[int], cotangents: Mapping[Node, Masked]) -> Masked:
+    """A custom gradient at the cotangents of its holes. Any other of the holes `bound` is 0."""
+    nodes = walk([gradient])
+    guards: tuple[Node, ...] = ()
+    if len(cotangents) == 1:
+        ((hole, masked),) = cotangents.items()
+        mixed = [axis for node in nodes if hole.attr in node.holes for axis in node.over]
+        guards = anywhere(masked.guards, (hole.axes - target.axes).union(mixed))
+    # A scan that the pullback reads may hold this very node, whose holes are bound there.
+    known = {node: node for node in nodes if node.holes.isdisjoint(bound)}
+    known |= {node: build.const(0, node.dtype) for node in nodes if node.op is Op.HOLE and node.attr in bound}
+    (value,) = substitute([gradient], known | {hole: masked.value for hole, masked in cotangents.items()})
     return Masked(build.where(build.all_of(guards), value, 0), guards)

@@ -5,11 +5,12 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic
 
-from opgen.autodiff.cotangents import Algebra, C, Masked
-from opgen.autodiff.rules import Edge, Rules
+from opgen.autodiff.cotangents import Algebra, C, Masked, anywhere
+from opgen.autodiff.rules import Edge, Rules, through_custom
 from opgen.ir import activity, build, dtypes
 from opgen.ir.graph import Names, outside, substitute
 from opgen.ir.nodes import Axis, Node, Op, Scan, walk
+from opgen.ir.positions import settle
 
 Seed = tuple[Node, Node, frozenset[Axis]]  # a value, its cotangent, and all the axes that the value is given
 
@@ -26,9 +27,14 @@ class Sweep(Generic[C]):
         self.results: dict[Node, list[tuple[Node, C]]] = {}  # of each scan, with their cotangents
         for value, cotangent, axes in seeds:
             self._add(value, self.rules.narrow(algebra.of(Masked(cotangent)), axes - value.axes))
-        for node in reversed(_with_steps_first(order)):
+        order = _with_steps_first(order)
+        helpers = _helper_outputs(order)
+        for node in reversed(order):
             if node in self.results:
                 self._scan(node)
+            elif node.op is Op.CUSTOM:
+                for target, share, axes in self._custom(helpers.get(node, []), {}):
+                    self._add(target, self.rules.narrow(share, axes - target.axes))
             elif node in self.cotangents and node.args:
                 self._visit(node, self.cotangents.pop(node))
 
@@ -46,8 +52,15 @@ class Sweep(Generic[C]):
             self.cotangents[node] = cotangent if earlier is None else self.algebra.add(earlier, cotangent)
 
     def _operands(self, node: Node) -> Iterator[int]:
-        numbers = range(2, len(node.args) // 2 + 1) if node.op is Op.CUSTOM else range(len(node.args))
-        return (number for number in numbers if node.args[number] in self.active)
+        return (number for number, arg in enumerate(node.args) if arg in self.active)
+
+    def _custom(self, outputs: list[Node], recorded: dict[Node, Node]) -> Iterator[tuple[Node, C, frozenset[Axis]]]:
+        """Each argument of a helper, with its gradient and that one's axes. The pullback gets all its cotangents."""
+        given = {n.args[1]: self.algebra.freeze(self.cotangents.pop(n)) for n in outputs if n in self.cotangents}
+        for target, gradient in activity.custom_arguments(outputs[0]) if given else ():
+            if target in self.active:
+                share = through_custom(target, substitute([gradient], recorded)[0], outputs[0].attr, given)
+                yield target, self.algebra.of(share), share.value.axes
 
     def _visit(self, node: Node, cotangent: C) -> None:
         if node.op in (Op.TRACE, Op.FINAL):
@@ -55,6 +68,16 @@ class Sweep(Generic[C]):
             return
         for operand in self._operands(node):
             self._add(node.args[operand], self.rules.pull(Edge(node, operand, node.args, node), cotangent))
+
+    def _reached(self, loop: Node, step: list[Node], results: list[tuple[Node, C]]) -> tuple[Node, Node, set[Axis]]:
+        """Where a scan's last carries and its steps have a cotangent, along the axes that no step mixes; and those."""
+        scan = Scan.of(loop)
+        rows = set.intersection(*(set(hole.axes) for hole in scan.holes)).difference(*(node.over for node in step))
+        found: dict[Op, list[Node]] = {Op.FINAL: [], Op.TRACE: []}
+        for result, cotangent in results:
+            guards = [guard for guard in self.algebra.freeze(cotangent).guards if guard is not build.active(loop)]
+            found[result.op].append(build.all_of(map(settle, anywhere(guards, result.axes - rows))))
+        return build.any_of(found[Op.FINAL]), build.any_of(found[Op.TRACE]), rows
 
     def _scan(self, loop: Node) -> None:
         """Only what feeds a carry's cotangent stays in the backward's loop. The rest is work on whole sequences."""
@@ -77,13 +100,21 @@ class Sweep(Generic[C]):
         def seed(value: Node, cotangent: C, axes: frozenset[Axis]) -> None:
             send(value, cotangent, functools.partial(self.rules.narrow, axes=axes - value.axes))
 
+        # Until a cotangent reaches a sequence, its steps are a branch not taken. One more carry says whether one has.
+        at_end, at_step, rows = self._reached(loop, step, results)
+        reached = at_end if at_end is build.TRUE or at_step is build.TRUE else self._new_hole("bool", rows)
+        live = build.any_of([reached, at_step])
         for number, hole in zip(carried, holes):
-            seed(scan.following[number], self.algebra.of(Masked(hole)), hole.axes)
+            seed(scan.following[number], self.algebra.of(Masked(hole, (live,))), hole.axes)
         for result, cotangent in results:
             if result.op is Op.TRACE:
                 seed(result.args[1], cotangent, result.axes)
+        helpers = _helper_outputs(step)
         for node in reversed(step):
-            if node in self.cotangents and node.args:
+            if node.op is Op.CUSTOM:
+                for share in self._custom(helpers.get(node, []), recorded):
+                    seed(*share)
+            elif node in self.cotangents and node.args:
                 cotangent, args = self.cotangents.pop(node), substitute(node.args, recorded)
                 if node in self.names and (whole := self.algebra.freeze(cotangent).value).args:
                     self.names.setdefault(whole, f"d{self.names[node]}")
@@ -94,11 +125,14 @@ class Sweep(Generic[C]):
         ends = {result.attr: self.algebra.freeze(c).value for result, c in results if result.op is Op.FINAL}
         initial = [ends.get(number) or build.const(0, hole.dtype) for number, hole in zip(carried, holes)]
         following = [self.gradient(scan.holes[number]) for number in carried]
+        if reached.op is Op.HOLE:
+            holes, initial, following = [*holes, reached], [*initial, at_end], [*following, live]
         backward = build.scan(Scan(scan.time, not scan.reverse, scan.lengths, *map(tuple, (holes, initial, following))))
         for place, number in enumerate(carried):
             self.cotangents.pop(scan.holes[number], None)
             start, end = scan.initial[number], build.final(backward, place)
-            self._add(start, self.rules.narrow(self.algebra.of(Masked(end)), end.axes - start.axes))
+            ever = build.final(backward, len(carried)) if reached.op is Op.HOLE else build.TRUE
+            self._add(start, self.rules.narrow(self.algebra.of(Masked(end, (ever,))), end.axes - start.axes))
         for target, (value, guards), pull in leaving:
             moved = outside(backward, (value, *guards), self.names)
             value, guards = moved[0], moved[1:]
@@ -107,6 +141,15 @@ class Sweep(Generic[C]):
             else:
                 cotangent = self.algebra.guard(self.algebra.of(Masked(value, guards)), build.active(loop))
             self._add(target, pull(cotangent))
+
+
+def _helper_outputs(order: list[Node]) -> dict[Node, list[Node]]:
+    """All the outputs of each call of a custom gradient's helper, under the one that a sweep comes to last."""
+    calls: dict[object, list[Node]] = {}
+    for node in order:
+        if node.op is Op.CUSTOM:
+            calls.setdefault((node.attr, node.args[2:]), []).append(node)
+    return {outputs[0]: outputs for outputs in calls.values()}
 
 
 def _with_steps_first(order: list[Node]) -> list[Node]:

@@ -12,7 +12,7 @@ from opgen.emit.parameters import readable
 from opgen.emit.reductions import Reducer, Sink, online_peak
 from opgen.emit.statements import Loop
 from opgen.emit.values import Values
-from opgen.ir import dtypes
+from opgen.ir import build, dtypes
 from opgen.ir.nodes import Axis, Node, Op, Scan, walk
 from opgen.schedule.kernel import Kernel
 from opgen.schedule.memory import Access, Store
@@ -270,7 +270,7 @@ class Lowering:
             frame.end_phase("Carry on")
         frame.end_phase(f"Scan along {name}{', in reverse' * scan.reverse}, as far as the sequence's own length")
         frame.keep(loop, Array("", "", ()))
-        if sinks and scan.lengths.op is not Op.SIZE and scan.lengths.op is not Op.CONST:
+        if sinks and scan.lengths is not build.size((scan.time,)):
             frame.firsts[scan.time], values.past_length = Expr(frame.namer(name), "int"), True
             with frame.looping(scan.time, Loop("int", frame.firsts[scan.time].text, length.text, size.text)):
                 self.run(sinks)

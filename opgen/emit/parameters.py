@@ -91,7 +91,7 @@ class Parameters:
         hint = hint or f"{'if' if node.dtype == 'bool' else 'from'}_{scalars[0] if scalars else 'size'}"
         meaning = "" if meaning == hint else meaning
         argument = Argument("value", "", self.host.number(node), _FORMATS[ctype])
-        return self._declare(node, ctype, hint, argument, meaning)._replace(type=type_of(node))
+        return self._declare(node, ctype, hint, argument, meaning)
 
     def used(self, identifiers: set[str]) -> list[Parameter]:
         """Each pointer with its strides, then the sizes, then the scalars."""

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from opgen.emit import grouped
-from opgen.emit.expressions import Expr
+from opgen.emit.expressions import STORED, Expr
 from opgen.emit.frame import Frame
 from opgen.emit.identifiers import Namer
 from opgen.emit.lowering import Lowering
@@ -119,6 +119,7 @@ class _PlanWriter:
             overwritten = {output.name: self.schedule.inputs[n].name for output, n in zip(self.outputs, self.targets)}
             table, declared, body = grouped.wrap(name, declared, body, overwritten)
         bounds = f"{placement.block}, 1" if placement.resident else str(placement.block)
+        used.add(STORED[self.schedule.graph.compute])  # which a literal has, and does not spell
         self.text.add(KernelText(name, bounds, header, table, parameter_list(declared), body), used)
         return launch
 

@@ -247,7 +247,8 @@ def _empty(axes: Iterable[Axis]) -> bool:
 
 
 def _times_size(x: Node, axes: Iterable[Axis]) -> Node:
-    return mul(x, cast(size(ordered(axes)), x.dtype))
+    count = size(ordered(axes))
+    return where(less(0, count), mul(x, cast(count, x.dtype)), 0)
 
 
 def reduce(kind: str, x: Node, axes: Iterable[Axis]) -> Node:
@@ -348,8 +349,11 @@ def dot(a: Node, b: Node, axes: Iterable[Axis]) -> Node:
     return make(Op.DOT, (a, b), a.dtype, over=ordered(shared))
 
 
-def custom(value: Node, cotangent: Node, arguments: Sequence[Node], gradients: Sequence[Node]) -> Node:
-    return make(Op.CUSTOM, (value, cotangent, *arguments, *gradients), value.dtype)
+def custom(values: Sequence[Node], holes: Sequence[Node], pairs: Sequence[tuple[Node, Node]]) -> list[Node]:
+    """A helper's outputs. Each pair is an argument and its gradient, in terms of the outputs' cotangent `holes`."""
+    shared = (*(argument for argument, _ in pairs), *(gradient for _, gradient in pairs))
+    bound = tuple(hole.attr for hole in holes)
+    return [make(Op.CUSTOM, (value, hole, *shared), value.dtype, bound) for value, hole in zip(values, holes)]
 
 
 def scan(parts: Scan) -> Node:

@@ -120,7 +120,7 @@ class Evaluator:
                 return Value(self.spread(args[0], axes), axes)
             case Op.REDUCE:
                 start = build.identity(node.attr, node.dtype).attr
-                rows = self._flattened(args[0], axes, node.over)
+                rows = np.ascontiguousarray(self._flattened(args[0], axes, node.over))  # so that a sum is pairwise
                 return Value(np.asarray(_REDUCERS[node.attr].reduce(rows, axis=-1, initial=start)), axes)
             case Op.GATHER:
                 return self._gather(args[0], args[1], node.over, axes)

@@ -118,7 +118,7 @@ class Op(enum.Enum):
     RESHAPE = "reshape"
     WINDOW = "window"  # y[j] = x[j + attr], or 0 outside x
     DOT = "dot"
-    CUSTOM = "custom"  # (value, cotangent hole, *arguments, *gradients)
+    CUSTOM = "custom"  # (value, cotangent hole, *arguments, *gradients); attr: the holes of all its helper's outputs
     SCAN = "scan"  # (lengths, *holes, *initial values, *next values); attr: reverse
     TRACE = "trace"  # (scan, a value of its step): that value at every step, 0 past the length
     FINAL = "final"  # (scan,); attr: which carry
@@ -199,7 +199,7 @@ def _holes(op: Op, args: tuple[Node, ...], attr: Any) -> frozenset[Any]:
     holes = _NONE.union(*(arg.holes for arg in args))
     if op is Op.SCAN:
         return holes.difference(hole.attr for hole in args[1 : 1 + len(args) // 3])
-    return holes - {args[1].attr} if op is Op.CUSTOM else holes
+    return holes.difference(attr) if op is Op.CUSTOM else holes
 
 
 _T = TypeVar("_T")

@@ -10,7 +10,7 @@ from opgen.ir.nodes import Axes, Axis, Op
 from opgen.language import annotations, tracer
 from opgen.language.annotations import TensorType
 from opgen.language.spec import Spec
-from opgen.language.tensor import Tensor, broadcast, lift
+from opgen.language.tensor import Tensor, broadcast, lift, of_dtype, promote
 from opgen.language.tracer import PHANTOM, Frame, is_dots
 
 
@@ -38,7 +38,8 @@ def _output(value: Any, options: Sequence[TensorType], dots: Axes, which: str) -
             "Reduce an axis that is left over, add a missing one with og.full, or change the annotation."
         )
     has = tensor.node.dtype
-    dims, option = next((f for f in fitting if dtypes.widened(f[1].kind.dtypes[0], has) == has), fitting[0])
+    kind = dtypes.widened(has, "float")
+    dims, option = next((f for f in fitting if dtypes.widened(f[1].kind.dtypes[0], "float") == kind), fitting[0])
     dtype = dtypes.widened(option.kind.dtypes[0], tensor.tracer.compute)
     if has != dtype and has != "bool" and not dtypes.is_float(dtype):
         raise SpecError(f"{which} is {has}, but is annotated og.{option.kind.__name__}. Convert it with og.cast.")
@@ -66,6 +67,12 @@ def match_outputs(spec: Spec, result: Any, dots: Axes) -> tuple[list[tuple[Tenso
     raise AssertionError
 
 
+def _scalar(value: Any, kind: str, what: str) -> Tensor:
+    if kind == "int":
+        return of_dtype(value, "int64", what)
+    return Tensor(promote([lift(value)], "float")[0], lift(value).dims)
+
+
 def inline(spec: Spec, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Runs an op on traced tensors. Its named axes bind by name, its `...` takes the rest, and nothing is rounded."""
     state = tracer.current()
@@ -77,13 +84,15 @@ def inline(spec: Spec, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if value is None or containers.children(value) is not None:
             continue
         if accepts.flag and not declared and not accepts.scalar:
-            value = arguments[name] = value.__index__() if isinstance(value, Tensor) else value
+            value = arguments[name] = value._comptime() if isinstance(value, Tensor) else value
             if not any(annotations.fits_flag(value, option) for option in accepts.flag):
                 raise ArgumentError(f"{spec.name}: {name} must be {accepts}, not {value!r}.")
         elif accepts.scalar in ("float", "int") and not declared:
-            arguments[name] = lift(value)
+            arguments[name] = _scalar(value, accepts.scalar, f"{spec.name}'s {name}")
         elif declared:
             tensor = arguments[name] = lift(value)
+            if not dtypes.is_float(declared.kind.dtypes[0]):
+                of_dtype(tensor, dtypes.widened(declared.kind.dtypes[0], state.compute), f"{spec.name}'s {name}")
             own = {axis.name: axis for axis in tensor.dims if axis.name in declared.axes}
             rest = tuple(axis for axis in tensor.dims if axis.name not in own)
             lacking = len(own) < len(set(declared.axes) - {"..."})

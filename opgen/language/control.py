@@ -49,13 +49,11 @@ def custom_gradient(helper: Callable[..., tuple[Any, Callable[..., Any]]]) -> Ca
             raise SpecError(f"{helper.__name__} is under @og.custom_gradient, so it must return (y, pullback).")
         y, pullback = result
         outputs = {path: as_float(leaf) for path, leaf in _leaves(y).items() if _is_float(leaf)}
-        marked = {}
-        for path, output in outputs.items():
-            hole = _hole(state, state.compute, output.dims + ((state.step,) if state.step else ()))
-            seeds = {p: Tensor(hole if p == path else build.const(0, hole.dtype), o.dims) for p, o in outputs.items()}
-            pairs = _pair_gradients(helper.__name__, args, kwargs, pullback(_with_leaves(y, seeds)))
-            marked[path] = Tensor(build.custom(output.node, hole, *zip(*pairs) if pairs else ((), ())), output.dims)
-        return _with_leaves(y, marked)
+        step = (state.step,) if state.step else ()
+        seeds = {path: Tensor(_hole(state, state.compute, o.dims + step), o.dims) for path, o in outputs.items()}
+        pairs = _pair_gradients(helper.__name__, args, kwargs, pullback(_with_leaves(y, seeds))) if seeds else []
+        marked = build.custom([o.node for o in outputs.values()], [seed.node for seed in seeds.values()], pairs)
+        return _with_leaves(y, {path: Tensor(node, o.dims) for (path, o), node in zip(outputs.items(), marked)})
 
     return call
 

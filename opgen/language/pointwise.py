@@ -123,8 +123,8 @@ def minimum(a: Value, b: Value) -> Tensor:
 def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Tensor:
     """`x` held within the bounds that are given. On a bound the gradient goes to `x`."""
     x = lift(x)
-    x = x if low is None else where(x < low, low, x)
-    return x if high is None else where(x > high, high, x)
+    x = x if low is None else where((x < low) | isnan(low), low, x)
+    return x if high is None else where((x > high) | isnan(high), high, x)
 
 
 def where(condition: Value, a: Value, b: Value) -> Tensor:
@@ -154,7 +154,7 @@ def cast(x: Value, dtype: Any) -> Tensor:
     if name == "bool":
         return x if x.node.dtype == "bool" else x != 0
     node = as_float(x).node if dtypes.is_float(name) else build.cast(x.node, "int64")
-    if dtypes.itemsize(name) < dtypes.itemsize(node.dtype):
+    if dtypes.itemsize(name) < (8 if node.on_host else dtypes.itemsize(node.dtype)):  # the host works in 64 bits
         node = build.apply(Op.NARROW, node, attr=name)
     return Tensor(node, x.dims)
 

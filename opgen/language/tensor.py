@@ -44,6 +44,9 @@ class Tensor:
         sizes = {str(axis.size): 1 if axis == PHANTOM else self.tracer.number(axis) for axis in axes}
         return Evaluator({}, {}, sizes)([self.node])[0].array.item()
 
+    def _comptime(self) -> Any:
+        return self._now("A comptime flag", "Make the parameter that it comes from an og.Comptime.")
+
     def __bool__(self) -> bool:
         way_out = "Choose per element with og.where(condition, a, b), combine conditions with & | ~, or make "
         return bool(self._now("Python's `if` (or `and`, `or`, `not`)", way_out + "the parameter an og.Comptime."))

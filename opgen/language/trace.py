@@ -79,7 +79,8 @@ def _output_dtype(declared: TensorType, tensors: Sequence[TensorLeaf], compute: 
 def trace(spec: Spec, arguments: dict[str, Any], leaves: Sequence[Any], default_int: str = "int64") -> Trace:
     """`arguments` holds a TensorLeaf or ScalarLeaf in place of each run-time value; `leaves` lists them."""
     tensors = [leaf for leaf in leaves if isinstance(leaf, TensorLeaf)]
-    compute = "float64" if any(leaf.dtype == "float64" for leaf in tensors) else "float32"
+    returned = [option.kind.dtypes for shape in spec.returns for member in shape.members for option in member]
+    compute = "float64" if ("float64",) in returned or any(leaf.dtype == "float64" for leaf in tensors) else "float32"
     inputs = [Port(t.path, t.dtype, tuple((axis,) for axis in _dims(t)), t.type.frozen) for t in tensors]
     dots = next((tuple(filter(is_dots, port.axes)) for port in inputs if PHANTOM in port.axes), ())
     named = {axis.name: axis for leaf, port in zip(tensors, inputs) if not leaf.scope for axis in port.axes}

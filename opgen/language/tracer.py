@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import EllipsisType, FrameType
 
 from opgen.errors import SpecError, suggest
@@ -75,6 +75,7 @@ class Frame:
 
     named: dict[str, Axis]
     dots: Axes
+    made: set[Axis] = field(default_factory=set)  # by this call of it
 
 
 class _Active(threading.local):
@@ -150,6 +151,7 @@ class Tracer:
         axis = traced_axis(check_axis_name(name), size)
         self.known.setdefault(axis, [])
         self.needed.add(axis)
+        self.frames[-1].made.add(axis)
         return axis
 
     def is_dynamic(self, axis: Axis) -> bool:
@@ -181,6 +183,7 @@ class Tracer:
         if name in self.frames[-1].named:
             return self.frames[-1].named[name]
         matches = [axis for axis in self.known if axis.name == name]
+        matches = [axis for axis in matches if axis in self.frames[-1].made] or matches
         if not matches:
             names = dict.fromkeys("..." if is_dots(axis) else axis.name for axis in self.known)
             raise SpecError(f"there is no axis {name!r}. {suggest(name, names, 'axes')}")
@@ -191,6 +194,8 @@ class Tracer:
 
     def resolve(self, axis: AxisLike, dims: Axes | None, *, consumed: bool = False) -> Axes:
         """The axes that a name, `...` or a tuple means. If they are `consumed`, their sizes join the signature."""
+        if isinstance(axis, str) and (not axis or " " in axis):  # as in an annotation
+            axis = axis.split()
         several = isinstance(axis, tuple | list)
         dots = tuple(dot for dot in self.frames[-1].dots if dims is None or dot in dims)
         found: list[Axis] = []

@@ -2,6 +2,7 @@
 
 import enum
 import numbers
+import sys
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
@@ -67,6 +68,8 @@ class Arguments:
         shown = f"a {type(value).__name__}" if adapter_of(value) or len(repr(value)) > 40 else repr(value)
         literals = [str(item) for option in accepts.flag if get_origin(option) is Literal for item in get_args(option)]
         hint = f" {suggest(value, literals, 'values')}" if isinstance(value, str) and literals else ""
+        if accepts.structures and containers.field_names(type(value)) is None and hasattr(value, "__dict__"):
+            hint += " A structure must be a dataclass or a NamedTuple."
         return ArgumentError(f"{self.spec.name}: {path} must be {accepts}, not {shown}.{hint}")
 
     def _visit(self, accepts: Accepts, value: Any, path: str, scope: str, parents: tuple[Any, ...]) -> None:
@@ -127,7 +130,8 @@ class Arguments:
             value = number
         if isinstance(value, bool) or not isinstance(value, numbers.Real if kind == "float" else numbers.Integral):
             return None
-        if isinstance(value, numbers.Integral) and not dtypes.INT64[0] <= int(value) <= dtypes.INT64[1]:
+        low, high = dtypes.INT64 if kind == "int" else (-sys.float_info.max, sys.float_info.max)
+        if isinstance(value, numbers.Integral) and not low <= int(value) <= high:
             raise ArgumentError(f"{self.spec.name}: {path} is an integer that does not fit 64 bits.")
         return float(value) if kind == "float" else int(value)  # type: ignore[call-overload]
 

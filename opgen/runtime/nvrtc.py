@@ -18,7 +18,10 @@ FLAGS = (
     "--ptxas-options=-v",  # the only report of spills
 )
 
-_INSTALL = 'Install it with `pip install ".[cuda13]"`, or `pip install ".[cuda12]"` for a CUDA 12 driver.'
+_INSTALL = (
+    'Install it with `pip install ".[cuda13]"`, or `pip install ".[cuda12]"` for a CUDA 12 driver. '
+    'Without a GPU, the smaller ".[nvrtc]" is enough.'
+)
 
 
 @dataclasses.dataclass(frozen=True)

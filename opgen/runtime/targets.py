@@ -45,6 +45,8 @@ def check(name: str, match: Match, targets: Sequence[Any]) -> None:
                 raise ArgumentError(f"{what} is read-only or broadcast. Give an array of its own.")
             if strides is not None and is_contiguous(shape, strides):
                 spans.append(extent(address, shape, strides, dtypes.itemsize(port.dtype)))
+            elif 0 not in shape:  # strided ones may interleave, so only their first elements are compared
+                spans.append((address, dtypes.itemsize(port.dtype)))
     for (low, size), (following, _) in itertools.pairwise(sorted(span for span in spans if span[1])):
         if low + size > following:
             raise ArgumentError(f"{name}: two targets share memory. Give each output its own.")

@@ -30,7 +30,9 @@ class Form:
     names: tuple[str, ...]
     defaults: tuple[Any, ...]
     widened: tuple[str, ...]  # the float scalars that are given as integers
-    key: Callable[..., tuple[Any, ...] | None]  # takes the arguments by position; None for a call that is refused
+    key: Callable[
+        ..., tuple[Any, ...] | None
+    ]  # takes the arguments by position; None for a call that needs every check
     known: dict[tuple[Any, ...] | None, "Known"]
 
 
@@ -105,7 +107,9 @@ class WarmCalls:
         if form is None:
             return None
         form = _kept(self._forms, (*kwargs, *map(type, values)), form)
-        return _kept(form.known, form.key(*values), Known(form, arguments.holding(dict.fromkeys(form.names)), match))
+        if (key := form.key(*values)) is None:
+            return None
+        return _kept(form.known, key, Known(form, arguments.holding(dict.fromkeys(form.names)), match))
 
 
 def _kept(table: dict[Any, Any], key: Any, value: Any) -> Any:

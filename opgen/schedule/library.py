@@ -77,7 +77,7 @@ def loop_body(
         for node, port in zip((*scan.holes, *operands), inputs)
     }
     lengths, *values = substitute((scan.lengths, *scan.following, *(t.args[1] for t in traces)), known, graph.names)
-    active = build.TRUE if lengths.op is Op.SIZE else build.less(build.scalar(counter, "int64"), lengths)
+    active = build.TRUE if lengths is build.size((scan.time,)) else build.less(build.scalar(counter, "int64"), lengths)
     kept = [known[hole] for hole in scan.holes] + [build.const(0, trace.dtype) for trace in traces]
     outputs = [dataclasses.replace(port, name=f"{port.name}.next") for port in inputs[: len(carries)]]
     outputs += [at_step(homes[trace]) for trace in traces]

@@ -209,7 +209,7 @@ class _Placer:
     def _wide_place(self, axis: Axis) -> Place:
         """Where no thread waits for another, each takes several vectors, which share the work of finding its row."""
         vector, others = self.wide_vector, [row for row in self.roles.rows if row != axis]
-        if self.kernel.heavy or (vector == 1 and not axis.static) or not self.roles.rows:
+        if self.kernel.heavy or (vector == 1 and not axis.static) or len(self.kernel.nodes) > tuning.LONGEST_STEPPED:
             return Place(vector)
         beside = max(volume(meeting & self.tile) for meeting in self.meetings) * self.words
         lanes, steps = tuning.elementwise(axis.length // vector if axis.static else None, vector * beside, bool(others))
@@ -344,4 +344,6 @@ class _Placer:
             return False
         budget = tuning.registers(placement.block, resident=placement.resident and not self.kernel.scans)
         small = self.widest(placement) * self.words <= tuning.MOST_ELEMENTS * (2 if self.kernel.scans else 1)
+        arrays = (placement.registers(node.axes) for node in self.kernel.nodes if node.op is not Op.SCAN)
+        small = small and sum(count for count in arrays if count > 1) <= tuning.MOST_UNROLLED
         return (self._most_threads == 1 == self.wide_vector) or (small and self._pressure(placement) <= budget)

@@ -37,12 +37,14 @@ def assign(kernel: Kernel, order: AxisOrder) -> Roles | None:
     consumed = {axis for node in mixing for axis in node.over + node.into}
     reduced = {axis for node in mixing if node.op in (Op.REDUCE, Op.TOP_K) for axis in node.over}
     unthreaded: list[Axis] = []
+    apart = {*spread, *serial, *(axis for node in segments for axis in node.args[1].axes)}
     for axis in kernel.constant_axes():
-        if axis.static and axis.length <= LONGEST_UNTHREADED and axis not in spread + serial:
+        if axis.static and axis.length <= LONGEST_UNTHREADED and axis not in apart:
             unthreaded += [axis] * (volume([*unthreaded, axis]) <= MOST_UNTHREADED)
     whole = {*unthreaded, *(axis for node in mixing for axis in node.into)}
-    for node in mixing:  # what goes through shared memory does so in one piece
-        if node.op is Op.SCATTER or (node.op is Op.LOOKUP and not set(node.over) <= set(unthreaded)):
+    sharing = [node for node in mixing if node.op is not Op.LOOKUP or not set(node.over) <= set(unthreaded)]
+    for node in sharing:  # what goes through shared memory does so in one piece
+        if node.op in (Op.SCATTER, Op.LOOKUP):
             whole |= {*node.over, *(node.axes if node.op is Op.SCATTER else node.args[0].axes)}
 
     # Work that lacks a row axis would be repeated along it.
@@ -64,7 +66,7 @@ def assign(kernel: Kernel, order: AxisOrder) -> Roles | None:
     ):
         return None
     for node in segments:  # the threads of a warp loop for different lengths, so none may wait for another
-        if not node.args[1].axes <= rows or any(serial[0] in other.axes for other in mixing):
+        if not node.args[1].axes <= rows or any(serial[0] in other.axes for other in sharing):
             return None
     if kernel.scans and not _scan_fits(kernel, rows, mixing):
         return None

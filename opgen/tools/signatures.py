@@ -309,14 +309,14 @@ class _Reader:
             raise self._error(f"{path} would have shape {shape}, which no array can have.") from None
 
     def explained(self, error: OpgenError) -> OpgenError:
-        """The error, with the sizes that the caller did not choose, if it is about sizes."""
+        """The error, with the sizes that the caller did not choose, if it is about sizes or comes from the spec."""
         taken = {
             axis: self.size(tensor, axis)[0]
             for tensor in self.tensors.values()
             for axis in tensor.type.axes
             if axis != "..." and axis not in self.given and (tensor.from_example or tensor.shape is None)
         }
-        if taken and "size" in str(error).partition("\n")[0]:
+        if taken and (re.match(r".*\.py:\d+: ", str(error)) or "size" in str(error).partition("\n")[0]):
             sizes = " ".join(f"{axis}={GUESS if size is None else size}" for axis, size in taken.items())
             error.args = (f"{error}\nThe sizes that the signature leaves out were taken as {sizes}.",)
         return error

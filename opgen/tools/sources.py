@@ -209,6 +209,11 @@ def find(targets: Sequence[str]) -> list[Found]:
         found = [each for each in library if each.name == target]
         if not found and not path.exists():
             raise _not_found(path, library)
+        if not found and ((path if path.is_dir() else path.parent) / "opgen.json").exists():
+            raise ArgumentError(
+                f"{path} is a generated package. Name its spec here, or import the op and pass it to og.check, which "
+                "runs the package's own files."
+            )
         found = found or (ops_under(path) if path.is_dir() else ops_in(path, name))
         if not found:
             raise ArgumentError(f"{path} has no op. Put @og.op on a function whose name has no leading underscore.")

@@ -179,6 +179,14 @@ def test_a_reference_that_is_mostly_nan_fails_until_inputs_are_given():
     og.check(root, inputs={"x": np.linspace(9, 30, 60, dtype=np.float32).reshape(6, 10)})
 
 
+def test_a_spec_of_probabilities_is_checked_on_positive_draws():
+    @og.op
+    def entropy(x: Row) -> Row:
+        return -x * og.log(x) - og.log(1 - x)
+
+    assert "drawn from (0.1, 0.9)" in repr(og.check(entropy))
+
+
 def test_integers_are_drawn_over_the_whole_of_their_axis():
     rng = np.random.default_rng(0)
     graph = signatures.bind(router_weights, {"expert": 60}).match.function.graph
