@@ -137,7 +137,7 @@ template <class Op, unsigned MASK, class T> DEVICE T across_block(T x) {
     return x;
 }
 
-extern "C" __global__ void __launch_bounds__(128) add_rms_norm_forward(
+extern "C" __global__ void __launch_bounds__(128, 1) add_rms_norm_forward(
         const bf16* x_ptr, long long x_stride, const bf16* residual_ptr, long long residual_stride,
         const bf16* __restrict__ weight_ptr, bf16* y_ptr, bf16* hidden_ptr, float* __restrict__ rstd_ptr, float eps) {
     // This thread's row, and its first element along each axis

@@ -157,7 +157,7 @@ extern "C" __global__ void __launch_bounds__(128) softmax_forward(
     if (inv_total_ptr && threadIdx.x == 0) store(inv_total_ptr + row, inv_total);
 }
 
-extern "C" __global__ void __launch_bounds__(128) softmax_backward(
+extern "C" __global__ void __launch_bounds__(128, 1) softmax_backward(
         const bf16* x_ptr, long long x_stride, const float* __restrict__ peak_ptr, const bf16* dy_ptr,
         long long dy_stride, const float* __restrict__ inv_total_ptr, bf16* dx_ptr) {
     // This thread's row, and its first element along each axis

@@ -158,7 +158,7 @@ def through_custom(target: Node, gradient: Node, bound: Collection[int], cotange
     if len(cotangents) == 1:
         ((hole, masked),) = cotangents.items()
         mixed = [axis for node in nodes if hole.attr in node.holes for axis in node.over]
-        guards = anywhere(masked.guards, (hole.axes - target.axes).union(mixed))
+        guards = anywhere(masked.guards, (hole.axes - target.axes - gradient.axes).union(mixed))
     # A scan that the pullback reads may hold this very node, whose holes are bound there.
     known = {node: node for node in nodes if node.holes.isdisjoint(bound)}
     known |= {node: build.const(0, node.dtype) for node in nodes if node.op is Op.HOLE and node.attr in bound}

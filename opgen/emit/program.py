@@ -11,6 +11,7 @@ from opgen.emit.parameters import HostTable, Parameter, Parameters
 from opgen.emit.statements import prune
 from opgen.emit.text import KernelText, Text, describe, parameter_list
 from opgen.ir.plan import Buffer, Count, Dot, Launch, Loop, Plan, Program, Sort, Step
+from opgen.schedule import tuning
 from opgen.schedule.memory import Memory
 from opgen.schedule.planner import PlacedKernel, ScanLoop, Schedule
 
@@ -118,7 +119,9 @@ class _PlanWriter:
         if self.targets:
             overwritten = {output.name: self.schedule.inputs[n].name for output, n in zip(self.outputs, self.targets)}
             table, declared, body = grouped.wrap(name, declared, body, overwritten)
-        bounds = f"{placement.block}, 1" if placement.resident else str(placement.block)
+        # Left to itself, the assembler may spill a few registers to fit one more block.
+        roomy = placement.resident or (placement.tile_bits > 5 and placement.pressure >= tuning.CROWDED)
+        bounds = f"{placement.block}, 1" if roomy else str(placement.block)
         used.add(STORED[self.schedule.graph.compute])  # which a literal has, and does not spell
         self.text.add(KernelText(name, bounds, header, table, parameter_list(declared), body), used)
         return launch

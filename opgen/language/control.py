@@ -75,8 +75,8 @@ def _pair_gradients(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], gi
             if _is_float(leaves[path]) and not leaves[path].node.on_host:
                 target, leaf = leaves[path], as_float(leaf)
                 broadcast(target.dims, leaf.dims)
-                # Axes that the argument lacks were broadcast, and so were those that its node lacks.
-                extra = set(leaf.dims + target.dims) - target.node.axes
+                # The sweep sums along the axes that only the gradient's node has, after it has masked them.
+                extra = set(leaf.dims + target.dims) - target.node.axes - leaf.node.axes
                 pairs.append((target.node, build.reduce("sum", leaf.node, extra)))
     return pairs
 

@@ -217,7 +217,7 @@ def _finish(graph: Graph, state: Tracer, tensors: Sequence[TensorLeaf], single: 
         )
 
     sources = [(place, source(axis)) for axis, found in places.items() for place in found]
-    final = _offset_draws(graph.relabel(mapping))
+    final = _offset_draws(_rename_requirements(graph.relabel(mapping)))
     return Trace(
         graph=verify(final),
         single=single,
@@ -229,6 +229,17 @@ def _finish(graph: Graph, state: Tracer, tensors: Sequence[TensorLeaf], single: 
         input_groups=tuple(map(real_dims, graph.inputs)),
         output_dims=tuple(tuple(source(axis) for axis in port.axes if axis != PHANTOM) for port in graph.outputs),
     )
+
+
+def _rename_requirements(graph: Graph) -> Graph:
+    """A requirement on an axis that leaves under another name fails at the same index of that one."""
+    outer = {axis for port in graph.inputs + graph.outputs for axis in port.axes}
+    renames = [n for n in graph.nodes() if n.op is Op.RESHAPE and len(n.over) == len(n.into) == 1]
+    requires = graph.requires
+    for node in renames:
+        if node.over[0] not in outer and node.into[0] in outer:
+            requires = tuple(c if node.into[0] in c.axes else build.reshape(c, node.over, node.into) for c in requires)
+    return dataclasses.replace(graph, requires=requires)
 
 
 def _offset_draws(graph: Graph) -> Graph:

@@ -52,6 +52,7 @@ class Placement:
     tile_bits: int
     block: int
     most_parts: int
+    pressure: int = 0  # the registers that arrays hold at most
 
     @property
     def tile_mask(self) -> int:
@@ -125,7 +126,7 @@ def place(kernel: Kernel, order: AxisOrder, *, alone: bool = False) -> Placement
             return None
         for placement in placer.options(loops):
             if placer.fits(placement):
-                return placement
+                return dataclasses.replace(placement, pressure=placer.pressure(placement))
         candidates = order(roles.loopable - looped)
         if not candidates or kernel.scans:
             settle = alone and not kernel.scans and placer.widest(placement) <= tuning.MOST_ELEMENTS_ALONE
@@ -309,7 +310,7 @@ class _Placer:
         )
         return per_tile * placement.tiles_per_block
 
-    def _pressure(self, placement: Placement) -> int:
+    def pressure(self, placement: Placement) -> int:
         """The most registers that arrays hold while loads arrive or a row's threads communicate."""
         kernel, roles = self.kernel, self.roles
         repeated = frozenset(roles.spread + roles.serial)
@@ -346,4 +347,4 @@ class _Placer:
         small = self.widest(placement) * self.words <= tuning.MOST_ELEMENTS * (2 if self.kernel.scans else 1)
         arrays = (placement.registers(node.axes) for node in self.kernel.nodes if node.op is not Op.SCAN)
         small = small and sum(count for count in arrays if count > 1) <= tuning.MOST_UNROLLED
-        return (self._most_threads == 1 == self.wide_vector) or (small and self._pressure(placement) <= budget)
+        return (self._most_threads == 1 == self.wide_vector) or (small and self.pressure(placement) <= budget)

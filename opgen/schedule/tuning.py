@@ -11,6 +11,7 @@ MOST_ELEMENTS = 48  # of one value in one thread, in 32-bit words
 MOST_ELEMENTS_ALONE = 256  # for a single node, which has no other schedule
 MOST_UNROLLED = 6000  # elements of all values in one thread; more take long to compile, and overflow a fiber's stack
 LONGEST_STEPPED = 100  # nodes; in a longer elementwise kernel, finding the row is a small share already
+CROWDED = 64  # registers in arrays, from which a kernel with rows of several warps asks for as many as it needs
 SHARED_BYTES = 36 * 1024  # of the 48 KB that need no opt-in; reductions use the rest
 
 

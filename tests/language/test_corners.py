@@ -171,3 +171,31 @@ def test_one_strided_array_cannot_take_two_outputs():
         pair.into(room[::2], room[::2])(ONES)
     pair.into(room[::2], room[1::2])(ONES)
     assert room.tolist() == [1, -1] * 4
+
+
+def test_a_custom_gradient_is_masked_before_it_is_summed():
+    @og.custom_gradient
+    def product(a, b):
+        return a * b, lambda dy: (dy * b, dy * a)
+
+    @og.op
+    def masked(x: Rows, w: Number, lengths: Annotated[og.Int, "..."]) -> tuple[Rows, Rows]:
+        padded = og.scan(lambda c, v: (c, product(v, w)), 0.0, x, "n", lengths)[1]
+        return padded, og.where(og.isnan(x), 0, product(x, w))
+
+    x = np.array([[1, 2, np.nan], [np.nan] * 3])
+    _, pullback = masked.vjp(x, np.array(0.5), np.array([2, 0]))
+    assert pullback((np.ones_like(x), None))["w"] == pullback((None, np.ones_like(x)))["w"] == 3
+
+
+def test_a_requirement_follows_its_axis_through_a_rename():
+    @og.op
+    def root(x: Annotated[og.Float, "row"]) -> Annotated[og.Float, "row"]:
+        og.require(x > 0)
+        return og.sqrt(og.abs(x))
+
+    @og.op
+    def outer(x: Vector) -> Vector:
+        return og.rename(root(og.rename(x, n="row")), row="n")
+
+    np.testing.assert_array_equal(outer(np.array([-1.0, 4, -9, 16])), [np.nan, 2, np.nan, 4])
