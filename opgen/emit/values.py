@@ -139,6 +139,8 @@ class Values:
 
         def operands(node: Node) -> tuple[Node, ...]:
             kernel, computed = self.kernel, node.op in POINTWISE and not node.on_host
+            if node in kernel.loads and node.op is Op.LOOKUP:
+                known.setdefault(node.args[0], kernel.loads[node].memory.name)
             if node in kernel.loads and node is root:
                 known[node] = kernel.loads[node].memory.name
             elif (

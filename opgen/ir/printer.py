@@ -21,6 +21,7 @@ _INFIX = {
     Op.MOD: ("%", 5),
 }
 _UNARY, _ATOM = 6, 7
+_LONGEST = 400
 _SPELLING = {Op.FAST_EXP: "exp", Op.FAST_SIGMOID: "sigmoid", Op.PARTIAL: "partial", Op.WINDOW: "window"}
 
 
@@ -85,6 +86,8 @@ def formula(root: Node, names: Mapping[Node, str]) -> str:
         spelled[node] = (
             _spell(node, [spelled[a] for a in node.args if a in spelled]) if opened(node) else (names[node], _ATOM)
         )
+        if len(spelled[node][0]) > _LONGEST:  # shared values are spelled at each use, which can double each level
+            spelled[node] = (f"{spelled[node][0][:_LONGEST]} ...", 0)
     return spelled[root][0]
 
 

@@ -106,7 +106,7 @@ def shift(x: Value, axis: str, n: int, fill: Value = 0) -> Tensor:
     x, n = lift(x), _integer(n, "shift's n")
     along = x.tracer.find(axis, x.dims)
     moved = _window(x, along, along, -n)
-    if not isinstance(fill, Tensor) and fill == 0:
+    if not isinstance(fill, Tensor) and fill == 0 and math.copysign(1, fill) > 0:
         return moved
     return _filled(Tensor(build.inside_window(along, along, -n), (along,)), moved, fill)
 

@@ -35,12 +35,14 @@ class Tensor:
     def __repr__(self) -> str:
         return f"Tensor({self.node.dtype}, {' '.join(self.axes)!r})"
 
+    def _is_comptime(self) -> bool:
+        return not self.dims and self.node.on_host and all(node.op is not Op.SCALAR for node in walk([self.node]))
+
     def _now(self, use: str, way_out: str) -> Any:
         """The value, if it is made of sizes and constants; those sizes join the signature."""
-        nodes = walk([self.node])
-        if self.dims or not self.node.on_host or any(node.op is Op.SCALAR for node in nodes):
+        if not self._is_comptime():
             raise SpecError(f"{use} needs a value, but this one is only known when the kernel runs. {way_out}")
-        axes = [axis for node in nodes for axis in node.over]
+        axes = [axis for node in walk([self.node]) for axis in node.over]
         sizes = {str(axis.size): 1 if axis == PHANTOM else self.tracer.number(axis) for axis in axes}
         return Evaluator({}, {}, sizes)([self.node])[0].array.item()
 
@@ -158,7 +160,9 @@ class Tensor:
     def __ne__(self, other: "Value") -> "Tensor":  # type: ignore[override]
         return ~(self == other)
 
-    __hash__ = object.__hash__
+    def __hash__(self) -> int:
+        """A size hashes as its number does, so that `size in {4, 8}` holds when it should."""
+        return hash(self._comptime()) if self._is_comptime() else id(self)
 
 
 Value = Tensor | float | int | bool

@@ -199,3 +199,22 @@ def test_a_requirement_follows_its_axis_through_a_rename():
         return og.rename(root(og.rename(x, n="row")), row="n")
 
     np.testing.assert_array_equal(outer(np.array([-1.0, 4, -9, 16])), [np.nan, 2, np.nan, 4])
+
+
+def test_a_size_can_be_looked_up_in_a_set_or_a_dict():
+    @og.op
+    def by_size(x: Vector) -> Vector:
+        return x * {4: 2.0}.get(og.size("n"), 1.0) + (og.size("n") in {3, 4})
+
+    assert [by_size(np.ones(n))[0] for n in (3, 4, 5)] == [2, 3, 1]
+
+
+def test_a_long_stencil_compiles():
+    @og.op
+    def diffused(x: Vector) -> Vector:
+        for _ in range(40):
+            x = (og.shift(x, "n", 1) + og.shift(x, "n", -1)) / 2
+        return x
+
+    step = (np.eye(9, k=1) + np.eye(9, k=-1)) / 2
+    np.testing.assert_allclose(diffused(np.arange(9.0)), np.linalg.matrix_power(step, 40) @ np.arange(9.0), rtol=1e-12)
