@@ -205,10 +205,16 @@ extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(
             const float peak_before = peak;
             UNROLL for (int i = 0; i < 16; ++i) if (vocab + i / 8 * 2048 + i % 8 < 128256) peak = max_nan(peak, logits[i]);
             total *= fast_exp(max_nan(peak_before, -3.4028235e+38f) - max_nan(peak, -3.4028235e+38f));
+            float total_turn = -0.0f;
             UNROLL for (int i = 0; i < 16; ++i) {
-                if (vocab + i / 8 * 2048 + i % 8 < 128256) total += fast_exp(logits[i] - max_nan(peak, -3.4028235e+38f));
+                if (vocab + i / 8 * 2048 + i % 8 < 128256) total_turn += fast_exp(logits[i] - max_nan(peak, -3.4028235e+38f));
             }
-            UNROLL for (int i = 0; i < 16; ++i) if (vocab + i / 8 * 2048 + i % 8 < 128256) total2 += chosen - logits[i];
+            total += total_turn;
+            float total2_turn = -0.0f;
+            UNROLL for (int i = 0; i < 16; ++i) {
+                if (vocab + i / 8 * 2048 + i % 8 < 128256) total2_turn += chosen - logits[i];
+            }
+            total2 += total2_turn;
         }
         const float peak_before2 = peak;
         peak = across_warps<Max, 0xff>(peak);
@@ -259,7 +265,9 @@ extern "C" __global__ void __launch_bounds__(128) cross_entropy_forward2(
             read_upto<2>(&partial_count[i], partial_count_ptr + part, i * 128, part_left);
         }
         UNROLL for (int i = 0; i < 8; ++i) if (i / 2 * 256 + i % 2 < part_left) valid &= partial_valid[i];
-        UNROLL for (int i = 0; i < 8; ++i) if (i / 2 * 256 + i % 2 < part_left) loss += partial_loss[i];
+        float loss_turn = -0.0f;
+        UNROLL for (int i = 0; i < 8; ++i) if (i / 2 * 256 + i % 2 < part_left) loss_turn += partial_loss[i];
+        loss += loss_turn;
         UNROLL for (int i = 0; i < 8; ++i) if (i / 2 * 256 + i % 2 < part_left) count += partial_count[i];
     }
     valid = !across_warps<Greatest, 0x7f>(int(!valid));

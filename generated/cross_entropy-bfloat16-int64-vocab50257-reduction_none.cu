@@ -125,10 +125,14 @@ extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(
         const float peak_before = peak;
         UNROLL for (int i = 0; i < 16; ++i) if (vocab + i * 256 < 50257) peak = max_nan(peak, logits[i]);
         total *= fast_exp(max_nan(peak_before, -3.4028235e+38f) - max_nan(peak, -3.4028235e+38f));
+        float total_turn = -0.0f;
         UNROLL for (int i = 0; i < 16; ++i) {
-            if (vocab + i * 256 < 50257) total += fast_exp(logits[i] - max_nan(peak, -3.4028235e+38f));
+            if (vocab + i * 256 < 50257) total_turn += fast_exp(logits[i] - max_nan(peak, -3.4028235e+38f));
         }
-        UNROLL for (int i = 0; i < 16; ++i) if (vocab + i * 256 < 50257) total2 += chosen - logits[i];
+        total += total_turn;
+        float total2_turn = -0.0f;
+        UNROLL for (int i = 0; i < 16; ++i) if (vocab + i * 256 < 50257) total2_turn += chosen - logits[i];
+        total2 += total2_turn;
     }
     const float peak_before2 = peak;
     peak = across_warps<Max, 0xff>(peak);

@@ -679,12 +679,18 @@ extern "C" __global__ void __launch_bounds__(256) gru_backward8(
         UNROLL for (int i = 0; i < 2; ++i) {
             read<4>(&partial_sum_dgates[i][0], partial_sum_dgates_ptr + min(part + i * 32, n_parts - 1) * 192 + gate * 64 + unit);
         }
+        float sum_turn[4];
+        UNROLL for (int i = 0; i < 4; ++i) sum_turn[i] = -0.0f;
         UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum[j] += partial_sum[i][j];
+            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum_turn[j] += partial_sum[i][j];
         }
+        UNROLL for (int i = 0; i < 4; ++i) sum[i] += sum_turn[i];
+        float sum_dgates_turn[4];
+        UNROLL for (int i = 0; i < 4; ++i) sum_dgates_turn[i] = -0.0f;
         UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum_dgates[j] += partial_sum_dgates[i][j];
+            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum_dgates_turn[j] += partial_sum_dgates[i][j];
         }
+        UNROLL for (int i = 0; i < 4; ++i) sum_dgates[i] += sum_dgates_turn[i];
     }
     UNROLL for (int i = 0; i < 4; ++i) sum[i] = across_block<Sum, 0xf8>(sum[i]);
     UNROLL for (int i = 0; i < 4; ++i) sum_dgates[i] = across_block<Sum, 0xf8>(sum_dgates[i]);

@@ -269,12 +269,18 @@ extern "C" __global__ void __launch_bounds__(256) layer_norm_backward2(
         UNROLL for (int i = 0; i < 2; ++i) {
             read<4>(&partial_dbias[i][0], partial_dbias_ptr + min(part + i * 32, n_parts - 1) * 768 + feature);
         }
+        float dweight_turn[4];
+        UNROLL for (int i = 0; i < 4; ++i) dweight_turn[i] = -0.0f;
         UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) dweight[j] += partial_dweight[i][j];
+            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) dweight_turn[j] += partial_dweight[i][j];
         }
+        UNROLL for (int i = 0; i < 4; ++i) dweight[i] += dweight_turn[i];
+        float dbias_turn[4];
+        UNROLL for (int i = 0; i < 4; ++i) dbias_turn[i] = -0.0f;
         UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) dbias[j] += partial_dbias[i][j];
+            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) dbias_turn[j] += partial_dbias[i][j];
         }
+        UNROLL for (int i = 0; i < 4; ++i) dbias[i] += dbias_turn[i];
     }
     UNROLL for (int i = 0; i < 4; ++i) dweight[i] = across_block<Sum, 0xf8>(dweight[i]);
     UNROLL for (int i = 0; i < 4; ++i) dbias[i] = across_block<Sum, 0xf8>(dbias[i]);

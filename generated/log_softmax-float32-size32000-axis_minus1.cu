@@ -120,9 +120,11 @@ extern "C" __global__ void __launch_bounds__(256) log_softmax_forward(
         const float peak_before = peak;
         UNROLL for (int i = 0; i < 16; ++i) if (row1 + i / 4 * 1024 + i % 4 < 32000) peak = max_nan(peak, x[i]);
         total *= fast_exp(max_nan(peak_before, -3.4028235e+38f) - max_nan(peak, -3.4028235e+38f));
+        float total_turn = -0.0f;
         UNROLL for (int i = 0; i < 16; ++i) {
-            if (row1 + i / 4 * 1024 + i % 4 < 32000) total += fast_exp(x[i] - max_nan(peak, -3.4028235e+38f));
+            if (row1 + i / 4 * 1024 + i % 4 < 32000) total_turn += fast_exp(x[i] - max_nan(peak, -3.4028235e+38f));
         }
+        total += total_turn;
     }
     const float peak_before2 = peak;
     peak = across_warps<Max, 0xff>(peak);
@@ -163,7 +165,9 @@ extern "C" __global__ void __launch_bounds__(256) log_softmax_backward(
         const int row1 = row1_start + threadIdx.x * 4;
         float dy[16];
         UNROLL for (int i = 0; i < 16; i += 4) read<4>(&dy[i], dy_ptr + row * dy_stride + min(row1 + i * 256, 31996));
-        UNROLL for (int i = 0; i < 16; ++i) if (row1 + i / 4 * 1024 + i % 4 < 32000) sum_dy += dy[i];
+        float sum_dy_turn = -0.0f;
+        UNROLL for (int i = 0; i < 16; ++i) if (row1 + i / 4 * 1024 + i % 4 < 32000) sum_dy_turn += dy[i];
+        sum_dy += sum_dy_turn;
     }
     sum_dy = across_warps<Sum, 0xff>(sum_dy);
 

@@ -623,9 +623,12 @@ extern "C" __global__ void __launch_bounds__(256) lstm_backward8(
         UNROLL for (int i = 0; i < 2; ++i) {
             read<4>(&partial_sum_dgates[i][0], partial_sum_dgates_ptr + min(part + i * 32, n_parts - 1) * 256 + gate * 64 + unit);
         }
+        float sum_dgates_turn[4];
+        UNROLL for (int i = 0; i < 4; ++i) sum_dgates_turn[i] = -0.0f;
         UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum_dgates[j] += partial_sum_dgates[i][j];
+            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum_dgates_turn[j] += partial_sum_dgates[i][j];
         }
+        UNROLL for (int i = 0; i < 4; ++i) sum_dgates[i] += sum_dgates_turn[i];
     }
     UNROLL for (int i = 0; i < 4; ++i) sum_dgates[i] = across_block<Sum, 0xf8>(sum_dgates[i]);
 

@@ -228,9 +228,12 @@ extern "C" __global__ void __launch_bounds__(256) rms_norm_backward2(
         UNROLL for (int i = 0; i < 2; ++i) {
             read<4>(&partial_dweight[i][0], partial_dweight_ptr + min(part + i * 32, n_parts - 1) * 4096 + feature);
         }
+        float dweight_turn[4];
+        UNROLL for (int i = 0; i < 4; ++i) dweight_turn[i] = -0.0f;
         UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) dweight[j] += partial_dweight[i][j];
+            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) dweight_turn[j] += partial_dweight[i][j];
         }
+        UNROLL for (int i = 0; i < 4; ++i) dweight[i] += dweight_turn[i];
     }
     UNROLL for (int i = 0; i < 4; ++i) dweight[i] = across_block<Sum, 0xf8>(dweight[i]);
 

@@ -495,9 +495,12 @@ extern "C" __global__ void __launch_bounds__(256) rnn_backward9(
         UNROLL for (int i = 0; i < 2; ++i) {
             read<4>(&partial_sum_dtotal[i][0], partial_sum_dtotal_ptr + min(part + i * 32, n_parts - 1) * 64 + unit);
         }
+        float sum_dtotal_turn[4];
+        UNROLL for (int i = 0; i < 4; ++i) sum_dtotal_turn[i] = -0.0f;
         UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum_dtotal[j] += partial_sum_dtotal[i][j];
+            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum_dtotal_turn[j] += partial_sum_dtotal[i][j];
         }
+        UNROLL for (int i = 0; i < 4; ++i) sum_dtotal[i] += sum_dtotal_turn[i];
     }
     UNROLL for (int i = 0; i < 4; ++i) sum_dtotal[i] = across_block<Sum, 0xf8>(sum_dtotal[i]);
 

@@ -271,12 +271,18 @@ extern "C" __global__ void __launch_bounds__(256) rope_backward2(
         UNROLL for (int i = 0; i < 2; ++i) {
             read<4>(&partial_dsin[i][0], partial_dsin_ptr + min(part + i * 32, n_parts - 1) * (32 * n_time) + time * 32 + half);
         }
+        float dcos_turn[4];
+        UNROLL for (int i = 0; i < 4; ++i) dcos_turn[i] = -0.0f;
         UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) dcos[j] += partial_dcos[i][j];
+            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) dcos_turn[j] += partial_dcos[i][j];
         }
+        UNROLL for (int i = 0; i < 4; ++i) dcos[i] += dcos_turn[i];
+        float dsin_turn[4];
+        UNROLL for (int i = 0; i < 4; ++i) dsin_turn[i] = -0.0f;
         UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) dsin[j] += partial_dsin[i][j];
+            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) dsin_turn[j] += partial_dsin[i][j];
         }
+        UNROLL for (int i = 0; i < 4; ++i) dsin[i] += dsin_turn[i];
     }
     UNROLL for (int i = 0; i < 4; ++i) dcos[i] = across_block<Sum, 0xf8>(dcos[i]);
     UNROLL for (int i = 0; i < 4; ++i) dsin[i] = across_block<Sum, 0xf8>(dsin[i]);

@@ -1,7 +1,8 @@
 """Reductions and top-k: fold a thread's registers, then combine across the threads of the reduced axes."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from opgen.emit import expressions as cpp
@@ -110,9 +111,25 @@ class Reducer:
         rows = self.frame.live[-1:] if node.op is Op.PARTIAL else []
         return rows + self.frame.within(node.over, element)
 
-    def _fold(self, node: Node, array: Array) -> None:
+    @contextlib.contextmanager
+    def _subtotal(self, node: Node, total: Array) -> Iterator[Array]:
+        """Each turn of a loop sums its own terms first, so that rounding errors pile up over far fewer additions."""
+        frame, over = self.frame, frozenset(node.over)
+        if _kind(node) != "sum" or not (dtypes.is_float(node.dtype) and frame.loops_of(over) and frame.held(over)):
+            yield total
+            return
+        turn = frame.declare(f"{total.name}_turn", total.type, total.axes, cpp.literal(-0.0, total.type))
+        yield turn
+        with frame.each(total.axes) as element:
+            frame.do(f"{total.at(element)} += {turn.at(element)}")
+
+    def _fold(self, node: Node, whole: Array) -> None:
         frame, values, (x, *_), kind = self.frame, self.values, node.args, _kind(node)
-        with frame.each(x.axes.union(node.over)) as element, frame.when(self._over(node, element)):
+        with (
+            self._subtotal(node, whole) as array,
+            frame.each(x.axes.union(node.over)) as element,
+            frame.when(self._over(node, element)),
+        ):
             total = array.at(element)
             if kind == "sum" and x.op is Op.MUL and x in values.inlined and dtypes.is_float(x.dtype) and not x.on_host:
                 factors = [values.at(arg, element) for arg in x.args]
@@ -145,9 +162,13 @@ class Reducer:
         frame, before = self.frame, self._copy(peak)
         self._fold(node, peak)
         self._rescale(total_node, total, before, peak)
-        with frame.each(node.args[0].axes.union(node.over)) as element, frame.when(self._over(node, element)):
+        with (
+            self._subtotal(total_node, total) as turn,
+            frame.each(node.args[0].axes.union(node.over)) as element,
+            frame.when(self._over(node, element)),
+        ):
             term = self._exp(total_node, self.values.at(node.args[0], element), _finite(peak.at(element)))
-            frame.do(f"{total.at(element)} += {term}")
+            frame.do(f"{turn.at(element)} += {term}")
 
     def top_k(self, node: Node) -> None:
         """Each round finds the greatest key below the last winner, whose subtraction wraps those around to the top."""

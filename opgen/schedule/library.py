@@ -53,7 +53,8 @@ def loop_operands(loop: Node, traces: Sequence[Node]) -> list[Node]:
     """What the steps of a scan read from outside it, but for what constants and scalars give."""
     scan = Scan.of(loop)
     used = [scan.lengths, *scan.following, *(arg for node in scan.step(t.args[1] for t in traces) for arg in node.args)]
-    return [node for node in dict.fromkeys(used) if not (node.holes or node.on_host or positional(node))]
+    outside = (node for node in dict.fromkeys(used) if not (node.holes or node.on_host))
+    return [node for node in outside if scan.time in node.axes or not positional(node)]
 
 
 def loop_body(

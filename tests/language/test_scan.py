@@ -282,6 +282,28 @@ def test_cumsum_between_reductions_along_its_own_axis():
     assert_matches(distribution, distribution_in_torch, *draw((3, 11)))
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_plan_loops_along_an_axis_that_the_spec_made(reverse):
+    @og.op
+    def over_the_best(
+        x: Annotated[og.Float, "item unit"], w: Annotated[og.Float, "unit inner"]
+    ) -> Annotated[og.Float, "rank unit"]:
+        def step(h, best):
+            h = og.tanh(og.dot(og.rename(h, unit="inner"), w, "inner") + best)
+            return h, h
+
+        return og.scan(step, 0.25, og.top_k(x, "item", 5, "rank")[0], "rank", reverse=reverse)[1]
+
+    def in_torch(x, w):
+        best, h, steps = x.topk(5, 0).values, torch.full((257,), 0.25, dtype=x.dtype), {}
+        for rank in range(5)[:: -1 if reverse else 1]:
+            h = steps[rank] = torch.tanh(w @ h + best[rank])
+        return torch.stack([steps[rank] for rank in range(5)])
+
+    x, w = draw((9, 257), (257, 257))
+    assert_matches(over_the_best, in_torch, x, w / 16)
+
+
 def leak(x):
     kept = []
     og.scan(lambda total, x: (kept.append(total) or total + x, x), 0.0, x, "time")
