@@ -94,6 +94,7 @@ class Launch:
     arguments: tuple[Argument, ...]
     writes: tuple[str, ...]
     placement: tuple[str, ...]  # for reading
+    shared: int = 0  # bytes of dynamic shared memory
 
 
 @dataclass(frozen=True)

@@ -185,6 +185,15 @@ DEVICE void write_upto(S* first, int skip, const T* from, int left, int line = _
     UNROLL for (int i = 0; i < N; ++i) if (skip + i < left) store(first + skip + i, narrow<S>(from[i]), line);
 }
 
+//@ dynamic_shared
+// The shared memory whose size the launch gives, which may exceed the 48 KB that a kernel can declare.
+#ifndef OPGEN_SIM
+template <class T> DEVICE T* dynamic_shared() {
+    extern __shared__ __align__(16) unsigned char launch_bytes[];
+    return reinterpret_cast<T*>(launch_bytes);
+}
+#endif
+
 //@ next_pass
 #ifndef OPGEN_SIM
 DEVICE void next_pass() {}  // tells the simulator's profiler that a row is read again
