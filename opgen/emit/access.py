@@ -16,7 +16,7 @@ Evaluate = Callable[[Node, Element], Expr]
 class Vector(NamedTuple):
     steps: dict[Axis, int]  # the elements that one access covers along each axis
     width: int
-    ragged: Axis | None  # an axis of run-time size, whose vectors are checked one by one
+    ragged: Axis | None  # an axis of run-time size, along which one helper reaches all of a thread's vectors
 
 
 class Accessor:
@@ -38,7 +38,8 @@ class Accessor:
                 break
             (axis, offset), vector = along, self.frame.places[along[0]].vector
             if not stored.static:
-                return Vector({axis: vector}, vector, axis if vector > 1 else None)
+                whole = self.frame.places[axis].registers
+                return Vector({axis: whole}, vector, axis) if vector > 1 else Vector({axis: 1}, 1, None)
             if offset % vector or stored.length % vector or not axis.static:
                 break
             steps[axis], width = vector, width * vector
@@ -70,18 +71,13 @@ class Accessor:
         return address.text
 
     def _vector_call(self, verb: str, registers: str, element: Element, *, reads: bool) -> str:
-        ragged, frame = self.vector.ragged, self.frame
+        address, width, ragged = self._address(element, clamp=reads), self.vector.width, self.vector.ragged
+        args = f"{registers}, {address}" if reads else f"{address}, {registers}"
         if ragged is None:
-            address = self._address(element, clamp=reads)
-            return (
-                f"{verb}<{self.vector.width}>({registers}, {address})"
-                if reads
-                else f"{verb}<{self.vector.width}>({address}, {registers})"
-            )
-        # All of a thread's vectors are aligned as its first one is, so the helper takes that address and an offset.
-        where = f"{self._address({**element, ragged: '0'}, clamp=reads)}, {frame.offset(ragged, element, aligned=True)}"
-        args = f"{registers}, {where}" if reads else f"{where}, {registers}"
-        return f"{verb}_upto<{self.vector.width}>({args}, {frame.left[ragged]})"
+            return f"{verb}<{width}>({args})"
+        place = self.frame.places[ragged]
+        several = f", {place.steps}, {place.span // place.steps}" * (place.steps > 1)
+        return f"{verb}_upto<{width}{several}>({args}, {self.frame.left[ragged]})"
 
     def _one(self, element: Element, ctype: str) -> Expr:
         """Past an axis's end it gives 0 and reads nothing, which leaves the addresses a constant apart."""

@@ -149,40 +149,63 @@ template <int N> DEVICE void write(f16* to, const float* from, int line = __buil
     write<N / 2>(reinterpret_cast<unsigned*>(to), pairs, line);
 }
 
-//@ whole_vector
-// Along an axis of run-time size, the vector at `first + skip` may be misaligned, or cut short by `first + left`.
-template <int N, class S> DEVICE bool whole_vector(const S* first, int skip, int left) {
-    const bool aligned = reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
-    return __builtin_expect((aligned ? left : 0) >= skip + N, true);
+//@ in_vectors
+// Along an axis of run-time size a thread has COUNT vectors of N elements, APART from each other, but only `left`
+// elements from its first to the axis's end. Whole vectors serve unless they are misaligned or the end cuts one.
+template <int N, class S> DEVICE bool in_vectors(const S* first, int left) {
+    return reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0 && left % N == 0;
 }
 
 //@ read_upto
-template <int N, class T, class S>
-DEVICE void read_upto(T* to, const S* first, int skip, int left, int line = __builtin_LINE()) {
-    if (whole_vector<N>(first, skip, left)) return read<N>(to, first + skip, line);
-    UNROLL for (int i = 0; i < N; ++i) to[i] = skip + i < left ? load(first + skip + i, line) : S();
+template <int N, int COUNT = 1, int APART = N, class T, class S>
+DEVICE void read_upto(T* to, const S* first, int left, int line = __builtin_LINE()) {
+    const bool vectors = in_vectors<N>(first, left);
+    if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
+        UNROLL for (int i = 0; i < COUNT; ++i) read<N>(to + i * N, first + i * APART, line);
+        return;
+    }
+    UNROLL for (int i = 0; i < COUNT * N; ++i) to[i] = T();
+    if (vectors) {
+        UNROLL for (int i = 0; i < COUNT - 1; ++i) if (i * APART < left) read<N>(to + i * N, first + i * APART, line);
+    } else {
+        UNROLL for (int i = 0; i < COUNT * N; ++i) {
+            if (const int at = i / N * APART + i % N; at < left) to[i] = load(first + at, line);
+        }
+    }
 }
 
 //@ read_halves_upto
-// Unpacks after the branch, so that the next load need not wait for this one.
-template <int N, class T, class S>
-DEVICE void read_halves_upto(T* to, const S* first, int skip, int left, int line = __builtin_LINE()) {
-    unsigned pairs[N / 2] = {};
-    if (whole_vector<N>(first, skip, left)) {
-        read<N / 2>(pairs, reinterpret_cast<const unsigned*>(first + skip), line);
+// Unpacks after the branches, so that the next load need not wait for this one.
+template <int N, int COUNT = 1, int APART = N, class T, class S>
+DEVICE void read_halves_upto(T* to, const S* first, int left, int line = __builtin_LINE()) {
+    unsigned pairs[COUNT * N / 2] = {};
+    const unsigned* from = reinterpret_cast<const unsigned*>(first);
+    const bool vectors = in_vectors<N>(first, left);
+    if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
+        UNROLL for (int i = 0; i < COUNT; ++i) read<N / 2>(pairs + i * N / 2, from + i * APART / 2, line);
+    } else if (vectors) {
+        UNROLL for (int i = 0; i < COUNT - 1; ++i) {
+            if (i * APART < left) read<N / 2>(pairs + i * N / 2, from + i * APART / 2, line);
+        }
     } else {
-        UNROLL for (int i = 0; i < N; ++i) {
-            if (skip + i < left) pairs[i / 2] |= unsigned(load(first + skip + i, line).bits) << 16 * (i % 2);
+        UNROLL for (int i = 0; i < COUNT * N; ++i) {
+            const int at = i / N * APART + i % N;
+            if (at < left) pairs[i / 2] |= unsigned(load(first + at, line).bits) << 16 * (i % 2);
         }
     }
-    unpack<N>(to, pairs, S());
+    unpack<COUNT * N>(to, pairs, S());
 }
 
 //@ write_upto
-template <int N, class S, class T>
-DEVICE void write_upto(S* first, int skip, const T* from, int left, int line = __builtin_LINE()) {
-    if (whole_vector<N>(first, skip, left)) return write<N>(first + skip, from, line);
-    UNROLL for (int i = 0; i < N; ++i) if (skip + i < left) store(first + skip + i, narrow<S>(from[i]), line);
+template <int N, int COUNT = 1, int APART = N, class S, class T>
+DEVICE void write_upto(S* first, const T* from, int left, int line = __builtin_LINE()) {
+    if (__builtin_expect(in_vectors<N>(first, left), true)) {
+        UNROLL for (int i = 0; i < COUNT; ++i) if (i * APART < left) write<N>(first + i * APART, from + i * N, line);
+    } else {
+        UNROLL for (int i = 0; i < COUNT * N; ++i) {
+            if (const int at = i / N * APART + i % N; at < left) store(first + at, narrow<S>(from[i]), line);
+        }
+    }
 }
 
 //@ dynamic_shared
