@@ -34,7 +34,7 @@ class CompiledKernel:
     backward: bool
     registers: int  # per thread
     spill_bytes: int
-    shared_bytes: int  # per block
+    shared_bytes: int  # per block, static and dynamic
     cubin: bytes = field(repr=False)
 
 
@@ -102,10 +102,10 @@ class Specialization:
         binary = nvrtc.compile_source(self.source, arch, self._function.filename)
         kernels: dict[str, CompiledKernel] = {}
         for backward, plan in ((False, self.plan.forward), (True, self.plan.backward)):
-            for name in (launch.kernel for launch in (plan.launches() if plan else ())):
-                used = binary.kernels[name]
-                resources = (used.registers, used.spill_bytes, used.shared_bytes)
-                kernels.setdefault(name, CompiledKernel(name, backward, *resources, binary.cubin))
+            for launch in plan.launches() if plan else ():
+                used = binary.kernels[launch.kernel]
+                resources = (used.registers, used.spill_bytes, used.shared_bytes + launch.shared)
+                kernels.setdefault(used.name, CompiledKernel(used.name, backward, *resources, binary.cubin))
         return list(kernels.values())
 
     def profile(self, /, rows: int = 4096, **sizes: int) -> list[ProfiledLaunch]:

@@ -65,7 +65,9 @@ class Cuda:
             from opgen.runtime import driver
 
             formats = "".join(argument.format for argument in step.arguments)
-            kernel = self._kernels[step.kernel] = driver.Kernel(self.source, step.kernel, formats, self.filename)
+            kernel = self._kernels[step.kernel] = driver.Kernel(
+                self.source, step.kernel, formats, self.filename, step.shared
+            )
         return kernel.launcher(device, adapter.stream, grid, step.block)
 
     def matmul(self, adapter: Adapter, left: Any, right: Any, out: Any) -> None:
@@ -92,17 +94,17 @@ class Simulated:
     ) -> None:
         kernel = self._module.kernel(step.kernel)
         if not self.checked:
-            kernel.launch(grid, step.block, args)
+            kernel.launch(grid, step.block, args, step.shared)
             return
         known = buffers()
-        traffic = kernel.launch_checked(grid, step.block, args, known, profile=self.log is not None)
+        traffic = kernel.launch_checked(grid, step.block, args, known, step.shared, profile=self.log is not None)
         if self.log is not None:
             self.log.append((step, grid, known, traffic))
 
     def launcher(self, adapter: Adapter, device: Any, step: Launch, grid: int) -> Callable[..., None]:
         """A function that launches the step with its arguments, unchecked."""
         kernel = self._module.kernel(step.kernel)
-        return lambda *args: kernel.launch(grid, step.block, args)
+        return lambda *args: kernel.launch(grid, step.block, args, step.shared)
 
     def matmul(self, adapter: Adapter, left: Any, right: Any, out: Any) -> None:
         result = host_view(adapter, out)

@@ -14,12 +14,14 @@ FORMATS = re.compile(r"([PqQiIfd]|\d+s)*")  # the last is a struct of so many by
 MAX_GRID = 2**31 - 1
 MAX_BLOCK = 1024
 MAX_PARAMETER_BYTES = 32764  # since CUDA 12.1
+_DEFAULT_SHARED = 48 * 1024  # static and dynamic bytes together; a function that needs more must opt in
 
 
 class _Module(NamedTuple):
     handle: Any  # a cupy.cuda.Module, which unloads itself when dropped
     context: int
-    kernel_names: tuple[str, ...]
+    kernels: dict[str, nvrtc.KernelResources]
+    opted_in: set[str]  # the kernels that may take all the shared memory that the device has for a block
 
 
 _Function = tuple[Any, int, int]  # cupy.cuda.driver, the handle and its context; a named tuple unpacks slower
@@ -46,12 +48,17 @@ _loading = threading.Lock()
 
 
 class Kernel:
-    """One `extern "C"` kernel of a CUDA text. `formats` has a `struct` character for each of its parameters."""
+    """One `extern "C"` kernel of a CUDA text. `formats` has a `struct` character for each of its parameters.
 
-    def __init__(self, source: str, name: str, formats: str, filename: str = "kernel.cu") -> None:
+    Each block gets `shared` bytes of dynamic shared memory.
+    """
+
+    def __init__(self, source: str, name: str, formats: str, filename: str = "kernel.cu", shared: int = 0) -> None:
         if not FORMATS.fullmatch(formats):
             raise ArgumentError(f"{name}: formats={formats!r} may hold only P q Q i I f d, and structs such as 16s.")
-        self.source, self.name, self.formats, self.filename = source, name, formats, filename
+        if shared < 0:
+            raise ArgumentError(f"{name}: shared={shared} is not a number of bytes.")
+        self.source, self.name, self.formats, self.filename, self.shared = source, name, formats, filename, shared
         self._size = struct.calcsize(formats)
         if self._size > MAX_PARAMETER_BYTES:
             raise ArgumentError(
@@ -70,7 +77,7 @@ class Kernel:
         if not (0 < grid <= MAX_GRID and 0 < block <= MAX_BLOCK):
             return lambda *args: self._check_empty(grid, block, args)
         api, function, context = self._functions.get(device) or self._load(device)
-        pack_into, size = self._pack_into, self._size
+        pack_into, size, shared = self._pack_into, self._size, self.shared
 
         def launch(*args: int | float) -> None:
             stream = stream_of(device)
@@ -85,7 +92,7 @@ class Kernel:
             if current != context:
                 api.ctxSetCurrent(context)
             try:
-                api.launchKernel(function, grid, 1, 1, block, 1, 1, 0, stream, 0, extra if size else 0)
+                api.launchKernel(function, grid, 1, 1, block, 1, 1, shared, stream, 0, extra if size else 0)
             except api.CUDADriverError as error:
                 raise BackendError(f"{self.name} failed on device {device}, stream {stream:#x}: {error}") from error
             finally:
@@ -120,17 +127,36 @@ class Kernel:
             if (self.source, device) not in _modules:
                 _modules[self.source, device] = _load_module(self.source, device, self.filename)
             module = _modules[self.source, device]
-        if self.name not in module.kernel_names:
-            known = suggest(self.name, module.kernel_names, "kernels")
+        if self.name not in module.kernels:
+            known = suggest(self.name, module.kernels, "kernels")
             raise BackendError(f'{self.filename} has no extern "C" kernel {self.name!r}. {known}')
         api = nvrtc.import_cupy().cuda.driver
         current = api.ctxGetCurrent()
         api.ctxSetCurrent(module.context)  # the driver loads a kernel's code lazily, at this look-up
         try:
             handle = module.handle.get_function(self.name).ptr
+            self._allow_shared(module, handle, device)
         finally:
             api.ctxSetCurrent(current)
         return self._functions.setdefault(device, (api, handle, module.context))
+
+    def _allow_shared(self, module: _Module, handle: int, device: int) -> None:
+        """Opts in to the device's whole limit, which serves every size. This touches no stream, and so no capture."""
+        static = module.kernels[self.name].shared_bytes
+        if static + self.shared <= _DEFAULT_SHARED:
+            return
+        cuda = nvrtc.import_cupy().cuda
+        most = cuda.runtime.deviceGetAttribute(cuda.runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin, device)
+        if static + self.shared > most:
+            raise BackendError(
+                f"{self.name} needs {static + self.shared} bytes of shared memory for a block, and device {device} "
+                f"has only {most}. Run it on a GPU that has more."
+            )
+        with _loading:
+            if self.name not in module.opted_in:
+                attribute = cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                cuda.driver.funcSetAttribute(handle, attribute, most - static)
+                module.opted_in.add(self.name)
 
 
 def architecture(device: int) -> str:
@@ -159,7 +185,7 @@ def _load_module(source: str, device: int, filename: str) -> _Module:
     try:
         handle = cuda.Module()
         handle.load(binary.cubin)
-        return _Module(handle, cuda.driver.ctxGetCurrent(), tuple(binary.kernels))
+        return _Module(handle, cuda.driver.ctxGetCurrent(), binary.kernels, set())
     except cuda.driver.CUDADriverError as error:
         raise BackendError(
             f"Device {device} refused {filename}, compiled for {arch}: {error}. "

@@ -17,6 +17,7 @@ from opgen.runtime.arrays import Region as Buffer
 
 _MOST_BLOCKS = 2**31 - 1
 _MOST_THREADS = 1024
+_MOST_SHARED = 99 * 1024  # as in worker.h
 _WARP_SIZE = 32
 _MOST_MODULES = 2048  # each takes about five of the 65,530 mappings that Linux allows a process
 
@@ -132,21 +133,21 @@ class Kernel:
         self._codes = [{"P": "Q", "s": f"{size}s"}.get(code, code) for code, size in zip(self.formats, self.sizes)]
         self._packer = struct.Struct("=" + "".join(self._codes))
 
-    def launch(self, grid: int, block: int, args: Sequence[int | float | bytes]) -> None:
-        """Runs `grid` blocks of `block` threads. Pointers are given as addresses."""
-        self._run(grid, block, self._pack(args))
+    def launch(self, grid: int, block: int, args: Sequence[int | float | bytes], shared: int = 0) -> None:
+        """Runs `grid` blocks of `block` threads and `shared` bytes of dynamic shared memory. Pointers are addresses."""
+        self._run(grid, block, shared, self._pack(args))
 
     def launch_packed(
-        self, grid: int, block: int, args: Sequence[bytes], buffers: Sequence[Buffer] | None = None
+        self, grid: int, block: int, args: Sequence[bytes], buffers: Sequence[Buffer] | None = None, shared: int = 0
     ) -> None:
         """Takes each argument as the bytes that a driver would get. With `buffers`, the launch is checked."""
         self._check_count(args)
         for position, argument in enumerate(args):
             self._check_size(position, argument)
         if buffers is None:
-            self._run(grid, block, b"".join(args))
+            self._run(grid, block, shared, b"".join(args))
         else:
-            self._run_checked(grid, block, b"".join(args), buffers, None)
+            self._run_checked(grid, block, shared, b"".join(args), buffers, None)
 
     def launch_checked(
         self,
@@ -154,12 +155,13 @@ class Kernel:
         block: int,
         args: Sequence[int | float | bytes],
         buffers: Sequence[Buffer],
+        shared: int = 0,
         *,
         profile: bool = False,
     ) -> Traffic | None:
         """Runs under the sanitizer, which raises `CheckError` at the first fault. With `profile`, counts traffic."""
         counts = _Traffic() if profile else None
-        self._run_checked(grid, block, self._pack(args), buffers, counts)
+        self._run_checked(grid, block, shared, self._pack(args), buffers, counts)
         if counts is None:
             return None
         return Traffic(
@@ -171,18 +173,18 @@ class Kernel:
             bytes_by_width={1 << power: total for power, total in enumerate(counts.bytes_by_width) if total},
         )
 
-    def _run(self, grid: int, block: int, packed: bytes) -> None:
-        self._check_geometry(grid, block)
+    def _run(self, grid: int, block: int, shared: int, packed: bytes) -> None:
+        self._check_geometry(grid, block, shared)
         fault = _Fault()
-        if not self.module._runtime.simt_launch(self._export, packed, grid, block, _cores(), fault):
+        if not self.module._runtime.simt_launch(self._export, packed, grid, block, shared, _cores(), fault):
             raise self._error(fault)
 
     def _run_checked(
-        self, grid: int, block: int, packed: bytes, buffers: Sequence[Buffer], counts: _Traffic | None
+        self, grid: int, block: int, shared: int, packed: bytes, buffers: Sequence[Buffer], counts: _Traffic | None
     ) -> None:
         if not self.module.checked:
             raise ArgumentError(f"{self.name} was compiled without checks. Load its text with checked=True.")
-        self._check_geometry(grid, block)
+        self._check_geometry(grid, block, shared)
         for buffer in buffers:
             if not 0 <= buffer.address <= buffer.address + buffer.nbytes < 2**64:
                 raise ArgumentError(f"{buffer} is not a range of memory. Give its lowest address and its size.")
@@ -190,7 +192,7 @@ class Kernel:
         rows = [_Buffer(name, b.address, b.nbytes, b.writable, b.must_write) for name, b in zip(names, buffers)]
         table, fault = (_Buffer * len(rows))(*rows), _Fault()
         launch = self.module._runtime.simt_launch_checked
-        if not launch(self._export, packed, grid, block, table, len(rows), counts, fault):
+        if not launch(self._export, packed, grid, block, shared, table, len(rows), counts, fault):
             raise self._error(fault)
 
     def _pack(self, args: Sequence[int | float | bytes]) -> bytes:
@@ -226,12 +228,16 @@ class Kernel:
                 f"{self.sizes[position]} bytes, not {len(argument)}."
             )
 
-    def _check_geometry(self, grid: int, block: int) -> None:
+    def _check_geometry(self, grid: int, block: int, shared: int) -> None:
         if not 1 <= grid <= _MOST_BLOCKS:
             raise ArgumentError(f"The grid of {self.name} must have 1 to {_MOST_BLOCKS} blocks, not {grid}.")
         most = self._definition.most_threads
         if block % _WARP_SIZE or not 0 < block <= most:
             raise ArgumentError(f"A block of {self.name} must have a multiple of 32 threads up to {most}, not {block}.")
+        if not 0 <= shared <= _MOST_SHARED:
+            raise ArgumentError(
+                f"A block of {self.name} must have 0 to {_MOST_SHARED} bytes of dynamic shared memory, not {shared}."
+            )
 
     def _error(self, fault: _Fault) -> OpgenError:
         module, text = self.module, fault.text.decode(errors="replace")
@@ -263,7 +269,7 @@ def _sources() -> dict[str, str]:
 @functools.cache
 def _runtime(compiler: host_compiler.Compiler) -> ctypes.CDLL:
     library = host_compiler.build(compiler, _sources(), (*_RUNTIME_FLAGS, "runtime.cpp"), "the simulator's runtime")
-    launch = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint)
+    launch = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint, ctypes.c_uint)
     checks = (ctypes.POINTER(_Buffer), ctypes.c_uint, ctypes.POINTER(_Traffic))
     library.simt_launch.argtypes = (*launch, ctypes.c_uint, ctypes.POINTER(_Fault))
     library.simt_launch_checked.argtypes = (*launch, *checks, ctypes.POINTER(_Fault))
@@ -276,7 +282,7 @@ def _build_kernels(
     compiler: host_compiler.Compiler, code: str, kernels: Sequence[str], checked: bool, filename: str
 ) -> ctypes.CDLL:
     exports = "".join(f"\nSIMT_EXPORT({name})" for name in kernels)
-    files = {**_sources(), "kernel.cu.cpp": f"{_bind_shared_arrays(code, filename)}\n{exports}\n"}
+    files = {**_sources(), "kernel.cu.cpp": f"{_bind_shared_arrays(code)}\n{exports}\n"}
     flags = [*_KERNEL_FLAGS, "-include", "kernel.h"]
     if checked:
         flags.append("-DSIMT_CHECKED")
@@ -314,17 +320,16 @@ def _find_kernels(code: str) -> dict[str, _Definition]:
     return definitions
 
 
-def _bind_shared_arrays(code: str, filename: str) -> str:
+def _bind_shared_arrays(code: str) -> str:
     """Turns each `__shared__` array into a reference to memory that the runtime owns.
 
     A macro for the qualifier could not tell the sanitizer an array's name and size.
     """
 
     def bind(found: re.Match[str]) -> str:
-        if "extern" in found[1]:
-            raise BackendError(
-                f"{filename}:{_line_of(found)}: the simulator has no dynamic shared memory. Give the array a size."
-            )
+        if "extern" in found[1]:  # only the preprocessor knows whether it stands under `#ifndef OPGEN_SIM`
+            advice = "the simulator reaches dynamic shared memory only through dynamic_shared<T>()"
+            return f'static_assert(false, "{advice}");' + "\n" * found[0].count("\n")
         declaration = re.sub(r"\bstatic\b", "", found[1] + found[2])
         bare, count = declaration, 1
         while count:

@@ -18,7 +18,7 @@ struct Index {
 // A `__shared__` array. The address of this record tells one array from another.
 struct SharedDeclaration {
     const char* name;
-    unsigned size, alignment;
+    unsigned size, alignment;  // a size of 0 stands for the launch's dynamic shared memory
     int line;
 };
 

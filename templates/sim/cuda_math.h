@@ -86,6 +86,8 @@ SIMT_FMIN_FMAX(float, fminf, fmaxf)
 inline float fmin(float a, float b) { return fminf(a, b); }
 inline float fmax(float a, float b) { return fmaxf(a, b); }
 
+inline float __saturatef(float x) { return x > 1.0f ? 1.0f : x > 0.0f ? x : 0.0f; }  // NaN gives +0
+
 inline double rsqrt(double x) { return 1.0 / sqrt(x); }
 inline float rsqrtf(float x) { return rsqrt(static_cast<double>(x)); }
 inline float rsqrt(float x) { return rsqrtf(x); }

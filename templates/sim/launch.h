@@ -15,6 +15,7 @@ struct Launch {
     const Export* kernel;
     const char* arguments;
     unsigned grid, block;
+    unsigned shared;  // bytes of dynamic shared memory
 };
 
 struct Buffer {

@@ -112,20 +112,21 @@ bool run_spread(const Launch& launch, unsigned cores, Fault& reported) {
 #define SIMT_ENTRY extern "C" __attribute__((visibility("default")))
 
 // Both launches return false, with `fault` filled in, if they stopped early.
-SIMT_ENTRY bool simt_launch(const Export* kernel, const char* arguments, unsigned grid, unsigned block, unsigned cores,
-                            Fault* fault) {
-    return run_spread({kernel, arguments, grid, block}, cores, *fault);
+SIMT_ENTRY bool simt_launch(const Export* kernel, const char* arguments, unsigned grid, unsigned block, unsigned shared,
+                            unsigned cores, Fault* fault) {
+    return run_spread({kernel, arguments, grid, block, shared}, cores, *fault);
 }
 
 // `traffic` is null, or zeros to count into.
 SIMT_ENTRY bool simt_launch_checked(const Export* kernel, const char* arguments, unsigned grid, unsigned block,
-                                    const Buffer* buffers, unsigned buffer_count, Traffic* traffic, Fault* fault) {
+                                    unsigned shared, const Buffer* buffers, unsigned buffer_count, Traffic* traffic,
+                                    Fault* fault) {
     Traffic unused;
     Profiler profiler(traffic ? *traffic : unused);
     Sanitizer sanitizer(buffers, buffer_count, traffic ? &profiler : nullptr, *fault);
     Loan worker;
-    return worker->begin_launch({kernel, arguments, grid, block}, &sanitizer, *fault) && worker->run(0, grid) &&
-           sanitizer.check_outputs();
+    return worker->begin_launch({kernel, arguments, grid, block, shared}, &sanitizer, *fault) &&
+           worker->run(0, grid) && sanitizer.check_outputs();
 }
 
 // Whether kernels need, and can take, -mfma to get the CPU's fused multiply-add.

@@ -9,6 +9,8 @@ struct Vec;
 
 namespace simt {
 
+constexpr SharedDeclaration DYNAMIC_SHARED = {"dynamic_shared", 0, 16, 0};
+
 #ifdef SIMT_CHECKED
 __attribute__((noinline)) inline void announce(const void* address, unsigned size, bool is_store, int line) {
     self()->services->access(mutable_self(), address, size, is_store, line);
@@ -96,6 +98,11 @@ inline void store(T* address, T value, int line = __builtin_LINE()) {
 template <class T, int N>
 inline void store(T* address, Vec<T, N> value, int line = __builtin_LINE()) {
     simt::write(address, value, line);
+}
+
+template <class T>
+inline T* dynamic_shared() {
+    return static_cast<T*>(simt::shared_array(&simt::DYNAMIC_SHARED));
 }
 
 inline void next_pass() { ++simt::mutable_self()->pass; }

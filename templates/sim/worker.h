@@ -61,7 +61,7 @@ class Worker {
         sanitizer_ = sanitizer;
         fault_ = &fault;
         shared_arrays_.clear();
-        shared_bytes_ = 0;
+        static_bytes_ = 0;
         const Address needed = (launch.block + 1) * SLOT_BYTES;  // one spare, for alignment
         if (stacks_.size() < needed) drop_fibers();
         if ((stacks_.size() >= needed || stacks_.reserve(needed)) &&
@@ -86,7 +86,8 @@ class Worker {
 
   private:
     static constexpr unsigned NO_THREAD = ~0u;
-    static constexpr unsigned MOST_SHARED_BYTES = 48 * 1024;
+    static constexpr unsigned MOST_STATIC_BYTES = 48 * 1024;
+    static constexpr unsigned MOST_SHARED_BYTES = 99 * 1024;  // what every GPU from sm_80 can give a block
     static constexpr Address MOST_SHARED_ARRAYS = 256;
     static constexpr Address SHARED_SPACING = 128 * 1024;  // so that an index past one array does not hit the next
 
@@ -149,19 +150,27 @@ class Worker {
     static constexpr Services SERVICES = {collective, barrier, shared_array, access};
 
     void* allocate_shared(unsigned thread, const SharedDeclaration& declaration) {
-        shared_bytes_ += declaration.size;
-        if (shared_bytes_ > MOST_SHARED_BYTES || shared_arrays_.size() == MOST_SHARED_ARRAYS) {
+        static_bytes_ += declaration.size;
+        if (static_bytes_ > MOST_STATIC_BYTES || shared_arrays_.size() == MOST_SHARED_ARRAYS) {
             fault_->describe(declaration.line, 0,
                              "too much shared memory: with `%s` a block has %u bytes in %zu arrays. "
                              "The limits are %u bytes and %zu arrays.",
-                             declaration.name, shared_bytes_, shared_arrays_.size() + 1, MOST_SHARED_BYTES,
+                             declaration.name, static_bytes_, shared_arrays_.size() + 1, MOST_STATIC_BYTES,
                              size_t{MOST_SHARED_ARRAYS});
             stop(thread);
         }
+        if (static_bytes_ + launch_.shared > MOST_SHARED_BYTES) {
+            fault_->describe(declaration.line, 0,
+                             "too much shared memory: with `%s` a block has %u static and %u dynamic bytes. "
+                             "Some GPUs have only %u in all.",
+                             declaration.name, static_bytes_, launch_.shared, MOST_SHARED_BYTES);
+            stop(thread);
+        }
+        const unsigned size = declaration.size ? declaration.size : launch_.shared;
         // Aligned as declared and no better, since the GPU promises no more.
         const Address address = shared_memory_.start() + shared_arrays_.size() * SHARED_SPACING + declaration.alignment;
-        void* pointer = std::memset(reinterpret_cast<void*>(address), 0xff, declaration.size);  // NaN in every format
-        if (sanitizer_) sanitizer_->add_shared(declaration.name, address, declaration.size);
+        void* pointer = std::memset(reinterpret_cast<void*>(address), 0xff, size);  // NaN in every format
+        if (sanitizer_) sanitizer_->add_shared(declaration.name, address, size);
         shared_arrays_.push_back({&declaration, pointer});
         return pointer;
     }
@@ -401,7 +410,7 @@ class Worker {
 
     Reservation shared_memory_;
     std::vector<SharedArray> shared_arrays_;
-    unsigned shared_bytes_ = 0;
+    unsigned static_bytes_ = 0;
 };
 
 }  // namespace simt

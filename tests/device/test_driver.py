@@ -9,7 +9,7 @@ import cupy
 import numpy as np
 import pytest
 import standin
-from standin.kernels import AFFINE_FORMATS, ECHO_FORMATS, SOURCE
+from standin.kernels import AFFINE_FORMATS, ECHO_FORMATS, REVERSE_FORMATS, SOURCE
 
 from opgen.errors import ArgumentError, BackendError
 from opgen.runtime import driver, nvrtc
@@ -115,6 +115,40 @@ def test_a_captured_launch_replays_with_its_own_arguments():
     graph.launch(stream)
     stream.synchronize()
     assert set(y.get().tolist()) == {6.0}
+
+
+@pytest.mark.parametrize("device", DEVICES[:2])
+@pytest.mark.parametrize(("shared", "opt_ins"), [(400, 0), (47 * 1024, 0), (47 * 1024 + 4, 1), (96 * 1024, 1)])
+def test_dynamic_shared_memory_opts_in_once_if_it_must(device, shared, opt_ins, launches, monkeypatch):
+    source, values = f"{SOURCE}// {shared}", np.arange(shared // 4, dtype=np.float32)
+    calls, set_attribute = [], cupy.cuda.driver.funcSetAttribute
+    monkeypatch.setattr(cupy.cuda.driver, "funcSetAttribute", lambda *args: calls.append(args) or set_attribute(*args))
+    for _ in range(2):
+        x, y = operands(device, values)
+        kernel = driver.Kernel(source, "reverse", REVERSE_FORMATS, shared=shared)
+        kernel.launch(device, 0, 1, 256, [x.data.ptr, y.data.ptr, x.size])
+        np.testing.assert_array_equal(standin.to_host(y), values[::-1])
+    assert ([launch.shared for launch in launches], len(calls)) == ([shared] * 2, opt_ins)
+
+
+def test_the_first_launch_with_much_shared_memory_may_be_captured():
+    source, (x, y) = SOURCE + "// opts in under capture", operands()
+    driver.Kernel(source, "nothing", "").launch(0, 0, 1, 32, [])
+    stream = cupy.cuda.Stream(non_blocking=True)
+    stream.begin_capture()
+    kernel = driver.Kernel(source, "reverse", REVERSE_FORMATS, shared=96 * 1024)
+    kernel.launch(0, stream.ptr, 1, 32, [x.data.ptr, y.data.ptr, x.size])
+    stream.end_capture().launch(stream)
+    stream.synchronize()
+    np.testing.assert_array_equal(y.get(), X[::-1])
+
+
+def test_more_shared_memory_than_the_device_has_is_refused(launches):
+    with pytest.raises(BackendError, match=r"needs 1049600 bytes of shared memory .* device 0 has only \d+"):
+        driver.Kernel(SOURCE, "reverse", REVERSE_FORMATS, shared=2**20).launch(0, 0, 1, 32, [0, 0, 0])
+    with pytest.raises(ArgumentError, match="shared=-1"):
+        driver.Kernel(SOURCE, "reverse", REVERSE_FORMATS, shared=-1)
+    assert launches == []
 
 
 def test_denormals_survive_and_products_are_rounded_before_sums():

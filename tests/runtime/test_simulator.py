@@ -358,7 +358,7 @@ def test_loading_is_memoised_and_needs_no_cache_folder(tmp_path: Path) -> None:
     ("body", "words"),
     [
         ("misspelt = 1;", r"broken.cu:3:.*misspelt"),
-        ("extern __shared__ float tile[];", "broken.cu:3: .* no dynamic shared memory"),
+        ("extern __shared__ float tile[];", "broken.cu:3:.* only through dynamic_shared"),
         ("volatile char large[300000]; large[threadIdx.x] = 1;", "frame"),
     ],
 )
@@ -480,7 +480,10 @@ BINARY = "fmod pow fmax fmin copysign"
 EXPRESSIONS = [
     *(f"{name}{suffix}(a)" for name in UNARY.split() for suffix in ("", "f")),
     *(f"{name}{suffix}(a, b)" for name in BINARY.split() for suffix in ("", "f")),
-    *(f"{name}(a)" for name in ("ex2", "lg2", "rcp", "rsq", "unpack_f16", "double_to_f16", "double_to_bf16")),
+    *(
+        f"{name}(a)"
+        for name in ("ex2", "lg2", "rcp", "rsq", "__saturatef", "unpack_f16", "double_to_f16", "double_to_bf16")
+    ),
     *(f"{name}(a, b)" for name in ("max_nan", "min_nan", "pack_f16", "pack_bf16", "__umulhi")),
     *(f"{name}(a)" for name in ("__float2ll_rz", "__double2ll_rz", "__popc", "__ffs", "__clz")),
     "fmaf(a, a, b)",
@@ -578,6 +581,8 @@ def test_extremes_and_fused_multiply_add() -> None:
     assert_same(evaluate("min_nan(a, b)", a, b), [-0.0, -0.0, np.nan, np.nan, 2])
     assert_same(evaluate("fmaxf(a, b)", a, b), [0.0, 0.0, 1, 1, 3])
     assert_same(evaluate("fminf(a, b)", a, b), [-0.0, -0.0, 1, 1, 2])
+    outside = [np.nan, -np.inf, -2, -0.0, 0.25, 1, 1.5, np.inf]
+    assert_same(evaluate("__saturatef(a)", outside), [0.0, 0.0, 0.0, 0.0, 0.25, 1, 1, 1])
     assert_same(evaluate("fmaf(a, a, b)", [1 + 2**-12], -1), [2**-11 + 2**-24])
     assert_same(evaluate("float(a) * float(a) + float(b)", [1 + 2**-12], -1), [2**-11])
 

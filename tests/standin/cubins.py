@@ -1,4 +1,4 @@
-"""What the stand-in needs to know of a cubin: its architecture, its kernels' parameters, and its source."""
+"""What the stand-in needs to know of a cubin: its architecture, its kernels' needs, and its source."""
 
 import ctypes
 import functools
@@ -13,6 +13,7 @@ _SECTION = struct.Struct("<I20xQQ")  # name, offset, size
 _SIZED_RECORD = 4  # EIFMT_SVAL
 _PARAMETER_RECORD = 0x17  # EIATTR_KPARAM_INFO
 _LARGE_PARAMETER_RECORD = 0x45  # in its place where the parameters take over 4 KB
+_RESERVED_SHARED = 1024  # from sm_90, a kernel's section of shared memory begins with the system's own bytes
 
 _sources: dict[bytes, str] = {}  # keyed without trailing zeros, since CuPy drops one
 
@@ -25,6 +26,7 @@ class Parameter(NamedTuple):
 class Cubin(NamedTuple):
     architecture: int
     kernels: dict[str, list[Parameter]]
+    static_shared: dict[str, int]  # in bytes, of the kernels that have any
     source: str
 
 
@@ -35,15 +37,19 @@ def read(address: int) -> Cubin:
     image = ctypes.string_at(address, max(segments_at + segments * segment_size, sections_at + sections * section_size))
     table = [_SECTION.unpack_from(image, sections_at + index * section_size) for index in range(sections)]
     names = image[table[names_index][1] :]
-    kernels = {}
+    kernels, static_shared = {}, {}
     for name_at, offset, size in table:
         name = names[name_at : names.index(0, name_at)].decode()
         if name.startswith(".nv.info."):
             kernels[name.removeprefix(".nv.info.")] = _parameters(image[offset : offset + size])
+        elif name.startswith(".nv.shared."):
+            static_shared[name.removeprefix(".nv.shared.")] = size
     source = _sources.get(image.rstrip(b"\0"))
     if source is None:
         raise StandinError("this cubin came from neither NVRTC nor opgen's cache, so its source is unknown")
-    return Cubin((flags >> 8 if abi >= 8 else flags) & 0xFF, kernels, source)
+    architecture = (flags >> 8 if abi >= 8 else flags) & 0xFF
+    reserved = _RESERVED_SHARED if architecture >= 90 else 0
+    return Cubin(architecture, kernels, {name: max(size - reserved, 0) for name, size in static_shared.items()}, source)
 
 
 def _parameters(records: bytes) -> list[Parameter]:

@@ -4,6 +4,10 @@ SOURCE = """
 #ifndef OPGEN_SIM
 template <typename T> __device__ T load(const T* p) { return *p; }
 template <typename T> __device__ void store(T* p, T value) { *p = value; }
+template <typename T> __device__ T* dynamic_shared() {
+    extern __shared__ __align__(16) unsigned char launch_bytes[];
+    return reinterpret_cast<T*>(launch_bytes);
+}
 #endif
 
 extern "C" __global__ void affine(const float* x, float* y, float scale, float shift, long long n) {
@@ -24,8 +28,19 @@ extern "C" __global__ void echo(int a, long long b, unsigned c, unsigned long lo
     store(reals + 1, f);
 }
 
+// Needs 4 * n bytes of dynamic shared memory, beside 1 KB of static.
+extern "C" __global__ void reverse(const float* x, float* y, int n) {
+    __shared__ int firsts[256];
+    float* staged = dynamic_shared<float>();
+    store(firsts + threadIdx.x, (int)threadIdx.x);
+    for (int i = threadIdx.x; i < n; i += blockDim.x) store(staged + i, load(x + i));
+    __syncthreads();
+    for (int i = load(firsts + (threadIdx.x ^ 1)); i < n; i += blockDim.x) store(y + i, load(staged + n - 1 - i));
+}
+
 extern "C" __global__ void nothing() {}
 """
 
 AFFINE_FORMATS = "PPffq"
+REVERSE_FORMATS = "PPi"
 ECHO_FORMATS = "iqIQfdPPi"

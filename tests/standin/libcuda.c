@@ -11,6 +11,7 @@ int64_t (*standin_get_function)(int64_t module, const char* name);
 int64_t (*standin_launch)(int64_t function, const unsigned* geometry, uint64_t stream, void** params, void** extra);
 int64_t (*standin_function_name)(int64_t function);
 int64_t (*standin_parameter)(int64_t function, size_t index);  // offset << 32 | size
+int64_t (*standin_set_attribute)(int64_t function, int attribute, int value);
 int standin_idle;
 
 static _Thread_local int chosen_device;
@@ -69,6 +70,11 @@ int cuFuncGetParamInfo(int64_t function, size_t index, size_t* offset, size_t* s
     *offset = result >> 32;
     *size = result & 0xffffffff;
     return status(result);
+}
+
+int cuFuncSetAttribute(int64_t function, int attribute, int value) {
+    if (!context) return INVALID_CONTEXT;
+    return status(standin_set_attribute(function, attribute, value));
 }
 
 int cuLaunchKernel(int64_t function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,

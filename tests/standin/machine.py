@@ -8,6 +8,7 @@ from typing import NoReturn
 import numpy as np
 
 ARCHITECTURES = (90, 80)  # they differ, so that a cubin reused on the wrong device is refused
+SHARED_BYTES = (227 * 1024, 163 * 1024)  # the most that each device gives a block whose function has opted in
 DEFAULT_STREAMS = (0, 1, 2)  # the null, legacy and per-thread handles, valid on every device
 ALIGNMENT = 512
 

@@ -19,6 +19,7 @@ class Launch:
     stream: int
     grid: int
     block: int
+    shared: int  # bytes of dynamic shared memory
     args: tuple[bytes, ...]  # each as long as the cubin says its parameter is
 
     def unpack(self, formats: str) -> tuple[Any, ...]:
@@ -45,11 +46,11 @@ def from_binding() -> Iterator[list[Launch]]:
     launch_kernel = cupy.cuda.driver.launchKernel
 
     def spy(function: int, *args: int) -> None:
-        grid, _, _, block, _, _, _, stream, params, extra = args
+        grid, _, _, block, _, _, shared, stream, params, extra = args
         launch_kernel(function, *args)
         name, layout = _describe(function)
         arguments = read_arguments(layout, params, extra)
-        launches.append(Launch(name, cupy.cuda.runtime.getDevice(), stream, grid, block, arguments))
+        launches.append(Launch(name, cupy.cuda.runtime.getDevice(), stream, grid, block, shared, arguments))
 
     with mock.patch.object(cupy.cuda.driver, "launchKernel", spy):
         yield launches

@@ -72,6 +72,7 @@ def _attribute(attribute: int, device: int) -> int:
         runtime.cudaDevAttrMultiProcessorCount: MULTIPROCESSORS,
         runtime.cudaDevAttrL2CacheSize: L2_BYTES,
         runtime.cudaDevAttrMaxThreadsPerBlock: 1024,
+        runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin: machine.SHARED_BYTES[device],
         runtime.cudaDevAttrWarpSize: 32,
     }
     if attribute not in known:

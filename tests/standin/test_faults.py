@@ -11,7 +11,7 @@ from opgen.errors import BackendError
 from opgen.runtime import nvrtc
 from opgen.runtime.driver import Kernel
 from standin import record
-from standin.kernels import AFFINE_FORMATS, SOURCE
+from standin.kernels import AFFINE_FORMATS, REVERSE_FORMATS, SOURCE
 
 X = np.arange(10, dtype=np.float32)
 
@@ -83,6 +83,28 @@ def test_code_runs_only_on_its_own_device_and_in_a_context():
             api.launchKernel(*launch)
     with ThreadPoolExecutor(1) as pool, pytest.raises(api.CUDADriverError, match="INVALID_CONTEXT"):
         pool.submit(api.launchKernel, *launch).result()
+
+
+@pytest.mark.parametrize("device", [0, 1])
+def test_shared_memory_past_48_kb_needs_the_opt_in(device):
+    api, attribute = cupy.cuda.driver, cupy.cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    with cupy.cuda.Device(device) as current:
+        kernel, x = cupy.RawKernel(SOURCE, "reverse"), cupy.asarray(X)
+        launch = ((1,), (32,), (x, x, np.int32(10)))
+        kernel(*launch, shared_mem=47 * 1024)
+        with pytest.raises(api.CUDADriverError, match="may have 48128 bytes of dynamic shared memory, not 48129"):
+            kernel(*launch, shared_mem=47 * 1024 + 1)
+        with pytest.raises(api.CUDADriverError, match="cannot give"):
+            api.funcSetAttribute(kernel.kernel.ptr, attribute, current.attributes["MaxSharedMemoryPerBlockOptin"])
+        api.funcSetAttribute(kernel.kernel.ptr, attribute, 64 * 1024)
+        kernel(*launch, shared_mem=64 * 1024)
+        np.testing.assert_array_equal(x.get(), X)
+
+
+def test_the_simulator_gets_the_shared_memory_that_was_passed():
+    x = cupy.asarray(X)
+    with pytest.raises(BackendError, match=r"out-of-bounds .* of shared `dynamic_shared` \(36 bytes\)"):
+        Kernel(SOURCE, "reverse", REVERSE_FORMATS, shared=36).launch(0, 0, 1, 32, [x.data.ptr, x.data.ptr, 10])
 
 
 @pytest.mark.parametrize(
