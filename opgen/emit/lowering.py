@@ -9,6 +9,7 @@ from opgen.emit.exchanges import Exchanger
 from opgen.emit.expressions import Expr
 from opgen.emit.frame import Array, Frame
 from opgen.emit.parameters import readable
+from opgen.emit.ranking import Ranker
 from opgen.emit.reductions import Reducer, Sink, online_peak
 from opgen.emit.statements import Loop
 from opgen.emit.values import Values
@@ -104,7 +105,7 @@ class Lowering:
         elif node.op is Op.SCAN:
             self._scan(node)
         elif node.op is Op.TOP_K:
-            self.reducer.top_k(node)
+            Ranker(frame, values, self.run, node).top_k()
         elif node.op in (Op.REDUCE, Op.PARTIAL, Op.SEGMENT_SUM):
             self._reduce(node)
         elif node.op is Op.SCATTER:

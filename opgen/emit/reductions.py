@@ -1,4 +1,4 @@
-"""Reductions and top-k: fold a thread's registers, then combine across the threads of the reduced axes."""
+"""Reductions: fold a thread's registers, then combine across the threads of the reduced axes."""
 
 import contextlib
 import functools
@@ -10,12 +10,9 @@ from opgen.emit.expressions import Expr
 from opgen.emit.frame import Array, Element, Frame
 from opgen.emit.values import Values
 from opgen.ir import build, dtypes
-from opgen.ir.nodes import Axis, Node, Op, volume
+from opgen.ir.nodes import Axis, Node, Op
 from opgen.schedule.arithmetic import below_peak, is_softmax_total
 from opgen.schedule.memory import Store
-
-MOST_UNROLLED_ROUNDS = 16  # of a top-k
-_SHORT_INDEX = {"bfloat16": 0xFFFF, "float16": 0x1FFF}  # the bits that are 0 in such a value's float32
 
 
 class Sink(NamedTuple):
@@ -169,44 +166,6 @@ class Reducer:
         ):
             term = self._exp(total_node, self.values.at(node.args[0], element), _finite(peak.at(element)))
             frame.do(f"{turn.at(element)} += {term}")
-
-    def top_k(self, node: Node) -> None:
-        """Each round finds the greatest key below the last winner, whose subtraction wraps those around to the top."""
-        frame, values, (x,), (slot,) = self.frame, self.values, node.args, node.into
-        kept, looped = node.axes - {slot}, frame.loops_of(frozenset(node.over))
-        ktype, make_key, index_of = self._keys(node)
-        if not looped:
-            self.run([Sink((x,), x.axes, lambda: None)])
-        ids = frame.declare(values.hint(node), "int", node.axes, cpp.integer(0))
-        last = frame.declare("winner", ktype, kept, Expr("{}", ktype))
-        with frame.rounds(slot.length, unrolled=slot.length <= MOST_UNROLLED_ROUNDS and not looped) as number:
-            best = frame.declare("gap", ktype, kept, Expr("{}", ktype))
-
-            def compare() -> None:
-                with frame.each(x.axes.union(node.over)) as element, frame.when(frame.within(node.over, element)):
-                    key = make_key(values.at(x, element), cpp.convert(values.flat(node.over, element), "int"))
-                    frame.do(f"{best.at(element)} = Greatest::of({best.at(element)}, {key} - {last.at(element)})")
-
-            self.run([Sink((x,), x.axes.union(node.over), compare)])
-            combine(frame, "max", best, frame.placement.mask(node.over))
-            with frame.each(kept) as element:
-                frame.do(f"{last.at(element)} = {last.at(element)} + {best.at(element)}")
-            with frame.each(node.axes) as element, frame.when([f"{frame.position(slot, element)} == {number}"]):
-                frame.do(f"{ids.at(element)} = {index_of.format(last.at(element))}")
-        values.keep(node, ids)
-        frame.end_phase(values.describe(ids.name, node))
-
-    def _keys(self, node: Node) -> tuple[str, Callable[[Expr, Expr], str], str]:
-        """The narrowest key type that serves, how to make a key, and how to get the index back."""
-        (x,) = node.args
-        rank = "ranked_integer" if x.dtype == "int64" else "ranked"
-        load = self.values.kernel.loads.get(x)
-        room = _SHORT_INDEX.get(load.memory.dtype, 0) if load and x.dtype == "float32" else 0
-        if volume(node.over, run_time=2**31) <= room:
-            return "unsigned", lambda v, i: f"short_key<{room:#x}>({rank}({v}), {i})", f"~{{}} & {room:#x}"
-        if cpp.type_of(x) in ("float", "int"):
-            return "unsigned long long", lambda v, i: f"long_key({rank}({v}), {i})", "~unsigned({})"
-        return "WideKey", lambda v, i: f"wide_key({rank}({v}), {i})", "~unsigned({}.low)"
 
 
 def _kind(node: Node) -> str:

@@ -10,6 +10,7 @@ WIDEST_VECTOR = 8  # elements: 16 bytes of a half-precision array
 MOST_ELEMENTS = 48  # of one value in one thread, in 32-bit words
 MOST_ELEMENTS_ALONE = 256  # for a single node, which has no other schedule
 MOST_UNROLLED = 6000  # elements of all values in one thread; more take long to compile, and overflow a fiber's stack
+MOST_UNROLLED_ROUNDS = 16  # of a top-k
 LONGEST_STEPPED = 100  # nodes; in a longer elementwise kernel, finding the row is a small share already
 CROWDED = 64  # registers in arrays, from which a kernel with rows of several warps asks for as many as it needs
 SHARED_BYTES = 36 * 1024  # of the 48 KB that need no opt-in; reductions use the rest
@@ -39,6 +40,11 @@ def row_threads(elements: int, rounds: bool) -> int:
     With the many `rounds` of shuffles that a top-k takes, twice as many rows do.
     """
     return -(-elements // 16) if elements <= 128 and not rounds else max(-(-elements // 32), 8 * (elements > 128))
+
+
+def sorts(keys: int, k: int) -> bool:
+    """Whether a thread sorts its keys for a top-k, which costs about as much as going through them in four rounds."""
+    return k >= 4 and 1 < keys <= 64
 
 
 def looped_threads(static: bool, beside_rows: bool) -> int:

@@ -23,6 +23,7 @@ struct alignas(16) WideKey { unsigned long long high, low; };
 DEVICE bool operator<(WideKey a, WideKey b) { return a.high < b.high || (a.high == b.high && a.low < b.low); }
 DEVICE WideKey operator+(WideKey a, WideKey b) { return {a.high + b.high + (a.low + b.low < a.low), a.low + b.low}; }
 DEVICE WideKey operator-(WideKey a, WideKey b) { return {a.high - b.high - (a.low < b.low), a.low - b.low}; }
+DEVICE WideKey operator^(WideKey a, WideKey b) { return {a.high ^ b.high, a.low ^ b.low}; }
 
 //@ swap_lanes
 template <class T> DEVICE T swap_lanes(T x, int bit) { return __shfl_xor_sync(0xffffffff, x, bit); }
@@ -71,6 +72,32 @@ template <unsigned MASK> DEVICE bool any_lane(bool x) {
     unsigned lanes = 1;
     UNROLL for (int bit = 1; bit < 32; bit *= 2) if (MASK & bit) lanes |= lanes << bit;
     return __ballot_sync(0xffffffff, x) & lanes << (threadIdx.x % 32 & ~MASK);
+}
+
+//@ sort_keys
+// Parberry's pairwise network, greatest first. Of the known networks it shrinks most when only the best few are read.
+template <int N, class T> DEVICE void sort_keys(T* keys) {
+    const auto order = [keys](int i, int j) {
+        const T a = keys[i], b = keys[j];
+        keys[i] = a < b ? b : a;
+        keys[j] = sizeof(T) > 4 ? a ^ b ^ keys[i] : a < b ? a : b;  // a wide minimum would compare again
+    };
+    UNROLL for (int bit = 1; bit < N; bit *= 2) {
+        UNROLL for (int i = 0; i < N; ++i) if (!(i & bit) && i + bit < N) order(i, i + bit);
+    }
+    UNROLL for (int bit = 16; bit > 0; bit /= 2) {
+        UNROLL for (int far = 32; far > 1; far /= 2) {
+            if (far <= bit || far >= N) continue;
+            UNROLL for (int i = 0; i < N; ++i) if ((i & bit) && i + far - bit < N) order(i, i + far - bit);
+        }
+    }
+}
+
+//@ drop_winner
+// From N sorted keys, if it is among them.
+template <int N, class T> DEVICE void drop_winner(T* keys, T winner) {
+    const bool lost = keys[0] < winner;
+    UNROLL for (int i = 0; i < N; ++i) keys[i] = lost ? keys[i] : i + 1 < N ? keys[i + 1] : T();
 }
 
 //@ ranked & float
