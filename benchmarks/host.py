@@ -14,6 +14,7 @@ import timeit
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import liger_sass
 import numpy as np
@@ -29,6 +30,7 @@ Row = tuple[str, float, str, float | None]
 
 _STANDIN = Path(__file__).parent.parent / "tests" / "standin"
 _CACHES = ("OPGEN_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+_ROUNDS = 51
 
 
 def _cpu_seconds(work: Callable[..., Any], *arguments: Any) -> float:
@@ -38,9 +40,9 @@ def _cpu_seconds(work: Callable[..., Any], *arguments: Any) -> float:
     return sum(os.times()[:4]) - before
 
 
-def _best(work: Callable[[], Any], number: int, timer: Callable[[], float] = time.process_time) -> float:
+def _least_elapsed(work: Callable[[], Any]) -> float:
     work()
-    return min(timeit.repeat(work, timer=timer, number=number, repeat=7)) / number
+    return min(timeit.repeat(work, number=1, repeat=7))
 
 
 def compiles() -> Iterator[Row]:
@@ -62,26 +64,53 @@ def compiles() -> Iterator[Row]:
     yield "rms_norm", ours, "Triton, on Liger's kernels", triton
 
 
+def _interleaved(ours: Callable[[], Any], theirs: Callable[[], Any], number: int) -> tuple[float, float]:
+    """Microseconds of CPU time for a call of each. They take turns, so that both meet the same state of the machine.
+
+    The round with the median ratio stands for all.
+    """
+    timers = [timeit.Timer(work, timer=time.process_time) for work in (ours, theirs)]
+    for timer in timers:
+        timer.timeit(3)
+    rounds = [[1e6 * timer.timeit(number) / number for timer in timers] for _ in range(_ROUNDS)]
+    own, peer = sorted(rounds, key=lambda times: times[0] / times[1])[_ROUNDS // 2]
+    return own, peer
+
+
 def calls() -> Iterator[Row]:
-    """On the stand-in driver, where a launch returns at once."""
+    """CuPy is on the stand-in driver, where a launch returns at once. Tensors on the CPU run in the simulator."""
     import cupy
     import standin
     import torch
     import twins
 
-    arrays = [np.ones((4, 128), np.float32), np.zeros((4, 8), np.int32)]
+    op, arrays = router.router_weights, [np.ones((4, 128), np.float32), np.zeros((4, 8), np.int32)]
     logits, ids, weights = map(cupy.asarray, [*arrays, np.ones((4, 8), np.float32)])
     bare = cupy.RawKernel(
         'extern "C" __global__ void bare(float* a, int* b, float* c, long long n, float s) {}', "bare"
     )
     args = (logits, ids, weights, np.int64(4), np.float32(1))
     with standin.idle():
-        ours = _best(lambda: router.router_weights(logits, ids), 1000)
-        theirs = _best(lambda: bare((1,), (128,), args), 1000)
-    yield "router_weights on CuPy arrays", 1e6 * ours, "a bare RawKernel", 1e6 * theirs
-    tensors, compiled = list(map(torch.from_numpy, arrays)), torch.compile(twins.router_weights)
-    ours, theirs = (1e6 * _best(lambda f=f: f(*tensors), 300) for f in (router.router_weights, compiled))
-    yield "router_weights on CPU tensors, kernel included", ours, "torch.compile", theirs
+        ours, theirs = _interleaved(lambda: op(logits, ids), lambda: bare((1,), (128,), args), 500)
+    yield "router_weights on CuPy arrays", ours, "a bare RawKernel", theirs
+
+    (scores, slots), compiled = map(torch.from_numpy, arrays), torch.compile(twins.router_weights)
+    leaf, cotangent = scores.clone().requires_grad_(), torch.ones(4, 8)
+
+    def forward(function: Callable[..., Any]) -> Any:
+        return function(scores, slots)
+
+    def forward_and_backward(function: Callable[..., Any]) -> Any:
+        return torch.autograd.grad(function(leaf, slots), leaf, cotangent)
+
+    def row(what: str, step: Callable[[Any], Any]) -> Row:
+        ours, theirs = _interleaved(lambda: step(op), lambda: step(compiled), 100)
+        return f"router_weights on CPU tensors, {what}", ours, "torch.compile", theirs
+
+    yield row("kernel included", forward)
+    with mock.patch("opgen.runtime.simulator.Kernel.launch", lambda *_: None):
+        yield row("launch returns at once", forward)
+        yield row("with autograd's backward, launches return at once", forward_and_backward)
 
 
 def simulator() -> Iterator[Row]:
@@ -98,7 +127,7 @@ def simulator() -> Iterator[Row]:
             (norms.rms_norm, lambda x, w: x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * w, (x, x[0])),
             (activations.glu, lambda gate, up: gate / (1 + np.exp(-gate)) * up, (x, x)),
         ):
-            ours, theirs = (1e3 * _best(lambda f=f, a=args: f(*a), 1, time.perf_counter) for f in (op, twin))
+            ours, theirs = (1e3 * _least_elapsed(lambda f=f, a=args: f(*a)) for f in (op, twin))
             yield f"{op.__name__} {len(x)} × {width}", ours, "NumPy", theirs
 
 

@@ -165,7 +165,7 @@ class _Checker:
         with options.using(dataclasses.replace(options.current(), backend=self.backend, sanitize=True)):
             results = [function.run(adapter, placed, scalars)]
             if self.wrt:
-                outputs, saved = function.forward(adapter, placed, scalars, self.wrt)
+                outputs, saved = function.call(adapter, placed, scalars, self.wrt)
                 seeds = [given.get(number) for number in range(len(outputs))]
                 results.append(outputs + function.pullback(adapter, placed, scalars, self.wrt, saved, seeds))
         return results

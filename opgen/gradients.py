@@ -94,4 +94,4 @@ def assemble(arguments: Arguments, match: Match, names: Sequence[str], found: Ma
         items = [build(item, containers.extend(path, value, key)) for key, item in zip(*opened)]
         return containers.rebuild(value, opened[0], items)
 
-    return {name: build(arguments.values[name], name) for name in names}
+    return {name: by_path[name] if name in by_path else build(arguments.values[name], name) for name in names}

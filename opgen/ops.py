@@ -69,18 +69,18 @@ class Op(Generic[P]):
             from opgen.interop import torch_compile
 
             return torch_compile.call(self, args, kwargs)
-        known = self._warm.find(args, kwargs)
-        if known and (run := known.run):
-            results = run(*args, *kwargs.values()) if kwargs else run(*args)
-            if results is not None:
-                return results
-        arguments, match, known = self._recall(known, args, kwargs)
+        values = (*args, *kwargs.values()) if kwargs else args
+        form = self._warm.forms.get((*kwargs, *map(type, values)) if kwargs else tuple(map(type, args)))
+        found = form.call(*values) if form else None
+        if found is not None and type(found) is not Known:
+            return found
+        arguments, match, known = self._recall(found, args, kwargs)
         if match.adapter.sharded:
             return match.adapter.call_sharded(arguments, match)
         call = calls.ready(arguments, match, random.key_of)
-        results = call.results(match.adapter.apply(call.function, call.arrays, call.scalars))
+        results = call.apply()
         if known:
-            known.plan(arguments.arrays, call)
+            known.plan(arguments.arrays, call, random.key_of)
         return results
 
     def vjp(
@@ -93,8 +93,9 @@ class Op(Generic[P]):
         """
         if compiling():
             return uncompiled(self.vjp)(*args, wrt=wrt, **kwargs)
-        arguments, match, _ = self._recall(self._warm.find(args, kwargs), args, kwargs)
-        names, numbers = gradients.select(arguments, wrt)
+        arguments, match, known = self._recall(self._warm.find(args, kwargs), args, kwargs)
+        asked, selected = _hashable(wrt), known.selected if known else {}
+        names, numbers = selected.get(asked) or selected.setdefault(asked, gradients.select(arguments, asked))
         call, chosen = calls.ready(arguments, match, random.key_of), options.current()
         outputs, pull = match.adapter.vjp(call.function, call.arrays, call.scalars, numbers)
         shapes = [tuple(output.shape) for output in outputs]
@@ -102,8 +103,10 @@ class Op(Generic[P]):
         def pullback(cotangents: Any) -> dict[str, Any]:
             if compiling():
                 return uncompiled(pullback)(cotangents)
-            with options.using(chosen):
-                found = pull(gradients.cotangents(arguments, match, cotangents, shapes))
+            if options.current() is not chosen:
+                with options.using(chosen):
+                    return pullback(cotangents)
+            found = pull(gradients.cotangents(arguments, match, cotangents, shapes))
             return gradients.assemble(arguments, match, names, dict(zip(numbers, found)))
 
         return call.results(outputs), pullback
@@ -145,6 +148,10 @@ class Op(Generic[P]):
         return specialize(self, signature)
 
 
+def _hashable(wrt: Iterable[str] | None) -> Iterable[str] | None:
+    return wrt if wrt is None or isinstance(wrt, str) else tuple(wrt)
+
+
 @overload
 def op(function: Callable[P, Any], /) -> Op[P]: ...
 @overload
@@ -163,7 +170,7 @@ def value_and_grad(op: Op[P], wrt: Iterable[str] | None = None) -> Callable[P, t
     """A function that gives the op's outputs, and the gradients of the first one, which must be a single number."""
     if not isinstance(op, Op):
         raise ArgumentError(f"value_and_grad takes an op, not {op!r}. Put the whole loss in a function under @og.op.")
-    wrt = wrt if wrt is None or isinstance(wrt, str) else tuple(wrt)
+    wrt = _hashable(wrt)
 
     def call(*args: "P.args", **kwargs: "P.kwargs") -> tuple[Any, dict[str, Any]]:
         outputs, pullback = op.vjp(*args, wrt=wrt, **kwargs)

@@ -30,6 +30,11 @@ class Options:
         if not isinstance(self.cache_size, int) or self.cache_size < 0:
             raise ArgumentError(f"cache_size must be a number of bytes, not {self.cache_size!r}.")
 
+    @functools.cached_property
+    def key(self) -> str:
+        """Stands for the options that decide what a call runs. It is a string, which keeps its hash."""
+        return f"{self.backend} {self.sanitize} {self.batch_invariant}"
+
 
 class _Scope(threading.local):
     # A thread-local attribute, not a ContextVar: torch.compile can trace and guard only the former.

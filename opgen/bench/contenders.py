@@ -53,7 +53,7 @@ def own(case: Case, inputs: Sequence[np.ndarray], cotangents: Sequence[np.ndarra
     seeds = [given.get(number) for number in range(len(function.outputs))]
 
     def forward() -> tuple[Sequence[Any], Pullback | None]:
-        outputs, saved = function.forward(adapter, arrays, scalars, case.wrt)
+        outputs, saved = function.call(adapter, arrays, scalars, case.wrt)
         if not case.wrt:
             return outputs, None
         return outputs, lambda: function.pullback(adapter, arrays, scalars, case.wrt, saved, seeds)

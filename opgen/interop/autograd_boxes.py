@@ -81,9 +81,7 @@ class _Call:
 
 @primitive
 def _run(call: _Call, *arrays: Any) -> Any:
-    call.outputs, call.saved = call.function.forward(
-        _owner(arrays[0]), list(map(_bare, arrays)), call.scalars, call.wrt
-    )
+    call.outputs, call.saved = call.function.call(_owner(arrays[0]), list(map(_bare, arrays)), call.scalars, call.wrt)
     return call.packed([call.outputs[number] for number in call.function.floats])
 
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import cupy
@@ -19,6 +20,7 @@ from opgen.runtime.arrays import Adapter, Device, Shape
 
 _UNCHANGED = contextlib.nullcontext()
 _dtype = functools.cache(dtypes.to_numpy)
+_new = ndarray.__new__  # as in NumPy, this does all the work, and `__init__` only takes time
 
 _captured_keys: list[Any] = []  # kept for good: nothing tells us when a graph is destroyed
 
@@ -46,6 +48,9 @@ def _can_view(array: Any, shape: Shape) -> bool:
 
 class CuPyAdapter(Adapter):
     name = "CuPy"
+    # Every warm call uses these two, so they take no Python frame.
+    address: Any = operator.attrgetter("data.ptr")
+    layout: Any = operator.attrgetter("dtype", "shape", "strides", "data.device_id")
 
     def describe(self, array: Any) -> tuple[str, Shape, Device]:
         return dtype_name(array.dtype), array.shape, array.data.device_id
@@ -53,15 +58,9 @@ class CuPyAdapter(Adapter):
     def memory(self, array: Any) -> tuple[int, Shape | None]:
         return array.data.ptr, element_strides(array)
 
-    def address(self, array: Any) -> int:
-        return array.data.ptr
-
-    def layout(self, array: Any) -> Hashable | None:
-        return array.dtype, array.shape, array.strides, array.data.device_id
-
     def empty(self, shape: Shape, dtype: str, device: Device) -> Any:
         if getDevice() == device:  # `on` would cost a fifth of a launch
-            return ndarray(shape, _dtype(dtype))
+            return _new(ndarray, shape, _dtype(dtype))
         with cupy.cuda.Device(device):
             return ndarray(shape, _dtype(dtype))
 

@@ -86,7 +86,7 @@ class Job:
         with options.using(self.options):
             if wrt is None:
                 return function.run(adapter, arrays[: len(function.inputs)], self.scalars, into)
-            # `Function.forward` and `pullback` allocate their results, and XLA has buffers waiting for them.
+            # `Function.call` allocates its results, and XLA has buffers waiting for them.
             device, named = adapter.describe(arrays[0])[2], dict(zip(function.scalars, self.scalars))
             runner = function.runner(backends.choose(device), wrt, present)
             outputs, saved = runner.run(adapter, device, arrays, named, save=present is None, into=into[:count])

@@ -77,16 +77,8 @@ def _run(job: Job, arrays: Sequence[Any], scalars: Sequence[float]) -> list[Any]
     if chosen is not options.current():
         with options.using(chosen):
             return _run(job, arrays, scalars)
-    if wrt is None:
-        return function.run(MEMORY, arrays, scalars)
-    if present is None:
-        outputs, saved = function.forward(MEMORY, arrays, scalars, wrt)
-        return outputs + saved
-    count = len(function.inputs)
-    given = dict(zip(present, arrays[count:]))
-    cotangents, saved = [given.get(n) for n in range(len(function.outputs))], list(arrays[count + len(present) :])
-    found = function.pullback(MEMORY, arrays[:count], scalars, wrt, saved, cotangents)
-    return [gradient for gradient in found if gradient is not None]
+    results, saved = function.call(MEMORY, arrays, scalars, wrt, present)
+    return results + saved
 
 
 _jobs: dict[str, Job] = {}

@@ -1,6 +1,7 @@
 """PyTorch tensors as memory: what the runtime needs to launch kernels on them. Autograd sees none of it."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
@@ -16,12 +17,12 @@ META = -1  # the device of a tensor that has no data
 DTYPES = {name: getattr(torch, name) for name in dtypes.ALL}
 
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_HOST = torch.device("cpu")
 _precision_lock = threading.Lock()
 
 
+@functools.cache
 def torch_device(device: Device) -> Any:
-    return _HOST if device is None else torch.device("meta") if device == META else torch.device("cuda", device)
+    return torch.device("cpu" if device is None else "meta" if device == META else f"cuda:{device}")
 
 
 def _device_of(tensor: Any) -> Device:

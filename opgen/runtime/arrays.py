@@ -168,7 +168,7 @@ class Adapter:
     def vjp(
         self, function: "Function", arrays: Sequence[Any], scalars: Sequence[float], wrt: tuple[int, ...]
     ) -> tuple[list[Any], Pullback]:
-        outputs, saved = function.forward(self, arrays, scalars, wrt)
+        outputs, saved = function.call(self, arrays, scalars, wrt)
         return outputs, lambda cotangents: function.pullback(self, arrays, scalars, wrt, saved, cotangents)
 
     def call_sharded(self, arguments: "Arguments", match: "Match") -> Any:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:  # each back end is imported when it is first used, which keep
     from opgen.runtime import driver, simulator
 
 Buffers = Callable[[], list[Region]]
+Namer = Callable[[Any], str]  # gives a variable that holds the value
 
 
 def choose(device: Device) -> str:
@@ -56,19 +57,20 @@ class Cuda:
     def launch(
         self, adapter: Adapter, device: Any, step: Launch, grid: int, args: Sequence[Any], buffers: Buffers
     ) -> None:
-        self.launcher(adapter, device, step, grid)(*args)
+        self._kernel(step).launch(device, adapter.stream(device), grid, step.block, args)
 
-    def launcher(self, adapter: Adapter, device: Any, step: Launch, grid: int) -> Callable[..., None]:
-        """A function that launches the step with its arguments, on the stream that is current then."""
-        kernel = self._kernels.get(step.kernel)
-        if kernel is None:
+    def lines(self, adapter: Adapter, device: Any, step: Launch, grid: int, args: str, name: Namer) -> list[str]:
+        """Python that launches the step with these arguments, on the stream that is current then."""
+        stream = f"stream = {name(adapter.stream)}({name(device)})"
+        return [stream, *self._kernel(step).lines(device, grid, step.block, args, name)]
+
+    def _kernel(self, step: Launch) -> "driver.Kernel":
+        if step.kernel not in self._kernels:
             from opgen.runtime import driver
 
             formats = "".join(argument.format for argument in step.arguments)
-            kernel = self._kernels[step.kernel] = driver.Kernel(
-                self.source, step.kernel, formats, self.filename, step.shared
-            )
-        return kernel.launcher(device, adapter.stream, grid, step.block)
+            self._kernels[step.kernel] = driver.Kernel(self.source, step.kernel, formats, self.filename, step.shared)
+        return self._kernels[step.kernel]
 
     def matmul(self, adapter: Adapter, left: Any, right: Any, out: Any) -> None:
         adapter.matmul(left, right, out)
@@ -101,10 +103,10 @@ class Simulated:
         if self.log is not None:
             self.log.append((step, grid, known, traffic))
 
-    def launcher(self, adapter: Adapter, device: Any, step: Launch, grid: int) -> Callable[..., None]:
-        """A function that launches the step with its arguments, unchecked."""
-        kernel = self._module.kernel(step.kernel)
-        return lambda *args: kernel.launch(grid, step.block, args, step.shared)
+    def lines(self, adapter: Adapter, device: Any, step: Launch, grid: int, args: str, name: Namer) -> list[str]:
+        """Python that launches the step with these arguments, unchecked."""
+        kernel = name(self._module.kernel(step.kernel))
+        return [f"{kernel}.launch({name(grid)}, {name(step.block)}, [{args}], {name(step.shared)})"]
 
     def matmul(self, adapter: Adapter, left: Any, right: Any, out: Any) -> None:
         result = host_view(adapter, out)

@@ -16,9 +16,11 @@ from opgen.language.tracer import is_users
 from opgen.runtime.arrays import Adapter, Device, Shape, adapter_of
 from opgen.runtime.binding import Arguments
 from opgen.runtime.function import Function
+from opgen.runtime.memo import kept
+
+KeySource = Callable[[Any, Adapter, Sequence[Any]], Any]  # `opgen.random.key_of`
 
 MANY_SIZES = 8  # of one axis, each with its own kernels
-_REMEMBERED = 1024  # shapes for each op
 
 
 class Match(NamedTuple):
@@ -40,6 +42,10 @@ class Call(NamedTuple):
     function: Function
     arrays: list[Any]
     scalars: list[float]
+
+    def apply(self) -> Any:
+        """Runs it, and gives the op's results."""
+        return self.results(self.match.adapter.apply(self.function, self.arrays, self.scalars))
 
     def results(self, outputs: Sequence[Any]) -> Any:
         """The function's outputs as the op returns them."""
@@ -75,10 +81,8 @@ class Signatures:
             ports = traced.port_shapes(shapes)
             direct = ports == shapes and all(given.adapter is adapter for given in arguments.given)
             device = arguments.given[0].device if arguments.given else None
-            if len(self._matches) >= _REMEMBERED:
-                self._matches.clear()
             found = Match(traced, function, adapter, device, ports, traced.output_shapes(shapes), direct)
-            self._matches[key] = found
+            kept(self._matches, key, found)
         return found
 
     def _match_symbolic(self, arguments: Arguments) -> Match:
@@ -121,7 +125,7 @@ class Signatures:
             seen.add(size)
 
 
-def ready(arguments: Arguments, match: Match, key_of: Callable[[Any, Adapter, Sequence[Any]], Any]) -> Call:
+def ready(arguments: Arguments, match: Match, key_of: KeySource) -> Call:
     """Gives the arrays their ports' shapes, draws the keys that the op uses, and puts the scalars in order."""
     adapter, function, arrays, values = match.adapter, match.function, arguments.arrays, arguments.scalars
     if not match.direct:

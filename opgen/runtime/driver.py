@@ -5,7 +5,7 @@ import re
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from opgen.errors import ArgumentError, BackendError, suggest
 from opgen.runtime import nvrtc
@@ -15,6 +15,7 @@ MAX_GRID = 2**31 - 1
 MAX_BLOCK = 1024
 MAX_PARAMETER_BYTES = 32764  # since CUDA 12.1
 _DEFAULT_SHARED = 48 * 1024  # static and dynamic bytes together; a function that needs more must opt in
+_MISFITS = (struct.error, OverflowError, TypeError)  # what packing a wrong argument raises
 
 
 class _Module(NamedTuple):
@@ -70,36 +71,44 @@ class Kernel:
 
     def launch(self, device: int, stream: int, grid: int, block: int, args: Sequence[int | float]) -> None:
         """Queues `grid` blocks of `block` threads on a raw stream handle. The thread's current device is kept."""
-        self.launcher(device, lambda _: stream, grid, block)(*args)
-
-    def launcher(self, device: int, stream_of: Callable[[int], int], grid: int, block: int) -> Callable[..., None]:
-        """A function that launches with its arguments, on the stream that `stream_of(device)` gives then."""
         if not (0 < grid <= MAX_GRID and 0 < block <= MAX_BLOCK):
-            return lambda *args: self._check_empty(grid, block, args)
+            return self._check_empty(grid, block, args)
         api, function, context = self._functions.get(device) or self._load(device)
-        pack_into, size, shared = self._pack_into, self._size, self.shared
-
-        def launch(*args: int | float) -> None:
-            stream = stream_of(device)
-            memory, extra = _staging.memory_and_extra
-            try:
-                pack_into(memory, 0, size, *args)
-            except (struct.error, OverflowError, TypeError):
-                self._check_arguments(args)
-                raise
-            # Comparing contexts, not device numbers, also covers a new thread, which has a device but no context yet.
-            current = api.ctxGetCurrent()
+        memory, extra = _staging.memory_and_extra
+        # Comparing contexts, not device numbers, also covers a new thread, which has a device but no context yet.
+        current = api.ctxGetCurrent()
+        if current != context:
+            api.ctxSetCurrent(context)
+        try:
+            self._pack_into(memory, 0, self._size, *args)
+            api.launchKernel(function, grid, 1, 1, block, 1, 1, self.shared, stream, 0, extra if self._size else 0)
+        except (*_MISFITS, api.CUDADriverError) as error:
+            self._fail(error, device, stream, args)
+        finally:
             if current != context:
-                api.ctxSetCurrent(context)
-            try:
-                api.launchKernel(function, grid, 1, 1, block, 1, 1, shared, stream, 0, extra if size else 0)
-            except api.CUDADriverError as error:
-                raise BackendError(f"{self.name} failed on device {device}, stream {stream:#x}: {error}") from error
-            finally:
-                if current != context:
-                    api.ctxSetCurrent(current)
+                api.ctxSetCurrent(current)
 
-        return launch
+    def lines(self, device: int, grid: int, block: int, args: str, name: Callable[[Any], str]) -> list[str]:
+        """`launch` as Python, with its usual case inline. It reads `stream`, and `name` makes a value a variable."""
+        general = f"{name(self.launch)}({name(device)}, stream, {name(grid)}, {name(block)}, [{args}])"
+        if not (0 < grid <= MAX_GRID and 0 < block <= MAX_BLOCK and self._size):
+            return [general]
+        api, function, context = self._functions.get(device) or self._load(device)
+        geometry = ", ".join(map(name, (function, grid, 1, 1, block, 1, 1, self.shared)))
+        return [
+            f"if {name(api)}.ctxGetCurrent() != {name(context)}: {general}",
+            "else:",
+            "    try:",
+            f"        memory, extra = {name(_staging)}.memory_and_extra",
+            f"        {name(self._pack_into)}(memory, 0, {name(self._size)}, {args})",
+            f"        {name(api)}.launchKernel({geometry}, stream, 0, extra)",
+            f"    except {name((*_MISFITS, api.CUDADriverError))} as error:",
+            f"        {name(self._fail)}(error, {name(device)}, stream, [{args}])",
+        ]
+
+    def _fail(self, error: Exception, device: int, stream: int, args: Sequence[int | float]) -> NoReturn:
+        self._check_arguments(args)
+        raise BackendError(f"{self.name} failed on device {device}, stream {stream:#x}: {error}") from error
 
     def _check_empty(self, grid: int, block: int, args: Sequence[int | float]) -> None:
         """Passes only a launch that has no blocks and is otherwise valid."""
@@ -117,7 +126,7 @@ class Kernel:
         for index, (code, value) in enumerate(zip(codes, args)):
             try:
                 struct.pack(code, value)
-            except (struct.error, OverflowError, TypeError) as error:
+            except _MISFITS as error:
                 raise ArgumentError(
                     f"{self.name}: argument {index}, {value!r}, does not fit its format {code!r} ({error})."
                 ) from None

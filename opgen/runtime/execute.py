@@ -13,9 +13,9 @@ from opgen.ir.plan import Buffer, Dot, Launch, Loop, Matrices, Plan, Sort, resol
 from opgen.runtime.arrays import Adapter, Device, Region, Shape, contiguous_strides, extent, is_contiguous
 from opgen.runtime.backends import Backend
 from opgen.runtime.host_values import HostValues
+from opgen.runtime.memo import kept
 from opgen.runtime.prepared import Geometry, Prepared
-
-_REMEMBERED = 256  # shapes, and layouts, for each plan
+from opgen.runtime.reference import sizes_of
 
 
 class Placed(NamedTuple):
@@ -41,44 +41,33 @@ class Runner:
         self.buffers = {b.name: b for b in (*plan.inputs, *plan.outputs, *plan.saved, *plan.temporaries)}
         self.bodies = {step.counter: Runner(step.body, backend) for step in plan.steps if isinstance(step, Loop)}
         self._geometries: dict[tuple[Any, ...], Geometry] = {}
-        self._prepared: dict[tuple[Any, ...], Prepared | None] = {}
         self._only_launches = not backend.checked and all(isinstance(step, Launch) for step in plan.steps)
 
-    def geometry(self, shapes: tuple[Shape, ...], known: Mapping[str, int]) -> Geometry:
-        key = (shapes, *known.values())
+    def geometry(self, inputs: Sequence[Any], known: Mapping[str, int]) -> Geometry:
+        shapes = [tuple(array.shape) for array in inputs]
+        key = (*shapes, *known.values())
         found = self._geometries.get(key)
         if found is None:
-            pairs = (pair for buffer, shape in zip(self.plan.inputs, shapes) for pair in zip(buffer.shape, shape))
-            sizes = {**known, **{name: size for name, size in pairs if isinstance(name, str)}}
+            sizes = {**known, **sizes_of(self.plan.inputs, shapes)}
             for name, count in self.plan.sizes:
                 sizes[name] = count(sizes)
             every = {name: tuple(resolve(size, sizes) for size in b.shape) for name, b in self.buffers.items()}
             launches = (step for step in self.plan.steps if isinstance(step, Launch))
             grids = {step.kernel: math.prod(count(sizes) for count in step.grid) for step in launches}
-            if len(self._geometries) >= _REMEMBERED:
-                self._geometries.clear()
-            found = self._geometries[key] = Geometry(sizes, every, grids, HostValues(self.plan.host, sizes))
+            found = kept(self._geometries, key, Geometry(sizes, every, grids, HostValues(self.plan.host, sizes)), 256)
         return found
 
     def prepared(
         self, adapter: Adapter, device: Device, inputs: Sequence[Any], scalars: Mapping[str, float], save: bool
     ) -> Prepared | None:
         """The launches for inputs that are laid out like these. None if they need more than launches."""
-        if not self._only_launches:
+        if not self._only_launches or None in map(adapter.layout, inputs):
             return None
-        layouts = tuple(map(adapter.layout, inputs))
-        if None in layouts:
+        geometry = self.geometry(inputs, {})
+        strides = self._strides(adapter, inputs, geometry)
+        if strides is None:
             return None
-        key = (adapter, device, save, layouts)
-        try:
-            return self._prepared[key]
-        except KeyError:
-            if len(self._prepared) >= _REMEMBERED:
-                self._prepared.clear()
-        geometry, found = self.geometry(tuple([tuple(x.shape) for x in inputs]), {}), None
-        if (strides := self._strides(adapter, inputs, geometry)) is not None:
-            found = Prepared(self.plan, geometry, self.backend, adapter, device, strides, scalars, save)
-        return self._prepared.setdefault(key, found)
+        return Prepared(self.plan, geometry, self.backend, adapter, device, strides, scalars, save)
 
     def _strides(self, adapter: Adapter, inputs: Sequence[Any], geometry: Geometry) -> dict[str, Shape] | None:
         """Those of each input that a kernel touches. None if one needs a copy, or if any array is empty."""
@@ -93,14 +82,6 @@ class Runner:
                 found[buffer.name] = strides
         return found
 
-    def call(
-        self, adapter: Adapter, device: Device, inputs: Sequence[Any], scalars: Mapping[str, float], save: bool = False
-    ) -> tuple[list[Any], list[Any]]:
-        """What `run` gives, through prepared launches where those serve."""
-        prepared = self.prepared(adapter, device, inputs, scalars, save)
-        results = prepared.run(*inputs, *scalars.values()) if prepared else None
-        return results or self.run(adapter, device, inputs, scalars, save=save)
-
     def run(
         self,
         adapter: Adapter,
@@ -114,7 +95,7 @@ class Runner:
     ) -> tuple[list[Any], list[Any]]:
         """The outputs, and with `save` the saved values. An output goes into its array in `into`, if it has one."""
         plan = self.plan
-        run = _Run(self, adapter, device, self.geometry(tuple([tuple(x.shape) for x in inputs]), sizes), scalars)
+        run = _Run(self, adapter, device, self.geometry(inputs, sizes), scalars)
         for buffer, array in zip(plan.inputs, inputs):
             run.take(buffer, array)
         late = [pair for pair in zip(plan.outputs, into) if pair[1] is not None and not run.write_into(*pair)]

@@ -16,17 +16,14 @@ from opgen.ir.transforms import InMemory, Transform, Vjp
 from opgen.runtime import backends, programs, reference, store
 from opgen.runtime.arrays import Adapter, Device, Shape, host_view
 from opgen.runtime.execute import Runner
+from opgen.runtime.memo import kept
+from opgen.runtime.prepared import Prepared
 
 if TYPE_CHECKING:
     from opgen.runtime.grouped import GroupedRunner
 
 Arrays = Sequence[Any]
 Scalars = Sequence[float]
-
-
-def _runner_key(backend: str, wrt: tuple[int, ...] | None, present: tuple[int, ...] | None) -> tuple[Any, ...]:
-    chosen = options.current()
-    return backend, chosen.sanitize, chosen.batch_invariant, wrt, present
 
 
 class Function:
@@ -52,11 +49,12 @@ class Function:
         self.has_host_checks = bool(self._on_host)
         read = {node.attr for node in walk([condition for condition, _ in self._on_host]) if node.op is Op.SCALAR}
         self._checked_scalars = [number for number, name in enumerate(self.scalars) if name in read]
-        self._accepted = ""
+        self._accepted: tuple[Any, ...] = ()
         self._derived: dict[Transform, Function] = {}
         self._reached: dict[tuple[int, ...], frozenset[int]] = {}
         self._programs: dict[Variant, Program] = {}
         self._runners: dict[tuple[Any, ...], Runner] = {}
+        self._prepared: dict[tuple[Any, ...], Prepared | None] = {}
         self._grouped: dict[tuple[Any, ...], GroupedRunner] = {}
 
     @functools.cached_property
@@ -77,7 +75,7 @@ class Function:
             else:
                 every = (number for number, port in enumerate(self.inputs) if port.differentiable)
                 self._reached[present] = frozenset(every if present else ())
-        return tuple(number for number in wrt if number in self._reached[present])
+        return tuple(filter(self._reached[present].__contains__, wrt))
 
     def output_shapes(self, shapes: Sequence[Sequence[Any]]) -> list[Shape]:
         sizes = reference.sizes_of(self.inputs, shapes)
@@ -109,7 +107,7 @@ class Function:
 
     def runner(self, backend: str, wrt: tuple[int, ...] | None, present: tuple[int, ...] | None = None) -> Runner:
         """The forward's runner, or with `present` the backward's."""
-        key = _runner_key(backend, wrt, present)
+        key = backend, options.current().key, wrt, present
         runner = self._runners.get(key)
         if runner is not None:
             store.counters.memory_hits += 1
@@ -127,12 +125,12 @@ class Function:
 
     def plain_runner(self, backend: str) -> Runner | None:
         """The runner of a plain call under the current options, if one has run."""
-        return self._runners.get(_runner_key(backend, None, None))
+        return self._runners.get((backend, options.current().key, None, None))
 
     def check(self, shapes: Sequence[Sequence[int]], scalars: Scalars) -> None:
         """Raises if a requirement on scalars and sizes alone fails."""
-        key = repr((shapes, [scalars[number] for number in self._checked_scalars]))
-        if key != self._accepted:
+        key = shapes, repr([scalars[number] for number in self._checked_scalars])  # by repr, -0.0 is not 0.0
+        if self._on_host and key != self._accepted:
             run = Evaluator({}, dict(zip(self.scalars, scalars)), reference.sizes_of(self.inputs, shapes))
             for (condition, reason), holds in zip(self._on_host, run(c for c, _ in self._on_host)):
                 if not holds.array:
@@ -142,28 +140,49 @@ class Function:
             self._accepted = key
 
     def _start(self, adapter: Adapter, arrays: Arrays, scalars: Scalars) -> tuple[str, Device, dict[str, float]]:
-        if self._on_host:
-            self.check([tuple(array.shape) for array in arrays], scalars)
         device = adapter.describe(arrays[0])[2] if arrays else None
         return backends.choose(device), device, dict(zip(self.scalars, scalars))
 
+    def call(
+        self,
+        adapter: Adapter,
+        arrays: Arrays,
+        scalars: Scalars,
+        wrt: tuple[int, ...] | None = None,
+        present: tuple[int, ...] | None = None,
+    ) -> tuple[list[Any], list[Any]]:
+        """The outputs, and with `wrt` the values saved for those gradients. No output is saved, so any may be changed.
+
+        With `present` too, it is the backward. `arrays` then go on with the cotangents of those outputs and the saved
+        values, and the results are the gradients that they reach.
+        """
+        key = (adapter, options.current().key, wrt, present, *map(adapter.layout, arrays))
+        if self._on_host:
+            self.check([array.shape for array in arrays[: len(self.inputs)]], scalars)
+        prepared = self._prepared.get(key)
+        if prepared and (results := prepared.run(*arrays, *scalars)):
+            store.counters.memory_hits += 1
+            return results
+        backend, device, named = self._start(adapter, arrays, scalars)
+        if backend == "reference":
+            function = self.transformed(Vjp(self.reached(wrt, present), present)) if wrt and present else self
+            return function._evaluate(adapter, arrays, named), []
+        runner, save = self.runner(backend, wrt, present), wrt is not None and not present
+        if key not in self._prepared:
+            prepared = kept(self._prepared, key, runner.prepared(adapter, device, arrays, named, save))
+            if prepared and (results := prepared.run(*arrays, *scalars)):
+                return results
+        return runner.run(adapter, device, arrays, named, save=save)
+
     def run(self, adapter: Adapter, arrays: Arrays, scalars: Scalars, into: Arrays = ()) -> list[Any]:
         """The outputs. Each that has an array in `into` is written there."""
+        if not into:
+            return self.call(adapter, arrays, scalars)[0]
+        self.check([array.shape for array in arrays], scalars)
         backend, device, named = self._start(adapter, arrays, scalars)
         if backend == "reference":
             return self._evaluate(adapter, arrays, named, into)
-        if into:
-            return self.runner(backend, None).run(adapter, device, arrays, named, into=into)[0]
-        return self.runner(backend, None).call(adapter, device, arrays, named)[0]
-
-    def forward(
-        self, adapter: Adapter, arrays: Arrays, scalars: Scalars, wrt: tuple[int, ...]
-    ) -> tuple[list[Any], list[Any]]:
-        """The outputs, and what `pullback` needs beside the inputs. No output is among that, so any may be changed."""
-        backend, device, named = self._start(adapter, arrays, scalars)
-        if backend == "reference":
-            return self._evaluate(adapter, arrays, named), []
-        return self.runner(backend, wrt).call(adapter, device, arrays, named, save=True)
+        return self.runner(backend, None).run(adapter, device, arrays, named, into=into)[0]
 
     def pullback(
         self,
@@ -183,19 +202,15 @@ class Function:
         reached = self.reached(wrt, present)
         if not reached:
             return [None] * len(wrt)
-        backend, device, named = self._start(adapter, arrays, scalars)
-        given = [*arrays, *(cotangents[number] for number in present)]
-        if backend == "reference":
-            gradients = self.transformed(Vjp(reached, present))._evaluate(adapter, given, named)
-        else:
-            gradients, _ = self.runner(backend, wrt, present).call(adapter, device, [*given, *saved], named)
-        found = dict(zip(reached, gradients))
-        return [found.get(number) for number in wrt]
+        given = [*arrays, *[cotangents[number] for number in present], *saved]
+        gradients, _ = self.call(adapter, given, scalars, wrt, present)
+        return gradients if reached == wrt else list(map(dict(zip(reached, gradients)).get, wrt))
 
     def run_many(self, adapter: Adapter, sets: Sequence[Arrays], scalars: Scalars, targets: tuple[int, ...]) -> None:
         """Runs an elementwise op on many sets of arrays, many to a launch. Output n overwrites input `targets[n]`."""
         if not sets:
             return
+        self.check([array.shape for array in sets[0]], scalars)
         backend, device, named = self._start(adapter, sets[0], scalars)
         if backend == "reference":
             for arrays in sets:

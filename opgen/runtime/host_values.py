@@ -10,8 +10,7 @@ import numpy as np
 from opgen.ir import pointwise
 from opgen.ir.nodes import Op
 from opgen.ir.plan import HostValue, resolve
-
-_REMEMBERED = 256  # sets of scalars
+from opgen.runtime.memo import kept
 
 
 class HostValues:
@@ -36,24 +35,25 @@ class HostValues:
         self.passed, self.operands = passed, sorted(operands)
         self._known: dict[str, list[Any]] = {}
 
-    def __call__(self, scalars: Mapping[str, float]) -> list[Any]:
+    def computed(self, scalars: Mapping[str, float]) -> list[Any]:
+        """The values, of which those in `passed` may be another call's. The list must not be changed."""
         key = repr([scalars[name] for name in self.operands])  # by repr, -0.0 is not 0.0
         known = self._known.get(key)
-        if known is None:
-            if len(self._known) >= _REMEMBERED:
-                self._known.clear()
-            known = self._known[key] = evaluate(self._program, scalars, self._sizes)
-        values = known.copy()
+        return kept(self._known, key, _evaluate(self._program, scalars, self._sizes), 256) if known is None else known
+
+    def __call__(self, scalars: Mapping[str, float]) -> list[Any]:
+        values = self.computed(scalars).copy()
         for number, (name, convert) in self.passed.items():
             values[number] = convert(scalars[name])
         return values
 
 
 def _float32(number: float) -> float:
-    return ctypes.c_float(number).value  # overflows to infinity, where `struct` would raise
+    """A number that `struct` packs as the nearest float32. By itself, that may refuse to overflow to infinity."""
+    return number if -3e38 < number < 3e38 else ctypes.c_float(number).value
 
 
-def evaluate(program: Sequence[HostValue], scalars: Mapping[str, float], sizes: Mapping[str, int]) -> list[Any]:
+def _evaluate(program: Sequence[HostValue], scalars: Mapping[str, float], sizes: Mapping[str, int]) -> list[Any]:
     """Each value as the Python number that a kernel is passed."""
     values: list[np.ndarray] = []
     with np.errstate(all="ignore"):

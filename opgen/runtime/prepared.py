@@ -4,12 +4,12 @@
     if not address0 or address0 % 16: return None
     address1 = address(input1)
     if not address1 or address1 % 16: return None
-    array0 = adapter.empty(shape0, fixed4, device)
+    array0 = empty(shape0, fixed4, device)
     address2 = address(array0)
-    fixed5(address0, fixed6, address1, address2, 0, fixed7, fixed8(scalar0))  # the launch
+    fixed5.launch(fixed6, fixed7, [address0, fixed8, address1, address2, 0, fixed9(scalar0)], fixed10)
 
-With loops over lists in its place, a warm call took 6 times as long as a bare launch on the stand-in driver. Sizes and
-strides are names and not literals, so that a new batch size compiles no Python.
+A loop or a Python call costs a noticeable share of a launch, so there are few. Sizes and strides are names and not
+literals, so that a new batch size compiles no Python.
 """
 
 import functools
@@ -45,9 +45,9 @@ def _compiled(text: str) -> CodeType:
 
 
 class Prepared:
-    """`lines` read `input0`, ... and `scalar0`, ..., and leave the outputs and then the saved values in `array0`, ...
+    """`guards` read `input0`, ..., and return None if the kernels cannot take one at its address.
 
-    They return None, with nothing done, if the kernels cannot take an input at its address.
+    `lines` follow them, read `scalar0`, ... too, and leave the outputs and then the saved values in `array0`, ...
     """
 
     def __init__(
@@ -62,35 +62,36 @@ class Prepared:
         save: bool,
     ) -> None:
         """`strides` are those of the inputs that a kernel touches. `scalars` are any call's."""
+        self.guards: list[str] = []
         self.lines: list[str] = []
-        self.names: dict[str, Any] = {"adapter": adapter, "address": adapter.address, "device": device}
+        self.names: dict[str, Any] = {"empty": adapter.empty, "address": adapter.address, "device": device}
         self._geometry, self._strides = geometry, dict(strides)
         self._addresses: dict[str, str] = {}
         self._scalars = {name: f"scalar{number}" for number, name in enumerate(scalars)}
         self._host = geometry.host(scalars)
         for number, buffer in enumerate(plan.inputs):
             if buffer.alignment:
-                address = self._locate(buffer.name, f"input{number}")
-                self.lines.append(f"if not {address} or {address} % {buffer.alignment:d}: return None")
+                address = self._locate(buffer.name, f"input{number}", self.guards)
+                self.guards.append(f"if not {address} or {address} % {buffer.alignment:d}: return None")
         allocated = [b for b in plan.outputs + plan.saved + plan.temporaries if save or not b.optional]
         for number, buffer in enumerate(allocated):
             shape = self.names[f"shape{number}"] = geometry.shapes[buffer.name]
             self._strides[buffer.name] = contiguous_strides(shape)
-            self.lines.append(f"array{number} = adapter.empty(shape{number}, {self._name(buffer.dtype)}, device)")
-            self._locate(buffer.name, f"array{number}")
+            self.lines.append(f"array{number} = empty(shape{number}, {self._name(buffer.dtype)}, device)")
+            self._locate(buffer.name, f"array{number}", self.lines)
         if geometry.host.operands:
             named = ", ".join(f"{self._name(name)}: {variable}" for name, variable in self._scalars.items())
-            self.lines.append(f"host = {self._name(geometry.host)}({{{named}}})")
+            self.lines.append(f"host = {self._name(geometry.host.computed)}({{{named}}})")
         for step in plan.launches():
             grid = geometry.grids[step.kernel]
             if grid and any(name in self._addresses for name in step.writes):
-                launch = self._name(backend.launcher(adapter, device, step, grid))
-                self.lines.append(f"{launch}({', '.join(map(self._argument, step.arguments))})")
+                args = ", ".join(map(self._argument, step.arguments))
+                self.lines += backend.lines(adapter, device, step, grid, args, self._name)
         arrays, count = [f"array{number}" for number in range(len(allocated))], len(plan.outputs)
         outputs, saved = arrays[:count], arrays[count : count + len(plan.saved)] if save else []
         self.run = define(
             [*(f"input{number}" for number in range(len(plan.inputs))), *self._scalars.values()],
-            [*self.lines, f"return [{', '.join(outputs)}], [{', '.join(saved)}]"],
+            [*self.guards, *self.lines, f"return [{', '.join(outputs)}], [{', '.join(saved)}]"],
             self.names,
         )
 
@@ -99,9 +100,9 @@ class Prepared:
         self.names[name] = value
         return name
 
-    def _locate(self, buffer: str, array: str) -> str:
+    def _locate(self, buffer: str, array: str, lines: list[str]) -> str:
         address = self._addresses[buffer] = f"address{len(self._addresses)}"
-        self.lines.append(f"{address} = address({array})")
+        lines.append(f"{address} = address({array})")
         return address
 
     def _argument(self, argument: Argument) -> str:
@@ -111,9 +112,7 @@ class Prepared:
             return self._name(self._strides[argument.name][argument.index])
         if argument.kind == "size":
             return self._name(self._geometry.sizes[argument.name])
-        if self._geometry.host.operands:
-            return f"host[{argument.index:d}]"
         if argument.index in self._geometry.host.passed:
             scalar, convert = self._geometry.host.passed[argument.index]
             return f"{self._name(convert)}({self._scalars[scalar]})"
-        return self._name(self._host[argument.index])
+        return f"host[{argument.index:d}]" if self._geometry.host.operands else self._name(self._host[argument.index])

@@ -8,10 +8,10 @@ import numpy as np
 from opgen.ir import dtypes
 from opgen.ir.evaluate import Evaluator, Value
 from opgen.ir.graph import Graph, Port
-from opgen.ir.plan import resolve
+from opgen.ir.plan import Buffer, resolve
 
 
-def sizes_of(ports: Sequence[Port], shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+def sizes_of(ports: Sequence[Port | Buffer], shapes: Sequence[Sequence[int]]) -> dict[str, int]:
     """The run-time sizes that arrays of these shapes give to their ports."""
     pairs = (pair for port, shape in zip(ports, shapes) for pair in zip(port.shape, shape))
     return {name: size for name, size in pairs if isinstance(name, str)}

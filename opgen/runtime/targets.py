@@ -77,7 +77,7 @@ def run(call: Call, targets: Sequence[Any]) -> Any:
 def _assign(call: Call, targets: Sequence[Any]) -> Any:
     """An ordinary call, and then a copy into each target that the framework records."""
     adapter, single = call.match.adapter, call.match.trace.single
-    outputs = call.results(adapter.apply(call.function, call.arrays, call.scalars))
+    outputs = call.apply()
     results = [outputs] if single else list(outputs)
     for number, target in enumerate(targets):
         if target is not None:

@@ -9,18 +9,18 @@ A call's `values` are its positional arguments, then its keywords', then the def
 
 import dataclasses
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from opgen import options
 from opgen.ir.dtypes import INT64
+from opgen.language.trace import DRAW_OFFSET
 from opgen.runtime import backends, store
 from opgen.runtime.arrays import Adapter
 from opgen.runtime.binding import Arguments
-from opgen.runtime.calls import Call, Match
+from opgen.runtime.calls import Call, KeySource, Match, ready
+from opgen.runtime.memo import kept
 from opgen.runtime.prepared import Prepared, define
-
-_REMEMBERED = 1024  # forms for each op, and calls for each form
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -30,9 +30,9 @@ class Form:
     names: tuple[str, ...]
     defaults: tuple[Any, ...]
     widened: tuple[str, ...]  # the float scalars that are given as integers
-    key: Callable[
-        ..., tuple[Any, ...] | None
-    ]  # takes the arguments by position; None for a call that needs every check
+    # These two take the arguments by position. The key is None for a call that needs every check.
+    key: Callable[..., tuple[Any, ...] | None]
+    call: Callable[..., Any]  # the results if a `Known` can run the call; else that `Known`, or None if there is none
     known: dict[tuple[Any, ...] | None, "Known"]
 
 
@@ -43,9 +43,11 @@ class Known:
     form: Form
     arguments: Arguments
     match: Match
-    # Takes the arguments by position. Gives the results; or None, with nothing done, if the call needs more.
+    # Takes all the values. Gives the results; or None, with nothing done, if the call needs more.
     run: Callable[..., Any] | None = None
     planned: bool = False
+    # By `wrt`, the parameters that get a gradient and the numbers of their arrays.
+    selected: dict[Any, tuple[list[str], tuple[int, ...]]] = dataclasses.field(default_factory=dict)
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
         values = dict(zip(self.form.names, (*args, *kwargs.values(), *self.form.defaults)))
@@ -53,52 +55,65 @@ class Known:
             values[name] = float(values[name])
         return self.arguments.holding(values)
 
-    def plan(self, given: Sequence[Any], call: Call) -> None:
-        """Sets `run` after a call that needed only launches: it drew no key, and no reshape made a copy."""
+    def plan(self, given: Sequence[Any], call: Call, key_of: KeySource) -> None:
+        """Sets `run` after a call that needed only launches: its scalars were numbers, and no reshape made a copy."""
         match, adapter, function = self.match, self.match.adapter, self.match.function
-        if self.planned or call.function is not function or match.trace.keys:
+        if self.planned or call.function is not function:
             return
         if runner := function.plain_runner(backends.choose(match.device)):
             if all(adapter.address(x) == adapter.address(view) for x, view in zip(given, call.arrays)):
                 scalars = dict(zip(function.scalars, call.scalars))
                 prepared = runner.prepared(adapter, match.device, call.arrays, scalars, save=False)
-                self.run = self._around(prepared) if prepared else None
+                self.run = self._around(prepared, key_of) if prepared else None
             self.planned = True
 
-    def _around(self, prepared: Prepared) -> Callable[..., Any]:
+    def _around(self, prepared: Prepared, key_of: KeySource) -> Callable[..., Any]:
         """The whole call. Arrays need no reshaping: a view has the same address, and outputs get their final shapes."""
         match, function = self.match, self.match.function
         inputs = {given.path: f"input{number}" for number, given in enumerate(self.arguments.given)}
         scalars = {name: f"scalar{number}" for number, name in enumerate(function.scalars)}
-        outputs = "".join(f"array{number}, " for number in range(len(function.outputs)))
+        keys = {name: scalars.get(name, f"key{number}") for number, name in enumerate(match.trace.keys)}
+        variables = inputs | {name: variable for name, variable in scalars.items() if name not in keys}
+        parameters = {name: variables.get(name, f"value{place}") for place, name in enumerate(self.form.names)}
+        arrays, outputs = _tuple(inputs.values()), _tuple(f"array{number}" for number in range(len(function.outputs)))
         lines = []
         if type(match.adapter).watches is not Adapter.watches:
-            lines += [f"if adapter.watches(({', '.join(inputs.values())},)): return None"]
+            lines += [f"if adapter.watches({arrays}): return None"]
+        lines += prepared.guards
+        if keys:
+            lines += [f"{key} = key_of({parameters.get(name)}, adapter, {arrays})" for name, key in keys.items()]
+            in_memory = " or ".join(f"type({key}) is not int" for key in keys.values())
+            lines += [f"if {in_memory}: return with_keys({_tuple(parameters.values())}, {_tuple(keys.values())})"]
+        lines += [f"{scalars[DRAW_OFFSET]} = 0"] if DRAW_OFFSET in scalars else []
         lines += [f"{scalars[name]} = float({scalars[name]})" for name in self.form.widened if name in scalars]
         if function.has_host_checks:
-            lines += [f"check(port_shapes, [{', '.join(scalars.values())}])"]
+            lines += [f"check(port_shapes, {_tuple(scalars.values())})"]
         lines += [*prepared.lines, "counters.memory_hits += 1", f"return {'array0' if match.trace.single else outputs}"]
-        names = {"check": function.check, "port_shapes": match.port_shapes, "counters": store.counters}
-        shapes = {f"shape{number}": shape for number, shape in enumerate(match.output_shapes)}
-        parameters = [(inputs | scalars).get(name, f"unused{place}") for place, name in enumerate(self.form.names)]
-        run = define(parameters, lines, prepared.names | names | shapes)
-        run.__defaults__ = self.form.defaults
-        return run
+        names = {"adapter": match.adapter, "key_of": key_of, "with_keys": self._with_keys, "counters": store.counters}
+        names |= {"check": function.check, "port_shapes": match.port_shapes}
+        names |= {f"shape{number}": shape for number, shape in enumerate(match.output_shapes)}
+        return define(list(parameters.values()), lines, prepared.names | names)
+
+    def _with_keys(self, values: Sequence[Any], keys: Sequence[Any]) -> Any:
+        """Finishes a call that has drawn its keys, and found that a kernel must read one from memory."""
+        drawn = iter(keys)
+        return ready(self.bind(values, {}), self.match, lambda *_: next(drawn)).apply()
+
+
+def _tuple(items: Iterable[str]) -> str:
+    return f"({''.join(f'{item}, ' for item in items)})"
 
 
 class WarmCalls:
     """The calls that one op has seen."""
 
     def __init__(self) -> None:
-        self._forms: dict[tuple[Any, ...], Form] = {}
+        self.forms: dict[tuple[Any, ...], Form] = {}  # by the keywords, then the arguments' types
 
     def find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Known | None:
-        if kwargs:
-            args = (*args, *kwargs.values())
-            form = self._forms.get((*kwargs, *map(type, args)))
-        else:
-            form = self._forms.get(tuple(map(type, args)))
-        return None if form is None else form.known.get(form.key(*args))
+        values = (*args, *kwargs.values())
+        form = self.forms.get((*kwargs, *map(type, values)))
+        return None if form is None else form.known.get(form.key(*values))
 
     def remember(self, args: Sequence[Any], kwargs: dict[str, Any], arguments: Arguments, match: Match) -> Known | None:
         """Makes calls like this one, which has passed every check, known."""
@@ -106,16 +121,10 @@ class WarmCalls:
         form = _form(arguments, match.adapter, given) if _has_layouts(arguments, match.adapter) else None
         if form is None:
             return None
-        form = _kept(self._forms, (*kwargs, *map(type, values)), form)
+        form = kept(self.forms, (*kwargs, *map(type, values)), form)
         if (key := form.key(*values)) is None:
             return None
-        return _kept(form.known, key, Known(form, arguments.holding(dict.fromkeys(form.names)), match))
-
-
-def _kept(table: dict[Any, Any], key: Any, value: Any) -> Any:
-    if len(table) >= _REMEMBERED:
-        table.clear()
-    return table.setdefault(key, value)
+        return kept(form.known, key, Known(form, arguments.holding(dict.fromkeys(form.names)), match))
 
 
 def _has_layouts(arguments: Arguments, adapter: Adapter) -> bool:
@@ -130,7 +139,7 @@ def _form(arguments: Arguments, adapter: Adapter, given: Sequence[str]) -> Form 
     """The form of a call that gives these parameters, in this order; None if types do not decide one."""
     parameters, arrays = arguments.spec.parameters, {array.path for array in arguments.given}
     names = (*given, *(name for name in parameters if name not in given))
-    lines, key, widened = [], ["chosen.backend", "chosen.sanitize", "chosen.batch_invariant"], []
+    lines, key, widened = [], ["current().key"], []
     for place, name in enumerate(names):
         value, variable = arguments.values[name], f"value{place}"
         if name in arrays:
@@ -150,8 +159,14 @@ def _form(arguments: Arguments, adapter: Adapter, given: Sequence[str]) -> Form 
                 return None
         elif value is not None and name not in arguments.scalars:
             return None
-    lines += ["chosen = current()", f"return {', '.join(key)}"]
-    variables = [f"value{place}" for place in range(len(names))]
-    key_of = define(variables, lines, {"current": options.current, "layout": adapter.layout})
-    key_of.__defaults__ = defaults = tuple(arguments.values[name] for name in names[len(given) :])
-    return Form(names, defaults, tuple(widened), key_of, {})
+    variables, known = [f"value{place}" for place in range(len(names))], dict[tuple[Any, ...] | None, Known]()
+    scope = {"current": options.current, "layout": adapter.layout, "find": known.get}
+    running = [
+        f"known = find({_tuple(key)})",
+        "if known is None or (run := known.run) is None: return known",
+        f"results = run{_tuple(variables)}",
+        "return known if results is None else results",
+    ]
+    key_of, call = (define(variables, [*lines, *end], scope) for end in ([f"return {_tuple(key)}"], running))
+    key_of.__defaults__ = call.__defaults__ = defaults = tuple(arguments.values[name] for name in names[len(given) :])
+    return Form(names, defaults, tuple(widened), key_of, call, known)

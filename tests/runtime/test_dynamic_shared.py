@@ -60,14 +60,15 @@ def test_a_size_that_some_gpu_lacks_is_refused(shared: int) -> None:
         planted(0, shared)
 
 
-@pytest.mark.parametrize("way", [Runner.run, Runner.call])
 @pytest.mark.parametrize(("backend", "sanitize"), [("sim", False), ("sim", True), ("cuda", False)])
-def test_a_plan_gives_its_launch_the_memory(backend: str, sanitize: bool, way) -> None:
+def test_a_plan_gives_its_launch_the_memory(backend: str, sanitize: bool) -> None:
     values = np.arange(24 * 1024, dtype=np.float32)
     x, y = (Buffer(name, "float32", ("n",), alignment=4) for name in "xy")
     arguments = (Argument("pointer", "x", 0, "P"), Argument("pointer", "y", 0, "P"), Argument("size", "n", 0, "i"))
     step = Launch("reverse", (Count(()),), 256, arguments, ("y",), (), shared=values.nbytes)
     runner = Runner(Plan((x,), (y,), (), (), (), (), (step,), ()), backends.make(backend, SOURCE, "k.cu", sanitize))
     given, device = (cupy.asarray(values), 0) if backend == "cuda" else (values, None)
-    (result,), _ = way(runner, arrays.adapter_of(given), device, [given], {})
-    np.testing.assert_array_equal(cupy.asnumpy(result), values[::-1])
+    call = (arrays.adapter_of(given), device, [given], {})
+    results = [runner.run(*call)] if sanitize else [runner.run(*call), runner.prepared(*call, save=False).run(given)]
+    for (result,), _ in results:
+        np.testing.assert_array_equal(cupy.asnumpy(result), values[::-1])

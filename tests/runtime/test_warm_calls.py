@@ -353,3 +353,44 @@ def test_it_notices_what_pytorch_must_see(op, warm):
     freed.untyped_storage().resize_(0)
     with pytest.raises(og.ArgumentError, match="has no memory"):
         op(freed)
+
+
+def test_a_warm_draw_under_capture_takes_one_key_and_replays_with_new_ones(warm):
+    @og.op
+    def noisy(x: Rows, gain: float, key: og.Key | None = None) -> Rows:
+        return x + gain * og.uniform(key, x.axes)
+
+    x, ours, twin = cupy.array(X), og.Generator(5), og.Generator(5)
+    warm(noisy, x, 2, ours)
+    twin.state = ours.state
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        y = noisy(x, 2, ours)
+        graph, replays = stream.end_capture(), []
+        for _ in range(2):
+            graph.launch(stream)
+            replays.append(host(y))
+    assert_close(replays[0], noisy(X, 2, twin))
+    assert ours.state == twin.state and not np.array_equal(*replays)
+
+
+def test_a_draw_from_a_misaligned_array_takes_one_key(warm):
+    @og.op
+    def noisy(x: Rows, key: og.Key | None = None) -> Rows:
+        return x + og.uniform(key, x.axes)
+
+    flat, generator = cupy.zeros(X.size + 1, np.float32), og.Generator(0)
+    warm(noisy, flat[:-1].reshape(X.shape), generator)
+    noisy(flat[1:].reshape(X.shape), generator)
+    assert generator.state["position"] == 3
+
+
+def test_the_drivers_refusal_of_a_warm_launch_is_a_backend_error(op, warm, monkeypatch):
+    def refuse(*args):
+        raise cupy.cuda.driver.CUDADriverError(1)
+
+    x = cupy.array(X)
+    warm(op, x)
+    monkeypatch.setattr(cupy.cuda.driver, "launchKernel", refuse)
+    with pytest.raises(og.BackendError, match="failed on device 0, stream 0x0"):
+        op(x)
