@@ -109,6 +109,9 @@ class Accessor:
                 frame.do(self._vector_call(verb, array.address(element), element, reads=True))
             else:
                 frame.do(f"{array.at(element)} = {self._one(element, ctype)}")
+        before_rows = frame.placement.resident and frame.roles.spread and len(frame.scopes) == 1
+        if before_rows and self.stored in cpp.HALVES and ctype == "float":
+            frame.do(f"keep_unpacked<{frame.placement.registers(array.axes)}>({array.start})")
         return array
 
     def store(self, hint: str, value: Callable[[Element], Expr], held: Array | None, conditions: Sequence[str]) -> None:

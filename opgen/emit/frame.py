@@ -30,7 +30,11 @@ class Array(NamedTuple):
         return Expr(self.name + "".join(f"[{element[axis]}]" for axis in self.axes), self.type)
 
     def address(self, element: Element) -> str:
-        return f"&{self.at(element)}" if len(self.axes) > 1 or element[self.axes[0]] != "0" else self.name
+        return f"&{self.at(element)}" if len(self.axes) != 1 or element[self.axes[0]] != "0" else self.name
+
+    @property
+    def start(self) -> str:
+        return self.address(dict.fromkeys(self.axes, "0"))
 
 
 @dataclass
@@ -135,6 +139,7 @@ class Frame:
         """Adds statements before the open loops that a value of these axes does not vary along."""
         loops, scopes, firsts = self.loops_of(axes), self.scopes, (dict(self.firsts), dict(self.left))
         assert loops <= {scope.loop for scope in scopes} and not self._nested, "a value is needed outside its loops"
+        loops |= set(self.roles.spread if self.placement.lean else ())
         self.scopes = scopes[: 1 + max((n for n, scope in enumerate(scopes) if scope.loop in loops), default=0)]
         yield
         self.scopes, (self.firsts, self.left) = scopes, firsts

@@ -1,6 +1,7 @@
 """Lowers a placed kernel to statements. A value is computed when first needed, in the outermost scope that can."""
 
 import functools
+import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from opgen.emit import expressions as cpp
@@ -134,17 +135,6 @@ class Lowering:
         for sink in sinks:
             loops = [axis for axis in frame.loops if axis in frame.loops_of(sink.axes) - opened]
             (groups.setdefault(loops[0], []) if loops else here).append(sink)
-        first_heavy = min((self.numbers[n] for n in self.kernel.heavy if n.op is not Op.PARTIAL), default=0)
-        early = [s for s in here if not s.store and all(self.numbers[root] < first_heavy for root in s.roots)]
-        if early and frame.scopes[-1].loop in frame.roles.spread:  # in the order that the placement counted on
-            self.need(
-                node for node in self.kernel.nodes[:first_heavy] if node in self.kernel.loads and self._in_reach(node)
-            )
-            for sink in early:
-                self.need(sink.roots)
-                sink.emit()
-            frame.end_phase("This row's share of the sums over rows")
-            here = [sink for sink in here if sink not in early]
         self.need(root for sink in here for root in sink.roots)
         for axis, inner in groups.items():
             if axis in self._counts:
@@ -153,19 +143,40 @@ class Lowering:
             else:
                 loop = frame.passing(axis)
             with loop:
-                self.run(inner)
+                self.run(self._early_sums(inner) if axis in frame.roles.spread else inner)
             if axis in frame.placement.loops and all(sink.store for sink in inner):
                 frame.end_phase("; ".join(self._describe(sink.store) for sink in inner if sink.store))
         for sink in here:
             sink.emit()
 
-    def _in_reach(self, node: Node) -> bool:
-        return self.frame.loops_of(node.axes) <= {scope.loop for scope in self.frame.scopes}
+    def _early_sums(self, sinks: Sequence[Sink]) -> Sequence[Sink]:
+        """Emits the sums over rows that wait for no reduction, as the placement counted on. Gives the other sinks."""
+        frame, kernel = self.frame, self.kernel
+        first_heavy = min((self.numbers[node] for node in kernel.heavy if node.op is not Op.PARTIAL), default=0)
+        early = [s for s in sinks if not s.store and self._in_reach(s.axes) and self.numbers[s.roots[0]] < first_heavy]
+        if early:
+            loads = [node for node in kernel.nodes[:first_heavy] if node in kernel.loads and self._in_reach(node.axes)]
+            self.need(node for node in loads if frame.loops_of(node.axes) or not frame.placement.lean)
+            for sink in early:
+                self.need(sink.roots)
+                sink.emit()
+            frame.end_phase("This row's share of the sums over rows")
+        return [sink for sink in sinks if sink not in early]
+
+    def _in_reach(self, axes: frozenset[Axis]) -> bool:
+        return self.frame.loops_of(axes) <= {scope.loop for scope in self.frame.scopes}
+
+    def _ready(self, node: Node) -> bool:
+        """Whether a node is yet to be computed, and needs no new variable first."""
+        below = walk(node.args, lambda n: self.kernel.operands(n) if n in self.values.inlined else ())
+        known = (self.frame.find(n) or (n in self.values.inlined and n.op not in (Op.TRACE, Op.FINAL)) for n in below)
+        return not self.frame.find(node) and all(known)
 
     def _reduce(self, node: Node) -> None:
         frame = self.frame
         if node not in self.passes:
-            self.reducer.reduce([node])
+            partners = (other for other in self.kernel.heavy if self.reducer.pairs(node, other) and self._ready(other))
+            self.reducer.reduce([node, *itertools.islice(partners, 1)])
             return
         if node.op is Op.SEGMENT_SUM:
             self.need(node.args[1:])

@@ -111,9 +111,12 @@ class _PlanWriter:
 
         writes = tuple(store.memory.name for store in kernel.stores)
         aliased = self._may_alias(number, writes, lowering.in_place)
+        if placement.lean:  # with __restrict__, the CUDA compiler would move these loads out of the loop again
+            aliased |= {access.memory.name for access in kernel.loads.values() if not frame.loops_of(access.axes)}
         declared = [_qualified(parameter, writes, aliased) for parameter in parameters.used(used)]
         arguments = tuple(parameter.argument for parameter in declared)
-        launch = Launch(name, self._grid(frame), placement.block, arguments, writes, placement.describe())
+        shared = placement.parked_bytes
+        launch = Launch(name, self._grid(frame), placement.block, arguments, writes, placement.describe(), shared)
         header = describe(launch, declared, self.sizes, self.alignments, self.optional)
         table: list[str] = []
         if self.targets:

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from opgen.emit import expressions as cpp
 from opgen.emit.expressions import Expr
 from opgen.emit.frame import Array, Element, Frame
+from opgen.emit.statements import Let
 from opgen.emit.values import Values
 from opgen.ir import build, dtypes
 from opgen.ir.nodes import Axis, Node, Op
@@ -32,10 +33,16 @@ def across(kind: str, x: Expr, mask: int) -> Expr:
         holds = x.text if kind == "any" else f"!{x.within(cpp.UNARY)}"
         found = f"any_lane<{mask:#x}>({holds})" if mask < 32 else f"{across('max', Expr(f'int({holds})', 'int'), mask)}"
         return Expr(found if kind == "any" else f"!{found}", "bool")
-    real = x.type in ("float", "double")
-    op = {"sum": "Sum", "prod": "Product", "min": "Min" if real else "Least"}.get(kind, "Max" if real else "Greatest")
-    scope = "lanes" if mask < 32 else "warps" if mask & 31 == 31 else "block"
-    return cpp.call(f"across_{scope}<{op}, {mask:#x}>", x.type, x)
+    return cpp.call(f"across_{_scope(mask)}<{_operator(kind, x.type)}, {mask:#x}>", x.type, x)
+
+
+def _scope(mask: int) -> str:
+    return "lanes" if mask < 32 else "warps" if mask & 31 == 31 else "block"
+
+
+def _operator(kind: str, ctype: str) -> str:
+    real = ctype in ("float", "double")
+    return {"sum": "Sum", "prod": "Product", "min": "Min" if real else "Least"}.get(kind, "Max" if real else "Greatest")
 
 
 def combine(frame: Frame, kind: str, array: Array, mask: int) -> None:
@@ -54,6 +61,13 @@ class Reducer:
     def __init__(self, frame: Frame, values: Values, run: Run) -> None:
         self.frame, self.values, self.run = frame, values, run
 
+    def pairs(self, a: Node, b: Node) -> bool:
+        """Whether two reductions, if neither waits for the other, can share the barriers that each would need."""
+        alike = a is not b and all(
+            (n.op, n.attr, n.axes, n.over, n.dtype) == (Op.REDUCE, a.attr, a.axes, a.over, a.dtype) for n in (a, b)
+        )
+        return alike and dtypes.is_float(a.dtype) and _scope(self.frame.placement.mask(a.over)) == "warps"
+
     def reduce(self, nodes: Sequence[Node], riders: Sequence[Sink] = ()) -> None:
         """Reductions along the same loops, in one pass that `riders` share. A peak comes before its total."""
         frame, values = self.frame, self.values
@@ -71,17 +85,30 @@ class Reducer:
 
         def accumulate(node: Node) -> None:
             arrays[node] = arrays.get(node) or start(node)
-            if node in totals:
+            if node in homes:
+                self._move("unpark", node, arrays[node], homes[node])
+                self._fold(node, arrays[node])
+                self._move("park", node, arrays[node], homes[node])
+            elif node in totals:
                 self._online(node, arrays[node], totals[node], arrays[totals[node]])
             else:
                 self._fold(node, arrays[node])
 
         arrays |= {node: start(node) for node in nodes if looped}
+        homes = self._homes(arrays)
         own = [node for node in nodes if node not in totals.values()]
         sinks = [Sink(n.args[:1], n.args[0].axes.union(n.over), functools.partial(accumulate, n)) for n in own]
         self.run([*sinks, *riders])
+        for node, home in homes.items():
+            self._move("unpark", node, arrays[node], home)
+        paired = len(nodes) == 2 and not totals and self.pairs(*nodes)
+        if paired:
+            (a, b), mask = (arrays[node] for node in nodes), frame.placement.mask(nodes[0].over)
+            with frame.each(a.axes) as element:
+                helper = f"both_across_warps<{_operator(nodes[0].attr, a.type)}, {mask:#x}>"
+                frame.do(f"{helper}({a.at(element)}, {b.at(element)})")
         for node in nodes:
-            mask = frame.placement.mask(node.over)
+            mask = 0 if paired else frame.placement.mask(node.over)
             if node.op is Op.PARTIAL:
                 mask = frame.placement.block - frame.placement.rows_per_block & ~frame.placement.tile_mask
             before = self._copy(arrays[node]) if node in totals else None
@@ -90,6 +117,22 @@ class Reducer:
                 self._rescale(totals[node], arrays[totals[node]], before, arrays[node], final=True)
             values.keep(node, arrays[node])
         frame.end_phase("; ".join(values.describe(arrays[node].name, node) for node in nodes))
+
+    def _homes(self, arrays: Mapping[Node, Array]) -> dict[Node, str]:
+        """Gives each parked sum its place in shared memory, and moves it there."""
+        homes, offset, frame = {}, 0, self.frame
+        for node, count in frame.placement.parked.items():
+            if node in arrays:
+                homes[node] = frame.namer(f"{arrays[node].name}_home")
+                start = cpp.plus(cpp.call("dynamic_shared<float>", "float"), cpp.integer(offset))
+                frame.add(Let("float* const", homes[node], start.text))
+                self._move("park", node, arrays[node], homes[node])
+            offset += count * frame.placement.block
+        return homes
+
+    def _move(self, verb: str, node: Node, array: Array, home: str) -> None:
+        placement = self.frame.placement
+        self.frame.do(f"{verb}<{placement.parked[node]}, {placement.block}>({array.start}, {home})")
 
     def _one_element_each(self, node: Node) -> bool:
         """Emits a reduction to which each thread brings just one element, if this is one."""

@@ -60,7 +60,7 @@ def describe(
     for name, count in sizes.items():
         grid = grid.replace(name, f"n_parts = {count}" if len(launch.grid) == 1 else f"(n_parts = {count})")
     width = max(len(parameter.name) for parameter in parameters)
-    lines = [comment(f"{launch.kernel}: {readable(grid, 'rows')} blocks of {launch.block} threads")]
+    lines = [comment(f"{launch.kernel}: {readable(grid, 'rows')} blocks of {launch.block_text}")]
     lines += [f"  {comment(readable(line))}" for line in launch.placement]
     for parameter in parameters:
         buffer, notes = parameter.argument.name, [parameter.meaning]

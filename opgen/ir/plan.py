@@ -96,6 +96,10 @@ class Launch:
     placement: tuple[str, ...]  # for reading
     shared: int = 0  # bytes of dynamic shared memory
 
+    @property
+    def block_text(self) -> str:
+        return f"{self.block} threads" + f" and {self.shared} bytes of dynamic shared memory" * bool(self.shared)
+
 
 @dataclass(frozen=True)
 class Matrices:
@@ -167,9 +171,7 @@ class Plan:
         for step in self.steps:
             if isinstance(step, Launch):
                 grid = " * ".join(map(str, step.grid))
-                lines += [
-                    f"launch {step.kernel}: {grid} blocks of {step.block} threads, writing {', '.join(step.writes)}"
-                ]
+                lines += [f"launch {step.kernel}: {grid} blocks of {step.block_text}, writing {', '.join(step.writes)}"]
                 lines += [f"    {line}" for line in step.placement]
             elif isinstance(step, Dot):
                 lines += [f"dot {step.result.buffer} = {step.left.buffer} @ {step.right.buffer}"]

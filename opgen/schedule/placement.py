@@ -53,6 +53,8 @@ class Placement:
     block: int
     most_parts: int
     pressure: int = 0  # the registers that arrays hold at most
+    lean: bool = False  # what all spread rows share is read again for each, from a cache, and not held
+    parked: Mapping[Node, int] = dataclasses.field(default_factory=dict)  # registers of sums, moved to shared memory
 
     @property
     def tile_mask(self) -> int:
@@ -74,6 +76,10 @@ class Placement:
 
     def registers(self, axes: Iterable[Axis]) -> int:
         return math.prod(self.places[axis].registers for axis in axes)
+
+    @property
+    def parked_bytes(self) -> int:
+        return 4 * self.block * sum(self.parked.values())
 
     def through_shared(self, node: Node) -> bool:
         return node.op is Op.SCATTER or self.mask(node.over) != 0
@@ -127,6 +133,8 @@ def place(kernel: Kernel, order: AxisOrder, *, alone: bool = False) -> Placement
         for placement in placer.options(loops):
             if placer.fits(placement):
                 return dataclasses.replace(placement, pressure=placer.pressure(placement))
+        if placement.resident and roles.spread and not loops and placer.fits(lean := placer.leaner(placement)):
+            return lean
         candidates = order(roles.loopable - looped)
         if not candidates or kernel.scans:
             settle = alone and not kernel.scans and placer.widest(placement) <= tuning.MOST_ELEMENTS_ALONE
@@ -164,6 +172,18 @@ class _Placer:
                 self.wide_vector //= 2
             else:
                 return
+
+    def leaner(self, placement: Placement) -> Placement:
+        """Frees registers that a loop over rows would hold, which costs less than reading the rows again."""
+        placement = dataclasses.replace(placement, lean=True)
+        room = (tuning.OPT_IN_SHARED_BYTES - self.shared_bytes(placement)) // (4 * placement.block)
+        words, parked = min(self.pressure(placement) - tuning.LEAN_REGISTERS, room), {}
+        for node in self.kernel.heavy:
+            if node.op is Op.PARTIAL and node.dtype == "float32":
+                count = min(words, placement.registers(node.axes)) // 4 * 4
+                if count > 0:
+                    parked[node], words = count, words - count
+        return dataclasses.replace(placement, parked=parked)
 
     def _innermost(self, access: Access) -> tuple[Axis, int] | None:
         """The axis along which neighbouring threads should lie, and how many bytes one step along it moves."""
@@ -311,7 +331,7 @@ class _Placer:
         return per_tile * placement.tiles_per_block
 
     def pressure(self, placement: Placement) -> int:
-        """The most registers that arrays hold while loads arrive or a row's threads communicate."""
+        """The most registers that arrays hold while a row's threads communicate or, unless lean, loads arrive."""
         kernel, roles = self.kernel, self.roles
         repeated = frozenset(roles.spread + roles.serial)
         last = {operand: number for number, node in enumerate(kernel.nodes) for operand in kernel.operands(node)}
@@ -322,7 +342,7 @@ class _Placer:
             for node in kernel.nodes
             if node.axes & repeated
             for arg in kernel.operands(node)
-            if not arg.axes & repeated
+            if not arg.axes & repeated and not placement.lean
         }
         held |= {node for node in kernel.heavy if node.op is Op.PARTIAL}
 
@@ -332,12 +352,13 @@ class _Placer:
             count = 0 if node.op in (Op.SCAN, Op.IOTA) and node not in kernel.loads else placement.registers(node.axes)
             return count * (2 if node.dtype == "float64" else 1) if count > 1 and node.dtype != "bool" else 0
 
-        live = most = sum(map(weight, held))
+        live = most = sum(map(weight, held)) - sum(placement.parked.values())
         heavy = set(kernel.heavy)
         for number, node in enumerate(kernel.nodes):
             live -= sum(weight(arg) for arg in set(kernel.operands(node)) if last[arg] == number and arg not in held)
             live += 0 if node in held else weight(node)
-            most = max(most, live) if node in heavy or node in kernel.loads else most
+            streams = placement.lean and (node in kernel.loads or node.op is Op.PARTIAL)
+            most = max(most, live) if (node in heavy or node in kernel.loads) and not streams else most
         return most
 
     def fits(self, placement: Placement) -> bool:

@@ -8,7 +8,7 @@ from opgen.ir.nodes import Axes, Axis, Node, Op, make, volume
 
 LONGEST_UNSPREAD = 1024  # static rows that a single stage reduces
 WIDEST_UNSPREAD = 64
-WIDEST_PARTIAL = 8192  # a wider result has parallel work enough of its own, and would not fit a block's registers
+WIDEST_PARTIAL = 16384  # a wider result has parallel work enough of its own, and would not fit a block's registers
 
 
 class Spreader:

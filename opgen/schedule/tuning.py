@@ -12,8 +12,10 @@ MOST_ELEMENTS_ALONE = 256  # for a single node, which has no other schedule
 MOST_UNROLLED = 6000  # elements of all values in one thread; more take long to compile, and overflow a fiber's stack
 MOST_UNROLLED_ROUNDS = 16  # of a top-k
 LONGEST_STEPPED = 100  # nodes; in a longer elementwise kernel, finding the row is a small share already
+LEAN_REGISTERS = 88  # in arrays, that a kernel aims for once it has to move sums to shared memory
 CROWDED = 64  # registers in arrays, from which a kernel with rows of several warps asks for as many as it needs
 SHARED_BYTES = 36 * 1024  # of the 48 KB that need no opt-in; reductions use the rest
+OPT_IN_SHARED_BYTES = 90 * 1024  # of the 99 KB that a block can have on every supported device
 
 
 def registers(block: int, *, resident: bool) -> int:
@@ -21,7 +23,7 @@ def registers(block: int, *, resident: bool) -> int:
 
     A block that is alone on its multiprocessor, and stays `resident` there, may use all that its threads can have.
     """
-    return 168 if resident and block < LARGEST_BLOCK else 100
+    return 192 if resident and block < LARGEST_BLOCK else 100
 
 
 def elementwise(vectors: int | None, elements: int, in_rows: bool) -> tuple[int, int]:

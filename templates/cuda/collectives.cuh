@@ -52,6 +52,23 @@ template <class Op, unsigned MASK, class T> DEVICE T across_warps(T x) {
     return across_lanes<Op, WARPS>(x);
 }
 
+//@ both_across_warps
+// Two at once, where MASK covers whole warps. Each half of a warp takes one, so they share shuffles and barriers.
+template <class Op, unsigned MASK, class T> DEVICE void both_across_warps(T& a, T& b) {
+    __shared__ T of_half_warp[32];
+    constexpr unsigned WARPS = MASK / 32;
+    const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32, half = lane / 16;
+    T x = across_lanes<Op, 15>(Op::of(half ? b : a, swap_lanes(half ? a : b, 16)));
+    if (lane % 16 == 0) store(of_half_warp + threadIdx.x / 16, x);
+    __syncthreads();
+    x = load(of_half_warp + ((warp & ~WARPS) | (lane & WARPS)) * 2 + half);
+    __syncthreads();
+    x = across_lanes<Op, WARPS>(x);
+    const T other = swap_lanes(x, 16);
+    a = half ? other : x;
+    b = half ? x : other;
+}
+
 //@ across_block
 // The same where MASK covers several warps, but only some of their lanes.
 template <class Op, unsigned MASK, class T> DEVICE T across_block(T x) {

@@ -124,6 +124,14 @@ template <int N, class T, class S> DEVICE void read_halves(T* to, const S* from,
     unpack<N>(to, pairs, S());
 }
 
+//@ keep_unpacked
+// Left to itself, the compiler unpacks these again in every turn of the loop that reads them.
+template <int N> DEVICE void keep_unpacked(float* values) {
+#ifndef OPGEN_SIM
+    UNROLL for (int i = 0; i < N; ++i) asm("" : "+f"(values[i]));
+#endif
+}
+
 //@ write
 // N neighbouring elements from registers, in stores of up to 16 bytes.
 template <int N, class S, class T> DEVICE void write(S* to, const T* from, int line = __builtin_LINE()) {
@@ -216,6 +224,15 @@ template <class T> DEVICE T* dynamic_shared() {
     return reinterpret_cast<T*>(launch_bytes);
 }
 #endif
+
+//@ park unpark
+// Moves N registers to or from the thread's own part of an array in shared memory, which needs no barrier.
+template <int N, int THREADS, class T> DEVICE void park(const T* registers, T* home) {
+    UNROLL for (int i = 0; i < N; i += 4) write<4>(home + i * THREADS + threadIdx.x * 4, registers + i);
+}
+template <int N, int THREADS, class T> DEVICE void unpark(T* registers, const T* home) {
+    UNROLL for (int i = 0; i < N; i += 4) read<4>(registers + i, home + i * THREADS + threadIdx.x * 4);
+}
 
 //@ next_pass
 #ifndef OPGEN_SIM

@@ -135,7 +135,7 @@ def test_ids_may_carry_the_gathered_axis():
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int16", "int64"])
-@pytest.mark.parametrize(("width", "k"), [(70, 20), (20_000, 3)])
+@pytest.mark.parametrize(("width", "k"), [(70, 20), (20_000, 3), (67, 4), (96, 8), (128, 8), (192, 5), (600, 33)])
 def test_top_k_is_a_stable_descending_sort_with_nan_first(dtype, width, k):
     kind = og.Int if "int" in dtype else og.Float
 

@@ -124,3 +124,25 @@ def test_a_shared_cotangent_is_not_overwritten():
 def test_a_weight_of_size_one_does_not_broadcast():
     with pytest.raises(og.ArgumentError, match=r"'feature'.*weight"):
         rms_norm(normal((2, 8)), normal(1))
+
+
+@pytest.mark.parametrize("width, dtype", [(16384, "float32"), (12288, "bfloat16"), (14335, "float16")])
+@pytest.mark.parametrize(
+    "op, oracle, names",
+    [
+        (rms_norm, rms_oracle, "x weight"),
+        (layer_norm, layer_oracle, "x weight bias"),
+        (add_rms_norm, add_oracle, "x residual weight"),
+    ],
+)
+def test_the_widest_rows_are_read_once_for_all_gradients(op, oracle, names, width, dtype):
+    arguments = draw(names, [3], width, dtype)
+    assert "dx" in op.specialize(**arguments).plan.backward.launches()[0].writes
+    assert len(op.specialize(**arguments).plan.backward.launches()) == 2
+    assert_matches(op, oracle, **arguments, eps=0.1, terms=1)
+
+
+def test_sums_in_shared_memory_add_up_over_a_blocks_rows():
+    arguments = draw("x weight bias", [131], 16384)
+    assert layer_norm.specialize(**arguments).plan.backward.launches()[0].shared > 48 * 1024
+    assert_matches(layer_norm, layer_oracle, **arguments, terms=1)
