@@ -61,7 +61,7 @@ class SumAlgebra:
 
     def _open(self, node: Node) -> None:
         """Notes a forward product's factors, and what a forward sum is the sum of."""
-        if node.op is Op.REDUCE and node.attr == "sum":
+        if _is_sum(node):
             coefficient, factors = self.factors(node.args[0])
             self._sums[factors, frozenset(node.over)] = (1 / coefficient, node)
         elif node.op is Op.NEG:

@@ -43,8 +43,7 @@ DEFINITIONS: dict[Op, Any] = {
 # How a derivative is rewritten in terms of the result, which the forward has already, and which cannot overflow
 # where an exponential would: exp(-a) / (1 + exp(-a))**2 is NaN at -100 in float32.
 _IN_TERMS_OF_RESULT: dict[Op, list[tuple[Any, Any]]] = {
-    **{op: [(DEFINITIONS[op], y)] for op in (Op.EXP, Op.EXP2, Op.TANH)},
-    Op.SQRT: [(sqrt(a), y)],
+    **{op: [(DEFINITIONS[op], y)] for op in (Op.EXP, Op.EXP2, Op.TANH, Op.SQRT)},
     Op.RSQRT: [(sqrt(a), 1 / y)],
     Op.SIGMOID: [(1 + exp(-a), 1 / y), (exp(-a), (1 - y) / y)],
     Op.SOFTPLUS: [(1 + exp(a), 1 / (1 - s)), (exp(a), s / (1 - s))],

@@ -77,7 +77,7 @@ class Horner:
 
         def apart(monomial: Monomial) -> bool:
             mine = picked(guard)
-            return bool(mine) and any(p and p[0] == mine[0] and p != mine for p in map(picked, monomial.guards) if mine)
+            return any(p and p[0] == mine[0] and p != mine for p in map(picked, monomial.guards) if mine)
 
         opposite = build.negate(guard)
         if all(guard in monomial.guards or apart(monomial) for monomial in terms):  # the parts of an unstacked axis

@@ -53,7 +53,7 @@ class Rules(Generic[C]):
                 )
             case Op.WINDOW:
                 (over,), (into,) = node.over, node.into
-                inside = Masked(masked.value, (*masked.guards, build.TRUE))
+                inside = Masked(masked.value, (*masked.guards, build.TRUE))  # once moved, TRUE is "in the window"
                 share, covers = _mapped(inside, lambda x: build.window(x, into, over, -node.attr)), target
             case Op.DOT:
                 share, covers = _through_dot(edge, masked), target

@@ -55,6 +55,7 @@ _HELPERS = {
     Op.FAST_RCP: "rcp",
 }
 _INTEGER_HELPERS = {Op.SIGN: "signum", Op.ABS: "abs", Op.MAXIMUM: "max", Op.MINIMUM: "min"}
+_WRAPPING = {Op.ADD: "wrapping_add", Op.SUB: "wrapping_sub", Op.MUL: "wrapping_mul"}
 
 
 class Expr(NamedTuple):
@@ -150,6 +151,8 @@ def spell(node: Node, args: Sequence[Expr]) -> Expr:
             return convert(args[0], ctype)
         case Op.NARROW:
             return convert(convert(args[0], STORED[node.attr]), ctype)
+        case Op.NEG if node.bounds == dtypes.INT64:
+            return call(_WRAPPING[Op.SUB], ctype, 0, *args)
         case Op.NOT | Op.NEG:
             symbol = "-" if op is Op.NEG else "!" if ctype == "bool" else "~"
             wide = convert(args[0], ctype) if ctype == "long long" else args[0]
@@ -172,6 +175,8 @@ def _on_integers(node: Node, args: Sequence[Expr]) -> Expr:
     ctype = "long long" if "long long" in (type_of(node), *(arg.type for arg in args)) else "int"
     if node.op in _INTEGER_HELPERS:
         return call(_INTEGER_HELPERS[node.op], ctype, *(convert(arg, ctype) for arg in args))
+    if node.op in _WRAPPING and node.bounds == dtypes.INT64:  # which is what bounds become when they overflow
+        return call(_WRAPPING[node.op], "long long", *args)
     left, right = args
     left = left if right.type == ctype else convert(left, ctype)
     if node.op in _INFIX:

@@ -40,9 +40,8 @@ class Lowering:
 
     def lower(self, block: Expr) -> None:
         frame, kernel = self.frame, self.kernel
-        exchanges = kernel.lookups + [node for node in kernel.heavy if node.op is Op.SCATTER]
-        shares = frame.placement.tile_bits or frame.roles.spread or any(map(frame.placement.through_shared, exchanges))
-        frame.begin(block, communicates=bool(shares))
+        staged = any(map(frame.placement.through_shared, kernel.exchanges))
+        frame.begin(block, communicates=bool(frame.placement.tile_bits or frame.roles.spread or staged))
         outermost = [node for node in self.passes if not frame.loops_of(node.axes - set(frame.roles.serial))]
         for node in sorted(outermost, key=self.levels.__getitem__):
             self.need([node])
@@ -112,9 +111,7 @@ class Lowering:
         elif node.op is Op.SCATTER:
             values.keep(node, self.exchanger.scatter(node))
             frame.end_phase(values.describe(values.spelled[node], node))
-        elif node.op is Op.LOOKUP and any(i.op is not Op.CONST for i in node.args[1:]) | frame.placement.through_shared(
-            node
-        ):
+        elif node.op is Op.LOOKUP and not values.picks_register(node):
             values.keep(node, self.exchanger.lookup(node))
         elif node.op is Op.UNIFORM:
             values.keep(node, self._draw(node))
@@ -187,6 +184,7 @@ class Lowering:
 
         batch = [other for other in self.passes if shape(other) == shape(node) and not frame.find(other)]
         first = next(axis for axis in frame.loops if axis in frame.loops_of(frozenset(node.over)))
+        # Pending stores ride along in the last pass, which saves reading the row again.
         stores = [store for store in self.pending if first in frame.loops_of(frozenset(store.memory.axes))]
         last = len(frame.scopes) == 1 and all(
             other in batch or frame.find(other) or frame.loops_of(other.axes) for other in self.passes
@@ -227,7 +225,7 @@ class Lowering:
         frame, values, (memory, value), placement = self.frame, self.values, store, self.frame.placement
         replicas = placement.tile_mask
         if value.op is Op.PARTIAL and value not in self.kernel.loads:
-            replicas = placement.block - placement.rows_per_block
+            replicas = placement.summed_mask
         accessor = self._accessor(Access.at(memory), reads=False)
         conditions = [accessor.base.text] * (memory.name in self.optional) + frame.live
         conditions += frame.first_replica(replicas & ~placement.mask(memory.axes))

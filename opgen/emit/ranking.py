@@ -21,7 +21,7 @@ class _Key(NamedTuple):
 
     type: str
     of_rank_and_index: str
-    index: str
+    to_index: str
 
 
 class Ranker:
@@ -42,7 +42,7 @@ class Ranker:
         with frame.rounds(k, unrolled=k <= tuning.MOST_UNROLLED_ROUNDS and not looped) as number:
             winner = play()
             with frame.each(node.axes) as element, frame.when([f"{frame.position(self.slot, element)} == {number}"]):
-                frame.do(f"{ids.at(element)} = {self.key.index.format(winner.at(element))}")
+                frame.do(f"{ids.at(element)} = {self.key.to_index.format(winner.at(element))}")
         values.keep(node, ids)
         frame.end_phase(values.describe(ids.name, node))
 

@@ -31,7 +31,7 @@ Run = Callable[[Sequence[Sink]], None]
 def across(kind: str, x: Expr, mask: int) -> Expr:
     if x.type == "bool":
         holds = x.text if kind == "any" else f"!{x.within(cpp.UNARY)}"
-        found = f"any_lane<{mask:#x}>({holds})" if mask < 32 else f"{across('max', Expr(f'int({holds})', 'int'), mask)}"
+        found = f"any_lane<{mask:#x}>({holds})" if mask < 32 else across("max", Expr(f"int({holds})", "int"), mask).text
         return Expr(found if kind == "any" else f"!{found}", "bool")
     return cpp.call(f"across_{_scope(mask)}<{_operator(kind, x.type)}, {mask:#x}>", x.type, x)
 
@@ -110,7 +110,7 @@ class Reducer:
         for node in nodes:
             mask = 0 if paired else frame.placement.mask(node.over)
             if node.op is Op.PARTIAL:
-                mask = frame.placement.block - frame.placement.rows_per_block & ~frame.placement.tile_mask
+                mask = frame.placement.summed_mask & ~frame.placement.tile_mask
             before = self._copy(arrays[node]) if node in totals else None
             combine(frame, _kind(node), arrays[node], mask)
             if before:

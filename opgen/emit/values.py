@@ -39,6 +39,7 @@ class Values:
             if node.op is Op.LOOKUP
             for i in kernel.operands(node)[node not in kernel.loads :]
         ]
+        indices += [node.args[1] for node in kernel.nodes if node.op in (Op.FLOORDIV, Op.MOD) and kernel.operands(node)]
         self._indexing = {axis for node in walk(indices, kernel.operands) if node.op is Op.IOTA for axis in node.into}
         self.inlined = self._choose_inlined()
 
@@ -53,7 +54,8 @@ class Values:
             if node in kernel.loads:
                 continue
             length = 1 + sum(lengths.get(arg, 0) for arg in kernel.operands(node))
-            if node.on_host or node.op in (Op.IOTA, Op.TRACE, Op.FINAL) or self._names_register(node):
+            unnamed_register = self.picks_register(node) and node not in self.names
+            if node.on_host or node.op in (Op.IOTA, Op.TRACE, Op.FINAL) or unnamed_register:
                 lengths[node] = length - 1
             elif (
                 node.op in POINTWISE and node.op is not Op.UNIFORM and node not in self.names and node not in scattered
@@ -70,9 +72,9 @@ class Values:
             return operand.axes.union(user.over)
         return user.axes if user.op in POINTWISE or user in self.kernel.loads else operand.axes
 
-    def _names_register(self, node: Node) -> bool:
+    def picks_register(self, node: Node) -> bool:
         constant = node.op is Op.LOOKUP and all(index.op is Op.CONST for index in node.args[1:])
-        return constant and not self.frame.placement.through_shared(node) and node not in self.names
+        return constant and not self.frame.placement.through_shared(node)
 
     def hint(self, node: Node) -> str:
         source = self.kernel.loads[node].memory.name if node in self.kernel.loads else None
@@ -122,7 +124,7 @@ class Values:
         return cpp.spell(node, [self.at(arg, element) for arg in node.args])
 
     def flat(self, axes: tuple[Axis, ...], element: Element) -> Expr:
-        """An element's index over several axes. Where it picks from memory, an idle thread's stays in range."""
+        """An element's index over several axes. Where it addresses or divides, an idle thread's stays in range."""
         frame = self.frame
 
         def extend(flat: Expr, axis: Axis) -> Expr:

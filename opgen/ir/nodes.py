@@ -55,7 +55,7 @@ def fresh(axis: Axis, taken: Container[Axis]) -> Axis:
 
 class Op(enum.Enum):
     # Leaves
-    INPUT = "input"  # attr: (name, stored dtype)
+    INPUT = "input"  # attr: (name, stored dtype), and the bounds of a computed value that is read back
     SCALAR = "scalar"  # attr: name; passed by value
     CONST = "const"  # attr: the value
     SIZE = "size"  # the product of the sizes of `over`

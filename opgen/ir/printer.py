@@ -22,7 +22,7 @@ _INFIX = {
 }
 _UNARY, _ATOM = 6, 7
 _LONGEST = 400
-_SPELLING = {Op.FAST_EXP: "exp", Op.FAST_SIGMOID: "sigmoid", Op.PARTIAL: "partial", Op.WINDOW: "window"}
+_SPELLING = {Op.FAST_EXP: "exp", Op.FAST_SIGMOID: "sigmoid"}
 
 
 def _axes(axes: Iterable[Axis]) -> str:

@@ -9,7 +9,7 @@ from opgen import containers
 from opgen.errors import SpecError
 from opgen.ir import build, dtypes
 from opgen.ir.graph import outside
-from opgen.ir.nodes import Axes, Axis, Node, Op, Scan
+from opgen.ir.nodes import Axes, Axis, Node, Op, Scan, walk
 from opgen.language import tracer
 from opgen.language.indexing import alias
 from opgen.language.pointwise import cos, log, require, sqrt
@@ -175,6 +175,7 @@ def scan(
     earlier = len(state.requires)
     holes, following, y = _run_step(state, step, carry, shapes, x)
     state.step = None
+    _refuse_mixing([*following.values(), *map(lift, _leaves(y).values())], inner, limit)
 
     def nodes(tensors: dict[str, Tensor]) -> tuple[Node, ...]:
         return tuple(build.cast(tensors[path].node, hole.node.dtype) for path, hole in holes.items())
@@ -197,6 +198,16 @@ def scan(
 
     finals = {path: Tensor(build.final(loop, number), shapes[path].dims) for number, path in enumerate(holes)}
     return _with_leaves(carry, finals), _with_leaves(y, {p: over_time(leaf) for p, leaf in _leaves(y).items()})
+
+
+def _refuse_mixing(results: list[Tensor], time: Axis, lengths: Tensor) -> None:
+    """A sequence that has ended would go on feeding its padding to those that have not."""
+    for node in walk((result.node for result in results), lambda node: node.args if time in node.axes else ()):
+        if time in node.axes and (mixed := [axis.name for axis in node.over if axis in lengths.node.axes]):
+            raise SpecError(
+                f"a scan's step cannot combine sequences along {mixed[0]!r}, where their lengths differ. "
+                "Do that before or after the scan, or leave out `lengths` and mask in the step with og.where."
+            )
 
 
 def _hide(x: Tensor, time: Axis, inner: Axis) -> Tensor:

@@ -7,7 +7,7 @@ from opgen.ir import build
 from opgen.ir.nodes import Axes
 from opgen.language import pointwise
 from opgen.language.pointwise import exp, log, where
-from opgen.language.tensor import Tensor, Value, as_float, as_number, broadcast, lift, named, promote
+from opgen.language.tensor import Tensor, Value, as_float, as_number, broadcast, named, promote
 from opgen.language.tracer import AxisLike
 
 
@@ -105,7 +105,7 @@ def logsumexp(x: Value, axis: AxisLike) -> Tensor:
 
 def dot(a: Value, b: Value, axis: AxisLike) -> Tensor:
     """The sum of `a * b` along `axis`. Other axes that both have are batch axes."""
-    sides = [as_number(lift(a)), as_number(lift(b))]
+    sides = [as_number(a), as_number(b)]
     broadcast(*(side.dims for side in sides))
     dims = tuple(dict.fromkeys(sides[0].dims + sides[1].dims))
     state = sides[0].tracer

@@ -95,14 +95,14 @@ def trace(spec: Spec, arguments: dict[str, Any], leaves: Sequence[Any], default_
     }
     state.keys = [node for leaf, node in scalars.items() if leaf.kind == "key"]
 
-    def traced(path: str, leaf: Any) -> Any:
+    def traced(leaf: Any) -> Any:
         if isinstance(leaf, TensorLeaf):
             return Tensor(build.tensor(leaf.path, leaf.dtype, _dims(leaf), compute), _dims(leaf))
         return Tensor(scalars[leaf]) if isinstance(leaf, ScalarLeaf) else leaf
 
     with spec.citing():
         with state.running():
-            result = spec.run({name: _replace_leaves(traced, value, name) for name, value in arguments.items()})
+            result = spec.run({name: _replace_leaves(traced, value) for name, value in arguments.items()})
             outputs, single = match_outputs(spec, result, dots)
         taken = {leaf.path for leaf in leaves}
         ports = []
@@ -126,12 +126,12 @@ def trace(spec: Spec, arguments: dict[str, Any], leaves: Sequence[Any], default_
         return _finish(graph, state, tensors, single)
 
 
-def _replace_leaves(function: Any, value: Any, path: str) -> Any:
+def _replace_leaves(function: Any, value: Any) -> Any:
     """Like `containers.map_leaves`, to which our own leaves would look like structures."""
     opened = None if isinstance(value, TensorLeaf | ScalarLeaf) else containers.children(value)
     if opened is None:
-        return function(path, value)
-    return containers.rebuild(value, opened[0], [_replace_leaves(function, item, path) for item in opened[1]])
+        return function(value)
+    return containers.rebuild(value, opened[0], [_replace_leaves(function, item) for item in opened[1]])
 
 
 def _size_classes(state: Tracer) -> dict[Axis, list[Axis]]:

@@ -22,7 +22,7 @@ Choice = Callable[[Node, list[Node]], Node | None]  # from a node and its operan
 def choose_instructions(graphs: Sequence[Graph], names: Names) -> list[Graph]:
     """The first graph is the forward. Requirements are turned into NaNs on the way."""
     graphs = [graph.rewrite(drop_gradient_marks, names) for graph in graphs]
-    coarse = all(port.dtype != "float32" for port in graphs[0].outputs)
+    coarse = all(port.dtype != "float32" for port in graphs[0].outputs)  # any float that is stored is a half
     graphs = _apply(graphs, lambda roots: _approximations(fragile(roots, maxima=False), coarse, names), names)
     graphs = [_poison(dataclasses.replace(graph, names=names), names) for graph in graphs]
     return _apply(graphs, lambda roots: _fusions(count_uses(roots)), names)
@@ -77,7 +77,7 @@ def _approximations(exact: set[Node], coarse: bool, names: Names) -> Choice:
             return None
         if node.op is Op.EXP and node.args[0].op is Op.SUB and node.args[0].args[1].attr == "peak":
             return build.apply(Op.FAST_EXP, *args)
-        if node.op is Op.SIGMOID and coarse:
+        if node.op is Op.SIGMOID and coarse and node not in exact:
             return build.apply(Op.FAST_SIGMOID, *args)
         if node.op is not Op.DIV:
             return None

@@ -5,10 +5,9 @@ import networkx as nx
 from opgen.ir import build, dtypes
 from opgen.ir.graph import Graph
 from opgen.ir.nodes import Node, Op, volume, walk
+from opgen.schedule import tuning
 from opgen.schedule.arithmetic import fragile
 
-WIDEST_RECOMPUTED = 64  # elements of a reduction; saving the statistics of a shorter row would add too much to it
-BUFFER_COST = 4  # bytes for each row, which stand for the instructions that one more buffer takes
 _COSTLY = (Op.DOT, Op.TOP_K, Op.TRACE, Op.FINAL, Op.SCATTER)
 
 
@@ -17,7 +16,7 @@ def _cost(node: Node) -> int:
     if node.op is Op.INPUT:
         return volume(node.axes) * dtypes.itemsize(node.attr[1])
     rows, moves = volume(axis for axis in node.axes if not axis.static), 1 if node.op is Op.DOT else 2
-    return volume(node.axes) * dtypes.itemsize(build.storage(node)) * moves + rows * BUFFER_COST
+    return volume(node.axes) * dtypes.itemsize(build.storage(node)) * moves + rows * tuning.BUFFER_COST
 
 
 def choose_saved(forward: Graph, backward: Graph) -> list[Node]:
@@ -34,7 +33,7 @@ def choose_saved(forward: Graph, backward: Graph) -> list[Node]:
     def costly(node: Node) -> bool:
         if node.op is Op.REDUCE:  # the backward may add in another order, which a comparison would notice
             rounds = node.attr in ("sum", "prod") and dtypes.is_float(node.dtype)
-            return volume(node.over) > WIDEST_RECOMPUTED or (rounds and node in order_matters)
+            return volume(node.over) > tuning.WIDEST_RECOMPUTED or (rounds and node in order_matters)
         return node.op in _COSTLY
 
     region = walk(needed, lambda node: () if costly(node) else node.args)

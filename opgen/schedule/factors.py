@@ -3,8 +3,7 @@
 from opgen.ir import build
 from opgen.ir.graph import Graph
 from opgen.ir.nodes import Axes, Axis, Node, Op
-
-MOST_PARTS = 8
+from opgen.schedule import tuning
 
 
 def factor_reshapes(graph: Graph) -> Graph:
@@ -21,7 +20,12 @@ def _even_window(node: Node) -> Node | None:
         return None
     (x,), (short, long) = node.args, sorted(node.over + node.into, key=lambda axis: axis.length)
     count, number = long.length // short.length, abs(node.attr) // short.length
-    if long.length % short.length or node.attr % short.length or not 1 < count <= MOST_PARTS or short.length == 1:
+    if (
+        long.length % short.length
+        or node.attr % short.length
+        or not 1 < count <= tuning.MOST_SLICES
+        or short.length == 1
+    ):
         return None
     part = Axis(f"{long.name}'part", count)
     if long in node.over:

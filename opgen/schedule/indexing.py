@@ -8,18 +8,13 @@ from collections.abc import Mapping
 from opgen.ir import build, dtypes
 from opgen.ir.graph import Names
 from opgen.ir.nodes import POINTWISE, Axes, Axis, Node, Op, fresh, make, ordered, volume, walk
+from opgen.schedule import tuning
 from opgen.schedule.spread import Spreader
-
-LARGEST_PUSHED = 64  # nodes
-SHORT_AXIS = 16  # indexed by constants, it stays in one thread's registers
-MOST_TURNS = 256  # entries that one row adds to shared memory, one thread at a time
-WIDEST_SHARED = 4096
-WIDEST_HISTOGRAM = 1024  # targets that every row may visit, where a sum across rows then needs no sort
 
 _IN_MEMORY = (Op.INPUT, Op.DOT, Op.SORT, Op.RUN, Op.IOTA)
 
 
-def index(x: Node, indices: Mapping[Axis, Node], names: Names) -> Node:
+def index(x: Node, indices: Mapping[Axis, Node]) -> Node:
     """`x` at `indices`, which are in range. Pointwise work on loads is done at those places alone."""
 
     def varies(node: Node) -> bool:
@@ -29,12 +24,12 @@ def index(x: Node, indices: Mapping[Axis, Node], names: Names) -> Node:
         return () if not varies(node) else node.args[1:] if node.op is Op.LOOKUP else node.args * (node.op in POINTWISE)
 
     if x.holes:
-        return _rename_dot(x, indices, names) or build.lookup(x, indices)
+        return _rename_dot(x, indices) or build.lookup(x, indices)
     region = walk([x], operands)
     sources = [n.args[0] if n.op is Op.LOOKUP else n for n in region if varies(n) and n.op not in POINTWISE]
-    names_registers = all(a.static and a.length <= SHORT_AXIS and i.op is Op.CONST for a, i in indices.items())
+    names_registers = all(a.static and a.length <= tuning.SHORT_AXIS and i.op is Op.CONST for a, i in indices.items())
     if x.op in POINTWISE and (
-        len(region) > LARGEST_PUSHED
+        len(region) > tuning.LARGEST_PUSHED
         or any(source.op not in _IN_MEMORY for source in sources)
         or (names_registers and x.op is not Op.WHERE and any(source.op is not Op.IOTA for source in sources))
     ):
@@ -63,7 +58,7 @@ def _flat(indices: Mapping[Axis, Node]) -> Node:
     return flat
 
 
-def _rename_dot(x: Node, indices: Mapping[Axis, Node], names: Names) -> Node | None:
+def _rename_dot(x: Node, indices: Mapping[Axis, Node]) -> Node | None:
     """Renames a step's dot through its operands, so that its result lies on the threads that use it."""
     targets = [build.direct_axis(position) for position in indices.values()]
     if x.op is not Op.DOT or None in targets:
@@ -71,22 +66,22 @@ def _rename_dot(x: Node, indices: Mapping[Axis, Node], names: Names) -> Node | N
     taken = x.axes.union(x.over, filter(None, targets))
     twins = {axis: fresh(axis, taken) for axis in x.over if axis in targets}
     moved = {**indices, **{axis: build.iota(twin) for axis, twin in twins.items()}}
-    left, right = (index(arg, moved, names) for arg in x.args)
+    left, right = (index(arg, moved) for arg in x.args)
     return build.dot(left, right, [twins.get(axis, axis) for axis in x.over])
 
 
 def lower_indexing(node: Node, spreader: Spreader, names: Names) -> Node | None:
     match node.op:
         case Op.GATHER:
-            return index(node.args[0], build.unflatten(node.args[1], node.over), names)
+            return index(node.args[0], build.unflatten(node.args[1], node.over))
         case Op.RESHAPE:
-            return index(node.args[0], build.unflatten(build.iota(*node.into), node.over), names)
+            return index(node.args[0], build.unflatten(build.iota(*node.into), node.over))
         case Op.WINDOW:
             (over,), (into,) = node.over, node.into
-            moved = index(node.args[0], {over: build.clamp(build.add(build.iota(into), node.attr), node.over)}, names)
+            moved = index(node.args[0], {over: build.clamp(build.add(build.iota(into), node.attr), node.over)})
             return build.where(build.inside_window(over, into, node.attr), moved, 0)
         case Op.REDUCE if single := {axis: build.const(0, "int64") for axis in node.over if axis.size == 1}:
-            return build.reduce(node.attr, index(node.args[0], single, names), set(node.over) - set(single))
+            return build.reduce(node.attr, index(node.args[0], single), set(node.over) - set(single))
         case Op.SCATTER:
             return _scatter(node, spreader, names)
     return None
@@ -98,23 +93,19 @@ def _scatter(node: Node, spreader: Spreader, names: Names) -> Node:
     within = tuple(axis for axis in node.over if axis not in across)
     entries, targets = (volume(axes, run_time=2**31) for axes in (within, into))
     carries_rows = bool(x.axes - ids.axes)  # each id moves a whole row, which shares one comparison
-    if across and (targets > (SHORT_AXIS if carries_rows else WIDEST_HISTOGRAM) or set(across) & set(into)):
-        return _sorted_scatter(x, ids, node.over, into, names)
-    if (
-        not carries_rows
-        and entries > 2
-        and entries * targets > 128
-        and entries <= MOST_TURNS
-        and targets <= WIDEST_SHARED
+    if across and (
+        targets > (tuning.SHORT_AXIS if carries_rows else tuning.WIDEST_HISTOGRAM) or set(across) & set(into)
     ):
+        return _sorted_scatter(x, ids, node.over, into, names)
+    if not carries_rows and tuning.scatters_through_shared(entries, targets):
         row = build.scatter(x, ids, within, into)  # stays a SCATTER, which goes through shared memory
-    elif entries <= SHORT_AXIS:
+    elif entries <= tuning.SHORT_AXIS:
         picks = [build.unflatten(build.const(number, "int64"), within) for number in range(entries)]
-        terms = (build.scatter(index(x, pick, names), index(ids, pick, names), (), into) for pick in picks)
+        terms = (build.scatter(index(x, pick), index(ids, pick), (), into) for pick in picks)
         row = functools.reduce(build.add, terms)
     elif node.holes:
         twins = {axis: fresh(axis, node.axes.union(within)) for axis in within}
-        x, ids = (index(arg, {axis: build.iota(twin) for axis, twin in twins.items()}, names) for arg in (x, ids))
+        x, ids = (index(arg, {axis: build.iota(twin) for axis, twin in twins.items()}) for arg in (x, ids))
         row = build.reduce("sum", build.scatter(x, ids, (), into), twins.values())
     else:
         return _sorted_scatter(x, ids, node.over, into, names)
@@ -134,5 +125,5 @@ def _sorted_scatter(x: Node, ids: Node, over: Axes, into: Axes, names: Names) ->
     place = build.lookup(order, {entry: build.add(begin, build.iota(member))})
     count = build.sub(end, begin)
     names.update({keys: "keys", order: "order", begin: "begin", end: "end", place: "entry", count: "count"})
-    entries = index(x, {axis: at for axis, at in build.unflatten(place, every).items() if axis in over}, names)
+    entries = index(x, {axis: at for axis, at in build.unflatten(place, every).items() if axis in over})
     return make(Op.SEGMENT_SUM, (entries, count), x.dtype, None, (member,), (), x.bounds and dtypes.INT64)

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 
 from opgen.ir import build
 from opgen.ir.nodes import Axis, Node, Op, walk
+from opgen.schedule import tuning
 from opgen.schedule.memory import Access, Memory, Store
 
 # The nodes in which elements meet. No two kernels compute the same one.
 HEAVY = frozenset({Op.REDUCE, Op.PARTIAL, Op.TOP_K, Op.SCATTER, Op.SEGMENT_SUM, Op.SCAN})
-SHORTEST_VECTOR = 8  # an innermost axis up to this long is loaded whole, even if constants pick from it
 
 
 class Kernel:
@@ -22,7 +22,7 @@ class Kernel:
 
         def visit(node: Node) -> tuple[Node, ...]:
             memory = source(node.args[0] if node.op is Op.LOOKUP and not source(node) else node)
-            if memory and (source(node) or not _names_register(node, memory)):
+            if memory and (source(node) or not _loaded_whole(node, memory)):
                 access = Access.at(memory, {} if source(node) else dict(zip(node.over, node.args[1:])))
                 self.loads[node] = access
                 operands = tuple(
@@ -36,6 +36,7 @@ class Kernel:
         found = walk((store.value for store in stores), visit)
         self.heavy = [node for node in found if node.op in HEAVY and node not in self.loads]
         self.lookups = [node for node in found if node.op is Op.LOOKUP and node not in self.loads]
+        self.exchanges = self.lookups + [node for node in self.heavy if node.op is Op.SCATTER]
         self.scans = [node for node in self.heavy if node.op is Op.SCAN]
         self.uses = Counter([*(s.value for s in stores), *(arg for node in found for arg in self._operands[node])])
         self.nodes = self._loads_first(found)
@@ -73,6 +74,7 @@ class Kernel:
         return list(dict.fromkeys([*picked, *filter(None, map(build.direct_axis, compared))]))
 
 
-def _names_register(node: Node, memory: Memory) -> bool:
+def _loaded_whole(node: Node, memory: Memory) -> bool:
+    """Whether a constant picks from an innermost axis that one vector holds."""
     (last,) = memory.axes[-1:]
-    return node.over == (last,) and node.args[1].op is Op.CONST and last.static and last.length <= SHORTEST_VECTOR
+    return node.over == (last,) and node.args[1].op is Op.CONST and last.static and last.length <= tuning.WIDEST_VECTOR

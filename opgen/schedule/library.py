@@ -28,7 +28,7 @@ def dot_layouts(node: Node, order: AxisOrder) -> list[Axes]:
     return sorted(layouts, key=lambda layout: layout[-1] != order(node.axes)[-1])
 
 
-def dot_step(node: Node, homes: Mapping[Node, Memory], order: AxisOrder) -> Dot:
+def dot_step(node: Node, homes: Mapping[Node, Memory]) -> Dot:
     result = homes[node]
     left, right = node.args if result.axes[-1] in node.args[1].axes else reversed(node.args)
     batch, rows, columns = (

@@ -5,17 +5,15 @@ its kernel. Every other node is copied into each task that uses it.
 """
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import networkx as nx
 
 from opgen.ir.graph import count_uses
 from opgen.ir.nodes import Node, Op, volume, walk
+from opgen.schedule import tuning
 from opgen.schedule.kernel import HEAVY
 from opgen.schedule.memory import Store
-
-LONGEST_COPIED = 48  # pointwise nodes in a row; a longer chain that has several users is an anchor
-MOST_PAIRED = 12  # tasks that are merged pair by pair, if they do not fit one kernel
 
 Task = Node | Store
 Group = frozenset[Task]
@@ -34,7 +32,7 @@ def find_anchors(roots: Sequence[Node]) -> set[Node]:
         if node.op is Op.LOOKUP and not node.args[0].holes:
             anchors.add(node.args[0])
         lengths[node] = 1 + max((lengths[arg] for arg in node.args if arg not in anchors), default=0)
-        shared = lengths[node] > LONGEST_COPIED and uses[node] > 1 and not node.on_host
+        shared = lengths[node] > tuning.LONGEST_COPIED and uses[node] > 1 and not node.on_host
         if not node.holes and (node.op in HEAVY or node.op in (Op.TRACE, Op.FINAL, Op.DOT, Op.SORT, Op.RUN) or shared):
             anchors.add(node)
     return {node for node in anchors if node.op is not Op.INPUT}
@@ -68,11 +66,11 @@ def partition(
                 groups[keep] |= groups.pop(other)
 
     # Most graphs merge in a few large steps, and a long chain in halves, which keeps the time near linear.
-    batches = list(_batches(needs, is_kernel))
+    batches = _batches(needs, is_kernel)
     for batch in batches:
         if len(batch) > 1 and shape(frozenset(batch)):
             merge([numbers[task] for task in batch])
-        elif len(batch) > MOST_PAIRED:
+        elif len(batch) > tuning.MOST_PAIRED:
             batches += batch[: len(batch) // 2], batch[len(batch) // 2 :]
 
     def detour(a: int, b: int) -> bool:
@@ -96,7 +94,7 @@ def partition(
             return [groups[number] for number in nx.lexicographical_topological_sort(graph)]
 
 
-def _batches(needs: Mapping[Task, Sequence[Task]], is_kernel: Callable[[Task], bool]) -> Iterator[list[Task]]:
+def _batches(needs: Mapping[Task, Sequence[Task]], is_kernel: Callable[[Task], bool]) -> list[list[Task]]:
     """Tasks with the same run-time axes that nothing else has to come between."""
 
     def kind(task: Task) -> object:
@@ -113,7 +111,7 @@ def _batches(needs: Mapping[Task, Sequence[Task]], is_kernel: Callable[[Task], b
         apart = [kind(t) != kind(task) or (isinstance(t, Node) and t.op is Op.PARTIAL) for t in earlier]
         stages[task] = max((stages[t] + gap for t, gap in zip(earlier, apart)), default=0)
         batches.setdefault((stages[task], kind(task)), []).append(task)
-    return iter(batches.values())
+    return list(batches.values())
 
 
 def _candidates(

@@ -71,6 +71,11 @@ class Placement:
             return self.tiles_per_block
         return 1 << self.low_bits if self.wide in self.roles.rows else 1
 
+    @property
+    def summed_mask(self) -> int:
+        """The bits that tell apart the threads of a block whose rows add into the same partial sums."""
+        return self.block - self.rows_per_block
+
     def mask(self, axes: Iterable[Axis]) -> int:
         return sum({bit for axis in axes for bit in _bits(self.places[axis].mask)})
 
@@ -150,8 +155,7 @@ class _Placer:
         self.accesses = kernel.accesses()
         self.words = 2 if any(node.dtype == "float64" and node.axes for node in kernel.nodes) else 1
         self.carried = {axis for loop in kernel.scans for hole in Scan.of(loop).holes for axis in hole.axes}
-        self.exchanges = kernel.lookups + [node for node in kernel.heavy if node.op is Op.SCATTER]
-        self._staged = [n for n in self.exchanges if n.op is Op.SCATTER or not roles.unthreaded.issuperset(n.over)]
+        self._staged = [n for n in kernel.exchanges if n.op is Op.SCATTER or not roles.unthreaded.issuperset(n.over)]
         inner = next(filter(None, map(self._innermost, self.accesses)), None)
         self.wide = inner[0] if inner and inner[0] in roles.rows + roles.spread else None
         self.wide_vector = 1
@@ -242,7 +246,7 @@ class _Placer:
         if self.wide in self.roles.spread and not tile_bits:
             return 0
         chunks = volume([self.wide]) // self.wide_vector
-        bits = min(_log2(chunks), 5 if self.wide_vector == 1 or not tile_bits else 3)
+        bits = min(_log2(chunks), _log2(tuning.neighbours(self.wide_vector > 1 and tile_bits > 0)))
         staged = 8 * sum(volume((node.axes | node.args[0].axes) & self.tile) for node in self._staged)
         return min(bits, max((tuning.SHARED_BYTES // staged).bit_length() - 1, 0)) if staged else bits
 
@@ -285,7 +289,7 @@ class _Placer:
             free = [bit for bit in range(low, low + tile_bits) if not taken >> bit & 1 and axis not in roles.unthreaded]
             free = [bit for count, bit in enumerate(free) if bit == free[0] + count]
             places[axis] = self._place(axis, free, elements >> tile_bits, axis in loops, innermost=axis in loops[-1:])
-        shares = tile_bits or any(node.op is Op.SCATTER for node in self.exchanges)
+        shares = tile_bits or any(node.op is Op.SCATTER for node in self.kernel.exchanges)
         partials = [volume(node.axes & self.tile) for node in self.kernel.heavy if node.op is Op.PARTIAL]
         block, most_parts = tuning.geometry(low + tile_bits, partials, bool(roles.rows))
         if self.kernel.scans and shares:  # a block to a sequence, so that every thread takes the same steps
@@ -303,9 +307,8 @@ class _Placer:
         elif self.kernel.scans:
             vector = math.gcd(axis.length, 4, 1 << max(_log2(axis.length) - len(free), 0))
         else:
-            vector = (
-                self._vector(axis) if looped or not free else min(self._vector(axis), 1 << _log2(share + 1) >> 1 or 1)
-            )
+            within_share = 1 << max(share.bit_length() - 1, 0)  # a longer vector would leave threads idle
+            vector = self._vector(axis) if looped or not free else min(self._vector(axis), within_share)
         if axis in self.roles.unthreaded:
             vector = math.gcd(axis.length, tuning.WIDEST_VECTOR)
         chunks = -(-volume([axis], run_time=2**31) // vector)
@@ -322,12 +325,10 @@ class _Placer:
         return max(map(placement.registers, self.meetings))
 
     def shared_bytes(self, placement: Placement) -> int:
-        buffers = [
-            node if node.op is Op.SCATTER else node.args[0] for node in self.exchanges if placement.through_shared(node)
-        ]
-        per_tile = sum(
-            volume(x.axes & self.tile) * min(dtypes.itemsize(x.dtype), 8) + 16 for x in dict.fromkeys(buffers)
-        )
+        staged = [node for node in self.kernel.exchanges if placement.through_shared(node)]
+        sources = {node.args[0] for node in staged if node.op is Op.LOOKUP}
+        buffers = [*sources, *(node for node in staged if node.op is Op.SCATTER)]
+        per_tile = sum(volume(x.axes & self.tile) * dtypes.itemsize(x.dtype) + 16 for x in buffers)
         return per_tile * placement.tiles_per_block
 
     def pressure(self, placement: Placement) -> int:

@@ -221,7 +221,7 @@ class _Planner:
             written = [store.memory for store in step.kernel.stores]
         elif task.op is Op.DOT:
             written = [self._home(task)]
-            step = library.dot_step(task, self.homes, self.order)
+            step = library.dot_step(task, self.homes)
         elif task.op is Op.SORT:
             runs = {node.attr: node for node in self.nodes if node.op is Op.RUN and node.args[0] is task}
             written = [self._home(node) for node in (task, runs["begin"], runs["end"])]

@@ -6,11 +6,9 @@
 from dataclasses import dataclass
 
 from opgen.ir.nodes import Axes, Axis, Node, Op, Scan, volume, walk
+from opgen.schedule import tuning
 from opgen.schedule.kernel import Kernel
 from opgen.schedule.memory import AxisOrder
-
-LONGEST_UNTHREADED = 16
-MOST_UNTHREADED = 64  # elements, over all such axes
 
 
 @dataclass(frozen=True)
@@ -39,8 +37,8 @@ def assign(kernel: Kernel, order: AxisOrder) -> Roles | None:
     unthreaded: list[Axis] = []
     apart = {*spread, *serial, *(axis for node in segments for axis in node.args[1].axes)}
     for axis in kernel.constant_axes():
-        if axis.static and axis.length <= LONGEST_UNTHREADED and axis not in apart:
-            unthreaded += [axis] * (volume([*unthreaded, axis]) <= MOST_UNTHREADED)
+        if axis.static and axis.length <= tuning.SHORT_AXIS and axis not in apart:
+            unthreaded += [axis] * (volume([*unthreaded, axis]) <= tuning.MOST_UNTHREADED)
     whole = {*unthreaded, *(axis for node in mixing for axis in node.into)}
     sharing = [node for node in mixing if node.op is not Op.LOOKUP or not set(node.over) <= set(unthreaded)]
     for node in sharing:  # what goes through shared memory does so in one piece
@@ -62,7 +60,7 @@ def assign(kernel: Kernel, order: AxisOrder) -> Roles | None:
     if (
         not spread
         and all(axis.static for axis in rows)
-        and any(volume((w & tile) - consumed - set(unthreaded)) > 8 for w in works)
+        and any(volume((w & tile) - consumed - set(unthreaded)) > tuning.MOST_UNSHARED for w in works)
     ):
         return None
     for node in segments:  # the threads of a warp loop for different lengths, so none may wait for another

@@ -5,10 +5,7 @@ from collections.abc import Iterable
 from opgen.ir import build, dtypes
 from opgen.ir.graph import Graph
 from opgen.ir.nodes import Axes, Axis, Node, Op, make, volume
-
-LONGEST_UNSPREAD = 1024  # static rows that a single stage reduces
-WIDEST_UNSPREAD = 64
-WIDEST_PARTIAL = 16384  # a wider result has parallel work enough of its own, and would not fit a block's registers
+from opgen.schedule import tuning
 
 
 class Spreader:
@@ -17,6 +14,7 @@ class Spreader:
         widest = max(
             graph.inputs + graph.outputs, key=lambda port: (len(port.axes), not all(a.static for a in port.axes[:1]))
         )
+        # The first axis of the port with the most axes is taken to count rows, and its last to run along one.
         self.leading, self.last = widest.axes[:1], next(reversed(widest.axes), None)
 
     def across(self, over: Axes, kept: Iterable[Axis]) -> Axes:
@@ -25,14 +23,18 @@ class Spreader:
         rows_remain = not all(axis.static for axis in kept)
         leads = any(axis in over for axis in self.leading)
         if all(axis.static for axis in over):
-            spread = leads and not rows_remain and volume(self.leading) > 1 and volume(over) > LONGEST_UNSPREAD
+            spread = leads and not rows_remain and volume(self.leading) > 1 and volume(over) > tuning.LONGEST_UNSPREAD
         else:
             # A wide static axis is some row's own, so sharing that row's kernel would leave a block to each sequence.
-            spread = leads or not rows_remain or (volume(kept, run_time=1) > WIDEST_UNSPREAD and self.last not in over)
+            spread = (
+                leads
+                or not rows_remain
+                or (volume(kept, run_time=1) > tuning.WIDEST_UNSPREAD and self.last not in over)
+            )
         return tuple(axis for axis in over if not axis.static or axis in self.leading) if spread else ()
 
     def split(self, node: Node) -> Node | None:
-        if node.op is not Op.REDUCE or node.holes or volume(node.axes, run_time=1) > WIDEST_PARTIAL:
+        if node.op is not Op.REDUCE or node.holes or volume(node.axes, run_time=1) > tuning.WIDEST_PARTIAL:
             return None
         across = self.across(node.over, node.axes)
         if not across:

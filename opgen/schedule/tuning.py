@@ -2,20 +2,40 @@
 
 from collections.abc import Sequence
 
+# Blocks and threads
 BLOCK = 128
-LARGEST_BLOCK = 512  # leaves each thread 128 registers
+LARGEST_BLOCK = 512  # leaves each thread 128 registers; the arrays in templates/cuda/collectives.cuh are sized for it
 MULTIPROCESSORS = 128  # about an H100's
-FEWEST_TURNS = 8  # rows that a thread adds to a column's partial sum, to pay for combining and storing it
 WIDEST_VECTOR = 8  # elements: 16 bytes of a half-precision array
+SHORT_AXIS = 16  # indexed by constants, it stays in one thread's registers
+MOST_UNTHREADED = 64  # elements, over all such axes
+MOST_UNSHARED = 8  # independent elements that one row's threads may keep to themselves, where there are few rows
+
+# What a thread and a block can hold
 MOST_ELEMENTS = 48  # of one value in one thread, in 32-bit words
 MOST_ELEMENTS_ALONE = 256  # for a single node, which has no other schedule
 MOST_UNROLLED = 6000  # elements of all values in one thread; more take long to compile, and overflow a fiber's stack
 MOST_UNROLLED_ROUNDS = 16  # of a top-k
 LONGEST_STEPPED = 100  # nodes; in a longer elementwise kernel, finding the row is a small share already
-LEAN_REGISTERS = 88  # in arrays, that a kernel aims for once it has to move sums to shared memory
 CROWDED = 64  # registers in arrays, from which a kernel with rows of several warps asks for as many as it needs
+LEAN_REGISTERS = 88  # in arrays, that a kernel aims for once it has to move sums to shared memory
 SHARED_BYTES = 36 * 1024  # of the 48 KB that need no opt-in; reductions use the rest
 OPT_IN_SHARED_BYTES = 90 * 1024  # of the 99 KB that a block can have on every supported device
+
+# Sums over rows
+LONGEST_UNSPREAD = 1024  # static rows that a single stage reduces
+WIDEST_UNSPREAD = 64  # elements of a result that leaves the rows of a sequence to one block
+WIDEST_PARTIAL = 16384  # a wider result has parallel work enough of its own, and would not fit a multiprocessor
+FEWEST_TURNS = 8  # rows that a thread adds to a column's partial sum, to pay for combining and storing it
+WIDEST_HISTOGRAM = 1024  # targets that every row may visit, where a scatter across rows then needs no sort
+
+# Saving, recomputing and copying
+WIDEST_RECOMPUTED = 64  # elements of a reduction; saving the statistics of a shorter row would add too much to it
+BUFFER_COST = 4  # bytes for each row, which stand for the instructions that one more saved buffer takes
+LONGEST_COPIED = 48  # pointwise nodes in a row; a longer chain that has several users is computed once
+LARGEST_PUSHED = 64  # nodes that are computed again at a look-up's indices
+MOST_SLICES = 8  # equal parts of an axis that become a factor of it
+MOST_PAIRED = 12  # tasks that are merged pair by pair, if they do not fit one kernel
 
 
 def registers(block: int, *, resident: bool) -> int:
@@ -36,6 +56,11 @@ def elementwise(vectors: int | None, elements: int, in_rows: bool) -> tuple[int,
     return next(((lanes, steps) for lanes, steps in choices if -vectors % (lanes * steps) <= vectors // 8), (1, 1))
 
 
+def neighbours(in_vectors: bool) -> int:
+    """The threads that lie side by side along contiguous rows, so that together they move 128 bytes."""
+    return 8 if in_vectors else 32
+
+
 def row_threads(elements: int, rounds: bool) -> int:
     """For a row in registers. Short rows share a warp, so that shuffles and addressing serve several at once.
 
@@ -47,6 +72,11 @@ def row_threads(elements: int, rounds: bool) -> int:
 def sorts(keys: int, k: int) -> bool:
     """Whether a thread sorts its keys for a top-k, which costs about as much as going through them in four rounds."""
     return k >= 4 and 1 < keys <= 64
+
+
+def scatters_through_shared(entries: int, targets: int) -> bool:
+    """Few entries are compared with each target instead, and many are sorted: threads add theirs one at a time."""
+    return 2 < entries <= 256 and entries * targets > 128 and targets <= 4096
 
 
 def looped_threads(static: bool, beside_rows: bool) -> int:

@@ -69,10 +69,17 @@ template <class Op, unsigned MASK, class T> DEVICE void both_across_warps(T& a, 
     b = half ? x : other;
 }
 
+//@ slot_of_thread
+// One array serves every reduction of a type. No block has more than 512 threads.
+template <class T> DEVICE T* slot_of_thread() {
+    __shared__ T slots[512];
+    return slots;
+}
+
 //@ across_block
 // The same where MASK covers several warps, but only some of their lanes.
 template <class Op, unsigned MASK, class T> DEVICE T across_block(T x) {
-    __shared__ T of_thread[512];
+    T* const of_thread = slot_of_thread<T>();
     constexpr unsigned WARPS = MASK & ~31u;
     store(of_thread + threadIdx.x, across_lanes<Op, MASK & 31>(x));
     __syncthreads();

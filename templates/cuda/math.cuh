@@ -67,6 +67,16 @@ template <class T> DEVICE T log1p_exp(T x) { return fmax(x, T(0)) + log1p(exp(-f
 //@ signum
 template <class T> DEVICE T signum(T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : x; }
 
+//@ wrapping_add
+// C++ may assume that signed integers never overflow. A spec's wrap around.
+DEVICE long long wrapping_add(unsigned long long a, unsigned long long b) { return a + b; }
+
+//@ wrapping_sub
+DEVICE long long wrapping_sub(unsigned long long a, unsigned long long b) { return a - b; }
+
+//@ wrapping_mul
+DEVICE long long wrapping_mul(unsigned long long a, unsigned long long b) { return a * b; }
+
 //@ floor_mod
 // Python's %, but 0 for a divisor of 0.
 DEVICE long long floor_mod(long long a, long long b) {

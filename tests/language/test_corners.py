@@ -218,3 +218,30 @@ def test_a_long_stencil_compiles():
 
     step = (np.eye(9, k=1) + np.eye(9, k=-1)) / 2
     np.testing.assert_allclose(diffused(np.arange(9.0)), np.linalg.matrix_power(step, 40) @ np.arange(9.0), rtol=1e-12)
+
+
+def test_integers_wrap_around():
+    Ints, Flags = Annotated[og.Int, "n"], Annotated[og.Bool, "n"]
+
+    @og.op
+    def signs(x: Ints) -> tuple[Flags, Flags, Flags, Flags]:
+        return x * 6364136223846793005 < 0, x + 5 < x, x - 5 > x, (-x < 0) & (x < 0)
+
+    values = [1, 2, 3, 2**63 - 1, -(2**63)]
+
+    def wrapped(number):
+        return (number + 2**63) % 2**64 - 2**63
+
+    expected = [
+        [wrapped(x * 6364136223846793005) < 0, wrapped(x + 5) < x, wrapped(x - 5) > x, wrapped(-x) < 0 > x]
+        for x in values
+    ]
+    assert np.stack(signs(np.array(values)), 1).tolist() == expected
+
+
+def test_a_thread_past_the_rows_end_does_not_divide_by_zero():
+    @og.op
+    def weighted(x: Rows) -> PerRow:
+        return og.sum(x * (60 // (og.size("n") - og.arange("n"))), "n")
+
+    assert weighted(np.ones((2, 37), np.float32)).tolist() == [sum(60 // left for left in range(1, 38))] * 2

@@ -304,6 +304,10 @@ def test_a_plan_loops_along_an_axis_that_the_spec_made(reverse):
     assert_matches(over_the_best, in_torch, x, w / 16)
 
 
+def ragged(step, x):
+    return og.scan(step, 0.0, x, "time", lengths=og.arange("batch"))[0]
+
+
 def leak(x):
     kept = []
     og.scan(lambda total, x: (kept.append(total) or total + x, x), 0.0, x, "time")
@@ -320,6 +324,8 @@ def leak(x):
         (lambda x: og.scan(lambda total, x: (total, x), 0.0, x, "time", lengths=1.5), "lengths must be integers"),
         (lambda x: og.scan(lambda total, x: (og.cumsum(x, "batch"), x), 0.0, x, "time"), "inside another scan"),
         (leak, "used outside"),
+        (lambda x: ragged(lambda h, x: (h + x - og.mean(h + x, "batch"), x), x), "combine sequences along 'batch'"),
+        (lambda x: ragged(lambda h, x: (h, og.shift(x, "batch", 1)), x), "combine sequences along 'batch'"),
     ],
 )
 def test_mistakes_are_explained(body, message):

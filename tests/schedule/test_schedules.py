@@ -148,3 +148,29 @@ def test_a_parameter_that_is_transformed_before_it_is_broadcast_gets_one_sum_ove
 
     (partial,) = program_of(biased, zeros(2, 50, 256), zeros()).backward.temporaries
     assert len(partial.shape) == 1
+
+
+def test_a_scatter_and_a_look_up_in_it_both_count_toward_shared_memory():
+    Entries = Annotated[og.Float, "... entry"]
+
+    @og.op
+    def totals(w: Entries, ids: Annotated[og.Int, "... entry"], like: Rows) -> Entries:
+        return og.gather(og.scatter_add(w, ids, "entry", "n"), "n", ids)
+
+    arguments = {"w": np.ones((1, 8)), "ids": np.array([[4095, 0, 4095, 7, 7, 7, 1, 2]]), "like": np.ones((1, 4096))}
+    assert all(kernel.shared_bytes <= 48 * 1024 for kernel in totals.specialize(**arguments).compile(arch="sm_90"))
+    assert totals(**arguments).tolist() == [[2, 1, 2, 3, 3, 3, 1, 1]]
+
+
+def test_only_a_sigmoid_that_ends_in_half_precision_is_approximate():
+    @og.op
+    def level(x: Rows) -> Annotated[og.Int, "... n"]:
+        return og.cast(og.floor(og.sigmoid(x) * 256), "int64")
+
+    @og.op
+    def gate(x: Rows) -> Rows:
+        return og.sigmoid(x)
+
+    cases = [(level, "float32"), (level, "bfloat16"), (gate, "float32"), (gate, "bfloat16")]
+    approximate = ["fast_logistic" in program_of(op, zeros(2, 8, dtype=dtype)).source for op, dtype in cases]
+    assert approximate == [False, False, False, True]
