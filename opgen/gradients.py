@@ -86,12 +86,12 @@ def assemble(arguments: Arguments, match: Match, names: Sequence[str], found: Ma
         arguments.given[number].path: reshaped(match.adapter, gradient, arguments.shapes[number])
         for number, gradient in found.items()
     }
+    return {name: _like_argument(arguments, by_path, arguments.values[name], name) for name in names}
 
-    def build(value: Any, path: str) -> Any:
-        opened = None if path in by_path or path in arguments.flags else containers.children(value)
-        if opened is None or path in arguments.scalars:
-            return by_path.get(path)
-        items = [build(item, containers.extend(path, value, key)) for key, item in zip(*opened)]
-        return containers.rebuild(value, opened[0], items)
 
-    return {name: by_path[name] if name in by_path else build(arguments.values[name], name) for name in names}
+def _like_argument(arguments: Arguments, by_path: Mapping[str, Any], value: Any, path: str) -> Any:
+    opened = None if path in by_path or path in arguments.flags else containers.children(value)
+    if opened is None or path in arguments.scalars:
+        return by_path.get(path)
+    items = [_like_argument(arguments, by_path, x, containers.extend(path, value, key)) for key, x in zip(*opened)]
+    return containers.rebuild(value, opened[0], items)

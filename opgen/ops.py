@@ -1,5 +1,6 @@
 """`@og.op`, and what one can do with the op that it makes."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 Example = Mapping[str, Any]
+
+_UNCHANGED = contextlib.nullcontext()
 
 
 class Op(Generic[P]):
@@ -100,14 +103,13 @@ class Op(Generic[P]):
         outputs, pull = match.adapter.vjp(call.function, call.arrays, call.scalars, numbers)
         shapes = [tuple(output.shape) for output in outputs]
 
-        def pullback(cotangents: Any) -> dict[str, Any]:
-            if compiling():
-                return uncompiled(pullback)(cotangents)
-            if options.current() is not chosen:
-                with options.using(chosen):
-                    return pullback(cotangents)
-            found = pull(gradients.cotangents(arguments, match, cotangents, shapes))
+        def pulled(cotangents: Any) -> dict[str, Any]:
+            with _UNCHANGED if options.current() is chosen else options.using(chosen):
+                found = pull(gradients.cotangents(arguments, match, cotangents, shapes))
             return gradients.assemble(arguments, match, names, dict(zip(numbers, found)))
+
+        def pullback(cotangents: Any) -> dict[str, Any]:  # if it named itself, that cycle would keep the arrays alive
+            return (uncompiled(pulled) if compiling() else pulled)(cotangents)
 
         return call.results(outputs), pullback
 

@@ -394,3 +394,25 @@ def test_the_drivers_refusal_of_a_warm_launch_is_a_backend_error(op, warm, monke
     monkeypatch.setattr(cupy.cuda.driver, "launchKernel", refuse)
     with pytest.raises(og.BackendError, match="failed on device 0, stream 0x0"):
         op(x)
+
+
+@pytest.mark.parametrize("structured", [False, True])
+def test_a_pullback_and_its_gradients_are_freed_without_the_collector(structured):
+    @og.op
+    def first(xs: list[Rows]) -> Rows:
+        return xs[0] * xs[0]
+
+    op = first if structured else og.op(scaled)
+
+    def references():
+        x = X.copy()
+        _, pullback = op.vjp([x] if structured else x)
+        (gradient,) = og.tree.trainables(pullback(X))
+        return [weakref.ref(x), weakref.ref(gradient)]
+
+    references()  # tracing leaves cycles
+    gc.disable()
+    try:
+        assert [reference() is None for reference in references()] == [True, True]
+    finally:
+        gc.enable()
