@@ -8,13 +8,9 @@ import argparse
 
 import suite
 
-from opgen.bench import static
+from opgen.bench import records, static
 
 _LINE = "{:<32} {:<8} {:>8} {:>9} {:>6} {:>10} {:>8} {:>7} {:>7} {:>7}"
-
-
-def _number(value: float | None, form: str) -> str:
-    return "-" if value is None else format(value, form)
 
 
 def main() -> None:
@@ -30,7 +26,9 @@ def main() -> None:
         for direction, found in static.measure(case, not options.no_traffic).items():
             per_row = None if found.instructions is None else found.instructions / case.rows
             values = (per_row, found.per_byte, found.over_ideal, found.wide_share, found.sector_use)
-            numbers = map(_number, values, (",.2f" if (per_row or 0) < 100 else ",.0f", ".3f", ".3f", ".0%", ".0%"))
+            numbers = map(
+                records.number, values, (",.2f" if (per_row or 0) < 100 else ",.0f", ".3f", ".3f", ".0%", ".0%")
+            )
             resources = (found.launches, found.registers, found.spill_bytes)
             print(_LINE.format(str(entry), direction, *resources, *numbers), flush=True)
             for kernel in found.kernels if options.opcodes else ():

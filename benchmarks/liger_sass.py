@@ -5,7 +5,6 @@ Liger's own Python runs on host tensors and picks its blocks and warps. Each lau
 
 import contextlib
 import math
-import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 from unittest import mock
@@ -25,7 +24,6 @@ class Launch(NamedTuple):
     blocks: int
     formats: str
     args: list[float]
-    seconds: float  # to compile it
 
 
 @contextlib.contextmanager
@@ -40,7 +38,6 @@ def compiling() -> Iterator[list[Launch]]:
     backend, launches = make_backend(target), []
 
     def run(function: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
-        began = time.perf_counter()
         binder = jit.create_function_from_signature(function.signature, function.params, backend)
         bound, specialization, options = binder(*args, **kwargs)
         options, signature, constants, attributes = function._pack_args(backend, kwargs, bound, specialization, options)
@@ -49,7 +46,7 @@ def compiling() -> Iterator[list[Launch]]:
         formats = "".join("P" if kind.startswith("*") else _FORMATS[kind] for kind, _ in passed)
         values = [value.data_ptr() if kind.startswith("*") else value for kind, value in passed]
         blocks = math.prod(grid(bound) if callable(grid) else grid)
-        launches.append(Launch(kernel, blocks, formats, values, time.perf_counter() - began))
+        launches.append(Launch(kernel, blocks, formats, values))
 
     with mock.patch.object(jit.JITFunction, "run", run):
         yield launches

@@ -7,6 +7,7 @@
 
 import argparse
 import functools
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -34,10 +35,14 @@ def milliseconds(work: Callable[[], object], repeats: int = 9) -> float:
     """The median CPU time of all this process's threads, after one run that compiles."""
     work()
     times = []
-    for _ in range(repeats):
-        start = time.process_time()
-        work()
-        times.append(time.process_time() - start)
+    gc.freeze()  # or a collection would be charged for walking whatever else the process has loaded
+    try:
+        for _ in range(repeats):
+            start = time.process_time()
+            work()
+            times.append(time.process_time() - start)
+    finally:
+        gc.unfreeze()
     return 1e3 * statistics.median(times)
 
 

@@ -98,21 +98,21 @@ from opgen.language.reductions import (
 from opgen.language.tensor import Tensor
 from opgen.ops import Op, op, value_and_grad
 from opgen.options import config
+from opgen.random import Generator, rng, seed
 from opgen.runtime.store import cache_info
 
 if _typing.TYPE_CHECKING:
     import opgen.optim as optim
     import opgen.tree as tree
     from opgen.checking import check
-    from opgen.random import Generator, rng, seed
 else:
-    _LAZY = {"check": "checking", "Generator": "random", "rng": "random", "seed": "random", "optim": "", "tree": ""}
 
     def __getattr__(name: str) -> object:
-        if name not in _LAZY:
-            raise AttributeError(f"opgen has no {name!r}. {_suggest(name, __all__, 'names').partition('Known')[0]}")
-        module = _importlib.import_module(f"opgen.{_LAZY[name] or name}")
-        return getattr(module, name) if _LAZY[name] else module
+        if name == "check":
+            return _importlib.import_module("opgen.checking").check
+        if name in ("optim", "tree"):
+            return _importlib.import_module(f"opgen.{name}")
+        raise AttributeError(f"opgen has no {name!r}. {_suggest(name, __all__, 'names').partition('Known')[0]}")
 
 
 __all__ = [

@@ -205,6 +205,7 @@ class _Checker:
         weights = {n: np.where(np.isfinite(around.outputs[n]), x.astype(np.float64), 0) for n, x in cotangents.items()}
         derived = reference.evaluate(backward.reference_graph, [*arrays, *weights.values()], scalars)
         hint = " Check the custom gradient; if it is meant to differ, leave this parameter out of wrt."
+        hint *= differences.has_custom_gradient(function.graph)
         for number, port, gradient in zip(self.wrt, backward.outputs, derived):
             if number not in self.differenced:
                 continue
@@ -214,9 +215,7 @@ class _Checker:
                 self._record(
                     Comparison(port.name, "differences", error, tolerance, error / (size or 1)),
                     f"{port.name} is not the derivative: along a random direction it gives {by_gradient:.9g}, and "
-                    f"differences give {by_differences:.9g} ± {tolerance:.2g}."
-                    + hint
-                    * differences.has_custom_gradient(function.graph),
+                    f"differences give {by_differences:.9g} ± {tolerance:.2g}.{hint}",
                 )
             note = f"{port.name} is not compared with differences: they cannot resolve it at these inputs"
             if not slopes and note not in self.notes:

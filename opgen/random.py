@@ -135,4 +135,9 @@ def key_of(given: Any, adapter: Adapter, arrays: Sequence[Any]) -> Any:
             "opgen has one generator for all libraries and devices, and draws from no other."
         )
     key = adapter.stateful_key(source.next_key, arrays) if isinstance(source, Generator) else source
+    return signed(key)
+
+
+def signed(key: Any) -> Any:
+    """A Key as the int64 that a kernel takes. An array stays as it is."""
     return key.bits - (key.bits >> 63 << 64) if isinstance(key, Key) else key

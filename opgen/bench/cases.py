@@ -33,7 +33,7 @@ class Case:
         positive: Collection[str] = (),
         frozen: Collection[str] = (),
     ) -> None:
-        self.op, self.signature, self.positive = op, dict(signature), positive
+        self.op, self.positive = op, positive
         self.bound = signatures.bind(op, signature)
         self.function = self.bound.match.function
         self.scalars = samples.scalars(self.bound)

@@ -24,8 +24,7 @@ def bench(
     max_variants: words.MostVariants = words.MOST_VARIANTS,
 ) -> None:
     """Time ops on a GPU. With none, count their registers, instructions and bytes."""
-    requests = words.read(arguments, max_variants)
-    wanted = [(r.found, signature) for r in requests for signature in r.given or r.found.op.examples or [{}]]
+    wanted = words.cases(arguments, max_variants)
     device, simulated = timing.device_name(), simulator.available()
     stopwatch = timing.Stopwatch() if device else None
     bandwidth = stopwatch.copy_bandwidth() if stopwatch else None
@@ -34,7 +33,7 @@ def bench(
         case = Case(found.op, signature, rows)
         if stopwatch or simulated:
             contenders.check(case, stopwatch.device if stopwatch else None)
-        directions = records.describe(case, _brief(case), traffic=simulated)
+        directions = records.describe(case, case.bound.summary(), traffic=simulated)
         if stopwatch:
             seconds = contenders.own(case, *case.arrays(), stopwatch.device).seconds(stopwatch)
             records.add_times(directions, "opgen", seconds)
@@ -52,10 +51,6 @@ def bench(
         records.save(report, json)
     if picture:
         plot.draw(report, picture)
-
-
-def _brief(case: Case) -> str:
-    return " ".join(name if value is ... else f"{name}={value}" for name, value in case.bound.brief())
 
 
 def _table(measured: Sequence[records.Record], bandwidth: float | None) -> Table:

@@ -25,9 +25,8 @@ def check(
     At each signature given, or else at each example, the kernels must match the reference, and its gradients must
     match differences.
     """
-    requests = words.read(arguments, max_variants)
-    cases = [(r.found, signature) for r in requests for signature in r.given or r.found.op.examples or [{}]]
-    described = [_brief(signatures.bind(found.op, signature, guess=True)) for found, signature in cases]
+    cases = words.cases(arguments, max_variants)
+    described = [signatures.bind(found.op, signature, guess=True).summary() for found, signature in cases]
     table = Table("op", "signature", "vs reference", "vs differences", "result", box=None, pad_edge=False)
     for column in table.columns:
         column.overflow = "fold"
@@ -50,10 +49,6 @@ def check(
     print("", *dict.fromkeys(remarks), summary, sep="\n")
     if failed:
         raise typer.Exit(1)
-
-
-def _brief(bound: signatures.Bound) -> str:
-    return " ".join(name if value is ... else f"{name}={value}" for name, value in bound.brief())
 
 
 def _worst(comparisons: Sequence[checking.Comparison], against: str) -> str:

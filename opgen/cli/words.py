@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -58,6 +58,12 @@ def read(words: Sequence[str], most: int = MOST_VARIANTS) -> list[Request]:
         Request(found, _combinations(found, {name: v for name, v in settings.items() if name in known[found]}, most))
         for found in ops
     ]
+
+
+def cases(words: Sequence[str], most: int) -> list[tuple[sources.Found, Mapping[str, Any]]]:
+    """Each op at each signature that is given for it, or else at each of its examples, or else at its defaults."""
+    requests = read(words, most)
+    return [(r.found, signature) for r in requests for signature in r.given or r.found.op.examples or [{}]]
 
 
 def _known(found: sources.Found, settings: dict[str, list[signatures.Text]]) -> list[str]:

@@ -1,7 +1,9 @@
-"""Runs a job on the buffers that XLA lends to a callback, as NumPy or CuPy arrays on the same memory."""
+"""Runs a job on the buffers that XLA lends to a callback, as NumPy or CuPy arrays on the same memory.
+
+JAX may lack 64 bits, so they can come as two uint32 words, along one more dimension than the port has.
+"""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,15 +13,9 @@ from opgen.interop.numpy import ADAPTER as NUMPY
 from opgen.ir import dtypes
 from opgen.ir.graph import Port
 from opgen.runtime import nvrtc
-from opgen.runtime.arrays import Shape
 
 
-def shape_at(port: Port, shape: Sequence[int]) -> Shape:
-    """An array's shape as its port sees it. JAX may lack 64 bits, so they can come as two uint32 words."""
-    return tuple(shape[: len(port.dims)])
-
-
-def host_array(port: Port, buffer: Any) -> np.ndarray:
+def _host_array(port: Port, buffer: Any) -> np.ndarray:
     array = np.asarray(buffer)
     if array.ndim == len(port.dims):
         return array
@@ -29,7 +25,7 @@ def host_array(port: Port, buffer: Any) -> np.ndarray:
 def _device_array(cupy: Any, port: Port, buffer: Any, device: int) -> Any:
     """The dtype is the port's: `__cuda_array_interface__` cannot name bfloat16."""
     interface = buffer.__cuda_array_interface__
-    shape, dtype = shape_at(port, interface["shape"]), dtypes.to_numpy(port.dtype)
+    shape, dtype = tuple(interface["shape"][: len(port.dims)]), dtypes.to_numpy(port.dtype)
     if 0 in shape:
         return cupy.ndarray(shape, dtype)
     memory = cupy.cuda.UnownedMemory(interface["data"][0], math.prod(shape) * dtype.itemsize, buffer, device)
@@ -45,7 +41,7 @@ class _Stream:
 
 
 def run_on_host(job: Job, context: Any, outputs: Any, *inputs: Any) -> None:
-    job.run(NUMPY, list(map(host_array, job.inputs, inputs)), list(map(host_array, job.outputs, outputs)))
+    job.run(NUMPY, list(map(_host_array, job.inputs, inputs)), list(map(_host_array, job.outputs, outputs)))
 
 
 def run_on_device(job: Job, context: Any, outputs: Any, *inputs: Any) -> None:

@@ -33,10 +33,6 @@ def _random_bits(device: Device) -> Any:
     return torch.randint(*dtypes.INT64, (), dtype=torch.int64, device=torch_device(device))
 
 
-def _signed(key: Key) -> int:
-    return key.bits - (key.bits >> 63 << 64)
-
-
 def _capturing(device: Device) -> bool:
     return device is not None and torch.cuda.is_current_stream_capturing()
 
@@ -68,7 +64,7 @@ def _recalled(draw: Draw | None, device: Device) -> Key:
 
 def _draw_now(draw: Draw | None, device: Device) -> Any:
     if _capturing(device):  # a replay repeats every argument, so the key is in memory, where PyTorch redraws it
-        return _random_bits(device) ^ _signed(_recalled(draw, None))
+        return _random_bits(device) ^ random.signed(_recalled(draw, None))
     return _recalled(draw, device)
 
 
@@ -84,7 +80,7 @@ def next_key(draw: Draw | None, arrays: Sequence[Any]) -> Any:
         else:
             key = _draw_now(draw, device)
     if torch_dispatch.transforms_active() and _varies_under_vmap():
-        key = _random_bits(device) ^ (_signed(key) if isinstance(key, Key) else key)
+        key = _random_bits(device) ^ random.signed(key)
     return key
 
 
@@ -119,7 +115,7 @@ def _named(draw: Draw | None) -> str:
 def _key(fresh: Any, generator: str) -> Any:
     scope, device = random._scope.generator, MEMORY.describe(fresh)[2]
     key = _draw_now(_generators[generator] if generator else scope.next_key if scope else None, device)
-    return MEMORY.full((), _signed(key), "int64", device) if isinstance(key, Key) else key
+    return MEMORY.full((), random.signed(key), "int64", device) if isinstance(key, Key) else key
 
 
 LIBRARY.define("key(Tensor fresh, str generator) -> Tensor", tags=(torch.Tag.nondeterministic_seeded,))

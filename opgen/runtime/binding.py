@@ -206,9 +206,8 @@ class Arguments:
             for given, shape in zip(self.given, self.shapes)
         }
         found |= {path: ScalarLeaf(path, kind) for path, kind in self._kinds.items()}
-        return {name: _substituted(x, name, found | self.flags) for name, x in self.values.items()}, list(
-            found.values()
-        )
+        described = {name: _substituted(x, name, found | self.flags) for name, x in self.values.items()}
+        return described, list(found.values())
 
 
 def _substituted(value: Any, path: str, known: dict[str, Any]) -> Any:

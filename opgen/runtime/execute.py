@@ -1,6 +1,6 @@
 """Runs a plan: allocates its buffers, copies an input whose layout no kernel takes, and goes through the steps.
 
-Where the steps are all launches and nothing needs a copy, that work is done once for each layout, as `Prepared`.
+Where the steps are all launches and nothing needs a copy, `Runner.prepared` does that work once for a layout.
 """
 
 import math

@@ -30,7 +30,10 @@ def evaluate(
     graph: Graph, arrays: Sequence[np.ndarray], scalars: Mapping[str, float], **options: Any
 ) -> list[np.ndarray]:
     """The outputs of a graph with no requirements left, before they are rounded to their dtypes."""
-    run = evaluator(graph, arrays, scalars, **options)
+    return outputs(graph, evaluator(graph, arrays, scalars, **options))
+
+
+def outputs(graph: Graph, run: Evaluator) -> list[np.ndarray]:
     return [
         run.spread(value, port.axes).reshape([resolve(size, run.sizes) for size in port.shape])
         for port, value in zip(graph.outputs, run(graph.values))

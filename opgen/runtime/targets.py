@@ -29,10 +29,8 @@ def check(name: str, match: Match, targets: Sequence[Any]) -> None:
         raise ArgumentError(f"{name} has {len(ports)} outputs, and into is given {len(targets)}. Use None to skip one.")
     if not adapter.mutable:
         raise ArgumentError(f"{adapter.name} arrays cannot be written into. Call {name} without into.")
-    spans, watched = (
-        [],
-        adapter.watches([x for x in targets if (owner := adapter_of(x)) and owner.name == adapter.name]),
-    )
+    watched = adapter.watches([x for x in targets if (owner := adapter_of(x)) and owner.name == adapter.name])
+    spans = []
     for target, port, shape in zip(targets, ports, match.output_shapes):
         if target is not None:
             what = f"{name}: the target for {port.name}"

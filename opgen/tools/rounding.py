@@ -16,7 +16,6 @@ from opgen.ir.evaluate import Evaluator, Value
 from opgen.ir.graph import Graph
 from opgen.ir.nodes import Node, Op
 from opgen.runtime import reference
-from opgen.tools.samples import shape_of
 
 _PAIRS = 4  # of runs with opposite errors, so that a near tie tips in one of the two
 _ERROR = 16  # in epsilons of the compute dtype; the GPU's approximate instructions err by 2
@@ -62,21 +61,15 @@ class _Rounded(Evaluator):
         return self._off(super()._node(node, args))
 
 
-def outputs(graph: Graph, run: Evaluator) -> list[np.ndarray]:
-    """The graph's outputs in their ports' shapes, unrounded."""
-    values = zip(graph.outputs, run(graph.values))
-    return [run.spread(value, port.axes).reshape(shape_of(port, run.sizes)) for port, value in values]
-
-
 def expect(graph: Graph, arrays: Sequence[np.ndarray], scalars: Mapping[str, float]) -> list[tuple[Any, Any]]:
     """For each output, the reference's values and how far each may be from what a correct kernel stores."""
     run = reference.evaluator(graph, arrays, scalars)
-    exact, compute = outputs(graph, run), np.finfo(graph.compute)
+    exact, compute = reference.outputs(graph, run), np.finfo(graph.compute)
     spreads = [np.zeros(value.shape) for value in exact]
     with np.errstate(all="ignore"):
         for seed in range(_PAIRS):
             for sign in (1, -1):
-                moved = outputs(graph, _Rounded(run, sign * _ERROR * float(compute.eps), seed))
+                moved = reference.outputs(graph, _Rounded(run, sign * _ERROR * float(compute.eps), seed))
                 spreads = [np.maximum(old, distance(a, b)) for old, a, b in zip(spreads, moved, exact)]
         tolerances = []
         for port, value, spread in zip(graph.outputs, exact, spreads):

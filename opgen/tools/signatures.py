@@ -50,6 +50,10 @@ class Bound:
     def __str__(self) -> str:
         return describe(self.arguments, self.match.function, None).rpartition(" ->")[0]
 
+    def summary(self) -> str:
+        """`brief`, for a table."""
+        return " ".join(name if value is ... else f"{name}={value}" for name, value in self.brief())
+
     def brief(self) -> list[tuple[str, Any]]:
         """What tells this signature from its op's others, mostly: dtypes, sizes, flags, structures and optionals.
 

@@ -209,7 +209,7 @@ def find(targets: Sequence[str]) -> list[Found]:
         found = [each for each in library if each.name == target]
         if not found and not path.exists():
             raise _not_found(path, library)
-        if not found and ((path if path.is_dir() else path.parent) / "opgen.json").exists():
+        if not found and ((path if path.is_dir() else path.parent) / MANIFEST).exists():
             raise ArgumentError(
                 f"{path} is a generated package. Name its spec here, or import the op and pass it to og.check, which "
                 "runs the package's own files."
