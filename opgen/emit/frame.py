@@ -145,6 +145,12 @@ class Frame:
         self.scopes, (self.firsts, self.left) = scopes, firsts
 
     @contextlib.contextmanager
+    def before_loop(self) -> Iterator[None]:
+        innermost = self.scopes.pop()
+        yield
+        self.scopes.append(innermost)
+
+    @contextlib.contextmanager
     def looping(self, axis: Axis | None, loop: Loop, outer: Loop | None = None) -> Iterator[None]:
         """The loop, or the one around it, joins its scope when it closes, after whatever was hoisted out of it."""
         self.scopes.append(Scope(axis, loop.body))
@@ -326,8 +332,13 @@ class Frame:
             self.do("next_pass()")
         ctype = "int" if volume([axis], run_time=2**31) <= 2**30 else "long long"
         name, size = readable(axis.name), self.parameters.size(axis)
-        start = Expr(self.namer(f"{name}_start"), ctype)
-        with self.looping(axis, Loop(ctype, start.text, "0", size.text, str(self.places[axis].span))):
+        span, start = (
+            self.places[axis].span,
+            Expr(self.namer(f"{name}_{'done' if self.roles.backwards else 'start'}"), ctype),
+        )
+        with self.looping(axis, Loop(ctype, start.text, "0", size.text, str(span))):
+            if self.roles.backwards:
+                start = self.let(f"{name}_start", Expr(f"({size} - 1) / {span} * {span} - {start}", ctype))
             own = self._own_start(axis)
             self._start_at(axis, start if own.text == "0" else self.let(name, cpp.plus(start, own)))
             yield

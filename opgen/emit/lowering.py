@@ -30,7 +30,7 @@ class Lowering:
         self.values = Values(kernel, frame, names)
         self.reducer, self.exchanger = Reducer(frame, self.values, self.run), Exchanger(frame, self.values)
         self.numbers = {node: number for number, node in enumerate(kernel.nodes)}
-        self.passes = [node for node in kernel.heavy if frame.loops_of(frozenset(node.over))]
+        self.passes = [n for n in kernel.heavy if n.op is not Op.PREFIX and frame.loops_of(frozenset(n.over))]
         self.levels = self._count_passes()
         self.pending = sorted(kernel.stores, key=lambda store: store.memory.name in optional)
         self.alignments: dict[str, int] = {}
@@ -104,6 +104,8 @@ class Lowering:
             values.keep(node, self._accessor(self.kernel.loads[node], reads=True).load(hint, ctype, node.bounds))
         elif node.op is Op.SCAN:
             self._scan(node)
+        elif node.op is Op.PREFIX:
+            values.keep(node, self.reducer.running_sum(node))
         elif node.op is Op.TOP_K:
             Ranker(frame, values, self.run, node).top_k()
         elif node.op in (Op.REDUCE, Op.PARTIAL, Op.SEGMENT_SUM):

@@ -118,6 +118,20 @@ class Reducer:
             values.keep(node, arrays[node])
         frame.end_phase("; ".join(values.describe(arrays[node].name, node) for node in nodes))
 
+    def running_sum(self, node: Node) -> Array:
+        """One turn's part of it. What the turns before have summed lives just outside their loop."""
+        frame, (axis,), ctype = self.frame, node.over, cpp.type_of(node)
+        others, zero, place = frame.order(node.axes - {axis}), cpp.literal(0, ctype), frame.places[axis]
+        with frame.before_loop():
+            earlier = frame.declare("earlier", ctype, others, zero)
+        sums = frame.declare(self.values.hint(node), ctype, (*others, axis), zero)
+        with frame.each(sums.axes) as element, frame.when(frame.within([axis], element)):
+            frame.do(f"{sums.at(element)} = {self.values.at(node.args[0], element)}")
+        with frame.each(others) as element:
+            helper = f"running_sum<{place.vector}, {place.steps}, {place.mask:#x}, {cpp.literal(node.attr, 'bool')}>"
+            frame.do(f"{helper}({sums.address(element | {axis: '0'})}, {earlier.at(element)})")
+        return sums
+
     def _homes(self, arrays: Mapping[Node, Array]) -> dict[Node, str]:
         """Gives each parked sum its place in shared memory, and moves it there."""
         homes, offset, frame = {}, 0, self.frame

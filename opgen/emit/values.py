@@ -21,6 +21,7 @@ _NOUNS = {
     Op.FAST_SIGMOID: "sigmoid",
     Op.WHERE: "chosen",
     Op.SCATTER: "scattered",
+    Op.PREFIX: "running",
     Op.TOP_K: "best",
     Op.HOLE: "carry",
     Op.UNIFORM: "drawn",
@@ -68,7 +69,7 @@ class Values:
 
     def _work(self, user: Node, operand: Node) -> frozenset[Axis]:
         """The axes of the loops in which `user` reads `operand`."""
-        if user.op in (Op.REDUCE, Op.PARTIAL, Op.TOP_K) and user not in self.kernel.loads:
+        if user.op in (Op.REDUCE, Op.PARTIAL, Op.PREFIX, Op.TOP_K) and user not in self.kernel.loads:
             return operand.axes.union(user.over)
         return user.axes if user.op in POINTWISE or user in self.kernel.loads else operand.axes
 

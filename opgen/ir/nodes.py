@@ -125,6 +125,7 @@ class Op(enum.Enum):
     # Structural, made by the scheduler
     LOOKUP = "lookup"  # (x, *indices): one index for each axis of `over`, all applied at once
     PARTIAL = "partial"  # a reduction's first stage; `into` is the axis of its partial results
+    PREFIX = "prefix"  # the running sum along `over`, which it keeps; attr: reverse
     SORT = "sort"  # (keys,): their stable order, flat over `over`; attr: the axes that a key is flat over
     RUN = "run"  # (sort,); attr: begin or end; where each key's run does so in that order
     SEGMENT_SUM = "segment_sum"  # (x, count): the sum of the first `count` elements along `over`
@@ -186,6 +187,8 @@ def _axes(op: Op, args: tuple[Node, ...], over: Axes, into: Axes) -> frozenset[A
         return args[0].axes.difference(over).union(*(index.axes for index in args[1:]))
     if op is Op.CUSTOM:
         return args[1].axes
+    if op is Op.PREFIX:
+        return args[0].axes.union(over)
     if op in (Op.TRACE, Op.FINAL, Op.SORT):
         return frozenset(into)
     return _NONE.union(*(arg.axes for arg in args)).difference(over).union(into)

@@ -65,6 +65,8 @@ def _spell(node: Node, args: list[tuple[str, int]]) -> tuple[str, int]:
         case Op.REDUCE | Op.PARTIAL:
             kind = "max" if node.attr == "peak" else node.attr
             return f"{'partial_' * bool(node.into)}{kind}({texts[0]}, {_axes(node.over)})", _ATOM
+        case Op.PREFIX:
+            return f"{'reverse_' * node.attr}cumsum({texts[0]}, {_axes(node.over)})", _ATOM
         case Op.GATHER | Op.LOOKUP:
             return f"{tight(0, _ATOM)}[{', '.join(texts[1:])}]", _ATOM
         case Op.SCAN:

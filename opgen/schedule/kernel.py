@@ -9,7 +9,7 @@ from opgen.schedule import tuning
 from opgen.schedule.memory import Access, Memory, Store
 
 # The nodes in which elements meet. No two kernels compute the same one.
-HEAVY = frozenset({Op.REDUCE, Op.PARTIAL, Op.TOP_K, Op.SCATTER, Op.SEGMENT_SUM, Op.SCAN})
+HEAVY = frozenset({Op.REDUCE, Op.PARTIAL, Op.PREFIX, Op.TOP_K, Op.SCATTER, Op.SEGMENT_SUM, Op.SCAN})
 
 
 class Kernel:
@@ -37,6 +37,7 @@ class Kernel:
         self.heavy = [node for node in found if node.op in HEAVY and node not in self.loads]
         self.lookups = [node for node in found if node.op is Op.LOOKUP and node not in self.loads]
         self.exchanges = self.lookups + [node for node in self.heavy if node.op is Op.SCATTER]
+        self.prefixes = [node for node in self.heavy if node.op is Op.PREFIX]
         self.scans = [node for node in self.heavy if node.op is Op.SCAN]
         self.uses = Counter([*(s.value for s in stores), *(arg for node in found for arg in self._operands[node])])
         self.nodes = self._loads_first(found)

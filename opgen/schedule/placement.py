@@ -223,10 +223,12 @@ class _Placer:
         """An order in which no reduction is repeated by a loop that its result does not vary along."""
         if looped and (self.roles.serial or not looped <= self.roles.loopable):
             return None
-        inside = [(node.axes & looped, looped.intersection(node.over), node) for node in self.kernel.heavy]
-        loops = tuple(sorted(self.order(looped), key=lambda axis: -sum(axis in kept for kept, _, _ in inside)))
+        if any(looped != set(node.over) for node in self.kernel.prefixes):
+            return None
+        inside = [(node.axes & looped, node) for node in self.kernel.heavy if node.op is not Op.PREFIX]
+        loops = tuple(sorted(self.order(looped), key=lambda axis: -sum(axis in kept for kept, _ in inside)))
         busy = self.roles.spread or not all(axis.static for axis in self.roles.rows)
-        for kept, _, node in inside:
+        for kept, node in inside:
             if kept and (kept != set(loops[: len(kept)]) or node.op is Op.PARTIAL or not busy):
                 return None
         return loops
@@ -254,6 +256,8 @@ class _Placer:
         elements = max(volume((meeting & self.tile) - looped) for meeting in self.meetings) * self.words
         if self.kernel.scans:
             threads = tuning.scan_threads(elements, volume((self.carried & self.tile) - self.roles.unthreaded))
+        elif self.kernel.prefixes:
+            threads = tuning.WARP
         elif looped:
             threads = tuning.looped_threads(all(axis.static for axis in looped), self.wide is not None)
         else:
@@ -287,6 +291,8 @@ class _Placer:
             for other in {other for meeting in self.meetings if axis in meeting for other in meeting}:
                 taken |= places[other].mask
             free = [bit for bit in range(low, low + tile_bits) if not taken >> bit & 1 and axis not in roles.unthreaded]
+            if any(axis in node.over for node in self.kernel.prefixes):  # shuffles alone carry it along
+                free = [bit for bit in free if 1 << bit < tuning.WARP]
             free = [bit for count, bit in enumerate(free) if bit == free[0] + count]
             places[axis] = self._place(axis, free, elements >> tile_bits, axis in loops, innermost=axis in loops[-1:])
         shares = tile_bits or any(node.op is Op.SCATTER for node in self.kernel.exchanges)

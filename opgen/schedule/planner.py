@@ -1,6 +1,7 @@
 """From a graph to its schedule: buffers, and the kernels and library calls that fill them, in order."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -16,6 +17,7 @@ from opgen.schedule.kernel import Kernel
 from opgen.schedule.memory import AxisOrder, Memory, Store, unique
 from opgen.schedule.partition import Group, Task, find_anchors, partition, producer
 from opgen.schedule.placement import Placement, place
+from opgen.schedule.prefixes import as_prefix_sum
 from opgen.schedule.roles import Roles
 from opgen.schedule.rotation import as_dot, rotate
 from opgen.schedule.spread import Spreader
@@ -57,6 +59,7 @@ def schedule(graph: Graph, *, packed: int = 0, batch_invariant: bool = False) ->
         in_kernel = node.op is Op.DOT and (batch_invariant or node.holes)
         return build.reduce("sum", build.mul(*node.args), node.over) if in_kernel else None
 
+    graph = graph.rewrite(functools.partial(as_prefix_sum, order=AxisOrder(graph)), names)
     graph = graph.rewrite(lambda node: lower_indexing(node, spreader, names), names)
     graph = graph.rewrite(multiply_and_reduce, names).rewrite(spreader.split, names)
     planner = _Planner(graph, packed, batch_invariant)

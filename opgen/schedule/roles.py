@@ -20,6 +20,7 @@ class Roles:
     tile: Axes
     unthreaded: frozenset[Axis]  # of the tile, those that stay whole in each thread
     loopable: frozenset[Axis]  # of the tile, those that are only ever reduced
+    backwards: bool  # a running sum needs the loop to go from its axis's end to the start
 
 
 def assign(kernel: Kernel, order: AxisOrder) -> Roles | None:
@@ -27,13 +28,15 @@ def assign(kernel: Kernel, order: AxisOrder) -> Roles | None:
     segments = [node for node in kernel.heavy if node.op is Op.SEGMENT_SUM]
     if len({node.over for node in partials}) + len(kernel.scans) + len(segments) > 1:
         return None
+    if kernel.prefixes and (partials or len({(node.over, node.attr) for node in kernel.prefixes}) > 1):
+        return None
     if any(arg in partials for node in kernel.nodes for arg in kernel.operands(node)):
         return None
     spread, parts = (partials[0].over, partials[0].into[0]) if partials else ((), None)
     serial = tuple(node.over[0] for node in kernel.scans + segments)
     mixing = [node for node in kernel.heavy + kernel.lookups if node.op not in (Op.PARTIAL, Op.SCAN, Op.SEGMENT_SUM)]
     consumed = {axis for node in mixing for axis in node.over + node.into}
-    reduced = {axis for node in mixing if node.op in (Op.REDUCE, Op.TOP_K) for axis in node.over}
+    reduced = {axis for node in mixing if node.op in (Op.REDUCE, Op.PREFIX, Op.TOP_K) for axis in node.over}
     unthreaded: list[Axis] = []
     apart = {*spread, *serial, *(axis for node in segments for axis in node.args[1].axes)}
     for axis in kernel.constant_axes():
@@ -68,7 +71,10 @@ def assign(kernel: Kernel, order: AxisOrder) -> Roles | None:
             return None
     if kernel.scans and not _scan_fits(kernel, rows, mixing):
         return None
-    return Roles(order(rows), order(spread), parts, serial, order(tile), frozenset(unthreaded), frozenset(loopable))
+    backwards = any(node.attr for node in kernel.prefixes)
+    return Roles(
+        order(rows), order(spread), parts, serial, order(tile), frozenset(unthreaded), frozenset(loopable), backwards
+    )
 
 
 def _scan_fits(kernel: Kernel, rows: frozenset[Axis], mixing: list[Node]) -> bool:

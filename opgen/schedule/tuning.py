@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 # Blocks and threads
+WARP = 32
 BLOCK = 128
 LARGEST_BLOCK = 512  # leaves each thread 128 registers; the arrays in templates/cuda/collectives.cuh are sized for it
 MULTIPROCESSORS = 128  # about an H100's

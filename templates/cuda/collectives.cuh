@@ -90,6 +90,24 @@ template <class Op, unsigned MASK, class T> DEVICE T across_block(T x) {
     return x;
 }
 
+//@ running_sum
+// In place, over COUNT vectors of N in each of the lanes that differ in the bits of MASK, going on from `earlier`.
+template <int N, int COUNT, unsigned MASK, bool REVERSE, class T> DEVICE void running_sum(T* x, T& earlier) {
+    const auto at = [x](int i) -> T& { return x[REVERSE ? COUNT * N - 1 - i : i]; };
+    UNROLL for (int i = 0; i < COUNT * N; i += N) {
+        UNROLL for (int j = 1; j < N; ++j) at(i + j) += at(i + j - 1);
+        T total = at(i + N - 1), before = 0;
+        UNROLL for (int bit = 1; bit < 32; bit *= 2) {
+            if (!(MASK & bit)) continue;
+            const T other = swap_lanes(total, bit);
+            if (bool(threadIdx.x & bit) != REVERSE) before += other;
+            total += other;
+        }
+        UNROLL for (int j = 0; j < N; ++j) at(i + j) += earlier + before;
+        earlier += total;
+    }
+}
+
 //@ any_lane
 // Whether x holds in any of the lanes whose numbers differ only in the bits of MASK.
 template <unsigned MASK> DEVICE bool any_lane(bool x) {

@@ -8,6 +8,7 @@ import numpy as np
 from opgen.ir import dtypes
 
 SIZES = (1, 2, 2, 3, 4, 4, 5, 6, 8, 8, 12, 16, 17, 24, 31, 32, 33, 48, 64, 100, 128, 257, 768, 1030, 4097, 17000)
+SIZES += (2048, 12288)  # rows of several warps, and rows that fill a multiprocessor
 MOST_ELEMENTS = 60_000
 
 UNARY = (
@@ -104,6 +105,7 @@ class SpecWriter:
             self.slice_and_join,
             self.dot,
             self.scan,
+            self.running_sum,
             self.mask,
             self.draw,
             self.product,
@@ -335,3 +337,15 @@ class SpecWriter:
         )
         self.define(f"{name}[0]", rest)
         self.define(f"{name}[1]", x.axes)
+
+    def running_sum(self, x):
+        last = Variable("", x.axes[-1:])
+        if time := self.axis_of(last if self.random.random() < 0.8 else x, most=768):
+            rest = self.without(x, time)
+            lengths = self.int_input(self.some(rest), 0, self.sizes[time] + 1).name
+            options = f"{self.random.choice((lengths, None))}, {self.random.random() < 0.4}"
+            step = f"lambda h, x: ({self.random.choice(('h + x', 'h - x', 'x * x + h'))},) * 2"
+            name = f"s{len(self.lines)}"
+            self.lines.append(f"{name} = og.scan({step}, 0.25, {x.name} / 8, {time!r}, {options})")
+            self.define(f"{name}[0]", rest)
+            self.define(f"{name}[1]", x.axes)

@@ -251,9 +251,33 @@ def running_sum(x: Annotated[og.Float, "... time"]) -> Annotated[og.Float, "... 
     return og.cumsum(x, "time")
 
 
-@pytest.mark.parametrize("shape", [(7,), (2, 3, 37), (3, 1), (3, 0), (0, 4)])
+@pytest.mark.parametrize("shape", [(7,), (2, 3, 37), (3, 1), (3, 0), (0, 4), (5, 256), (2, 1001)])
 def test_cumsum(shape):
     assert_matches(running_sum, lambda x: x.cumsum(-1), *draw(shape))
+
+
+def test_cumsum_along_contiguous_rows_reads_whole_vectors_once():
+    for launch in running_sum.specialize(x="float32").profile(rows=8, time=1024):
+        assert set(launch.traffic.bytes_by_width) == {16}
+        assert launch.bytes_moved == 2 * 8 * 1024 * 4
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_running_sum_with_lengths_has_the_same_bits_under_any_padding(reverse):
+    @og.op
+    def sums(x: Series, lengths: Lengths) -> tuple[PerRow, Series]:
+        return og.scan(lambda total, x: (total - x * x,) * 2, 1.0, x, "time", lengths, reverse)
+
+    (x,), lengths = draw((4, 700)), np.array([300, 0, 257, 1])
+    inside = np.arange(700) < lengths[:, None]
+    terms = np.where(inside, x * x, 0)
+    expected = 1 - (terms[:, ::-1].cumsum(1)[:, ::-1] if reverse else terms.cumsum(1))
+    total, steps = sums(np.where(inside, x, np.nan), lengths)
+    np.testing.assert_allclose(total, 1 - terms.sum(1), rtol=1e-13)
+    np.testing.assert_allclose(steps, np.where(inside, expected, 0), rtol=1e-13, atol=1e-14)
+    short_total, short_steps = sums(x[:, :300], lengths)
+    np.testing.assert_array_equal(short_total, total)
+    np.testing.assert_array_equal(short_steps, steps[:, :300])
 
 
 def test_cumsum_of_float16_accumulates_in_float32():
