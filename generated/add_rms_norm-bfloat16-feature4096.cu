@@ -13,8 +13,8 @@
 //     rstd_ptr         float32[rows], written, may be null
 //     eps
 //
-// add_rms_norm_backward: n_parts = min(ceil(rows / 2), 128) blocks of 512 threads
-//   feature: 256 threads x 16 per thread, in vectors of 8
+// add_rms_norm_backward: n_parts = min(ceil(rows / 2), 128) blocks of 256 threads
+//   feature: 128 threads x 32 per thread, in vectors of 8
 //   each block sums its share of row
 //     rstd_ptr             float32[rows]
 //     dy_ptr               bfloat16[rows, 4096], aligned to 16 bytes
@@ -81,6 +81,13 @@ template <int N, class T, class S> DEVICE void read_halves(T* to, const S* from,
     unpack<N>(to, pairs, S());
 }
 
+// Left to itself, the compiler unpacks these again in every turn of the loop that reads them.
+template <int N> DEVICE void keep_unpacked(float* values) {
+#ifndef OPGEN_SIM
+    UNROLL for (int i = 0; i < N; ++i) asm("" : "+f"(values[i]));
+#endif
+}
+
 // N neighbouring elements from registers, in stores of up to 16 bytes.
 template <int N, class S, class T> DEVICE void write(S* to, const T* from, int line = __builtin_LINE()) {
     constexpr int WIDTH = N * sizeof(S) > 16 ? 16 / sizeof(S) : N;
@@ -111,29 +118,43 @@ template <class Op, unsigned MASK, class T> DEVICE T across_lanes(T x) {
     return x;
 }
 
+// A barrier for an aligned group of THREADS, or with 0 for the whole block.
+#ifndef OPGEN_SIM
+template <unsigned THREADS> DEVICE void sync_group() {
+    if constexpr (THREADS == 0) __syncthreads();
+    else asm volatile("bar.sync %0, %1;" : : "r"(1 + threadIdx.x / THREADS), "n"(THREADS) : "memory");
+}
+#endif
+
 // The same where MASK covers whole warps: one value from each goes through shared memory.
-template <class Op, unsigned MASK, class T> DEVICE T across_warps(T x) {
+template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE T across_warps(T x) {
     __shared__ T of_warp[16];
     constexpr unsigned WARPS = MASK / 32;
     const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     x = across_lanes<Op, 31>(x);
     if (lane == 0) store(of_warp + warp, x);
-    __syncthreads();
+    sync_group<GROUP>();
     x = load(of_warp + ((warp & ~WARPS) | (lane & WARPS)));
-    __syncthreads();
+    sync_group<GROUP>();
     return across_lanes<Op, WARPS>(x);
 }
 
+// One array serves every reduction of a type. No block has more than 512 threads.
+template <class T> DEVICE T* slot_of_thread() {
+    __shared__ T slots[512];
+    return slots;
+}
+
 // The same where MASK covers several warps, but only some of their lanes.
-template <class Op, unsigned MASK, class T> DEVICE T across_block(T x) {
-    __shared__ T of_thread[512];
+template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE T across_block(T x) {
+    T* const of_thread = slot_of_thread<T>();
     constexpr unsigned WARPS = MASK & ~31u;
     store(of_thread + threadIdx.x, across_lanes<Op, MASK & 31>(x));
-    __syncthreads();
+    sync_group<GROUP>();
     const T* first = of_thread + (threadIdx.x & ~WARPS);
     x = load(first);
     UNROLL for (unsigned other = 32; other <= WARPS; other += 32) if (!(other & ~WARPS)) x = Op::of(x, load(first + other));
-    __syncthreads();
+    sync_group<GROUP>();
     return x;
 }
 
@@ -176,71 +197,61 @@ extern "C" __global__ void __launch_bounds__(128, 1) add_rms_norm_forward(
     if (rstd_ptr && threadIdx.x == 0) store(rstd_ptr + row, rstd);
 }
 
-extern "C" __global__ void __launch_bounds__(512, 1) add_rms_norm_backward(
+extern "C" __global__ void __launch_bounds__(256, 1) add_rms_norm_backward(
         const float* __restrict__ rstd_ptr, const bf16* dy_ptr, long long dy_stride, const bf16* x_ptr,
         long long x_stride, const bf16* residual_ptr, long long residual_stride, const bf16* dhidden_ptr,
         long long dhidden_stride, const bf16* __restrict__ weight_ptr, bf16* dx_ptr, bf16* dresidual_ptr,
         float* __restrict__ partial_dweight_ptr, long long n_parts, long long n_rows) {
     // This thread's row, and its first element along each axis
     const int part = blockIdx.x;
-    const int feature = threadIdx.x % 256 * 8;
+    const int feature = threadIdx.x % 128 * 8;
 
     // partial_dweight = partial_sum(rstd * dy * hidden, ...)
-    float partial_dweight[16] = {};
-    float weight[16];
-    UNROLL for (int i = 0; i < 16; i += 8) read_halves<8>(&weight[i], weight_ptr + feature + i * 256);
-    for (long long first = part * 2; first < n_rows; first += n_parts * 2) {
+    float partial_dweight[32] = {};
+    float weight[32];
+    UNROLL for (int i = 0; i < 32; i += 8) read_halves<8>(&weight[i], weight_ptr + feature + i * 128);
+    keep_unpacked<32>(weight);
+    for (long long row = part * 2 + threadIdx.x / 128; row < n_rows; row += n_parts * 2) {
         // This row's share of the sums over rows
-        const long long turn = first + threadIdx.x / 256;
-        const bool present = turn < n_rows;
-        const long long row = present ? turn : first;
         const float rstd = load(rstd_ptr + row);
-        float dy[16];
-        UNROLL for (int i = 0; i < 16; i += 8) read_halves<8>(&dy[i], dy_ptr + row * dy_stride + feature + i * 256);
-        float x[16];
-        UNROLL for (int i = 0; i < 16; i += 8) read_halves<8>(&x[i], x_ptr + row * x_stride + feature + i * 256);
-        float residual[16];
-        UNROLL for (int i = 0; i < 16; i += 8) {
-            read_halves<8>(&residual[i], residual_ptr + row * residual_stride + feature + i * 256);
+        float dy[32];
+        UNROLL for (int i = 0; i < 32; i += 8) read_halves<8>(&dy[i], dy_ptr + row * dy_stride + feature + i * 128);
+        float x[32];
+        UNROLL for (int i = 0; i < 32; i += 8) read_halves<8>(&x[i], x_ptr + row * x_stride + feature + i * 128);
+        float residual[32];
+        UNROLL for (int i = 0; i < 32; i += 8) {
+            read_halves<8>(&residual[i], residual_ptr + row * residual_stride + feature + i * 128);
         }
-        float dhidden[16];
-        UNROLL for (int i = 0; i < 16; i += 8) {
-            read_halves<8>(&dhidden[i], dhidden_ptr + row * dhidden_stride + feature + i * 256);
+        float dhidden[32];
+        UNROLL for (int i = 0; i < 32; i += 8) {
+            read_halves<8>(&dhidden[i], dhidden_ptr + row * dhidden_stride + feature + i * 128);
         }
-        float hidden[16];
-        UNROLL for (int i = 0; i < 16; ++i) hidden[i] = x[i] + residual[i];
-        UNROLL for (int i = 0; i < 16; ++i) {
-            if (present) partial_dweight[i] = fmaf(rstd * dy[i], hidden[i], partial_dweight[i]);
-        }
-
-        // This row's share of the sums over rows
-        float factor[16];
-        UNROLL for (int i = 0; i < 16; ++i) factor[i] = weight[i] * dy[i];
-        float sum_dy_hidden_weight = 0.0f;
-        UNROLL for (int i = 0; i < 16; ++i) sum_dy_hidden_weight = fmaf(factor[i], hidden[i], sum_dy_hidden_weight);
+        float hidden[32];
+        UNROLL for (int i = 0; i < 32; ++i) hidden[i] = x[i] + residual[i];
+        UNROLL for (int i = 0; i < 32; ++i) partial_dweight[i] = fmaf(rstd * dy[i], hidden[i], partial_dweight[i]);
 
         // sum_dy_hidden_weight = sum(factor * hidden, feature)
-        sum_dy_hidden_weight = across_warps<Sum, 0xff>(sum_dy_hidden_weight);
+        float factor[32];
+        UNROLL for (int i = 0; i < 32; ++i) factor[i] = weight[i] * dy[i];
+        float sum_dy_hidden_weight = 0.0f;
+        UNROLL for (int i = 0; i < 32; ++i) sum_dy_hidden_weight = fmaf(factor[i], hidden[i], sum_dy_hidden_weight);
+        sum_dy_hidden_weight = across_warps<Sum, 0x7f, 128>(sum_dy_hidden_weight);
 
         // dx = rstd * (-(0.000244140625 * sum_dy_hidden_weight * rstd * rstd) * hidden + factor) + dhidden
         const float factor2 = -(0.00024414062f * sum_dy_hidden_weight * rstd * rstd);
-        float term[16];
-        UNROLL for (int i = 0; i < 16; ++i) term[i] = fmaf(rstd, fmaf(factor2, hidden[i], factor[i]), dhidden[i]);
-        if (present) {
-            UNROLL for (int i = 0; i < 16; i += 8) write<8>(dx_ptr + row * 4096 + feature + i * 256, &term[i]);
-        }
+        float term[32];
+        UNROLL for (int i = 0; i < 32; ++i) term[i] = fmaf(rstd, fmaf(factor2, hidden[i], factor[i]), dhidden[i]);
+        UNROLL for (int i = 0; i < 32; i += 8) write<8>(dx_ptr + row * 4096 + feature + i * 128, &term[i]);
 
         // dresidual = rstd * (-(0.000244140625 * sum_dy_hidden_weight * rstd * rstd) * hidden + factor) + dhidden
-        if (present) {
-            UNROLL for (int i = 0; i < 16; i += 8) write<8>(dresidual_ptr + row * 4096 + feature + i * 256, &term[i]);
-        }
+        UNROLL for (int i = 0; i < 32; i += 8) write<8>(dresidual_ptr + row * 4096 + feature + i * 128, &term[i]);
     }
-    UNROLL for (int i = 0; i < 16; ++i) partial_dweight[i] = across_block<Sum, 0x100>(partial_dweight[i]);
+    UNROLL for (int i = 0; i < 32; ++i) partial_dweight[i] = across_block<Sum, 0x80>(partial_dweight[i]);
 
     // Store partial_dweight
-    if ((threadIdx.x & 0x100) == 0) {
-        UNROLL for (int i = 0; i < 16; i += 8) {
-            write<8>(partial_dweight_ptr + part * 4096LL + feature + i * 256, &partial_dweight[i]);
+    if ((threadIdx.x & 0x80) == 0) {
+        UNROLL for (int i = 0; i < 32; i += 8) {
+            write<8>(partial_dweight_ptr + part * 4096LL + feature + i * 128, &partial_dweight[i]);
         }
     }
 }

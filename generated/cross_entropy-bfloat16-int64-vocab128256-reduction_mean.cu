@@ -102,16 +102,27 @@ template <int N> DEVICE void write(bf16* to, const float* from, int line = __bui
     write<N / 2>(reinterpret_cast<unsigned*>(to), pairs, line);
 }
 
-// Along an axis of run-time size, the vector at `first + skip` may be misaligned, or cut short by `first + left`.
-template <int N, class S> DEVICE bool whole_vector(const S* first, int skip, int left) {
-    const bool aligned = reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
-    return __builtin_expect((aligned ? left : 0) >= skip + N, true);
+// Along an axis of run-time size a thread has COUNT vectors of N elements, APART from each other, but only `left`
+// elements from its first to the axis's end. Whole vectors serve unless they are misaligned or the end cuts one.
+template <int N, class S> DEVICE bool in_vectors(const S* first, int left) {
+    return reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0 && left % N == 0;
 }
 
-template <int N, class T, class S>
-DEVICE void read_upto(T* to, const S* first, int skip, int left, int line = __builtin_LINE()) {
-    if (whole_vector<N>(first, skip, left)) return read<N>(to, first + skip, line);
-    UNROLL for (int i = 0; i < N; ++i) to[i] = skip + i < left ? load(first + skip + i, line) : S();
+template <int N, int COUNT = 1, int APART = N, class T, class S>
+DEVICE void read_upto(T* to, const S* first, int left, int line = __builtin_LINE()) {
+    const bool vectors = in_vectors<N>(first, left);
+    if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
+        UNROLL for (int i = 0; i < COUNT; ++i) read<N>(to + i * N, first + i * APART, line);
+        return;
+    }
+    UNROLL for (int i = 0; i < COUNT * N; ++i) to[i] = T();
+    if (vectors) {
+        UNROLL for (int i = 0; i < COUNT - 1; ++i) if (i * APART < left) read<N>(to + i * N, first + i * APART, line);
+    } else {
+        UNROLL for (int i = 0; i < COUNT * N; ++i) {
+            if (const int at = i / N * APART + i % N; at < left) to[i] = load(first + at, line);
+        }
+    }
 }
 
 #ifndef OPGEN_SIM
@@ -153,16 +164,24 @@ template <class Op, unsigned MASK, class T> DEVICE T across_lanes(T x) {
     return x;
 }
 
+// A barrier for an aligned group of THREADS, or with 0 for the whole block.
+#ifndef OPGEN_SIM
+template <unsigned THREADS> DEVICE void sync_group() {
+    if constexpr (THREADS == 0) __syncthreads();
+    else asm volatile("bar.sync %0, %1;" : : "r"(1 + threadIdx.x / THREADS), "n"(THREADS) : "memory");
+}
+#endif
+
 // The same where MASK covers whole warps: one value from each goes through shared memory.
-template <class Op, unsigned MASK, class T> DEVICE T across_warps(T x) {
+template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE T across_warps(T x) {
     __shared__ T of_warp[16];
     constexpr unsigned WARPS = MASK / 32;
     const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     x = across_lanes<Op, 31>(x);
     if (lane == 0) store(of_warp + warp, x);
-    __syncthreads();
+    sync_group<GROUP>();
     x = load(of_warp + ((warp & ~WARPS) | (lane & WARPS)));
-    __syncthreads();
+    sync_group<GROUP>();
     return across_lanes<Op, WARPS>(x);
 }
 
@@ -178,9 +197,8 @@ extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(
     bool partial_valid = true;
     float partial_loss = 0.0f;
     long long partial_count = 0LL;
-    for (long long first = part; first < n_rows; first += n_parts) {
+    for (long long row = part; row < n_rows; row += n_parts) {
         // This row's share of the sums over rows
-        const long long row = first;
         const long long labels = load(labels_ptr + row);
         const float logits_at = widen(load(logits_ptr + row * logits_stride + int(max(min(labels, 128255LL), 0LL))));
         const bool holds = labels == ignore_index;
@@ -253,17 +271,11 @@ extern "C" __global__ void __launch_bounds__(128) cross_entropy_forward2(
         const long long part = part_start + threadIdx.x * 2;
         const int part_left = min(n_parts - part, 1024LL);
         bool partial_valid[8];
-        UNROLL for (int i = 0; i < 8; i += 2) {
-            read_upto<2>(&partial_valid[i], partial_valid_ptr + part, i * 128, part_left);
-        }
+        read_upto<2, 4, 256>(partial_valid, partial_valid_ptr + part, part_left);
         float partial_loss[8];
-        UNROLL for (int i = 0; i < 8; i += 2) {
-            read_upto<2>(&partial_loss[i], partial_loss_ptr + part, i * 128, part_left);
-        }
+        read_upto<2, 4, 256>(partial_loss, partial_loss_ptr + part, part_left);
         long long partial_count[8];
-        UNROLL for (int i = 0; i < 8; i += 2) {
-            read_upto<2>(&partial_count[i], partial_count_ptr + part, i * 128, part_left);
-        }
+        read_upto<2, 4, 256>(partial_count, partial_count_ptr + part, part_left);
         UNROLL for (int i = 0; i < 8; ++i) if (i / 2 * 256 + i % 2 < part_left) valid &= partial_valid[i];
         float loss_turn = -0.0f;
         UNROLL for (int i = 0; i < 8; ++i) if (i / 2 * 256 + i % 2 < part_left) loss_turn += partial_loss[i];

@@ -64,22 +64,38 @@ template <int N, class S, class T> DEVICE void write(S* to, const T* from, int l
     }
 }
 
-// Along an axis of run-time size, the vector at `first + skip` may be misaligned, or cut short by `first + left`.
-template <int N, class S> DEVICE bool whole_vector(const S* first, int skip, int left) {
-    const bool aligned = reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
-    return __builtin_expect((aligned ? left : 0) >= skip + N, true);
+// Along an axis of run-time size a thread has COUNT vectors of N elements, APART from each other, but only `left`
+// elements from its first to the axis's end. Whole vectors serve unless they are misaligned or the end cuts one.
+template <int N, class S> DEVICE bool in_vectors(const S* first, int left) {
+    return reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0 && left % N == 0;
 }
 
-template <int N, class T, class S>
-DEVICE void read_upto(T* to, const S* first, int skip, int left, int line = __builtin_LINE()) {
-    if (whole_vector<N>(first, skip, left)) return read<N>(to, first + skip, line);
-    UNROLL for (int i = 0; i < N; ++i) to[i] = skip + i < left ? load(first + skip + i, line) : S();
+template <int N, int COUNT = 1, int APART = N, class T, class S>
+DEVICE void read_upto(T* to, const S* first, int left, int line = __builtin_LINE()) {
+    const bool vectors = in_vectors<N>(first, left);
+    if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
+        UNROLL for (int i = 0; i < COUNT; ++i) read<N>(to + i * N, first + i * APART, line);
+        return;
+    }
+    UNROLL for (int i = 0; i < COUNT * N; ++i) to[i] = T();
+    if (vectors) {
+        UNROLL for (int i = 0; i < COUNT - 1; ++i) if (i * APART < left) read<N>(to + i * N, first + i * APART, line);
+    } else {
+        UNROLL for (int i = 0; i < COUNT * N; ++i) {
+            if (const int at = i / N * APART + i % N; at < left) to[i] = load(first + at, line);
+        }
+    }
 }
 
-template <int N, class S, class T>
-DEVICE void write_upto(S* first, int skip, const T* from, int left, int line = __builtin_LINE()) {
-    if (whole_vector<N>(first, skip, left)) return write<N>(first + skip, from, line);
-    UNROLL for (int i = 0; i < N; ++i) if (skip + i < left) store(first + skip + i, narrow<S>(from[i]), line);
+template <int N, int COUNT = 1, int APART = N, class S, class T>
+DEVICE void write_upto(S* first, const T* from, int left, int line = __builtin_LINE()) {
+    if (__builtin_expect(in_vectors<N>(first, left), true)) {
+        UNROLL for (int i = 0; i < COUNT; ++i) if (i * APART < left) write<N>(first + i * APART, from + i * N, line);
+    } else {
+        UNROLL for (int i = 0; i < COUNT * N; ++i) {
+            if (const int at = i / N * APART + i % N; at < left) store(first + at, narrow<S>(from[i]), line);
+        }
+    }
 }
 
 #ifndef OPGEN_SIM
@@ -96,16 +112,30 @@ template <class Op, unsigned MASK, class T> DEVICE T across_lanes(T x) {
     return x;
 }
 
+// A barrier for an aligned group of THREADS, or with 0 for the whole block.
+#ifndef OPGEN_SIM
+template <unsigned THREADS> DEVICE void sync_group() {
+    if constexpr (THREADS == 0) __syncthreads();
+    else asm volatile("bar.sync %0, %1;" : : "r"(1 + threadIdx.x / THREADS), "n"(THREADS) : "memory");
+}
+#endif
+
+// One array serves every reduction of a type. No block has more than 512 threads.
+template <class T> DEVICE T* slot_of_thread() {
+    __shared__ T slots[512];
+    return slots;
+}
+
 // The same where MASK covers several warps, but only some of their lanes.
-template <class Op, unsigned MASK, class T> DEVICE T across_block(T x) {
-    __shared__ T of_thread[512];
+template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE T across_block(T x) {
+    T* const of_thread = slot_of_thread<T>();
     constexpr unsigned WARPS = MASK & ~31u;
     store(of_thread + threadIdx.x, across_lanes<Op, MASK & 31>(x));
-    __syncthreads();
+    sync_group<GROUP>();
     const T* first = of_thread + (threadIdx.x & ~WARPS);
     x = load(first);
     UNROLL for (unsigned other = 32; other <= WARPS; other += 32) if (!(other & ~WARPS)) x = Op::of(x, load(first + other));
-    __syncthreads();
+    sync_group<GROUP>();
     return x;
 }
 
@@ -123,20 +153,16 @@ extern "C" __global__ void __launch_bounds__(128) dense_forward(
 
     // Load product, bias
     float product[32];
-    UNROLL for (int i = 0; i < 32; i += 4) {
-        read_upto<4>(&product[i], product_ptr + row * n_fan_out + fan_out, i * 8, fan_out_left);
-    }
+    read_upto<4, 8, 32>(product, product_ptr + row * n_fan_out + fan_out, fan_out_left);
     float bias[32];
-    UNROLL for (int i = 0; i < 32; i += 4) read_upto<4>(&bias[i], bias_ptr + fan_out, i * 8, fan_out_left);
+    read_upto<4, 8, 32>(bias, bias_ptr + fan_out, fan_out_left);
 
     // y = x * (0.5 * erf(x * 0.707106781) + 0.5)
     float x[32];
     UNROLL for (int i = 0; i < 32; ++i) x[i] = product[i] + bias[i];
     float y[32];
     UNROLL for (int i = 0; i < 32; ++i) y[i] = x[i] * fmaf(0.5f, erff(x[i] * 0.70710677f), 0.5f);
-    UNROLL for (int i = 0; i < 32; i += 4) {
-        write_upto<4>(y_ptr + row * n_fan_out + fan_out, i * 8, &y[i], fan_out_left);
-    }
+    write_upto<4, 8, 32>(y_ptr + row * n_fan_out + fan_out, y, fan_out_left);
 }
 
 extern "C" __global__ void __launch_bounds__(512, 1) dense_backward(
@@ -154,17 +180,16 @@ extern "C" __global__ void __launch_bounds__(512, 1) dense_backward(
     // partial_dbias = partial_sum(factor2, ...)
     float partial_dbias[4] = {};
     float bias[4];
-    read_upto<4>(bias, bias_ptr + fan_out, 0, fan_out_left);
+    read_upto<4>(bias, bias_ptr + fan_out, fan_out_left);
     for (long long run = part * 128; run < n_rows; run += n_parts * 128) {
-        for (long long first = run; first < min(run + 128, n_rows); first += 16) {
-            // mul = dy * (0.39894228 * x * exp(-(factor * factor)) + (0.5 * erf(factor) + 0.5))
-            const long long turn = first + threadIdx.x / 32;
-            const bool present = turn < n_rows;
-            const long long row = present ? turn : first;
+        for (long long row = run + threadIdx.x / 32; row < min(run + 128, n_rows); row += 16) {
+            // Load dy, product
             float dy[4];
-            read_upto<4>(dy, dy_ptr + row * dy_stride + fan_out, 0, fan_out_left);
+            read_upto<4>(dy, dy_ptr + row * dy_stride + fan_out, fan_out_left);
             float product[4];
-            read_upto<4>(product, product_ptr + row * n_fan_out + fan_out, 0, fan_out_left);
+            read_upto<4>(product, product_ptr + row * n_fan_out + fan_out, fan_out_left);
+
+            // mul = dy * (0.39894228 * x * exp(-(factor * factor)) + (0.5 * erf(factor) + 0.5))
             float x[4];
             UNROLL for (int i = 0; i < 4; ++i) x[i] = product[i] + bias[i];
             float factor[4];
@@ -175,15 +200,15 @@ extern "C" __global__ void __launch_bounds__(512, 1) dense_backward(
             }
             float factor2[4];
             UNROLL for (int i = 0; i < 4; ++i) factor2[i] = dy[i] * term[i];
-            UNROLL for (int i = 0; i < 4; ++i) if (present) partial_dbias[i] += factor2[i];
-            if (live && present) write_upto<4>(mul_ptr + row * n_fan_out + fan_out, 0, factor2, fan_out_left);
+            UNROLL for (int i = 0; i < 4; ++i) if (live) partial_dbias[i] += factor2[i];
+            if (live) write_upto<4>(mul_ptr + row * n_fan_out + fan_out, factor2, fan_out_left);
         }
     }
     UNROLL for (int i = 0; i < 4; ++i) partial_dbias[i] = across_block<Sum, 0x1e0>(partial_dbias[i]);
 
     // Store partial_dbias
     if (live && (threadIdx.x & 0x1e0) == 0) {
-        write_upto<4>(partial_dbias_ptr + part * n_fan_out + fan_out, 0, partial_dbias, fan_out_left);
+        write_upto<4>(partial_dbias_ptr + part * n_fan_out + fan_out, partial_dbias, fan_out_left);
     }
 }
 
@@ -205,7 +230,7 @@ extern "C" __global__ void __launch_bounds__(256) dense_backward2(
         const int part_left = min(n_parts - part, 64LL);
         float partial_dbias[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            read_upto<4>(&partial_dbias[i][0], partial_dbias_ptr + min(part + i * 32, n_parts - 1) * n_fan_out + fan_out, 0, fan_out_left);
+            read_upto<4>(&partial_dbias[i][0], partial_dbias_ptr + min(part + i * 32, n_parts - 1) * n_fan_out + fan_out, fan_out_left);
         }
         float dbias_turn[4];
         UNROLL for (int i = 0; i < 4; ++i) dbias_turn[i] = -0.0f;
@@ -217,5 +242,5 @@ extern "C" __global__ void __launch_bounds__(256) dense_backward2(
     UNROLL for (int i = 0; i < 4; ++i) dbias[i] = across_block<Sum, 0xf8>(dbias[i]);
 
     // Store dbias
-    if (live && (threadIdx.x & 0xf8) == 0) write_upto<4>(dbias_ptr + fan_out, 0, dbias, fan_out_left);
+    if (live && (threadIdx.x & 0xf8) == 0) write_upto<4>(dbias_ptr + fan_out, dbias, fan_out_left);
 }

@@ -73,31 +73,46 @@ template <int N> DEVICE void write(bf16* to, const float* from, int line = __bui
     write<N / 2>(reinterpret_cast<unsigned*>(to), pairs, line);
 }
 
-// Along an axis of run-time size, the vector at `first + skip` may be misaligned, or cut short by `first + left`.
-template <int N, class S> DEVICE bool whole_vector(const S* first, int skip, int left) {
-    const bool aligned = reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
-    return __builtin_expect((aligned ? left : 0) >= skip + N, true);
+// Along an axis of run-time size a thread has COUNT vectors of N elements, APART from each other, but only `left`
+// elements from its first to the axis's end. Whole vectors serve unless they are misaligned or the end cuts one.
+template <int N, class S> DEVICE bool in_vectors(const S* first, int left) {
+    return reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0 && left % N == 0;
 }
 
-// Unpacks after the branch, so that the next load need not wait for this one.
-template <int N, class T, class S>
-DEVICE void read_halves_upto(T* to, const S* first, int skip, int left, int line = __builtin_LINE()) {
-    unsigned pairs[N / 2] = {};
-    if (whole_vector<N>(first, skip, left)) {
-        read<N / 2>(pairs, reinterpret_cast<const unsigned*>(first + skip), line);
+// Unpacks after the branches, so that the next load need not wait for this one.
+template <int N, int COUNT = 1, int APART = N, class T, class S>
+DEVICE void read_halves_upto(T* to, const S* first, int left, int line = __builtin_LINE()) {
+    unsigned pairs[COUNT * N / 2] = {};
+    const unsigned* from = reinterpret_cast<const unsigned*>(first);
+    const bool vectors = in_vectors<N>(first, left);
+    if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
+        UNROLL for (int i = 0; i < COUNT; ++i) read<N / 2>(pairs + i * N / 2, from + i * APART / 2, line);
+    } else if (vectors) {
+        UNROLL for (int i = 0; i < COUNT - 1; ++i) {
+            if (i * APART < left) read<N / 2>(pairs + i * N / 2, from + i * APART / 2, line);
+        }
     } else {
-        UNROLL for (int i = 0; i < N; ++i) {
-            if (skip + i < left) pairs[i / 2] |= unsigned(load(first + skip + i, line).bits) << 16 * (i % 2);
+        UNROLL for (int i = 0; i < COUNT * N; ++i) {
+            const int at = i / N * APART + i % N;
+            if (at < left) pairs[i / 2] |= unsigned(load(first + at, line).bits) << 16 * (i % 2);
         }
     }
-    unpack<N>(to, pairs, S());
+    unpack<COUNT * N>(to, pairs, S());
 }
 
-template <int N, class S, class T>
-DEVICE void write_upto(S* first, int skip, const T* from, int left, int line = __builtin_LINE()) {
-    if (whole_vector<N>(first, skip, left)) return write<N>(first + skip, from, line);
-    UNROLL for (int i = 0; i < N; ++i) if (skip + i < left) store(first + skip + i, narrow<S>(from[i]), line);
+template <int N, int COUNT = 1, int APART = N, class S, class T>
+DEVICE void write_upto(S* first, const T* from, int left, int line = __builtin_LINE()) {
+    if (__builtin_expect(in_vectors<N>(first, left), true)) {
+        UNROLL for (int i = 0; i < COUNT; ++i) if (i * APART < left) write<N>(first + i * APART, from + i * N, line);
+    } else {
+        UNROLL for (int i = 0; i < COUNT * N; ++i) {
+            if (const int at = i / N * APART + i % N; at < left) store(first + at, narrow<S>(from[i]), line);
+        }
+    }
 }
+
+// C++ may assume that signed integers never overflow. A spec's wrap around.
+DEVICE long long wrapping_add(unsigned long long a, unsigned long long b) { return a + b; }
 
 // Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011) at the counter (quad, ordinal, 0).
 DEVICE Vec<unsigned, 4> philox(unsigned long long key, unsigned ordinal, unsigned long long quad) {
@@ -138,16 +153,18 @@ extern "C" __global__ void __launch_bounds__(128) dropout_forward(
 
     // Load x
     float x[16];
-    UNROLL for (int i = 0; i < 16; i += 8) read_halves_upto<8>(&x[i], x_ptr + row, i * 32, row_left);
+    read_halves_upto<8, 2, 256>(x, x_ptr + row, row_left);
 
     // out = where(keep, x * scale, 0)
     float drawn[16];
-    UNROLL for (int i = 0; i < 16; i += 8) draw<8>(&drawn[i], key, 0, draw_offset + (row + i / 8 * 256 + i % 8));
+    UNROLL for (int i = 0; i < 16; i += 8) {
+        draw<8>(&drawn[i], key, 0, wrapping_add(draw_offset, row + i / 8 * 256 + i % 8));
+    }
     bool keep[16];
     UNROLL for (int i = 0; i < 16; ++i) keep[i] = threshold <= drawn[i];
     float out[16];
     UNROLL for (int i = 0; i < 16; ++i) out[i] = keep[i] ? x[i] * scale : 0.0f;
-    UNROLL for (int i = 0; i < 16; i += 8) write_upto<8>(out_ptr + row, i * 32, &out[i], row_left);
+    write_upto<8, 2, 256>(out_ptr + row, out, row_left);
 }
 
 extern "C" __global__ void __launch_bounds__(128) dropout_backward(
@@ -163,14 +180,16 @@ extern "C" __global__ void __launch_bounds__(128) dropout_backward(
 
     // Load dout
     float dout[16];
-    UNROLL for (int i = 0; i < 16; i += 8) read_halves_upto<8>(&dout[i], dout_ptr + row, i * 32, row_left);
+    read_halves_upto<8, 2, 256>(dout, dout_ptr + row, row_left);
 
     // dx = where(keep, scale * dout, 0)
     float drawn[16];
-    UNROLL for (int i = 0; i < 16; i += 8) draw<8>(&drawn[i], key, 0, draw_offset + (row + i / 8 * 256 + i % 8));
+    UNROLL for (int i = 0; i < 16; i += 8) {
+        draw<8>(&drawn[i], key, 0, wrapping_add(draw_offset, row + i / 8 * 256 + i % 8));
+    }
     bool keep[16];
     UNROLL for (int i = 0; i < 16; ++i) keep[i] = threshold <= drawn[i];
     float dx[16];
     UNROLL for (int i = 0; i < 16; ++i) dx[i] = keep[i] ? scale * dout[i] : 0.0f;
-    UNROLL for (int i = 0; i < 16; i += 8) write_upto<8>(dx_ptr + row, i * 32, &dx[i], row_left);
+    write_upto<8, 2, 256>(dx_ptr + row, dx, row_left);
 }

@@ -76,30 +76,42 @@ template <int N> DEVICE void write(bf16* to, const float* from, int line = __bui
     write<N / 2>(reinterpret_cast<unsigned*>(to), pairs, line);
 }
 
-// Along an axis of run-time size, the vector at `first + skip` may be misaligned, or cut short by `first + left`.
-template <int N, class S> DEVICE bool whole_vector(const S* first, int skip, int left) {
-    const bool aligned = reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
-    return __builtin_expect((aligned ? left : 0) >= skip + N, true);
+// Along an axis of run-time size a thread has COUNT vectors of N elements, APART from each other, but only `left`
+// elements from its first to the axis's end. Whole vectors serve unless they are misaligned or the end cuts one.
+template <int N, class S> DEVICE bool in_vectors(const S* first, int left) {
+    return reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0 && left % N == 0;
 }
 
-// Unpacks after the branch, so that the next load need not wait for this one.
-template <int N, class T, class S>
-DEVICE void read_halves_upto(T* to, const S* first, int skip, int left, int line = __builtin_LINE()) {
-    unsigned pairs[N / 2] = {};
-    if (whole_vector<N>(first, skip, left)) {
-        read<N / 2>(pairs, reinterpret_cast<const unsigned*>(first + skip), line);
+// Unpacks after the branches, so that the next load need not wait for this one.
+template <int N, int COUNT = 1, int APART = N, class T, class S>
+DEVICE void read_halves_upto(T* to, const S* first, int left, int line = __builtin_LINE()) {
+    unsigned pairs[COUNT * N / 2] = {};
+    const unsigned* from = reinterpret_cast<const unsigned*>(first);
+    const bool vectors = in_vectors<N>(first, left);
+    if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
+        UNROLL for (int i = 0; i < COUNT; ++i) read<N / 2>(pairs + i * N / 2, from + i * APART / 2, line);
+    } else if (vectors) {
+        UNROLL for (int i = 0; i < COUNT - 1; ++i) {
+            if (i * APART < left) read<N / 2>(pairs + i * N / 2, from + i * APART / 2, line);
+        }
     } else {
-        UNROLL for (int i = 0; i < N; ++i) {
-            if (skip + i < left) pairs[i / 2] |= unsigned(load(first + skip + i, line).bits) << 16 * (i % 2);
+        UNROLL for (int i = 0; i < COUNT * N; ++i) {
+            const int at = i / N * APART + i % N;
+            if (at < left) pairs[i / 2] |= unsigned(load(first + at, line).bits) << 16 * (i % 2);
         }
     }
-    unpack<N>(to, pairs, S());
+    unpack<COUNT * N>(to, pairs, S());
 }
 
-template <int N, class S, class T>
-DEVICE void write_upto(S* first, int skip, const T* from, int left, int line = __builtin_LINE()) {
-    if (whole_vector<N>(first, skip, left)) return write<N>(first + skip, from, line);
-    UNROLL for (int i = 0; i < N; ++i) if (skip + i < left) store(first + skip + i, narrow<S>(from[i]), line);
+template <int N, int COUNT = 1, int APART = N, class S, class T>
+DEVICE void write_upto(S* first, const T* from, int left, int line = __builtin_LINE()) {
+    if (__builtin_expect(in_vectors<N>(first, left), true)) {
+        UNROLL for (int i = 0; i < COUNT; ++i) if (i * APART < left) write<N>(first + i * APART, from + i * N, line);
+    } else {
+        UNROLL for (int i = 0; i < COUNT * N; ++i) {
+            if (const int at = i / N * APART + i % N; at < left) store(first + at, narrow<S>(from[i]), line);
+        }
+    }
 }
 
 #ifndef OPGEN_SIM
@@ -131,22 +143,16 @@ extern "C" __global__ void __launch_bounds__(128) glu_forward(
 
     // Load gate, up
     float gate[32];
-    UNROLL for (int i = 0; i < 32; i += 8) {
-        read_halves_upto<8>(&gate[i], gate_ptr + row * gate_stride + feature, i * 8, feature_left);
-    }
+    read_halves_upto<8, 4, 64>(gate, gate_ptr + row * gate_stride + feature, feature_left);
     float up[32];
-    UNROLL for (int i = 0; i < 32; i += 8) {
-        read_halves_upto<8>(&up[i], up_ptr + row * up_stride + feature, i * 8, feature_left);
-    }
+    read_halves_upto<8, 4, 64>(up, up_ptr + row * up_stride + feature, feature_left);
 
     // out = activated * up
     float activated[32];
     UNROLL for (int i = 0; i < 32; ++i) activated[i] = gate[i] * fast_logistic(gate[i]);
     float out[32];
     UNROLL for (int i = 0; i < 32; ++i) out[i] = activated[i] * up[i];
-    UNROLL for (int i = 0; i < 32; i += 8) {
-        write_upto<8>(out_ptr + row * n_feature + feature, i * 8, &out[i], feature_left);
-    }
+    write_upto<8, 4, 64>(out_ptr + row * n_feature + feature, out, feature_left);
 }
 
 extern "C" __global__ void __launch_bounds__(128) glu_backward(
@@ -163,17 +169,11 @@ extern "C" __global__ void __launch_bounds__(128) glu_backward(
 
     // Load dout, gate, up
     float dout[32];
-    UNROLL for (int i = 0; i < 32; i += 8) {
-        read_halves_upto<8>(&dout[i], dout_ptr + row * dout_stride + feature, i * 8, feature_left);
-    }
+    read_halves_upto<8, 4, 64>(dout, dout_ptr + row * dout_stride + feature, feature_left);
     float gate[32];
-    UNROLL for (int i = 0; i < 32; i += 8) {
-        read_halves_upto<8>(&gate[i], gate_ptr + row * gate_stride + feature, i * 8, feature_left);
-    }
+    read_halves_upto<8, 4, 64>(gate, gate_ptr + row * gate_stride + feature, feature_left);
     float up[32];
-    UNROLL for (int i = 0; i < 32; i += 8) {
-        read_halves_upto<8>(&up[i], up_ptr + row * up_stride + feature, i * 8, feature_left);
-    }
+    read_halves_upto<8, 4, 64>(up, up_ptr + row * up_stride + feature, feature_left);
 
     // dgate = factor * ((1 - sigmoid) * gate + 1) * up
     float sigmoid[32];
@@ -182,14 +182,10 @@ extern "C" __global__ void __launch_bounds__(128) glu_backward(
     UNROLL for (int i = 0; i < 32; ++i) factor[i] = dout[i] * sigmoid[i];
     float dgate[32];
     UNROLL for (int i = 0; i < 32; ++i) dgate[i] = factor[i] * fmaf(1.0f - sigmoid[i], gate[i], 1.0f) * up[i];
-    UNROLL for (int i = 0; i < 32; i += 8) {
-        write_upto<8>(dgate_ptr + row * n_feature + feature, i * 8, &dgate[i], feature_left);
-    }
+    write_upto<8, 4, 64>(dgate_ptr + row * n_feature + feature, dgate, feature_left);
 
     // dup = factor * gate
     float dup[32];
     UNROLL for (int i = 0; i < 32; ++i) dup[i] = factor[i] * gate[i];
-    UNROLL for (int i = 0; i < 32; i += 8) {
-        write_upto<8>(dup_ptr + row * n_feature + feature, i * 8, &dup[i], feature_left);
-    }
+    write_upto<8, 4, 64>(dup_ptr + row * n_feature + feature, dup, feature_left);
 }

@@ -145,16 +145,27 @@ template <int N, class S, class T> DEVICE void write(S* to, const T* from, int l
     }
 }
 
-// Along an axis of run-time size, the vector at `first + skip` may be misaligned, or cut short by `first + left`.
-template <int N, class S> DEVICE bool whole_vector(const S* first, int skip, int left) {
-    const bool aligned = reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
-    return __builtin_expect((aligned ? left : 0) >= skip + N, true);
+// Along an axis of run-time size a thread has COUNT vectors of N elements, APART from each other, but only `left`
+// elements from its first to the axis's end. Whole vectors serve unless they are misaligned or the end cuts one.
+template <int N, class S> DEVICE bool in_vectors(const S* first, int left) {
+    return reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0 && left % N == 0;
 }
 
-template <int N, class T, class S>
-DEVICE void read_upto(T* to, const S* first, int skip, int left, int line = __builtin_LINE()) {
-    if (whole_vector<N>(first, skip, left)) return read<N>(to, first + skip, line);
-    UNROLL for (int i = 0; i < N; ++i) to[i] = skip + i < left ? load(first + skip + i, line) : S();
+template <int N, int COUNT = 1, int APART = N, class T, class S>
+DEVICE void read_upto(T* to, const S* first, int left, int line = __builtin_LINE()) {
+    const bool vectors = in_vectors<N>(first, left);
+    if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
+        UNROLL for (int i = 0; i < COUNT; ++i) read<N>(to + i * N, first + i * APART, line);
+        return;
+    }
+    UNROLL for (int i = 0; i < COUNT * N; ++i) to[i] = T();
+    if (vectors) {
+        UNROLL for (int i = 0; i < COUNT - 1; ++i) if (i * APART < left) read<N>(to + i * N, first + i * APART, line);
+    } else {
+        UNROLL for (int i = 0; i < COUNT * N; ++i) {
+            if (const int at = i / N * APART + i % N; at < left) to[i] = load(first + at, line);
+        }
+    }
 }
 
 #ifndef OPGEN_SIM
@@ -200,29 +211,43 @@ template <class Op, unsigned MASK, class T> DEVICE T across_lanes(T x) {
     return x;
 }
 
+// A barrier for an aligned group of THREADS, or with 0 for the whole block.
+#ifndef OPGEN_SIM
+template <unsigned THREADS> DEVICE void sync_group() {
+    if constexpr (THREADS == 0) __syncthreads();
+    else asm volatile("bar.sync %0, %1;" : : "r"(1 + threadIdx.x / THREADS), "n"(THREADS) : "memory");
+}
+#endif
+
 // The same where MASK covers whole warps: one value from each goes through shared memory.
-template <class Op, unsigned MASK, class T> DEVICE T across_warps(T x) {
+template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE T across_warps(T x) {
     __shared__ T of_warp[16];
     constexpr unsigned WARPS = MASK / 32;
     const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     x = across_lanes<Op, 31>(x);
     if (lane == 0) store(of_warp + warp, x);
-    __syncthreads();
+    sync_group<GROUP>();
     x = load(of_warp + ((warp & ~WARPS) | (lane & WARPS)));
-    __syncthreads();
+    sync_group<GROUP>();
     return across_lanes<Op, WARPS>(x);
 }
 
+// One array serves every reduction of a type. No block has more than 512 threads.
+template <class T> DEVICE T* slot_of_thread() {
+    __shared__ T slots[512];
+    return slots;
+}
+
 // The same where MASK covers several warps, but only some of their lanes.
-template <class Op, unsigned MASK, class T> DEVICE T across_block(T x) {
-    __shared__ T of_thread[512];
+template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE T across_block(T x) {
+    T* const of_thread = slot_of_thread<T>();
     constexpr unsigned WARPS = MASK & ~31u;
     store(of_thread + threadIdx.x, across_lanes<Op, MASK & 31>(x));
-    __syncthreads();
+    sync_group<GROUP>();
     const T* first = of_thread + (threadIdx.x & ~WARPS);
     x = load(first);
     UNROLL for (unsigned other = 32; other <= WARPS; other += 32) if (!(other & ~WARPS)) x = Op::of(x, load(first + other));
-    __syncthreads();
+    sync_group<GROUP>();
     return x;
 }
 
@@ -588,7 +613,7 @@ extern "C" __global__ void __launch_bounds__(256) gru_backward4(
         const long long batch = (present ? turn : first) * 2;
         const int batch_left = min(n_batch - batch, 2LL);
         long long lengths[2];
-        read_upto<2>(lengths, lengths_ptr + batch, 0, batch_left);
+        read_upto<2>(lengths, lengths_ptr + batch, batch_left);
         bool valid[2];
         UNROLL for (int i = 0; i < 2; ++i) valid[i] = 0 <= lengths[i] && lengths[i] <= n_time;
         UNROLL for (int i = 0; i < 2; ++i) if (present && i < batch_left) partial_valid &= valid[i];
@@ -608,7 +633,7 @@ extern "C" __global__ void __launch_bounds__(128) gru_backward5(
         const long long part = part_start + threadIdx.x * 8;
         const int part_left = min(n_parts - part, 1024LL);
         bool partial_valid[8];
-        read_upto<8>(partial_valid, partial_valid_ptr + part, 0, part_left);
+        read_upto<8>(partial_valid, partial_valid_ptr + part, part_left);
         UNROLL for (int i = 0; i < 8; ++i) if (i < part_left) valid &= partial_valid[i];
     }
     valid = !across_warps<Greatest, 0x7f>(int(!valid));

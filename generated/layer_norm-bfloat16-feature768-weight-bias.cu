@@ -80,6 +80,13 @@ template <int N, class T, class S> DEVICE void read_halves(T* to, const S* from,
     unpack<N>(to, pairs, S());
 }
 
+// Left to itself, the compiler unpacks these again in every turn of the loop that reads them.
+template <int N> DEVICE void keep_unpacked(float* values) {
+#ifndef OPGEN_SIM
+    UNROLL for (int i = 0; i < N; ++i) asm("" : "+f"(values[i]));
+#endif
+}
+
 // N neighbouring elements from registers, in stores of up to 16 bytes.
 template <int N, class S, class T> DEVICE void write(S* to, const T* from, int line = __builtin_LINE()) {
     constexpr int WIDTH = N * sizeof(S) > 16 ? 16 / sizeof(S) : N;
@@ -110,16 +117,30 @@ template <class Op, unsigned MASK, class T> DEVICE T across_lanes(T x) {
     return x;
 }
 
+// A barrier for an aligned group of THREADS, or with 0 for the whole block.
+#ifndef OPGEN_SIM
+template <unsigned THREADS> DEVICE void sync_group() {
+    if constexpr (THREADS == 0) __syncthreads();
+    else asm volatile("bar.sync %0, %1;" : : "r"(1 + threadIdx.x / THREADS), "n"(THREADS) : "memory");
+}
+#endif
+
+// One array serves every reduction of a type. No block has more than 512 threads.
+template <class T> DEVICE T* slot_of_thread() {
+    __shared__ T slots[512];
+    return slots;
+}
+
 // The same where MASK covers several warps, but only some of their lanes.
-template <class Op, unsigned MASK, class T> DEVICE T across_block(T x) {
-    __shared__ T of_thread[512];
+template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE T across_block(T x) {
+    T* const of_thread = slot_of_thread<T>();
     constexpr unsigned WARPS = MASK & ~31u;
     store(of_thread + threadIdx.x, across_lanes<Op, MASK & 31>(x));
-    __syncthreads();
+    sync_group<GROUP>();
     const T* first = of_thread + (threadIdx.x & ~WARPS);
     x = load(first);
     UNROLL for (unsigned other = 32; other <= WARPS; other += 32) if (!(other & ~WARPS)) x = Op::of(x, load(first + other));
-    __syncthreads();
+    sync_group<GROUP>();
     return x;
 }
 
@@ -184,11 +205,9 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_backward(
     float partial_dbias[24] = {};
     float weight[24];
     UNROLL for (int i = 0; i < 24; i += 8) read_halves<8>(&weight[i], weight_ptr + feature + i * 32);
-    for (long long first = part * 8; first < n_rows; first += n_parts * 8) {
+    keep_unpacked<24>(weight);
+    for (long long row = part * 8 + threadIdx.x / 32; row < n_rows; row += n_parts * 8) {
         // This row's share of the sums over rows
-        const long long turn = first + threadIdx.x / 32;
-        const bool present = turn < n_rows;
-        const long long row = present ? turn : first;
         const float rstd = load(rstd_ptr + row);
         float dy[24];
         UNROLL for (int i = 0; i < 24; i += 8) read_halves<8>(&dy[i], dy_ptr + row * dy_stride + feature + i * 32);
@@ -197,37 +216,29 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_backward(
         const float mean = load(mean_ptr + row);
         float centered[24];
         UNROLL for (int i = 0; i < 24; ++i) centered[i] = x[i] - mean;
-        UNROLL for (int i = 0; i < 24; ++i) {
-            if (present) partial_dweight[i] = fmaf(rstd * dy[i], centered[i], partial_dweight[i]);
-        }
-        UNROLL for (int i = 0; i < 24; ++i) if (present) partial_dbias[i] += dy[i];
+        UNROLL for (int i = 0; i < 24; ++i) partial_dweight[i] = fmaf(rstd * dy[i], centered[i], partial_dweight[i]);
+        UNROLL for (int i = 0; i < 24; ++i) partial_dbias[i] += dy[i];
 
-        // This row's share of the sums over rows
+        // sum_dy_centered_weight = sum(factor * centered, feature)
         float factor[24];
         UNROLL for (int i = 0; i < 24; ++i) factor[i] = weight[i] * dy[i];
         float sum_dy_centered_weight = 0.0f;
         UNROLL for (int i = 0; i < 24; ++i) {
             sum_dy_centered_weight = fmaf(factor[i], centered[i], sum_dy_centered_weight);
         }
-
-        // sum_dy_centered_weight = sum(factor * centered, feature)
         sum_dy_centered_weight = across_lanes<Sum, 0x1f>(sum_dy_centered_weight);
 
-        // This row's share of the sums over rows
+        // sum_dy_weight = sum(factor, feature)
         const float factor2 = -(0.0013020834f * sum_dy_centered_weight * rstd * rstd);
         float sum_dy_weight = 0.0f;
         UNROLL for (int i = 0; i < 24; ++i) sum_dy_weight += factor[i];
-
-        // sum_dy_weight = sum(factor, feature)
         sum_dy_weight = across_lanes<Sum, 0x1f>(sum_dy_weight);
 
         // dx = rstd * (-(0.00130208333 * sum_dy_centered_weight * rstd * rstd) * centered + (factor - 0.00130208333 ...
         const float factor3 = 0.0013020834f * sum_dy_weight;
         float dx[24];
         UNROLL for (int i = 0; i < 24; ++i) dx[i] = rstd * fmaf(factor2, centered[i], factor[i] - factor3);
-        if (present) {
-            UNROLL for (int i = 0; i < 24; i += 8) write<8>(dx_ptr + row * 768 + feature + i * 32, &dx[i]);
-        }
+        UNROLL for (int i = 0; i < 24; i += 8) write<8>(dx_ptr + row * 768 + feature + i * 32, &dx[i]);
     }
     UNROLL for (int i = 0; i < 24; ++i) partial_dweight[i] = across_block<Sum, 0xe0>(partial_dweight[i]);
     UNROLL for (int i = 0; i < 24; ++i) partial_dbias[i] = across_block<Sum, 0xe0>(partial_dbias[i]);

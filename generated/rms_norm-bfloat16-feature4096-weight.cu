@@ -73,6 +73,13 @@ template <int N, class T, class S> DEVICE void read_halves(T* to, const S* from,
     unpack<N>(to, pairs, S());
 }
 
+// Left to itself, the compiler unpacks these again in every turn of the loop that reads them.
+template <int N> DEVICE void keep_unpacked(float* values) {
+#ifndef OPGEN_SIM
+    UNROLL for (int i = 0; i < N; ++i) asm("" : "+f"(values[i]));
+#endif
+}
+
 // N neighbouring elements from registers, in stores of up to 16 bytes.
 template <int N, class S, class T> DEVICE void write(S* to, const T* from, int line = __builtin_LINE()) {
     constexpr int WIDTH = N * sizeof(S) > 16 ? 16 / sizeof(S) : N;
@@ -103,29 +110,43 @@ template <class Op, unsigned MASK, class T> DEVICE T across_lanes(T x) {
     return x;
 }
 
+// A barrier for an aligned group of THREADS, or with 0 for the whole block.
+#ifndef OPGEN_SIM
+template <unsigned THREADS> DEVICE void sync_group() {
+    if constexpr (THREADS == 0) __syncthreads();
+    else asm volatile("bar.sync %0, %1;" : : "r"(1 + threadIdx.x / THREADS), "n"(THREADS) : "memory");
+}
+#endif
+
 // The same where MASK covers whole warps: one value from each goes through shared memory.
-template <class Op, unsigned MASK, class T> DEVICE T across_warps(T x) {
+template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE T across_warps(T x) {
     __shared__ T of_warp[16];
     constexpr unsigned WARPS = MASK / 32;
     const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     x = across_lanes<Op, 31>(x);
     if (lane == 0) store(of_warp + warp, x);
-    __syncthreads();
+    sync_group<GROUP>();
     x = load(of_warp + ((warp & ~WARPS) | (lane & WARPS)));
-    __syncthreads();
+    sync_group<GROUP>();
     return across_lanes<Op, WARPS>(x);
 }
 
+// One array serves every reduction of a type. No block has more than 512 threads.
+template <class T> DEVICE T* slot_of_thread() {
+    __shared__ T slots[512];
+    return slots;
+}
+
 // The same where MASK covers several warps, but only some of their lanes.
-template <class Op, unsigned MASK, class T> DEVICE T across_block(T x) {
-    __shared__ T of_thread[512];
+template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE T across_block(T x) {
+    T* const of_thread = slot_of_thread<T>();
     constexpr unsigned WARPS = MASK & ~31u;
     store(of_thread + threadIdx.x, across_lanes<Op, MASK & 31>(x));
-    __syncthreads();
+    sync_group<GROUP>();
     const T* first = of_thread + (threadIdx.x & ~WARPS);
     x = load(first);
     UNROLL for (unsigned other = 32; other <= WARPS; other += 32) if (!(other & ~WARPS)) x = Op::of(x, load(first + other));
-    __syncthreads();
+    sync_group<GROUP>();
     return x;
 }
 
@@ -171,36 +192,28 @@ extern "C" __global__ void __launch_bounds__(256, 1) rms_norm_backward(
     float partial_dweight[32] = {};
     float weight[32];
     UNROLL for (int i = 0; i < 32; i += 8) read_halves<8>(&weight[i], weight_ptr + feature + i * 128);
-    for (long long first = part * 2; first < n_rows; first += n_parts * 2) {
+    keep_unpacked<32>(weight);
+    for (long long row = part * 2 + threadIdx.x / 128; row < n_rows; row += n_parts * 2) {
         // This row's share of the sums over rows
-        const long long turn = first + threadIdx.x / 128;
-        const bool present = turn < n_rows;
-        const long long row = present ? turn : first;
         const float rstd = load(rstd_ptr + row);
         float dy[32];
         UNROLL for (int i = 0; i < 32; i += 8) read_halves<8>(&dy[i], dy_ptr + row * dy_stride + feature + i * 128);
         float x[32];
         UNROLL for (int i = 0; i < 32; i += 8) read_halves<8>(&x[i], x_ptr + row * x_stride + feature + i * 128);
-        UNROLL for (int i = 0; i < 32; ++i) {
-            if (present) partial_dweight[i] = fmaf(rstd * dy[i], x[i], partial_dweight[i]);
-        }
+        UNROLL for (int i = 0; i < 32; ++i) partial_dweight[i] = fmaf(rstd * dy[i], x[i], partial_dweight[i]);
 
-        // This row's share of the sums over rows
+        // sum_dy_x_weight = sum(factor * x, feature)
         float factor[32];
         UNROLL for (int i = 0; i < 32; ++i) factor[i] = weight[i] * dy[i];
         float sum_dy_x_weight = 0.0f;
         UNROLL for (int i = 0; i < 32; ++i) sum_dy_x_weight = fmaf(factor[i], x[i], sum_dy_x_weight);
-
-        // sum_dy_x_weight = sum(factor * x, feature)
-        sum_dy_x_weight = across_warps<Sum, 0x7f>(sum_dy_x_weight);
+        sum_dy_x_weight = across_warps<Sum, 0x7f, 128>(sum_dy_x_weight);
 
         // dx = rstd * (-(0.000244140625 * sum_dy_x_weight * rstd * rstd) * x + factor)
         const float factor2 = -(0.00024414062f * sum_dy_x_weight * rstd * rstd);
         float dx[32];
         UNROLL for (int i = 0; i < 32; ++i) dx[i] = rstd * fmaf(factor2, x[i], factor[i]);
-        if (present) {
-            UNROLL for (int i = 0; i < 32; i += 8) write<8>(dx_ptr + row * 4096 + feature + i * 128, &dx[i]);
-        }
+        UNROLL for (int i = 0; i < 32; i += 8) write<8>(dx_ptr + row * 4096 + feature + i * 128, &dx[i]);
     }
     UNROLL for (int i = 0; i < 32; ++i) partial_dweight[i] = across_block<Sum, 0x80>(partial_dweight[i]);
 

@@ -128,6 +128,30 @@ template <unsigned MASK> DEVICE bool any_lane(bool x) {
     return __ballot_sync(0xffffffff, x) & lanes << (threadIdx.x % 32 & ~MASK);
 }
 
+// Parberry's pairwise network, greatest first. Of the known networks it shrinks most when only the best few are read.
+template <int N, class T> DEVICE void sort_keys(T* keys) {
+    const auto order = [keys](int i, int j) {
+        const T a = keys[i], b = keys[j];
+        keys[i] = a < b ? b : a;
+        keys[j] = sizeof(T) > 4 ? a ^ b ^ keys[i] : a < b ? a : b;  // a wide minimum would compare again
+    };
+    UNROLL for (int bit = 1; bit < N; bit *= 2) {
+        UNROLL for (int i = 0; i < N; ++i) if (!(i & bit) && i + bit < N) order(i, i + bit);
+    }
+    UNROLL for (int bit = 16; bit > 0; bit /= 2) {
+        UNROLL for (int far = 32; far > 1; far /= 2) {
+            if (far <= bit || far >= N) continue;
+            UNROLL for (int i = 0; i < N; ++i) if ((i & bit) && i + far - bit < N) order(i, i + far - bit);
+        }
+    }
+}
+
+// From N sorted keys, if it is among them.
+template <int N, class T> DEVICE void drop_winner(T* keys, T winner) {
+    const bool lost = keys[0] < winner;
+    UNROLL for (int i = 0; i < N; ++i) keys[i] = lost ? keys[i] : i + 1 < N ? keys[i + 1] : T();
+}
+
 // Bits that order as top-k does: NaN highest, and -0 equal to 0.
 DEVICE unsigned ranked(float x) {
     const int bits = __float_as_int(max_nan(x + 0.0f, -INF));  // which makes any NaN 0x7fffffff
@@ -157,14 +181,13 @@ extern "C" __global__ void __launch_bounds__(128) route_forward(
 
     // ids = top_k(logits, expert, slot)
     int ids[2] = {};
-    unsigned winner = {};
+    unsigned keys[32] = {};
+    UNROLL for (int i = 0; i < 32; ++i) keys[i] = short_key<0xffff>(ranked(logits[i]), expert + i / 8 * 32 + i % 8);
+    sort_keys<32>(keys);
     UNROLL for (int round = 0; round < 8; ++round) {
-        unsigned gap = {};
-        UNROLL for (int i = 0; i < 32; ++i) {
-            gap = Greatest::of(gap, short_key<0xffff>(ranked(logits[i]), expert + i / 8 * 32 + i % 8) - winner);
-        }
-        gap = across_lanes<Greatest, 0x3>(gap);
-        winner = winner + gap;
+        unsigned winner;
+        winner = across_lanes<Greatest, 0x3>(keys[0]);
+        drop_winner<8>(keys, winner);
         UNROLL for (int i = 0; i < 2; ++i) if (slot + i == round) ids[i] = ~winner & 0xffff;
     }
 

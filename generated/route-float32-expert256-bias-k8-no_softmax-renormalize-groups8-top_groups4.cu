@@ -117,6 +117,30 @@ template <unsigned MASK> DEVICE bool any_lane(bool x) {
     return __ballot_sync(0xffffffff, x) & lanes << (threadIdx.x % 32 & ~MASK);
 }
 
+// Parberry's pairwise network, greatest first. Of the known networks it shrinks most when only the best few are read.
+template <int N, class T> DEVICE void sort_keys(T* keys) {
+    const auto order = [keys](int i, int j) {
+        const T a = keys[i], b = keys[j];
+        keys[i] = a < b ? b : a;
+        keys[j] = sizeof(T) > 4 ? a ^ b ^ keys[i] : a < b ? a : b;  // a wide minimum would compare again
+    };
+    UNROLL for (int bit = 1; bit < N; bit *= 2) {
+        UNROLL for (int i = 0; i < N; ++i) if (!(i & bit) && i + bit < N) order(i, i + bit);
+    }
+    UNROLL for (int bit = 16; bit > 0; bit /= 2) {
+        UNROLL for (int far = 32; far > 1; far /= 2) {
+            if (far <= bit || far >= N) continue;
+            UNROLL for (int i = 0; i < N; ++i) if ((i & bit) && i + far - bit < N) order(i, i + far - bit);
+        }
+    }
+}
+
+// From N sorted keys, if it is among them.
+template <int N, class T> DEVICE void drop_winner(T* keys, T winner) {
+    const bool lost = keys[0] < winner;
+    UNROLL for (int i = 0; i < N; ++i) keys[i] = lost ? keys[i] : i + 1 < N ? keys[i + 1] : T();
+}
+
 // Bits that order as top-k does: NaN highest, and -0 equal to 0.
 DEVICE unsigned ranked(float x) {
     const int bits = __float_as_int(max_nan(x + 0.0f, -INF));  // which makes any NaN 0x7fffffff
@@ -183,11 +207,13 @@ extern "C" __global__ void __launch_bounds__(128) route_forward(
 
     // best_groups = top_k(group_scores, group, rank)
     int best_groups = 0;
-    unsigned long long winner2 = {};
+    unsigned long long keys[8] = {};
+    UNROLL for (int i = 0; i < 8; ++i) keys[i] = long_key(ranked(group_scores[i]), i);
+    sort_keys<8>(keys);
     UNROLL for (int round2 = 0; round2 < 4; ++round2) {
-        unsigned long long gap2 = {};
-        UNROLL for (int i = 0; i < 8; ++i) gap2 = Greatest::of(gap2, long_key(ranked(group_scores[i]), i) - winner2);
-        winner2 = winner2 + gap2;
+        unsigned long long winner2;
+        winner2 = keys[0];
+        drop_winner<4>(keys, winner2);
         if (rank == round2) best_groups = ~unsigned(winner2);
     }
 
@@ -202,16 +228,15 @@ extern "C" __global__ void __launch_bounds__(128) route_forward(
         UNROLL for (int j = 0; j < 4; ++j) scores2[i][j] = kept[i] ? grouped[i][j] : -INF;
     }
     int ids = 0;
-    unsigned long long winner3 = {};
+    unsigned long long keys2[8][4] = {};
+    UNROLL for (int i = 0; i < 8; ++i) {
+        UNROLL for (int j = 0; j < 4; ++j) keys2[i][j] = long_key(ranked(scores2[i][j]), i * 32 + member + j);
+    }
+    sort_keys<32>(&keys2[0][0]);
     UNROLL for (int round3 = 0; round3 < 8; ++round3) {
-        unsigned long long gap3 = {};
-        UNROLL for (int i = 0; i < 8; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                gap3 = Greatest::of(gap3, long_key(ranked(scores2[i][j]), i * 32 + member + j) - winner3);
-            }
-        }
-        gap3 = across_lanes<Greatest, 0x7>(gap3);
-        winner3 = winner3 + gap3;
+        unsigned long long winner3;
+        winner3 = across_lanes<Greatest, 0x7>(keys2[0][0]);
+        drop_winner<8>(&keys2[0][0], winner3);
         if (slot == round3) ids = ~unsigned(winner3);
     }
 

@@ -58,25 +58,43 @@ template <int N, class S, class T> DEVICE void write(S* to, const T* from, int l
     }
 }
 
-// Along an axis of run-time size, the vector at `first + skip` may be misaligned, or cut short by `first + left`.
-template <int N, class S> DEVICE bool whole_vector(const S* first, int skip, int left) {
-    const bool aligned = reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
-    return __builtin_expect((aligned ? left : 0) >= skip + N, true);
+// Along an axis of run-time size a thread has COUNT vectors of N elements, APART from each other, but only `left`
+// elements from its first to the axis's end. Whole vectors serve unless they are misaligned or the end cuts one.
+template <int N, class S> DEVICE bool in_vectors(const S* first, int left) {
+    return reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0 && left % N == 0;
 }
 
-template <int N, class T, class S>
-DEVICE void read_upto(T* to, const S* first, int skip, int left, int line = __builtin_LINE()) {
-    if (whole_vector<N>(first, skip, left)) return read<N>(to, first + skip, line);
-    UNROLL for (int i = 0; i < N; ++i) to[i] = skip + i < left ? load(first + skip + i, line) : S();
+template <int N, int COUNT = 1, int APART = N, class T, class S>
+DEVICE void read_upto(T* to, const S* first, int left, int line = __builtin_LINE()) {
+    const bool vectors = in_vectors<N>(first, left);
+    if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
+        UNROLL for (int i = 0; i < COUNT; ++i) read<N>(to + i * N, first + i * APART, line);
+        return;
+    }
+    UNROLL for (int i = 0; i < COUNT * N; ++i) to[i] = T();
+    if (vectors) {
+        UNROLL for (int i = 0; i < COUNT - 1; ++i) if (i * APART < left) read<N>(to + i * N, first + i * APART, line);
+    } else {
+        UNROLL for (int i = 0; i < COUNT * N; ++i) {
+            if (const int at = i / N * APART + i % N; at < left) to[i] = load(first + at, line);
+        }
+    }
 }
 
-template <int N, class S, class T>
-DEVICE void write_upto(S* first, int skip, const T* from, int left, int line = __builtin_LINE()) {
-    if (whole_vector<N>(first, skip, left)) return write<N>(first + skip, from, line);
-    UNROLL for (int i = 0; i < N; ++i) if (skip + i < left) store(first + skip + i, narrow<S>(from[i]), line);
+template <int N, int COUNT = 1, int APART = N, class S, class T>
+DEVICE void write_upto(S* first, const T* from, int left, int line = __builtin_LINE()) {
+    if (__builtin_expect(in_vectors<N>(first, left), true)) {
+        UNROLL for (int i = 0; i < COUNT; ++i) if (i * APART < left) write<N>(first + i * APART, from + i * N, line);
+    } else {
+        UNROLL for (int i = 0; i < COUNT * N; ++i) {
+            if (const int at = i / N * APART + i % N; at < left) store(first + at, narrow<S>(from[i]), line);
+        }
+    }
 }
 
 #define NOT_A_NUMBER __int_as_float(0x7fffffff)
+
+DEVICE long long wrapping_sub(unsigned long long a, unsigned long long b) { return a - b; }
 
 extern "C" __global__ void __launch_bounds__(128) sequence_last_forward(
         const long long* __restrict__ lengths_ptr, const float* __restrict__ x_ptr, long long x_stride0,
@@ -95,21 +113,17 @@ extern "C" __global__ void __launch_bounds__(128) sequence_last_forward(
     const long long lengths = load(lengths_ptr + batch);
 
     // last = where(valid, last, nan)
-    const long long index = lengths - 1;
+    const long long index = wrapping_sub(lengths, 1);
     const int index2 = int(max(min(index, (long long)from_size), 0LL));
     float x_at[32];
-    UNROLL for (int i = 0; i < 32; i += 4) {
-        read_upto<4>(&x_at[i], x_ptr + batch * x_stride0 + index2 * x_stride1 + feature, i * 8, feature_left);
-    }
+    read_upto<4, 8, 32>(x_at, x_ptr + batch * x_stride0 + index2 * x_stride1 + feature, feature_left);
     const bool valid = 0 <= lengths && lengths <= n_time;
     const bool holds = 0 <= index && index < n_time;
     float last[32];
     UNROLL for (int i = 0; i < 32; ++i) last[i] = holds ? x_at[i] : 0.0f;
     float last2[32];
     UNROLL for (int i = 0; i < 32; ++i) last2[i] = valid ? last[i] : NOT_A_NUMBER;
-    UNROLL for (int i = 0; i < 32; i += 4) {
-        write_upto<4>(last_ptr + batch * n_feature + feature, i * 8, &last2[i], feature_left);
-    }
+    write_upto<4, 8, 32>(last_ptr + batch * n_feature + feature, last2, feature_left);
 }
 
 extern "C" __global__ void __launch_bounds__(128) sequence_last_backward(
@@ -128,18 +142,14 @@ extern "C" __global__ void __launch_bounds__(128) sequence_last_backward(
     // Load lengths, dlast
     const long long lengths = load(lengths_ptr + batch);
     float dlast[32];
-    UNROLL for (int i = 0; i < 32; i += 4) {
-        read_upto<4>(&dlast[i], dlast_ptr + batch * dlast_stride + feature, i * 8, feature_left);
-    }
+    read_upto<4, 8, 32>(dlast, dlast_ptr + batch * dlast_stride + feature, feature_left);
 
     // dx = where(valid, where(arange(time) == maximum(minimum(index, from_size), 0), where((0 <= index) & ...
     const bool valid = 0 <= lengths && lengths <= n_time;
-    const long long index = lengths - 1;
+    const long long index = wrapping_sub(lengths, 1);
     const bool holds = int(time) == int(max(min(index, (long long)from_size), 0LL));
     const bool holds2 = 0 <= index && index < n_time;
     float dx[32];
     UNROLL for (int i = 0; i < 32; ++i) dx[i] = valid ? (holds ? (holds2 ? dlast[i] : 0.0f) : 0.0f) : NOT_A_NUMBER;
-    UNROLL for (int i = 0; i < 32; i += 4) {
-        write_upto<4>(dx_ptr + batch * (n_time * n_feature) + time * n_feature + feature, i * 8, &dx[i], feature_left);
-    }
+    write_upto<4, 8, 32>(dx_ptr + batch * (n_time * n_feature) + time * n_feature + feature, dx, feature_left);
 }

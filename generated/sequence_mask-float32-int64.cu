@@ -58,22 +58,38 @@ template <int N, class S, class T> DEVICE void write(S* to, const T* from, int l
     }
 }
 
-// Along an axis of run-time size, the vector at `first + skip` may be misaligned, or cut short by `first + left`.
-template <int N, class S> DEVICE bool whole_vector(const S* first, int skip, int left) {
-    const bool aligned = reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
-    return __builtin_expect((aligned ? left : 0) >= skip + N, true);
+// Along an axis of run-time size a thread has COUNT vectors of N elements, APART from each other, but only `left`
+// elements from its first to the axis's end. Whole vectors serve unless they are misaligned or the end cuts one.
+template <int N, class S> DEVICE bool in_vectors(const S* first, int left) {
+    return reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0 && left % N == 0;
 }
 
-template <int N, class T, class S>
-DEVICE void read_upto(T* to, const S* first, int skip, int left, int line = __builtin_LINE()) {
-    if (whole_vector<N>(first, skip, left)) return read<N>(to, first + skip, line);
-    UNROLL for (int i = 0; i < N; ++i) to[i] = skip + i < left ? load(first + skip + i, line) : S();
+template <int N, int COUNT = 1, int APART = N, class T, class S>
+DEVICE void read_upto(T* to, const S* first, int left, int line = __builtin_LINE()) {
+    const bool vectors = in_vectors<N>(first, left);
+    if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
+        UNROLL for (int i = 0; i < COUNT; ++i) read<N>(to + i * N, first + i * APART, line);
+        return;
+    }
+    UNROLL for (int i = 0; i < COUNT * N; ++i) to[i] = T();
+    if (vectors) {
+        UNROLL for (int i = 0; i < COUNT - 1; ++i) if (i * APART < left) read<N>(to + i * N, first + i * APART, line);
+    } else {
+        UNROLL for (int i = 0; i < COUNT * N; ++i) {
+            if (const int at = i / N * APART + i % N; at < left) to[i] = load(first + at, line);
+        }
+    }
 }
 
-template <int N, class S, class T>
-DEVICE void write_upto(S* first, int skip, const T* from, int left, int line = __builtin_LINE()) {
-    if (whole_vector<N>(first, skip, left)) return write<N>(first + skip, from, line);
-    UNROLL for (int i = 0; i < N; ++i) if (skip + i < left) store(first + skip + i, narrow<S>(from[i]), line);
+template <int N, int COUNT = 1, int APART = N, class S, class T>
+DEVICE void write_upto(S* first, const T* from, int left, int line = __builtin_LINE()) {
+    if (__builtin_expect(in_vectors<N>(first, left), true)) {
+        UNROLL for (int i = 0; i < COUNT; ++i) if (i * APART < left) write<N>(first + i * APART, from + i * N, line);
+    } else {
+        UNROLL for (int i = 0; i < COUNT * N; ++i) {
+            if (const int at = i / N * APART + i % N; at < left) store(first + at, narrow<S>(from[i]), line);
+        }
+    }
 }
 
 #define NOT_A_NUMBER __int_as_float(0x7fffffff)
@@ -94,9 +110,7 @@ extern "C" __global__ void __launch_bounds__(128) sequence_mask_forward(
     // Load lengths, x
     const long long lengths = load(lengths_ptr + batch);
     float x[32];
-    UNROLL for (int i = 0; i < 32; i += 4) {
-        read_upto<4>(&x[i], x_ptr + batch * x_stride0 + time * x_stride1 + feature, i * 8, feature_left);
-    }
+    read_upto<4, 8, 32>(x, x_ptr + batch * x_stride0 + time * x_stride1 + feature, feature_left);
 
     // masked = where(valid, masked, nan)
     const bool valid = 0 <= lengths && lengths <= n_time;
@@ -105,9 +119,7 @@ extern "C" __global__ void __launch_bounds__(128) sequence_mask_forward(
     UNROLL for (int i = 0; i < 32; ++i) masked[i] = holds ? x[i] : value;
     float masked2[32];
     UNROLL for (int i = 0; i < 32; ++i) masked2[i] = valid ? masked[i] : NOT_A_NUMBER;
-    UNROLL for (int i = 0; i < 32; i += 4) {
-        write_upto<4>(masked_ptr + batch * (n_time * n_feature) + time * n_feature + feature, i * 8, &masked2[i], feature_left);
-    }
+    write_upto<4, 8, 32>(masked_ptr + batch * (n_time * n_feature) + time * n_feature + feature, masked2, feature_left);
 }
 
 extern "C" __global__ void __launch_bounds__(128) sequence_mask_backward(
@@ -126,16 +138,12 @@ extern "C" __global__ void __launch_bounds__(128) sequence_mask_backward(
     // Load lengths, dmasked
     const long long lengths = load(lengths_ptr + batch);
     float dmasked[32];
-    UNROLL for (int i = 0; i < 32; i += 4) {
-        read_upto<4>(&dmasked[i], dmasked_ptr + batch * dmasked_stride0 + time * dmasked_stride1 + feature, i * 8, feature_left);
-    }
+    read_upto<4, 8, 32>(dmasked, dmasked_ptr + batch * dmasked_stride0 + time * dmasked_stride1 + feature, feature_left);
 
     // dx = where(valid, where(arange(time) < lengths, dmasked, 0), nan)
     const bool valid = 0 <= lengths && lengths <= n_time;
     const bool holds = int(time) < lengths;
     float dx[32];
     UNROLL for (int i = 0; i < 32; ++i) dx[i] = valid ? (holds ? dmasked[i] : 0.0f) : NOT_A_NUMBER;
-    UNROLL for (int i = 0; i < 32; i += 4) {
-        write_upto<4>(dx_ptr + batch * (n_time * n_feature) + time * n_feature + feature, i * 8, &dx[i], feature_left);
-    }
+    write_upto<4, 8, 32>(dx_ptr + batch * (n_time * n_feature) + time * n_feature + feature, dx, feature_left);
 }

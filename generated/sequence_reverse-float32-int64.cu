@@ -59,25 +59,43 @@ template <int N, class S, class T> DEVICE void write(S* to, const T* from, int l
     }
 }
 
-// Along an axis of run-time size, the vector at `first + skip` may be misaligned, or cut short by `first + left`.
-template <int N, class S> DEVICE bool whole_vector(const S* first, int skip, int left) {
-    const bool aligned = reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0;
-    return __builtin_expect((aligned ? left : 0) >= skip + N, true);
+// Along an axis of run-time size a thread has COUNT vectors of N elements, APART from each other, but only `left`
+// elements from its first to the axis's end. Whole vectors serve unless they are misaligned or the end cuts one.
+template <int N, class S> DEVICE bool in_vectors(const S* first, int left) {
+    return reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0 && left % N == 0;
 }
 
-template <int N, class T, class S>
-DEVICE void read_upto(T* to, const S* first, int skip, int left, int line = __builtin_LINE()) {
-    if (whole_vector<N>(first, skip, left)) return read<N>(to, first + skip, line);
-    UNROLL for (int i = 0; i < N; ++i) to[i] = skip + i < left ? load(first + skip + i, line) : S();
+template <int N, int COUNT = 1, int APART = N, class T, class S>
+DEVICE void read_upto(T* to, const S* first, int left, int line = __builtin_LINE()) {
+    const bool vectors = in_vectors<N>(first, left);
+    if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
+        UNROLL for (int i = 0; i < COUNT; ++i) read<N>(to + i * N, first + i * APART, line);
+        return;
+    }
+    UNROLL for (int i = 0; i < COUNT * N; ++i) to[i] = T();
+    if (vectors) {
+        UNROLL for (int i = 0; i < COUNT - 1; ++i) if (i * APART < left) read<N>(to + i * N, first + i * APART, line);
+    } else {
+        UNROLL for (int i = 0; i < COUNT * N; ++i) {
+            if (const int at = i / N * APART + i % N; at < left) to[i] = load(first + at, line);
+        }
+    }
 }
 
-template <int N, class S, class T>
-DEVICE void write_upto(S* first, int skip, const T* from, int left, int line = __builtin_LINE()) {
-    if (whole_vector<N>(first, skip, left)) return write<N>(first + skip, from, line);
-    UNROLL for (int i = 0; i < N; ++i) if (skip + i < left) store(first + skip + i, narrow<S>(from[i]), line);
+template <int N, int COUNT = 1, int APART = N, class S, class T>
+DEVICE void write_upto(S* first, const T* from, int left, int line = __builtin_LINE()) {
+    if (__builtin_expect(in_vectors<N>(first, left), true)) {
+        UNROLL for (int i = 0; i < COUNT; ++i) if (i * APART < left) write<N>(first + i * APART, from + i * N, line);
+    } else {
+        UNROLL for (int i = 0; i < COUNT * N; ++i) {
+            if (const int at = i / N * APART + i % N; at < left) store(first + at, narrow<S>(from[i]), line);
+        }
+    }
 }
 
 #define NOT_A_NUMBER __int_as_float(0x7fffffff)
+
+DEVICE long long wrapping_sub(unsigned long long a, unsigned long long b) { return a - b; }
 
 extern "C" __global__ void __launch_bounds__(128) sequence_reverse_forward(
         const long long* __restrict__ lengths_ptr, const float* __restrict__ x_ptr, long long x_stride0,
@@ -97,21 +115,17 @@ extern "C" __global__ void __launch_bounds__(128) sequence_reverse_forward(
     const long long lengths = load(lengths_ptr + batch);
 
     // mirrored = where(valid, mirrored, nan)
-    const long long source = int(time) < lengths ? lengths - 1 - int(time) : (long long)int(time);
+    const long long source = int(time) < lengths ? wrapping_sub(wrapping_sub(lengths, 1), int(time)) : (long long)int(time);
     const int index = int(max(min(source, (long long)from_size), 0LL));
     float x_at[32];
-    UNROLL for (int i = 0; i < 32; i += 4) {
-        read_upto<4>(&x_at[i], x_ptr + batch * x_stride0 + index * x_stride1 + feature, i * 8, feature_left);
-    }
+    read_upto<4, 8, 32>(x_at, x_ptr + batch * x_stride0 + index * x_stride1 + feature, feature_left);
     const bool valid = 0 <= lengths && lengths <= n_time;
     const bool holds = 0 <= source && source < n_time;
     float mirrored[32];
     UNROLL for (int i = 0; i < 32; ++i) mirrored[i] = holds ? x_at[i] : NOT_A_NUMBER;
     float mirrored2[32];
     UNROLL for (int i = 0; i < 32; ++i) mirrored2[i] = valid ? mirrored[i] : NOT_A_NUMBER;
-    UNROLL for (int i = 0; i < 32; i += 4) {
-        write_upto<4>(mirrored_ptr + batch * (n_time * n_feature) + time * n_feature + feature, i * 8, &mirrored2[i], feature_left);
-    }
+    write_upto<4, 8, 32>(mirrored_ptr + batch * (n_time * n_feature) + time * n_feature + feature, mirrored2, feature_left);
 }
 
 extern "C" __global__ void __launch_bounds__(128) sequence_reverse_backward(
@@ -132,17 +146,13 @@ extern "C" __global__ void __launch_bounds__(128) sequence_reverse_backward(
     const long long lengths = load(lengths_ptr + batch);
 
     // dx = where(valid, where((0 <= source) & (source < n_time), dmirrored_at, nan), nan)
-    const long long source = int(time) < lengths ? lengths - 1 - int(time) : (long long)int(time);
+    const long long source = int(time) < lengths ? wrapping_sub(wrapping_sub(lengths, 1), int(time)) : (long long)int(time);
     const int index = int(max(min(source, (long long)from_size), 0LL));
     float dmirrored_at[32];
-    UNROLL for (int i = 0; i < 32; i += 4) {
-        read_upto<4>(&dmirrored_at[i], dmirrored_ptr + batch * dmirrored_stride0 + index * dmirrored_stride1 + feature, i * 8, feature_left);
-    }
+    read_upto<4, 8, 32>(dmirrored_at, dmirrored_ptr + batch * dmirrored_stride0 + index * dmirrored_stride1 + feature, feature_left);
     const bool valid = 0 <= lengths && lengths <= n_time;
     const bool holds = 0 <= source && source < n_time;
     float dx[32];
     UNROLL for (int i = 0; i < 32; ++i) dx[i] = valid ? (holds ? dmirrored_at[i] : NOT_A_NUMBER) : NOT_A_NUMBER;
-    UNROLL for (int i = 0; i < 32; i += 4) {
-        write_upto<4>(dx_ptr + batch * (n_time * n_feature) + time * n_feature + feature, i * 8, &dx[i], feature_left);
-    }
+    write_upto<4, 8, 32>(dx_ptr + batch * (n_time * n_feature) + time * n_feature + feature, dx, feature_left);
 }

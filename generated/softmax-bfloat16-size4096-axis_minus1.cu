@@ -110,16 +110,24 @@ template <class Op, unsigned MASK, class T> DEVICE T across_lanes(T x) {
     return x;
 }
 
+// A barrier for an aligned group of THREADS, or with 0 for the whole block.
+#ifndef OPGEN_SIM
+template <unsigned THREADS> DEVICE void sync_group() {
+    if constexpr (THREADS == 0) __syncthreads();
+    else asm volatile("bar.sync %0, %1;" : : "r"(1 + threadIdx.x / THREADS), "n"(THREADS) : "memory");
+}
+#endif
+
 // The same where MASK covers whole warps: one value from each goes through shared memory.
-template <class Op, unsigned MASK, class T> DEVICE T across_warps(T x) {
+template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE T across_warps(T x) {
     __shared__ T of_warp[16];
     constexpr unsigned WARPS = MASK / 32;
     const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     x = across_lanes<Op, 31>(x);
     if (lane == 0) store(of_warp + warp, x);
-    __syncthreads();
+    sync_group<GROUP>();
     x = load(of_warp + ((warp & ~WARPS) | (lane & WARPS)));
-    __syncthreads();
+    sync_group<GROUP>();
     return across_lanes<Op, WARPS>(x);
 }
 

@@ -111,7 +111,13 @@ class Frame:
 
     def barrier(self) -> None:
         """Among the threads of one tile."""
-        self.do("__syncwarp()" if self.placement.tile_mask < 32 else "__syncthreads()")
+        warps = f"sync_group<{self.group}>()" if self.group else "__syncthreads()"
+        self.do("__syncwarp()" if self.placement.tile_mask < 32 else warps)
+
+    @property
+    def group(self) -> int:
+        """How many threads a barrier here waits for, or 0 for the whole block."""
+        return self.placement.group if any(scope.loop in self.roles.spread for scope in self.scopes) else 0
 
     # Values
 
@@ -350,22 +356,28 @@ class Frame:
         share = p.tiles_per_block // p.rows_per_block
         within = self.tile_number() if p.rows_per_block == 1 else self.lane(share, int(math.log2(p.block // share)))
         chunks, total = self.measure(self.roles.spread)
-        first = Expr(self.namer("first"), "long long")
+        masked = share > 1 and not p.group  # a thread with no row left goes on, for the others' shuffles and barriers
+        plain = len(chunks) == 1 and self.places[self.roles.spread[0]].span == 1 and not masked
+        first = Expr(self.namer(readable(self.roles.spread[0].name) if plain else "first"), "long long")
+        own = within if p.group else cpp.integer(0)
         start, step = (
-            cpp.times(x, cpp.integer(share * p.turns)).text for x in (self.firsts[parts], self.parameters.size(parts))
+            cpp.times(x, cpp.integer(share * p.turns)) for x in (self.firsts[parts], self.parameters.size(parts))
         )
-        loop = outer = Loop("long long", first.text, start, total.text, step)
+        loop = outer = Loop("long long", first.text, cpp.plus(start, own).text, total.text, step.text)
         if p.turns > 1:  # which part a row joins then depends on its index alone, and not on the padding after it
-            run = outer.name = self.namer("run")
-            stop = cpp.smaller(Expr(f"{run} + {share * p.turns}", "long long"), total)
-            loop = Loop("long long", first.text, run, stop.text, str(share))
-            outer.body.append(loop)
+            run = Expr(self.namer("run"), "long long")
+            stop = cpp.smaller(cpp.plus(run, cpp.integer(share * p.turns)), total)
+            loop = Loop("long long", first.text, cpp.plus(run, own).text, stop.text, str(share))
+            outer = Loop("long long", run.text, start.text, total.text, step.text, body=[loop])
         with self.looping(self.roles.spread[0], loop, outer):
             index, live = first, list(self.live)
-            if share > 1:
+            if masked:
                 index = self.let("turn", cpp.plus(first, within))
                 self.live.append(self.let("present", Expr(f"{index} < {total}", "bool")).text)
                 index = Expr(f"{self.live[-1]} ? {index} : {first}", "long long", cpp.CHOICE)
-            self.unflatten(index, chunks)
+            if plain:
+                self.firsts[self.roles.spread[0]] = first
+            else:
+                self.unflatten(index, chunks)
             yield
             self.live = live

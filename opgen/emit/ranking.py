@@ -73,7 +73,7 @@ class Ranker:
             winner = frame.declare("winner", self.key.type, self.kept)
             with frame.each(self.kept) as element:
                 head, best = keys.at(element | first), winner.at(element)
-                frame.do(f"{best} = {across('max', head, self.mask) if self.mask else head}")
+                frame.do(f"{best} = {across(frame, 'max', head, self.mask) if self.mask else head}")
                 frame.do(f"drop_winner<{min(count, self.slot.length)}>({keys.address(element | first)}, {best})")
             return winner
 

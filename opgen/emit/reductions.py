@@ -28,27 +28,33 @@ class Sink(NamedTuple):
 Run = Callable[[Sequence[Sink]], None]
 
 
-def across(kind: str, x: Expr, mask: int) -> Expr:
+def across(frame: Frame, kind: str, x: Expr, mask: int) -> Expr:
     if x.type == "bool":
         holds = x.text if kind == "any" else f"!{x.within(cpp.UNARY)}"
-        found = f"any_lane<{mask:#x}>({holds})" if mask < 32 else across("max", Expr(f"int({holds})", "int"), mask).text
+        found = (
+            f"any_lane<{mask:#x}>({holds})"
+            if mask < 32
+            else across(frame, "max", Expr(f"int({holds})", "int"), mask).text
+        )
         return Expr(found if kind == "any" else f"!{found}", "bool")
-    return cpp.call(f"across_{_scope(mask)}<{_operator(kind, x.type)}, {mask:#x}>", x.type, x)
+    return cpp.call(f"across_{_scope(mask)}<{_how(frame, kind, x.type, mask)}>", x.type, x)
 
 
 def _scope(mask: int) -> str:
     return "lanes" if mask < 32 else "warps" if mask & 31 == 31 else "block"
 
 
-def _operator(kind: str, ctype: str) -> str:
+def _how(frame: Frame, kind: str, ctype: str, mask: int) -> str:
+    """A collective's template arguments."""
     real = ctype in ("float", "double")
-    return {"sum": "Sum", "prod": "Product", "min": "Min" if real else "Least"}.get(kind, "Max" if real else "Greatest")
+    op = {"sum": "Sum", "prod": "Product", "min": "Min" if real else "Least"}.get(kind, "Max" if real else "Greatest")
+    return f"{op}, {mask:#x}" + f", {frame.group}" * bool(frame.group and mask >= 32)
 
 
 def combine(frame: Frame, kind: str, array: Array, mask: int) -> None:
     if mask:
         with frame.each(array.axes) as element:
-            frame.do(f"{array.at(element)} = {across(kind, array.at(element), mask)}")
+            frame.do(f"{array.at(element)} = {across(frame, kind, array.at(element), mask)}")
 
 
 def online_peak(node: Node, among: Iterable[Node]) -> Node | None:
@@ -105,7 +111,7 @@ class Reducer:
         if paired:
             (a, b), mask = (arrays[node] for node in nodes), frame.placement.mask(nodes[0].over)
             with frame.each(a.axes) as element:
-                helper = f"both_across_warps<{_operator(nodes[0].attr, a.type)}, {mask:#x}>"
+                helper = f"both_across_warps<{_how(frame, nodes[0].attr, a.type, mask)}>"
                 frame.do(f"{helper}({a.at(element)}, {b.at(element)})")
         for node in nodes:
             mask = 0 if paired else frame.placement.mask(node.over)
@@ -156,7 +162,7 @@ class Reducer:
             return False
         self.run([Sink((x,), x.axes, lambda: None)])
         own = cpp.convert(self.values.at(x, {}), cpp.type_of(node))
-        name = frame.let(self.values.hint(node), across(_kind(node), own, mask)).text
+        name = frame.let(self.values.hint(node), across(frame, _kind(node), own, mask)).text
         self.values.keep(node, Array(name, own.type, ()))
         frame.end_phase(self.values.describe(name, node))
         return True

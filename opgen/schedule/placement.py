@@ -95,6 +95,16 @@ class Placement:
         return self.most_parts == tuning.MULTIPROCESSORS or bool(self.roles.serial and self.tile_bits)
 
     @property
+    def group(self) -> int:
+        """The threads that take a spread row together, if each such group can loop at its own pace; else 0.
+
+        Barriers for groups are scarce enough to limit the blocks on a multiprocessor, so only a resident one has any.
+        """
+        threads = self.rows_per_block << self.tile_bits
+        apart = tuning.WARP <= threads == 1 << self.low_bits + self.tile_bits < self.block
+        return threads if self.roles.spread and apart and (self.tile_mask < tuning.WARP or self.resident) else 0
+
+    @property
     def turns(self) -> int:
         """How many times in a row a block takes the next spread rows, before it skips the other blocks'."""
         return tuning.FEWEST_TURNS if self.roles.rows and not self.loops else 1

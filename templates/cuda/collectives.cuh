@@ -38,31 +38,40 @@ template <class Op, unsigned MASK, class T> DEVICE T across_lanes(T x) {
     return x;
 }
 
+//@ sync_group
+// A barrier for an aligned group of THREADS, or with 0 for the whole block.
+#ifndef OPGEN_SIM
+template <unsigned THREADS> DEVICE void sync_group() {
+    if constexpr (THREADS == 0) __syncthreads();
+    else asm volatile("bar.sync %0, %1;" : : "r"(1 + threadIdx.x / THREADS), "n"(THREADS) : "memory");
+}
+#endif
+
 //@ across_warps
 // The same where MASK covers whole warps: one value from each goes through shared memory.
-template <class Op, unsigned MASK, class T> DEVICE T across_warps(T x) {
+template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE T across_warps(T x) {
     __shared__ T of_warp[16];
     constexpr unsigned WARPS = MASK / 32;
     const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     x = across_lanes<Op, 31>(x);
     if (lane == 0) store(of_warp + warp, x);
-    __syncthreads();
+    sync_group<GROUP>();
     x = load(of_warp + ((warp & ~WARPS) | (lane & WARPS)));
-    __syncthreads();
+    sync_group<GROUP>();
     return across_lanes<Op, WARPS>(x);
 }
 
 //@ both_across_warps
 // Two at once, where MASK covers whole warps. Each half of a warp takes one, so they share shuffles and barriers.
-template <class Op, unsigned MASK, class T> DEVICE void both_across_warps(T& a, T& b) {
+template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE void both_across_warps(T& a, T& b) {
     __shared__ T of_half_warp[32];
     constexpr unsigned WARPS = MASK / 32;
     const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32, half = lane / 16;
     T x = across_lanes<Op, 15>(Op::of(half ? b : a, swap_lanes(half ? a : b, 16)));
     if (lane % 16 == 0) store(of_half_warp + threadIdx.x / 16, x);
-    __syncthreads();
+    sync_group<GROUP>();
     x = load(of_half_warp + ((warp & ~WARPS) | (lane & WARPS)) * 2 + half);
-    __syncthreads();
+    sync_group<GROUP>();
     x = across_lanes<Op, WARPS>(x);
     const T other = swap_lanes(x, 16);
     a = half ? other : x;
@@ -78,15 +87,15 @@ template <class T> DEVICE T* slot_of_thread() {
 
 //@ across_block
 // The same where MASK covers several warps, but only some of their lanes.
-template <class Op, unsigned MASK, class T> DEVICE T across_block(T x) {
+template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE T across_block(T x) {
     T* const of_thread = slot_of_thread<T>();
     constexpr unsigned WARPS = MASK & ~31u;
     store(of_thread + threadIdx.x, across_lanes<Op, MASK & 31>(x));
-    __syncthreads();
+    sync_group<GROUP>();
     const T* first = of_thread + (threadIdx.x & ~WARPS);
     x = load(first);
     UNROLL for (unsigned other = 32; other <= WARPS; other += 32) if (!(other & ~WARPS)) x = Op::of(x, load(first + other));
-    __syncthreads();
+    sync_group<GROUP>();
     return x;
 }
 

@@ -34,7 +34,7 @@ struct Thread;
 // The calls that a kernel makes into the runtime.
 struct Services {
     Bits (*collective)(Thread*, Collective, unsigned mask, Bits value, unsigned source_lane, int line);
-    void (*barrier)(Thread*, int line);
+    void (*barrier)(Thread*, unsigned group, int line);  // among the block, or an aligned group of so many threads
     void* (*shared_array)(Thread*, const SharedDeclaration*);
     void (*access)(Thread*, const void* address, unsigned size, bool is_store, int line);
 };

@@ -58,7 +58,9 @@ inline T from_bits(Bits bits) {
 
 }  // namespace simt
 
-inline void __syncthreads(int line = __builtin_LINE()) { simt::self()->services->barrier(simt::mutable_self(), line); }
+inline void __syncthreads(int line = __builtin_LINE()) {
+    simt::self()->services->barrier(simt::mutable_self(), 0, line);
+}
 
 inline void __syncwarp(unsigned mask = simt::ALL_LANES, int line = __builtin_LINE()) {
     simt::collective(simt::Collective::sync_warp, mask, 0, 0, line);

@@ -26,19 +26,19 @@ class Ordering {
     unsigned now() const { return now_; }
 
     void begin_block() {
-        now_ = block_synced_ = 0;
-        std::fill(std::begin(warp_synced_), std::end(warp_synced_), 0);
+        now_ = 0;
+        for (auto& row : warps_synced_) std::fill_n(row, MOST_WARPS, 0);
         lanes_synced_.clear();
     }
 
-    void sync_block() { block_synced_ = ++now_; }
+    void sync_warps(unsigned first, unsigned count) {
+        ++now_;
+        for (unsigned warp = first; warp < first + count; ++warp) std::fill_n(warps_synced_[warp] + first, count, now_);
+    }
 
     void sync_warp(unsigned warp, unsigned mask) {
+        if (mask == ALL_LANES) return sync_warps(warp, 1);
         ++now_;
-        if (mask == ALL_LANES) {
-            warp_synced_[warp] = now_;
-            return;
-        }
         if (lanes_synced_.size() < (warp + 1) * WARP_SIZE) lanes_synced_.resize((warp + 1) * WARP_SIZE);
         Clock* lanes = &lanes_synced_[warp * WARP_SIZE];
         Clock merged = {};
@@ -59,9 +59,9 @@ class Ordering {
     Gap gap(const Access& earlier, const Access& later) const {
         if (!earlier) return none;
         if (earlier.block != later.block) return blocks;
-        if (earlier.thread == later.thread || earlier.time < block_synced_) return none;
+        if (earlier.thread == later.thread) return none;
+        if (earlier.time < warps_synced_[earlier.thread / WARP_SIZE][later.thread / WARP_SIZE]) return none;
         if (earlier.thread / WARP_SIZE != later.thread / WARP_SIZE) return warps;
-        if (earlier.time < warp_synced_[later.thread / WARP_SIZE]) return none;
         if (later.thread >= lanes_synced_.size()) return lanes;
         return earlier.time < lanes_synced_[later.thread].of[earlier.thread % WARP_SIZE] ? none : lanes;
     }
@@ -71,8 +71,10 @@ class Ordering {
         unsigned of[WARP_SIZE];
     };
 
-    unsigned now_ = 0, block_synced_ = 0;
-    unsigned warp_synced_[MOST_THREADS / WARP_SIZE] = {};
+    static constexpr unsigned MOST_WARPS = MOST_THREADS / WARP_SIZE;
+
+    unsigned now_ = 0;
+    unsigned warps_synced_[MOST_WARPS][MOST_WARPS] = {};  // when each pair last met at a barrier
     std::vector<Clock> lanes_synced_;  // by thread, and only once a __syncwarp has named part of a warp
 };
 

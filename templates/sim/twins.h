@@ -105,6 +105,12 @@ inline T* dynamic_shared() {
     return static_cast<T*>(simt::shared_array(&simt::DYNAMIC_SHARED));
 }
 
+template <unsigned THREADS>
+inline void sync_group(int line = __builtin_LINE()) {
+    static_assert(THREADS % simt::WARP_SIZE == 0, "a group is made of whole warps");
+    simt::self()->services->barrier(simt::mutable_self(), THREADS, line);
+}
+
 inline void next_pass() { ++simt::mutable_self()->pass; }
 
 // ex2, lg2, rcp and rsqrt, each .approx.ftz.f32

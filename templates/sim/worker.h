@@ -123,10 +123,11 @@ class Worker {
         return worker.results_[lane];
     }
 
-    static void barrier(Thread* thread, int line) {
+    static void barrier(Thread* thread, unsigned group, int line) {
         Fiber* fiber = static_cast<Fiber*>(thread);
         Worker& worker = *fiber->worker;
         worker.barrier_lines_[thread->thread_index.x] = line;
+        worker.barrier_groups_[thread->thread_index.x / WARP_SIZE] = group;
         ++worker.at_barrier_;
         worker.suspend(fiber);
     }
@@ -256,14 +257,25 @@ class Worker {
 
     void begin_block() {
         if (sanitizer_) sanitizer_->begin_block();
-        waiting_ = 0;
-        begin_phase();
+        waiting_ = at_barrier_ = 0;
+        begin_phase(warps_of(0, launch_.block));
     }
 
-    // A phase lasts from one barrier to the next.
-    void begin_phase() {
+    static unsigned warps_of(unsigned first, unsigned threads) {
+        return ~0u >> (32 - threads / WARP_SIZE) << first / WARP_SIZE;
+    }
+
+    // In a phase, these warps run from one barrier to the next.
+    void begin_phase(unsigned warps) {
         if (sanitizer_) sanitizer_->begin_round();
-        warp_ = at_barrier_ = 0;
+        later_warps_ = warps;
+        begin_warp();
+    }
+
+    void begin_warp() {
+        warp_ = __builtin_ctz(later_warps_);
+        later_warps_ &= later_warps_ - 1;
+        barrier_groups_[warp_] = 0;
         ready_ = ALL_LANES;
     }
 
@@ -272,28 +284,40 @@ class Worker {
         if (sanitizer_) sanitizer_->begin_round();
         if (waiting_) {
             complete_collectives();
-        } else if (++warp_ < launch_.block / WARP_SIZE) {
-            ready_ = ALL_LANES;
+        } else if (later_warps_) {
+            begin_warp();
         } else if (at_barrier_) {
-            check_barrier();
-            if (sanitizer_) sanitizer_->ordering.sync_block();
-            begin_phase();
+            begin_phase(open_barrier());
         } else if (++block_ < end_block_) {
             begin_block();
         }
         return ready_;
     }
 
-    void check_barrier() {
-        unsigned first = 0;
-        while (!fibers_[first]) ++first;
-        const int line = barrier_lines_[first];
-        for (unsigned thread = 0; thread < launch_.block; ++thread) {
-            if (fibers_[thread] && barrier_lines_[thread] == line) continue;
-            fault_->describe(line, fibers_[thread] ? barrier_lines_[thread] : 0,
-                             "divergent __syncthreads(): thread %u %s. Every thread of the block must reach it.",
-                             thread, fibers_[thread] ? "waits at another barrier" : "has returned");
-            stop(first);
+    // Gives the warps that go on. The first group that waits does so alone, and so runs as far ahead as it can.
+    unsigned open_barrier() {
+        const unsigned* end = barrier_groups_ + launch_.block / WARP_SIZE;
+        const unsigned* group = std::find_if<const unsigned*>(barrier_groups_, end, [](unsigned size) { return size; });
+        const unsigned threads = group == end ? launch_.block : *group;
+        const unsigned first = group == end ? 0 : (group - barrier_groups_) * WARP_SIZE / threads * threads;
+        check_barrier(first, threads, group == end ? "__syncthreads()" : "sync_group()");
+        if (sanitizer_) sanitizer_->ordering.sync_warps(first / WARP_SIZE, threads / WARP_SIZE);
+        at_barrier_ -= threads;
+        return warps_of(first, threads);
+    }
+
+    void check_barrier(unsigned first, unsigned threads, const char* name) {
+        unsigned waiter = first;
+        while (!fibers_[waiter]) ++waiter;
+        const int line = barrier_lines_[waiter];
+        const unsigned group = barrier_groups_[waiter / WARP_SIZE];
+        for (unsigned thread = first; thread < first + threads; ++thread) {
+            const bool waits = thread < launch_.block && fibers_[thread];
+            if (waits && barrier_lines_[thread] == line && barrier_groups_[thread / WARP_SIZE] == group) continue;
+            fault_->describe(line, waits ? barrier_lines_[thread] : 0,
+                             "divergent %s: thread %u %s. Threads %u to %u must all reach it.", name, thread,
+                             waits ? "waits at another barrier" : "has returned", first, first + threads - 1);
+            stop(waiter);
         }
     }
 
@@ -400,7 +424,9 @@ class Worker {
     unsigned at_barrier_ = 0;           // a number of threads
     Wait waits_[WARP_SIZE] = {};
     Bits results_[WARP_SIZE] = {};
+    unsigned later_warps_ = 0;          // a mask of those that have yet to run in this phase
     int barrier_lines_[MOST_THREADS] = {};
+    unsigned barrier_groups_[MOST_THREADS / WARP_SIZE] = {};
 
     Context host_ = {};
     Reservation stacks_;

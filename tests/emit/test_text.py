@@ -101,7 +101,7 @@ def test_a_missing_barrier_is_caught():
     x = np.ones((2, 4096), np.float32)
     program = program_of(layer_norm, x)
     with pytest.raises(og.CheckError, match=r"racing|uninitialized"):
-        run_edited(program, program.forward, "__syncthreads();", "", [x], {"eps": 1e-5})
+        run_edited(program, program.forward, "sync_group<GROUP>();", "", [x], {"eps": 1e-5})
 
 
 def test_a_product_that_has_two_uses_is_not_fused_into_one_of_them():

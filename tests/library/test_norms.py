@@ -146,3 +146,9 @@ def test_sums_in_shared_memory_add_up_over_a_blocks_rows():
     arguments = draw("x weight bias", [131], 16384)
     assert layer_norm.specialize(**arguments).plan.backward.launches()[0].shared > 48 * 1024
     assert_matches(layer_norm, layer_oracle, **arguments, terms=1)
+
+
+@pytest.mark.parametrize("width", [768, 2048, 4096])
+def test_a_blocks_rows_may_end_at_different_turns(width):
+    rows = 128 * 8192 // width + 129  # more than all blocks take in one turn, and odd
+    assert_matches(layer_norm, layer_oracle, **draw("x weight bias", [rows], width), terms=1)

@@ -152,6 +152,21 @@ extern "C" __global__ void divergent_barrier(PLANTED) {
     store(y + INDEX, 0.0f);
     if (!bug || threadIdx.x < 32) __syncthreads();  // @divergent_barrier
 }
+extern "C" __global__ void other_group(PLANTED) {
+    __shared__ float tile[64];
+    store(tile + threadIdx.x, 0.0f);
+    __syncthreads();
+    for (int turn = 0; turn < 1 + threadIdx.x / 32; ++turn) {
+        sync_group<32>();
+        store(tile + threadIdx.x, 1.0f);  // @group_store
+        sync_group<32>();
+        store(y + INDEX, load(tile + (threadIdx.x ^ (bug ? 32 : 1))));  // @group_load
+    }
+}
+extern "C" __global__ void divergent_group(PLANTED) {
+    store(y + INDEX, 0.0f);
+    if (!bug || threadIdx.x < 32) sync_group<64>();  // @divergent_group
+}
 extern "C" __global__ void too_much_shared(PLANTED) {
     __shared__ float all[12 * 1024];
     if (bug) { __shared__ char more[1]; }  // @too_much_shared
@@ -186,6 +201,8 @@ PLANTED = {
     "source_outside_mask": (["source_outside_mask"], "reads lane 16, which is not in the mask 0x0000ffff"),
     "lane_outside_mask": (["lane_outside_mask"], "lane 16 takes part, but is not in its own mask"),
     "divergent_barrier": (["divergent_barrier"], "divergent __syncthreads(): thread 32 has returned"),
+    "other_group": (["group_store", "group_load"], "thread 32: racing 4-byte store at byte 128 of shared `tile`"),
+    "divergent_group": (["divergent_group"], "divergent sync_group(): thread 32 has returned"),
     "too_much_shared": (["too_much_shared"], "with `more` a block has 49153 bytes"),
 }
 
