@@ -27,8 +27,8 @@
 //     saved_cast_ptr     float32[], written, may be null
 //     n_parts            how many
 //
-// cross_entropy_backward: ceil(rows * ceil(128256 / 512) * 32 / 128) blocks of 128 threads
-//   vocab: 16 per thread, in vectors of 8
+// cross_entropy_backward: ceil(rows * ceil(128256 / 1024) * 32 / 128) blocks of 128 threads
+//   vocab: 32 per thread, in vectors of 8
 //     labels_ptr          int64[rows]
 //     total_ptr           float32[rows]
 //     logits_ptr          bfloat16[rows, 128256], aligned to 16 bytes
@@ -221,17 +221,15 @@ extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(
                 read_halves<8>(&logits[i], logits_ptr + row * logits_stride + min(vocab + i * 256, 128248));
             }
             const float peak_before = peak;
-            UNROLL for (int i = 0; i < 16; ++i) if (vocab + i / 8 * 2048 + i % 8 < 128256) peak = max_nan(peak, logits[i]);
+            UNROLL for (int i = 0; i < 16; ++i) if (vocab + i / 8 * 2048 < 128256) peak = max_nan(peak, logits[i]);
             total *= fast_exp(max_nan(peak_before, -3.4028235e+38f) - max_nan(peak, -3.4028235e+38f));
             float total_turn = -0.0f;
             UNROLL for (int i = 0; i < 16; ++i) {
-                if (vocab + i / 8 * 2048 + i % 8 < 128256) total_turn += fast_exp(logits[i] - max_nan(peak, -3.4028235e+38f));
+                if (vocab + i / 8 * 2048 < 128256) total_turn += fast_exp(logits[i] - max_nan(peak, -3.4028235e+38f));
             }
             total += total_turn;
             float total2_turn = -0.0f;
-            UNROLL for (int i = 0; i < 16; ++i) {
-                if (vocab + i / 8 * 2048 + i % 8 < 128256) total2_turn += chosen - logits[i];
-            }
+            UNROLL for (int i = 0; i < 16; ++i) if (vocab + i / 8 * 2048 < 128256) total2_turn += chosen - logits[i];
             total2 += total2_turn;
         }
         const float peak_before2 = peak;
@@ -302,16 +300,16 @@ extern "C" __global__ void __launch_bounds__(128) cross_entropy_backward(
         int if_label_smoothing, float label_smoothing) {
     // This thread's place
     const long long item = blockIdx.x * 128LL + threadIdx.x;
-    if (item >= n_rows * 8032) return;
-    const unsigned vocab_thread = item % 8032;
-    const int vocab = vocab_thread / 32 * 512 + vocab_thread % 32 * 8;
-    const long long row = item / 8032;
+    if (item >= n_rows * 4032) return;
+    const unsigned vocab_thread = item % 4032;
+    const int vocab = vocab_thread / 32 * 1024 + vocab_thread % 32 * 8;
+    const long long row = item / 4032;
 
     // Load labels, total, logits, peak
     const long long labels = load(labels_ptr + row);
     const float total = load(total_ptr + row);
-    float logits[16];
-    UNROLL for (int i = 0; i < 16; i += 8) {
+    float logits[32];
+    UNROLL for (int i = 0; i < 32; i += 8) {
         read_halves<8>(&logits[i], logits_ptr + row * logits_stride + min(vocab + i * 32, 128248));
     }
     const float peak = load(peak_ptr + row);
@@ -327,16 +325,16 @@ extern "C" __global__ void __launch_bounds__(128) cross_entropy_backward(
     const float chosen = holds2 ? (holds ? 0.0f : -factor + (if_label_smoothing ? dloss * label_smoothing / saved_cast : 0.0f)) : 0.0f;
     const float inv_total = rcp(total);
     const float factor2 = factor * inv_total;
-    float e[16];
-    UNROLL for (int i = 0; i < 16; ++i) e[i] = fast_exp(logits[i] - peak);
+    float e[32];
+    UNROLL for (int i = 0; i < 32; ++i) e[i] = fast_exp(logits[i] - peak);
     const float chosen2 = if_label_smoothing ? -(7.796906e-06f * dloss * label_smoothing / saved_cast) : 0.0f;
-    float term[16];
-    UNROLL for (int i = 0; i < 16; ++i) {
+    float term[32];
+    UNROLL for (int i = 0; i < 32; ++i) {
         term[i] = (vocab + i / 8 * 256 + i % 8 == index ? chosen : 0.0f) + (holds ? 0.0f : (holds2 ? factor2 * e[i] : 0.0f) + chosen2);
     }
-    float dlogits[16];
-    UNROLL for (int i = 0; i < 16; ++i) dlogits[i] = valid ? term[i] : NOT_A_NUMBER;
-    UNROLL for (int i = 0; i < 16; i += 8) {
+    float dlogits[32];
+    UNROLL for (int i = 0; i < 32; ++i) dlogits[i] = valid ? term[i] : NOT_A_NUMBER;
+    UNROLL for (int i = 0; i < 32; i += 8) {
         if (vocab + i * 32 < 128256) write<8>(dlogits_ptr + row * 128256 + vocab + i * 32, &dlogits[i]);
     }
 }

@@ -126,11 +126,11 @@ extern "C" __global__ void __launch_bounds__(256) log_softmax_forward(
         float x[16];
         UNROLL for (int i = 0; i < 16; i += 4) read<4>(&x[i], x_ptr + row * x_stride + min(row1 + i * 256, 31996));
         const float peak_before = peak;
-        UNROLL for (int i = 0; i < 16; ++i) if (row1 + i / 4 * 1024 + i % 4 < 32000) peak = max_nan(peak, x[i]);
+        UNROLL for (int i = 0; i < 16; ++i) if (row1 + i / 4 * 1024 < 32000) peak = max_nan(peak, x[i]);
         total *= fast_exp(max_nan(peak_before, -3.4028235e+38f) - max_nan(peak, -3.4028235e+38f));
         float total_turn = -0.0f;
         UNROLL for (int i = 0; i < 16; ++i) {
-            if (row1 + i / 4 * 1024 + i % 4 < 32000) total_turn += fast_exp(x[i] - max_nan(peak, -3.4028235e+38f));
+            if (row1 + i / 4 * 1024 < 32000) total_turn += fast_exp(x[i] - max_nan(peak, -3.4028235e+38f));
         }
         total += total_turn;
     }
@@ -174,7 +174,7 @@ extern "C" __global__ void __launch_bounds__(256) log_softmax_backward(
         float dy[16];
         UNROLL for (int i = 0; i < 16; i += 4) read<4>(&dy[i], dy_ptr + row * dy_stride + min(row1 + i * 256, 31996));
         float sum_dy_turn = -0.0f;
-        UNROLL for (int i = 0; i < 16; ++i) if (row1 + i / 4 * 1024 + i % 4 < 32000) sum_dy_turn += dy[i];
+        UNROLL for (int i = 0; i < 16; ++i) if (row1 + i / 4 * 1024 < 32000) sum_dy_turn += dy[i];
         sum_dy += sum_dy_turn;
     }
     sum_dy = across_warps<Sum, 0xff>(sum_dy);

@@ -212,13 +212,17 @@ class Frame:
     def within(self, axes: Iterable[Axis], element: Element, aligned: Collection[Axis] = ()) -> list[str]:
         conditions = []
         for axis in filter(self.overhangs, self.order(axes)):
-            starts = axis in aligned
-            index = (
-                self.position(axis, element, aligned=starts)
-                if axis.static
-                else self.offset(axis, element, aligned=starts)
-            )
-            conditions.append(f"{index} < {axis.size if axis.static else self.left[axis]}")
+            starts, place, register = axis in aligned, self.places[axis], element.get(axis, "0")
+            if not axis.static:
+                conditions.append(f"{self.offset(axis, element, aligned=starts)} < {self.left[axis]}")
+                continue
+            # A vector is inside or outside as a whole, so its elements share one comparison.
+            if starts or place.vector == 1 or register.isdigit():
+                offset = self.offset(axis, element, aligned=starts)
+            else:
+                step = Expr(f"{register} / {place.vector}" if place.steps > 1 else "0", "int", cpp.PRODUCT)
+                offset = cpp.times(step, cpp.integer(place.span // place.steps))
+            conditions.append(f"{cpp.plus(self.firsts.get(axis, cpp.integer(0)), offset)} < {axis.size}")
         return conditions
 
     def clamped(self, axis: Axis, element: Element, *, aligned: bool = False) -> Expr:

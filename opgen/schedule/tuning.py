@@ -53,7 +53,8 @@ def elementwise(vectors: int | None, elements: int, in_rows: bool) -> tuple[int,
     """
     if vectors is None:
         return (8, max(32 // elements, 1)) if in_rows else (32, max(16 // elements, 1))
-    choices = ((lanes, steps) for steps in (16, 8, 4, 2) if steps * elements <= 16 for lanes in (32, 8))
+    fitting = (steps for steps in (16, 8, 4, 2) if steps * elements <= (32 if in_rows else 16))
+    choices = ((lanes, steps) for steps in fitting for lanes in (32, 8))
     return next(((lanes, steps) for lanes, steps in choices if -vectors % (lanes * steps) <= vectors // 8), (1, 1))
 
 
