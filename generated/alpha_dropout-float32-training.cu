@@ -79,10 +79,23 @@ DEVICE void read_upto(T* to, const S* first, int left, int line = __builtin_LINE
     }
 }
 
+// Hides how a global address was computed. From some sums, the compiler splits the first vector store into scalar ones.
+template <class T> DEVICE T* opaque(T* p) {
+#ifndef OPGEN_SIM
+    asm("" : "+l"(p));
+    __builtin_assume(__isGlobal(p));
+#endif
+    return p;
+}
+
 template <int N, int COUNT = 1, int APART = N, class S, class T>
 DEVICE void write_upto(S* first, const T* from, int left, int line = __builtin_LINE()) {
-    if (__builtin_expect(in_vectors<N>(first, left), true)) {
-        UNROLL for (int i = 0; i < COUNT; ++i) if (i * APART < left) write<N>(first + i * APART, from + i * N, line);
+    first = opaque(first);
+    const bool vectors = in_vectors<N>(first, left);
+    if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
+        UNROLL for (int i = 0; i < COUNT; ++i) write<N>(first + i * APART, from + i * N, line);
+    } else if (vectors) {
+        UNROLL for (int i = 0; i < COUNT - 1; ++i) if (i * APART < left) write<N>(first + i * APART, from + i * N, line);
     } else {
         UNROLL for (int i = 0; i < COUNT * N; ++i) {
             if (const int at = i / N * APART + i % N; at < left) store(first + at, narrow<S>(from[i]), line);

@@ -103,10 +103,23 @@ DEVICE void read_halves_upto(T* to, const S* first, int left, int line = __built
     unpack<COUNT * N>(to, pairs, S());
 }
 
+// Hides how a global address was computed. From some sums, the compiler splits the first vector store into scalar ones.
+template <class T> DEVICE T* opaque(T* p) {
+#ifndef OPGEN_SIM
+    asm("" : "+l"(p));
+    __builtin_assume(__isGlobal(p));
+#endif
+    return p;
+}
+
 template <int N, int COUNT = 1, int APART = N, class S, class T>
 DEVICE void write_upto(S* first, const T* from, int left, int line = __builtin_LINE()) {
-    if (__builtin_expect(in_vectors<N>(first, left), true)) {
-        UNROLL for (int i = 0; i < COUNT; ++i) if (i * APART < left) write<N>(first + i * APART, from + i * N, line);
+    first = opaque(first);
+    const bool vectors = in_vectors<N>(first, left);
+    if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
+        UNROLL for (int i = 0; i < COUNT; ++i) write<N>(first + i * APART, from + i * N, line);
+    } else if (vectors) {
+        UNROLL for (int i = 0; i < COUNT - 1; ++i) if (i * APART < left) write<N>(first + i * APART, from + i * N, line);
     } else {
         UNROLL for (int i = 0; i < COUNT * N; ++i) {
             if (const int at = i / N * APART + i % N; at < left) store(first + at, narrow<S>(from[i]), line);
@@ -132,6 +145,12 @@ DEVICE float fast_logistic(float x) { return rcp(1.0f + fast_exp(-x)); }
 extern "C" __global__ void __launch_bounds__(128) glu_forward(
         const bf16* gate_ptr, long long gate_stride, const bf16* up_ptr, long long up_stride, bf16* out_ptr,
         long long n_rows, long long n_feature) {
+    // Rows with no gaps are one long row
+    if (gate_stride == n_feature && up_stride == n_feature) {
+        n_feature *= n_rows;
+        n_rows = 1;
+    }
+
     // This thread's place
     const long long feature_threads = (n_feature + 255) / 256 * 8;
     const long long item = blockIdx.x * 128LL + threadIdx.x;
@@ -158,6 +177,12 @@ extern "C" __global__ void __launch_bounds__(128) glu_forward(
 extern "C" __global__ void __launch_bounds__(128) glu_backward(
         const bf16* dout_ptr, long long dout_stride, const bf16* gate_ptr, long long gate_stride, const bf16* up_ptr,
         long long up_stride, bf16* dgate_ptr, bf16* dup_ptr, long long n_rows, long long n_feature) {
+    // Rows with no gaps are one long row
+    if (dout_stride == n_feature && gate_stride == n_feature && up_stride == n_feature) {
+        n_feature *= n_rows;
+        n_rows = 1;
+    }
+
     // This thread's place
     const long long feature_threads = (n_feature + 255) / 256 * 8;
     const long long item = blockIdx.x * 128LL + threadIdx.x;

@@ -178,20 +178,18 @@ DEVICE float rcp(float x) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
-DEVICE float max_nan(float a, float b) {
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-    return a;
-}
 DEVICE float min_nan(float a, float b) {
     asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;
 }
 #endif
 
-// Puts back what rounding the exponent loses, and takes a step of Newton's method. The clamp keeps both finite.
+// Puts back what rounding the exponent loses, and takes a step of Newton's method. The clamp keeps the divisor finite.
+// Rounding down leaves a loss that is not negative, so saturating it, which is free, only removes the NaN of x = inf.
 DEVICE float logistic(float x) {
-    const float z = max_nan(min_nan(-x, 88.0f), -88.0f), exponent = z * 1.442695f, e = ex2(exponent);
-    const float divisor = 1.0f + fmaf(e, fmaf(exponent, -0.6931472f, z), e), estimate = rcp(divisor);
+    const float z = min_nan(-x, 88.0f), exponent = __fmul_rd(z, 1.442695f), e = ex2(exponent);
+    const float lost = __saturatef(fmaf(exponent, -0.6931472f, z));
+    const float divisor = 1.0f + fmaf(e, lost, e), estimate = rcp(divisor);
     return fmaf(estimate, fmaf(-divisor, estimate, 1.0f), estimate);
 }
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from opgen.emit.parameters import Parameters, readable
 from opgen.emit.statements import Comment, Do, If, Let, Loop, Statement
 from opgen.ir.nodes import Axes, Axis, Node, volume
 from opgen.ir.plan import Count
-from opgen.schedule.memory import AxisOrder
+from opgen.schedule.memory import AxisOrder, Memory
 from opgen.schedule.placement import Placement
 
 Element = Mapping[Axis, str]  # which of a thread's registers, along each axis that has several
@@ -292,6 +292,27 @@ class Frame:
                 first = Expr(text + f" * {held.vector}" * (held.vector > 1), ctype)
             self._start_at(axis, self.let(name, first, ctype))
             index = cpp.infix(index, "/", count, cpp.PRODUCT)
+
+    def join_dense_rows(self, memories: Sequence[Memory]) -> None:
+        """Rows with no gaps are taken as one, so that vectors and threads run on across the ends of short or odd ones.
+
+        The launch has at least the threads that this needs.
+        """
+        *outer, last = axes = memories[0].axes
+        if not outer or last != self.placement.wide or any(axis.static for axis in axes):
+            return
+        sizes, stride = [self.parameters.size(axis) for axis in axes], self.parameters.stride
+        if len(set(sizes)) < len(sizes) or len(memories[0].dims) < len(axes):
+            return
+        dense = [
+            f"{stride(memory, dim)} == {stride(memory._replace(strided=False), dim)}"
+            for memory in dict.fromkeys(memories)
+            for dim in range(len(outer) * memory.strided)
+        ]
+        with self.when(dense):
+            self.do(f"{sizes[-1]} *= {' * '.join(size.text for size in sizes[:-1])}")
+            self.do(f"{' = '.join(size.text for size in sizes[:-1])} = 1")
+        self.end_phase("Rows with no gaps are one long row")
 
     def begin(self, block: Expr, *, communicates: bool) -> None:
         """Finds the thread's row and its first element along each axis of the tile."""

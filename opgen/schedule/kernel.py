@@ -68,6 +68,14 @@ class Kernel:
         sets += [frozenset(n.over).union(*(a.axes for a in n.args)) for n in self.heavy if n.op is not Op.SCAN]
         return list(dict.fromkeys(sets))
 
+    def ignores_positions(self) -> bool:
+        """Whether it does the same to every element of arrays that have the same dimensions."""
+        shapes = {access.memory.dims for access in self.accesses()} - {()}
+        direct = all(access == Access.at(access.memory) for access in self.loads.values())
+        computed = (node for node in self.nodes if node not in self.loads)
+        counts = any(node.op in HEAVY or node.op in (Op.IOTA, Op.SIZE, Op.LOOKUP, Op.UNIFORM) for node in computed)
+        return len(shapes) == 1 and direct and not counts
+
     def constant_axes(self) -> list[Axis]:
         """The axes whose positions constants pick, as `unstack` and `stack` do."""
         picked = [a for node in self.lookups for a, index in zip(node.over, node.args[1:]) if index.op is Op.CONST]

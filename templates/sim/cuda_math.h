@@ -86,6 +86,12 @@ SIMT_FMIN_FMAX(float, fminf, fmaxf)
 inline float fmin(float a, float b) { return fminf(a, b); }
 inline float fmax(float a, float b) { return fmaxf(a, b); }
 
+inline float __fmul_rd(float a, float b) {
+    const float nearest = a * b;  // a double holds the exact product
+    const unsigned below = __float_as_uint(nearest) + (__builtin_signbit(nearest) ? 1 : -1);
+    return nearest > static_cast<double>(a) * b ? __uint_as_float(below) : nearest;
+}
+
 inline float __saturatef(float x) { return x > 1.0f ? 1.0f : x > 0.0f ? x : 0.0f; }  // NaN gives +0
 
 inline double rsqrt(double x) { return 1.0 / sqrt(x); }

@@ -28,6 +28,13 @@ def test_the_router_meets_its_instruction_targets(entry):
     router.check_plain(entry)
 
 
+@pytest.mark.parametrize("entry", suite.select(["^glu 4096", "^dropout .*float32"]), ids=str)
+def test_the_machine_code_keeps_every_access_at_128_bits(entry):
+    for figures in static.measure(entry.case(), traffic=False).values():
+        (kernel,) = figures.kernels
+        assert (kernel.opcodes["LDG"] + kernel.opcodes["STG"]) * 32 * 16 == figures.bytes_ideal
+
+
 @pytest.mark.parametrize(
     "entry", suite.select(["^(route|rope|dropout|adam_update|gru|layer_norm 768) .*float32"]), ids=str
 )

@@ -44,6 +44,9 @@ def test_barriers_for_groups_and_sums_in_dynamic_shared_memory(rows, width, help
 @pytest.mark.parametrize("width", [512, 300, 301])
 def test_whole_cut_and_misaligned_vectors(width):
     on_the_device(glu, lambda gate, up: torch.nn.functional.silu(gate) * up, *normal((5, width), (5, width)))
+    both = normal((5, 2 * width))[0]
+    halves = glu(*cupy.split(cupy.asarray(both), 2, -1))
+    np.testing.assert_array_equal(halves.get(), glu(*map(cupy.asarray, map(np.copy, np.split(both, 2, -1)))).get())
     on_the_device(running_sum, lambda x: x.cumsum(-1), *normal((5, width)))
 
 

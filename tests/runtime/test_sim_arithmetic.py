@@ -18,7 +18,7 @@ EXPRESSIONS = [
         f"{name}(a)"
         for name in ("ex2", "lg2", "rcp", "rsq", "__saturatef", "unpack_f16", "double_to_f16", "double_to_bf16")
     ),
-    *(f"{name}(a, b)" for name in ("max_nan", "min_nan", "pack_f16", "pack_bf16", "__umulhi")),
+    *(f"{name}(a, b)" for name in ("max_nan", "min_nan", "pack_f16", "pack_bf16", "__umulhi", "__fmul_rd")),
     *(f"{name}(a)" for name in ("__float2ll_rz", "__double2ll_rz", "__popc", "__ffs", "__clz")),
     "fmaf(a, a, b)",
     "float(a) * float(a) + float(b)",
@@ -119,6 +119,12 @@ def test_extremes_and_fused_multiply_add() -> None:
     assert_same(evaluate("__saturatef(a)", outside), [0.0, 0.0, 0.0, 0.0, 0.25, 1, 1, 1])
     assert_same(evaluate("fmaf(a, a, b)", [1 + 2**-12], -1), [2**-11 + 2**-24])
     assert_same(evaluate("float(a) * float(a) + float(b)", [1 + 2**-12], -1), [2**-11])
+
+
+def test_a_product_rounded_down() -> None:
+    a, b = [1 + 2**-23, -1 - 2**-23, 3, 2.0**127, -(2.0**127), -(2.0**-149)], [1 + 2**-23, 1 + 2**-23, 5, 4, 4, 0.25]
+    largest = np.finfo(np.float32).max
+    assert_same(evaluate("__fmul_rd(a, b)", a, b), [1 + 2**-22, -1 - 3 * 2**-23, 15, largest, -np.inf, -(2.0**-149)])
 
 
 def test_integer_intrinsics() -> None:

@@ -174,3 +174,39 @@ def test_only_a_sigmoid_that_ends_in_half_precision_is_approximate():
     cases = [(level, "float32"), (level, "bfloat16"), (gate, "float32"), (gate, "bfloat16")]
     approximate = ["fast_logistic" in program_of(op, zeros(2, 8, dtype=dtype)).source for op, dtype in cases]
     assert approximate == [False, False, False, True]
+
+
+def test_a_float32_sigmoid_over_its_whole_range():
+    @og.op
+    def gate(x: Rows) -> Rows:
+        return og.sigmoid(x)
+
+    x = np.linspace(-87, 87, 200_001, dtype=np.float32)
+    exact = 1 / (1 + np.exp(-x.astype(np.float64)))
+    units = np.abs(gate(x) - exact) / np.spacing(exact.astype(np.float32))
+    assert units[x > -10].max() < 6 and units.max() < 10
+    ends = np.float32([0, -0.0, 100, 3e38, np.inf, -100, -3e38, -np.inf, np.nan])
+    np.testing.assert_array_equal(gate(ends), [0.5, 0.5, 1, 1, 1, 0, 0, 0, np.nan])
+
+
+Volume = Annotated[og.Float, "batch time n"]
+
+
+@og.op
+def product(a: Volume, b: Volume, *, also: og.Comptime[str] = "") -> Volume:
+    return a * b + (og.arange("n") if also == "position" else og.size("n") if also == "size" else 0)
+
+
+@pytest.mark.parametrize("width", [3, 1001])
+def test_dense_rows_of_any_width_move_in_vectors(width):
+    for launch in product.specialize().profile(rows=64, time=4, n=width):
+        assert set(launch.traffic.bytes_by_width) == {16}
+
+
+@pytest.mark.parametrize("also", ["", "position", "size"])
+@pytest.mark.parametrize("room", [(3, 5, 7), (3, 6, 7), (3, 5, 8)])
+def test_rows_are_joined_only_where_no_result_changes(also, room):
+    a, b = np.arange(105.0).reshape(3, 5, 7), np.arange(np.prod(room), dtype=float).reshape(room)[:, :5, :7]
+    with og.config(sanitize=True):
+        found = product(a, b, also=also)
+    np.testing.assert_array_equal(found, a * b + {"": 0, "position": np.arange(7), "size": 7}[also])
