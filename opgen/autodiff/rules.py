@@ -137,11 +137,12 @@ def _scatter_back(edge: Edge, masked: Masked) -> Masked:
 def _through_dot(edge: Edge, masked: Masked) -> Masked:
     """A guard masks both operands, or a NaN in a masked row of one would reach the other's gradient.
 
-    An activation's guard is left out where it would cost a reduction: it is computed from the product itself.
+    An activation's guard is left out where it would cost a reduction: it is computed from the product itself. So is
+    one that a scan's backward carries: the reduction would run across its steps and sequences.
     """
     mine, other = edge.node.args[edge.operand], edge.args[1 - edge.operand]
     over = edge.node.axes - mine.axes
-    given = [guard for guard in masked.guards if guard.axes and edge.result not in walk([guard])]
+    given = [guard for guard in masked.guards if guard.axes and not guard.holes and edge.result not in walk([guard])]
     whole = [guard for guard in masked.guards if guard in given or guard.axes <= other.axes]
     for guard in whole:
         if guard.axes & over:

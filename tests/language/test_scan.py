@@ -332,6 +332,36 @@ def ragged(step, x):
     return og.scan(step, 0.0, x, "time", lengths=og.arange("batch"))[0]
 
 
+@og.op
+def masked_rnn(
+    x: Sequences, w: Annotated[og.Float, "unit previous"], keep: Annotated[og.Int, "batch time unit"], lengths: Lengths
+) -> Sequences:
+    def step(h, x):
+        h = og.tanh(og.dot(og.rename(h, unit="previous"), w, "previous") + x)
+        return h, h
+
+    return og.where(keep > 0, og.scan(step, 0.0, x, "time", lengths)[1], 0)
+
+
+@pytest.mark.parametrize("backend", ["sim", "reference"])
+def test_a_mask_on_the_outputs_does_not_tie_the_backward_steps_together(backend):
+    x, w, tangent = draw((4, 5, 3), (3, 3), (4, 5, 3))
+    keep = np.random.default_rng(0).integers(0, 2, x.shape)
+
+    def twin(x, w, keep, lengths):
+        h, ys = torch.zeros(4, 3, dtype=x.dtype), []
+        for t in range(5):
+            h = torch.tanh(h @ w.T + x[:, t])
+            ys.append(h * keep[:, t] * (t < lengths)[:, None])
+        return torch.stack(ys, 1)
+
+    others = to_torch((w, keep, LENGTHS))
+    _, expected = torch.func.jvp(lambda x: twin(x, *others), (torch.tensor(x),), (torch.tensor(tangent),))
+    with og.config(backend=backend):
+        assert_matches(masked_rnn, twin, x, w, keep, LENGTHS)
+        assert_close(masked_rnn.jvp(x, w, keep, LENGTHS, tangents={"x": tangent})[1], expected)
+
+
 def leak(x):
     kept = []
     og.scan(lambda total, x: (kept.append(total) or total + x, x), 0.0, x, "time")
