@@ -6,6 +6,7 @@ import typing as _typing
 from opgen.errors import ArgumentError, BackendError, CheckError, OpgenError, SpecError
 from opgen.errors import suggest as _suggest
 from opgen.ir.keys import key
+from opgen.language.advice import instead_of as _instead_of
 from opgen.language.annotations import (
     BFloat16,
     Bool,
@@ -112,7 +113,8 @@ else:
             return _importlib.import_module("opgen.checking").check
         if name in ("optim", "tree"):
             return _importlib.import_module(f"opgen.{name}")
-        raise AttributeError(f"opgen has no {name!r}. {_suggest(name, __all__, 'names').partition('Known')[0]}")
+        hint = _instead_of(name) or _suggest(name, __all__, "names").partition("Known")[0]
+        raise AttributeError(f"opgen has no {name!r}. {hint}")
 
 
 __all__ = [

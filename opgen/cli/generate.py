@@ -28,6 +28,8 @@ def generate(
     from opgen.tools.packaging import Kernels, package_files
 
     requests, output = words.read(arguments, max_variants), output.expanduser()
+    if any(request.found.folder.path.resolve() == output.resolve() for request in requests):
+        raise ArgumentError(f"{output} holds the specs. Give -o a folder of its own, such as {output / 'kernels'}.")
     cases = [(request.found, bound) for request in requests for bound in _signatures(request, max_variants)]
     compiled = []
     with options.config(batch_invariant=False):  # what a package runs; the environment must not change its bytes

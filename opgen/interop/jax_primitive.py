@@ -39,6 +39,11 @@ def _vary(array: Any, axes: frozenset[Any]) -> Any:
     return jax.lax.pcast(array, tuple(sorted(missing, key=str)), to="varying") if missing else array
 
 
+def _with_shapes(values: Sequence[Any]) -> list[Any]:
+    """JAX hands a rule a 0-d constant as a Python number."""
+    return [np.asarray(x, jax.typeof(x).dtype) if isinstance(x, int | float) else x for x in values]
+
+
 def bind(job: Job, arrays: Sequence[Any]) -> list[Any]:
     """In a `shard_map`, the cast of a replicated input is what sums its gradient over the devices."""
     axes = frozenset().union(*(_varying(jax.typeof(array)) for array in arrays))
@@ -88,6 +93,7 @@ def _with_scalars_in_memory(job: Job) -> tuple[Job, list[Any]]:
 
 @PRIMITIVE.def_impl
 def _run(*arrays: Any, job: Job) -> list[Any]:
+    arrays = tuple(_with_shapes(arrays))
     if all(map(on_host, arrays)):  # no XLA executable is needed, for any shape or scalar
         outputs = [np.empty(result.shape, result.dtype) for result in _results(job, arrays)]
         jax_buffers.run_on_host(job, None, outputs, *arrays)
@@ -118,6 +124,7 @@ def _lower(platform: str, context: Any, *operands: Any, job: Job) -> Any:
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, job: Job) -> tuple[list[Any], list[Any]]:
+    primals = _with_shapes(primals)
     function, arrays = job.function, primals[: len(job.function.inputs)]
     wrt = function.reached([n for n in range(len(arrays)) if type(tangents[n]) is not ad.Zero], function.floats)
     forward = job.saving(wrt, [array.shape for array in arrays]) if wrt else job
@@ -145,6 +152,7 @@ def gradients(
 
 
 def _transpose(cotangents: Sequence[Any], *arrays: Any, job: Job) -> list[Any]:
+    arrays = tuple(_with_shapes(arrays))
     linear = [number for number, array in enumerate(arrays) if ad.is_undefined_primal(array)]
     given = {number: cotangent for number, cotangent in enumerate(cotangents) if type(cotangent) is not ad.Zero}
     source = job.source
@@ -164,7 +172,7 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, job: Job) -> list[Any]:
 
 def _batch(arrays: Sequence[Any], dims: Sequence[int | None], *, job: Job) -> tuple[list[Any], list[Any]]:
     """The mapped axis stays an axis of its own: as more rows, it would be summed into a weight's gradient."""
-    pairs = list(zip(arrays, dims))[: len(job.function.inputs)]
+    pairs = list(zip(_with_shapes(arrays), dims))[: len(job.function.inputs)]
     mapped = tuple(number for number, (_, dim) in enumerate(pairs) if dim is not None)
     moved = [array if dim is None else jnp.moveaxis(array, dim, 0) for array, dim in pairs]
     if not mapped:  # only saved values are, as where a scan's carry makes them so

@@ -178,6 +178,9 @@ def parse(annotation: Any, *, field: bool = False) -> Accepts:
             found["structures"] += (object,) * (option not in (bool, str) and origin is not Literal)
         else:
             name = getattr(option, "__name__", option)
+            if origin is Annotated or name in ("Tensor", "ndarray", "Array"):
+                shown = f"Annotated[{getattr(args[0], '__name__', args[0])}, ...]" if origin is Annotated else name
+                raise SpecError(f'{shown} is no tensor annotation. Give a kind and axes: Annotated[og.Float, "... n"].')
             raise SpecError(
                 f"{name} is not something an op can take. Use og.Comptime[{name}] for a flag, float or int for a "
                 'run-time scalar, or Annotated[og.Float, "... feature"] for a tensor.'

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from opgen.errors import ArgumentError, OpgenError, SpecError, suggest
-from opgen.language import annotations, tracer
+from opgen.language import advice, annotations, tracer
 from opgen.language.annotations import RESERVED, Accepts, Returns, TensorType
 
 
@@ -116,7 +116,8 @@ class Spec:
             own = ours if isinstance(error, OpgenError) else [place for place in ours if place[0] == self.file]
             file, line = (own or ours or [(self.file, self.line)])[-1]
             if not isinstance(error, OpgenError):
-                raise SpecError(tracer.cite(file, line, f"the spec raised {type(error).__name__}: {error}")) from error
+                message = f"the spec raised {type(error).__name__}: {error}{advice.for_foreign(error)}"
+                raise SpecError(tracer.cite(file, line, message)) from error
             if not str(error).startswith(f"{file}:"):
                 error.args = (tracer.cite(file, line, str(error)),)
             raise

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from opgen.errors import ArgumentError, SpecError
 from opgen.ir import build, dtypes
 from opgen.ir.evaluate import Evaluator
 from opgen.ir.nodes import Axes, Node, Op, walk
-from opgen.language import tracer
+from opgen.language import advice, tracer
 from opgen.language.tracer import PHANTOM, AxisName, actual_size
 
 
@@ -76,6 +76,16 @@ class Tensor:
 
     def __matmul__(self, other: object) -> NoReturn:
         raise SpecError("`@` does not say which axis to contract. Use og.dot(a, b, axis).")
+
+    def __lshift__(self, other: object) -> NoReturn:
+        raise SpecError("a spec has no shifts. For a comptime n, x << n is x * 2**n, and x >> n is x // 2**n.")
+
+    __rshift__ = __rlshift__ = __rrshift__ = __lshift__
+
+    if not TYPE_CHECKING:  # a type checker would take any attribute to exist
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(advice.for_method(name))
 
     def __neg__(self) -> "Tensor":
         return arithmetic(Op.NEG, self)

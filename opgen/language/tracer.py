@@ -9,6 +9,7 @@ import linecache
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import EllipsisType, FrameType
@@ -54,6 +55,12 @@ class AxisName(str):
 def is_users(filename: str) -> bool:
     inside = filename.startswith(_PACKAGE)
     return not inside or filename[len(_PACKAGE) :].startswith(("specs", "generated"))
+
+
+def users_stack_level() -> int:
+    """The `stacklevel` at which the caller's warning points to the user's own line."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next((level for level, frame in enumerate(frames, 1) if is_users(frame.f_code.co_filename)), 1)
 
 
 def cite(filename: str, line: int, message: str) -> str:
@@ -169,8 +176,13 @@ class Tracer:
 
     def find(self, name: str, dims: Axes | None) -> Axis:
         """The axis that `name` means on a tensor with `dims`, or in the op at large if there is no tensor."""
+        if name is Ellipsis or isinstance(name, tuple | list):
+            raise SpecError("this needs one axis, and not `...` or a tuple. Name it, or pick it with x.axes[-1].")
         if not isinstance(name, str):
-            raise SpecError(f"an axis is a name, `...` or a tuple of them, not {name!r}. Pick by position with x.axes.")
+            raise SpecError(
+                f"an axis is a name, `...` or a tuple of them, not {name!r}. Pick by position with x.axes. To compare "
+                "two values, use og.maximum or og.minimum."
+            )
         if dims is not None:
             for axis in dims:
                 if axis.name == name:
@@ -200,7 +212,7 @@ class Tracer:
         dots = tuple(dot for dot in self.frames[-1].dots if dims is None or dot in dims)
         found: list[Axis] = []
         for item in axis if isinstance(axis, tuple | list) else (axis,):
-            if item is Ellipsis or item == "...":
+            if item is Ellipsis or (isinstance(item, str) and item == "..."):
                 if not dots and not self.frames[-1].dots and len(self.frames) == 1:
                     raise SpecError("`...` means nothing here: no parameter's axes have it.")
                 found += dots

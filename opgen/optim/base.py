@@ -63,7 +63,7 @@ class Optimizer:
         if not arrays:
             raise ArgumentError(
                 f"params, a {type(params).__name__}, has no float array to train. Pass arrays in dicts, lists, tuples, "
-                "dataclasses or NamedTuples; for a PyTorch module, dict(module.named_parameters())."
+                "dataclasses or NamedTuples."
             )
         self._trainables, _ = memory.local_parts(layout.trainables, arrays)
         self._states = [_State() for _ in arrays]

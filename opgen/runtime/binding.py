@@ -2,7 +2,9 @@
 
 import enum
 import numbers
+import reprlib
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
@@ -14,6 +16,7 @@ from opgen.ir import dtypes
 from opgen.language import annotations
 from opgen.language.annotations import Accepts, TensorType
 from opgen.language.spec import ScalarLeaf, Spec, TensorLeaf
+from opgen.language.tracer import users_stack_level
 from opgen.runtime.arrays import SYMBOLIC, Adapter, Device, Shape, adapter_module, adapter_of
 
 MAX_TENSORS = 256
@@ -65,7 +68,8 @@ class Arguments:
         return twin
 
     def _refuse(self, path: str, accepts: Accepts, value: Any) -> ArgumentError:
-        shown = f"a {type(value).__name__}" if adapter_of(value) or len(repr(value)) > 40 else repr(value)
+        text = reprlib.repr(value) if isinstance(value, list | tuple | dict) else repr(value)  # of any depth
+        shown = f"a {type(value).__name__}" if adapter_of(value) or len(text) > 40 else text
         literals = [str(item) for option in accepts.flag if get_origin(option) is Literal for item in get_args(option)]
         hint = f" {suggest(value, literals, 'values')}" if isinstance(value, str) and literals else ""
         if accepts.structures and containers.field_names(type(value)) is None and hasattr(value, "__dict__"):
@@ -125,6 +129,12 @@ class Arguments:
             dtype, shape, _ = adapter.describe(value)
             if shape or not (dtype in dtypes.INTS or (kind == "float" and dtype in dtypes.FLOATS)):
                 return None
+            if getattr(value, "requires_grad", False):
+                warnings.warn(
+                    f"{self.spec.name}: {path} requires a gradient, and a float parameter gets none. To train it, "
+                    'annotate it as a tensor, Annotated[og.Float, ""]. Otherwise pass it detached.',
+                    stacklevel=users_stack_level(),
+                )
             if (number := adapter.number(value)) is None:
                 return value
             value = number
@@ -138,7 +148,7 @@ class Arguments:
     def _flag(self, accepts: Accepts, value: Any, path: str) -> None:
         if type(value).__module__ == "autograd.builtins" and hasattr(value, "_trace"):
             raise _Boxed
-        flag = _plain(value)
+        flag = _plain(value, path)
         if not any(annotations.fits_flag(flag, option) for option in accepts.flag):
             raise self._refuse(path, accepts, value)
         if adapter_of(flag) or type(flag).__hash__ is None:
@@ -224,10 +234,11 @@ def _is_instance(value: Any, cls: type) -> bool:
     return isinstance(value, cls)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, path: str, parents: tuple[Any, ...] = ()) -> Any:
     """A flag as the Python value that it stands for."""
     if type(value) in (list, tuple):
-        return tuple(map(_plain, value))
+        containers.check_depth(value, path, parents)
+        return tuple(_plain(item, path, (*parents, value)) for item in value)
     if type(value) in SYMBOLIC:
         return SYMBOLIC[type(value)](value)
     return value.item() if isinstance(value, np.generic) else value

@@ -1,9 +1,7 @@
 """From a call's arguments to the function that serves it, tracing the spec only for a new signature."""
 
 import copy
-import sys
 import threading
-import traceback
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +10,7 @@ from opgen.errors import ArgumentError
 from opgen.ir.transforms import InMemory
 from opgen.language.spec import Spec
 from opgen.language.trace import DRAW_OFFSET, Trace, trace
-from opgen.language.tracer import is_users
+from opgen.language.tracer import users_stack_level
 from opgen.runtime.arrays import Adapter, Device, Shape, adapter_of
 from opgen.runtime.binding import Arguments
 from opgen.runtime.function import Function
@@ -116,11 +114,10 @@ class Signatures:
             seen = self._sizes.setdefault(axis, set())
             if size not in seen and len(seen) == MANY_SIZES - 1:
                 name = "..." if axis.startswith("...") else axis.rpartition(".")[2]
-                frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
                 warnings.warn(
                     f"{self.spec.name} has compiled {MANY_SIZES} sizes of axis {name!r}. If it keeps changing, make it "
                     f"a run-time size: og.op(dynamic=[{name!r}])({self.spec.name}.__wrapped__).",
-                    stacklevel=next((n for n, f in enumerate(frames, 1) if is_users(f.f_code.co_filename)), 1),
+                    stacklevel=users_stack_level(),
                 )
             seen.add(size)
 

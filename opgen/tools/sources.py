@@ -210,9 +210,10 @@ def find(targets: Sequence[str]) -> list[Found]:
         if not found and not path.exists():
             raise _not_found(path, library)
         if not found and ((path if path.is_dir() else path.parent) / MANIFEST).exists():
+            where = "is" if path.is_dir() else "lies in the folder of"
             raise ArgumentError(
-                f"{path} is a generated package. Name its spec here, or import the op and pass it to og.check, which "
-                "runs the package's own files."
+                f"{path} {where} a generated package. Name a spec outside it, or import the op and pass it to "
+                "og.check, which runs the package's own files."
             )
         found = found or (ops_under(path) if path.is_dir() else ops_in(path, name))
         if not found:

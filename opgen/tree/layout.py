@@ -6,7 +6,8 @@ import itertools
 import re
 import sys
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence, Set
 from typing import Any, NamedTuple
 
 from opgen import containers
@@ -17,6 +18,7 @@ from opgen.language.annotations import Accepts, TensorType
 from opgen.runtime.arrays import Adapter, Device, Shape, adapter_of
 
 _BOXES = ("DictBox", "SequenceBox")
+_COLLECTIONS = (Mapping, MappingView, Set, deque)
 
 # For og.Frozen on something that is no tensor annotation, as in Annotated[Encoder, og.Frozen].
 _ALL_FROZEN = Accepts(tensor=TensorType(annotations.Float, ("...",), frozen=True))
@@ -173,6 +175,25 @@ def _unboxed(value: Any) -> Any:
     return opened(value, "")
 
 
+def _refuse_closed(value: Any, path: str) -> None:
+    """A collection that the walk does not open would pass for a leaf, and its arrays for none."""
+    if hasattr(type(value), "named_parameters") and any(True for _ in value.parameters()):
+        way_out = "dict(module.named_parameters())"
+    elif isinstance(value, Iterator) or (isinstance(value, _COLLECTIONS) and _holds_arrays(value)):
+        way_out = "dict(...) of it" if isinstance(value, Mapping) else "list(...) of it"
+    else:
+        return
+    raise ArgumentError(
+        f"{path} is a {type(value).__name__}. Only dicts, lists, tuples, dataclasses and NamedTuples are searched for "
+        f"arrays: pass {way_out}."
+    )
+
+
+def _holds_arrays(value: Any) -> bool:
+    items = value.values() if isinstance(value, Mapping) else value
+    return any(adapter_of(item) or _may_open(type(item)) or isinstance(item, Mapping) for item in items)
+
+
 # The walks are classes: a nested function that calls itself is a cycle, and would keep arrays until a collection.
 
 
@@ -251,6 +272,8 @@ class _Reader:
             return self.fixed[-1]
         if id(value) not in self.numbers:
             adapter = adapter_of(value)
+            if adapter is None:
+                _refuse_closed(value, self.name + path)
             if adapter is None or not dtypes.is_float((described := adapter.describe(value))[0]):
                 return _Place(value, None, False)
             self.numbers[id(value)] = len(self.arrays)

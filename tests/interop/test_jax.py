@@ -260,3 +260,18 @@ def test_two_devices():
     """
     environment = {**os.environ, "JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1"}
     subprocess.run([sys.executable, "-c", textwrap.dedent(script)], env=environment, check=True)
+
+
+@og.op
+def scaled(x: Annotated[og.Float, "n"], gain: Annotated[og.Float, ""]) -> Annotated[og.Float, "n"]:
+    return x * gain
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint], ids=["plain", "jit", "checkpoint"])
+def test_a_python_float_that_jax_traces(wrap):
+    x = jnp.array([3.0, 4.0])
+    assert jax.grad(wrap(lambda gain: scaled(x, gain).sum()))(2.0) == 7
+    assert jax.grad(wrap(lambda x: scaled(x, jnp.array(2.0)).sum()))(x).tolist() == [2, 2]
+    assert jax.vmap(wrap(scaled), (0, None))(x[None], jnp.array(2.0)).tolist() == [[6, 8]]
+    dx, deps = jax.grad(wrap(lambda x, eps: rms_norm(x, eps=eps)[0]), (0, 1))(x, 3.5)
+    np.testing.assert_allclose([*dx, deps], [1 / 4 - 9 / 128, -12 / 128, 0])

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import cupy
 import numpy as np
 import pytest
+import torch
 from graphs import PerRow, Rows
 
 import opgen as og
@@ -21,7 +22,14 @@ X, IDS = np.ones((3, 8), np.float32), np.zeros((3, 2), np.int32)
         (lambda x: og.sum(x, "m"), r"no axis 'm'.* Known axes: \.\.\., n\."),
         (lambda x: x * og.size("nn"), r"no axis 'nn'\. Did you mean 'n'\?"),
         (lambda x: x[0], r"og\.gather"),
-        (lambda x: np.exp(x), r"raised TypeError"),
+        (lambda x: np.exp(x), r"raised TypeError.* og\.exp for np\.exp"),
+        (lambda x: torch.exp(x), r"raised TypeError.* og\.exp for np\.exp or torch\.exp"),
+        (lambda x: x.sum("n"), r"no attribute 'sum'\. Use the function og\.sum"),
+        (lambda x: x / x.shape[-1], r"Use og\.size"),
+        (lambda x: og.square(x), r"Use x \*\* 2"),
+        (lambda x: og.max(x, x), r"og\.maximum"),
+        (lambda x: og.cumsum(x, ...), r"needs one axis"),
+        (lambda x: og.arange("n") >> 1, r"x // 2\*\*n"),
         (lambda x: x @ x, r"og\.dot"),
         (lambda x: x & x, r"parentheses"),
         (lambda x: og.where(x, x, 0), r"must be a condition"),
@@ -55,6 +63,8 @@ def reserved(wrt: Rows) -> Rows: ...
 def clashing(n: Rows) -> Rows: ...
 def plain_flag(x: Rows, causal: bool) -> Rows: ...
 def keyword_axis(x: Annotated[og.Float, "class"]) -> Rows: ...
+def foreign(x: torch.Tensor) -> Rows: ...
+def python_float(x: Annotated[float, "n"]) -> Rows: ...
 def no_result(x: Rows): ...
 
 
@@ -66,6 +76,8 @@ def no_result(x: Rows): ...
         (clashing, "both an axis and a parameter"),
         (plain_flag, r"og\.Comptime\[bool\]"),
         (keyword_axis, "'class' cannot name an axis"),
+        (foreign, r"Tensor is no tensor annotation.*og\.Float"),
+        (python_float, r"Annotated\[float, \.\.\.\] is no tensor annotation.*og\.Float"),
         (no_result, "return annotation"),
     ],
 )
@@ -144,3 +156,20 @@ def test_limits_are_refused_quickly():
         unrolled(X)
     with pytest.raises(og.ArgumentError, match="257 tensors, over the limit of 256"):
         first([X] * 257)
+
+
+@pytest.mark.parametrize("wrap", [lambda x: [x], lambda x: {"a": x}])
+def test_a_cycle_or_a_deep_container_in_place_of_an_array_is_refused(wrap):
+    deep, cycle = X, wrap(X)
+    for _ in range(2000):
+        deep = wrap(deep)
+    cycle[0] = cycle
+    for value in (deep, cycle):
+        with pytest.raises(og.ArgumentError, match=r"logits (contains itself|is nested more|must be)"):
+            router_weights(value, IDS)
+
+
+def test_a_scalar_that_requires_a_gradient_is_told_that_it_gets_none():
+    with pytest.warns(UserWarning, match="scale requires a gradient") as caught:
+        router_weights(torch.tensor(X), torch.tensor(IDS), torch.nn.Parameter(torch.tensor(2.0)))
+    assert caught[0].filename == __file__

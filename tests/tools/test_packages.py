@@ -362,3 +362,10 @@ def test_the_library_exports_its_ops_and_shares_its_structures_with_the_specs():
         files = {op.specialize(**example)._function.filename for example in op.examples}
         assert len(files) == len(op.examples) > 0
         assert {Path(file).parent for file in files} == {Path(library.__file__).parent}, name
+
+
+def test_a_package_cannot_go_into_the_folder_of_its_specs(write, opgen, contents, scratch):
+    write()
+    before = contents(scratch)
+    assert "holds the specs" in opgen("generate", "spec.py", "-o", ".", status=2).output
+    assert contents(scratch) == before

@@ -232,3 +232,21 @@ def test_a_cycle_or_a_deep_tree_is_refused_but_a_repeated_container_is_not():
 def test_like_must_be_an_array():
     with pytest.raises(og.ArgumentError, match="like must be an array"):
         og.tree.flatten([floats(1)], like="cuda")
+
+
+LAYER = torch.nn.Linear(1, 1)
+
+
+@pytest.mark.parametrize(
+    "hidden",
+    [LAYER, LAYER.parameters(), LAYER.state_dict().values(), {LAYER.weight}, collections.UserDict(a=[np.ones(1)])],
+    ids=type,
+)
+def test_what_would_hide_arrays_is_refused(hidden):
+    for tree, path in ((hidden, "tree"), ({"inner": hidden}, r"tree\['inner'\]")):
+        with pytest.raises(og.ArgumentError, match=rf"^{path} is a \w+\. Only dicts.*: pass (dict|list)\("):
+            og.tree.norm(tree)
+
+
+def test_a_module_or_a_set_with_no_arrays_is_a_leaf():
+    assert og.tree.norm([np.full(4, 1.5), torch.nn.ReLU(), {"names"}]) == 3

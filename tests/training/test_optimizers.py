@@ -302,10 +302,15 @@ def test_a_bad_setting_is_refused_at_the_start_and_later(method, name, value):
     assert params[0] == 1
 
 
-@pytest.mark.parametrize("params", [{}, [np.arange(3), 1.0], torch.nn.Linear(1, 1).parameters()], ids=type)
+@pytest.mark.parametrize("params", [{}, [np.arange(3), 1.0]], ids=type)
 def test_nothing_to_train_is_refused(params):
     with pytest.raises(og.ArgumentError, match="no float array to train"):
         og.optim.SGD(params)
+
+
+def test_an_iterator_of_parameters_is_refused():
+    with pytest.raises(og.ArgumentError, match=r"params is a generator.*pass list\("):
+        og.optim.SGD(torch.nn.Linear(1, 1).parameters())
 
 
 def test_a_step_and_tree_arithmetic_run_inside_a_compiled_function():
