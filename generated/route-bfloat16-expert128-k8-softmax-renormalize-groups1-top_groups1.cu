@@ -6,10 +6,10 @@
 //   slot: 4 threads x 2 per thread, in vectors of 2
 //     logits_ptr     bfloat16[rows, 128], aligned to 16 bytes
 //     logits_stride  elements from one row to the next
-//     ids_ptr        int64[rows, 8], aligned to 16 bytes, written
 //     weights_ptr    float32[rows, 8], written
-//     valid_ptr      bool[rows], written, may be null
+//     ids_ptr        int64[rows, 8], aligned to 16 bytes, written
 //     score_ptr      bfloat16[rows, 8], written, may be null
+//     valid_ptr      bool[rows], written, may be null
 //     ids_2_ptr      uint8[rows, 8], written, may be null
 //     n_rows         how many
 //     scale
@@ -163,8 +163,8 @@ DEVICE unsigned ranked(float x) {
 template <unsigned INDEX> DEVICE unsigned short_key(unsigned rank, int index) { return (rank | INDEX) - index; }
 
 extern "C" __global__ void __launch_bounds__(128) route_forward(
-        const bf16* __restrict__ logits_ptr, long long logits_stride, long long* __restrict__ ids_ptr,
-        float* __restrict__ weights_ptr, bool* __restrict__ valid_ptr, bf16* __restrict__ score_ptr,
+        const bf16* __restrict__ logits_ptr, long long logits_stride, float* __restrict__ weights_ptr,
+        long long* __restrict__ ids_ptr, bf16* __restrict__ score_ptr, bool* __restrict__ valid_ptr,
         unsigned char* __restrict__ ids_2_ptr, long long n_rows, float scale) {
     // This thread's row, and its first element along each axis
     const long long item = blockIdx.x * 32LL + threadIdx.x / 4;
@@ -210,21 +210,21 @@ extern "C" __global__ void __launch_bounds__(128) route_forward(
     UNROLL for (int i = 0; i < 2; ++i) total += e[i];
     total = across_lanes<Sum, 0x3>(total);
 
-    // Store ids
+    // weights = w * where(valid, scale, nan)
     const float inv_total = rcp(total);
     float w[2];
     UNROLL for (int i = 0; i < 2; ++i) w[i] = e[i] * inv_total;
     const float chosen = valid ? scale : NOT_A_NUMBER;
     float weights[2];
     UNROLL for (int i = 0; i < 2; ++i) weights[i] = w[i] * chosen;
-    if (live) write<2>(ids_ptr + row * 8 + slot, ids);
-
-    // weights = w * where(valid, scale, nan)
     if (live) write<2>(weights_ptr + row * 8 + slot, weights);
 
+    // Store ids
+    if (live) write<2>(ids_ptr + row * 8 + slot, ids);
+
     // Save for the backward, if there is to be one
-    if (valid_ptr && live && threadIdx.x % 4 == 0) store(valid_ptr + row, valid);
     if (score_ptr && live) write<2>(score_ptr + row * 8 + slot, score);
+    if (valid_ptr && live && threadIdx.x % 4 == 0) store(valid_ptr + row, valid);
     if (ids_2_ptr && live) write<2>(ids_2_ptr + row * 8 + slot, ids);
 }
 

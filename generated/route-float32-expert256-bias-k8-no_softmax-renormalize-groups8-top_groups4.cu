@@ -10,8 +10,8 @@
 //     logits_ptr     float32[rows, 256], aligned to 16 bytes
 //     logits_stride  elements from one row to the next
 //     bias_ptr       float32[256], aligned to 16 bytes
-//     ids_ptr        int64[rows, 8], written
 //     weights_ptr    float32[rows, 8], written
+//     ids_ptr        int64[rows, 8], written
 //     saved_neg_ptr  float32[rows, 8], written, may be null
 //     ids_2_ptr      uint8[rows, 8], written, may be null
 //     n_rows         how many
@@ -154,7 +154,7 @@ DEVICE unsigned long long long_key(unsigned rank, int index) { return (unsigned 
 
 extern "C" __global__ void __launch_bounds__(128) route_forward(
         const float* __restrict__ logits_ptr, long long logits_stride, const float* __restrict__ bias_ptr,
-        long long* __restrict__ ids_ptr, float* __restrict__ weights_ptr, float* __restrict__ saved_neg_ptr,
+        float* __restrict__ weights_ptr, long long* __restrict__ ids_ptr, float* __restrict__ saved_neg_ptr,
         unsigned char* __restrict__ ids_2_ptr, long long n_rows, float scale) {
     // This thread's row, and its first element along each axis
     const long long item = blockIdx.x * 16LL + threadIdx.x / 8;
@@ -251,14 +251,14 @@ extern "C" __global__ void __launch_bounds__(128) route_forward(
     const float e = fast_exp(score - peak);
     const float total = across_lanes<Sum, 0x7>(e);
 
-    // Store ids
+    // weights = w * scale
     const float inv_total = rcp(total);
     const float w = e * inv_total;
     const float weights = w * scale;
-    if (live) store(ids_ptr + row * 8 + slot, (long long)ids);
-
-    // weights = w * scale
     if (live) store(weights_ptr + row * 8 + slot, weights);
+
+    // Store ids
+    if (live) store(ids_ptr + row * 8 + slot, (long long)ids);
 
     // Save for the backward, if there is to be one
     if (saved_neg_ptr && live) store(saved_neg_ptr + row * 8 + slot, -logits_at2);

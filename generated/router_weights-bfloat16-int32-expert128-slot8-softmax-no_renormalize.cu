@@ -9,8 +9,8 @@
 //     ids_ptr        int32[rows, 8]
 //     ids_stride     elements from one row to the next
 //     out_ptr        float32[rows, 8], written
-//     peak_ptr       float32[rows], written, may be null
 //     inv_total_ptr  float32[rows], written, may be null
+//     peak_ptr       float32[rows], written, may be null
 //     n_rows         how many
 //     scale
 //
@@ -132,7 +132,7 @@ template <unsigned MASK> DEVICE bool any_lane(bool x) {
 
 extern "C" __global__ void __launch_bounds__(128) router_weights_forward(
         const bf16* __restrict__ logits_ptr, long long logits_stride, const int* ids_ptr, long long ids_stride,
-        float* out_ptr, float* __restrict__ peak_ptr, float* __restrict__ inv_total_ptr, long long n_rows,
+        float* out_ptr, float* __restrict__ inv_total_ptr, float* __restrict__ peak_ptr, long long n_rows,
         float scale) {
     // This thread's row, and its first element along each axis
     const long long item = blockIdx.x * 16LL + threadIdx.x / 8;
@@ -172,8 +172,8 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_forward(
     if (live) store(out_ptr + row * 8 + slot, w * (valid ? scale : NOT_A_NUMBER));
 
     // Save for the backward, if there is to be one
-    if (peak_ptr && live && threadIdx.x % 8 == 0) store(peak_ptr + row, peak);
     if (inv_total_ptr && live && threadIdx.x % 8 == 0) store(inv_total_ptr + row, inv_total);
+    if (peak_ptr && live && threadIdx.x % 8 == 0) store(peak_ptr + row, peak);
 }
 
 extern "C" __global__ void __launch_bounds__(128) router_weights_backward(

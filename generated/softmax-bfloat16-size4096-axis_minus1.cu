@@ -6,8 +6,8 @@
 //     x_ptr          bfloat16[rows, 4096], aligned to 16 bytes
 //     x_stride       elements from one row to the next
 //     y_ptr          bfloat16[rows, 4096], aligned to 16 bytes, written
-//     peak_ptr       float32[rows], written, may be null
 //     inv_total_ptr  float32[rows], written, may be null
+//     peak_ptr       float32[rows], written, may be null
 //
 // softmax_backward: rows blocks of 128 threads
 //   row1: 128 threads x 32 per thread, in vectors of 8
@@ -132,8 +132,8 @@ template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE T across_
 }
 
 extern "C" __global__ void __launch_bounds__(128) softmax_forward(
-        const bf16* x_ptr, long long x_stride, bf16* y_ptr, float* __restrict__ peak_ptr,
-        float* __restrict__ inv_total_ptr) {
+        const bf16* x_ptr, long long x_stride, bf16* y_ptr, float* __restrict__ inv_total_ptr,
+        float* __restrict__ peak_ptr) {
     // This thread's row, and its first element along each axis
     const long long row = blockIdx.x;
     const int row1 = threadIdx.x * 8;
@@ -161,8 +161,8 @@ extern "C" __global__ void __launch_bounds__(128) softmax_forward(
     UNROLL for (int i = 0; i < 32; i += 8) write<8>(y_ptr + row * 4096 + row1 + i * 128, &y[i]);
 
     // Save for the backward, if there is to be one
-    if (peak_ptr && threadIdx.x == 0) store(peak_ptr + row, peak);
     if (inv_total_ptr && threadIdx.x == 0) store(inv_total_ptr + row, inv_total);
+    if (peak_ptr && threadIdx.x == 0) store(peak_ptr + row, peak);
 }
 
 extern "C" __global__ void __launch_bounds__(128, 1) softmax_backward(

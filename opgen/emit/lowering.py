@@ -32,7 +32,8 @@ class Lowering:
         self.numbers = {node: number for number, node in enumerate(kernel.nodes)}
         self.passes = [n for n in kernel.heavy if n.op is not Op.PREFIX and frame.loops_of(frozenset(n.over))]
         self.levels = self._count_passes()
-        self.pending = sorted(kernel.stores, key=lambda store: store.memory.name in optional)
+        # The first store's comment also heads the arithmetic before it, so one that only stores a result waits.
+        self.pending = sorted(kernel.stores, key=lambda s: (s.memory.name in optional, s.value in kernel.heavy))
         self.alignments: dict[str, int] = {}
         self.in_place = {(s.memory.name, a.memory.name) for s in kernel.stores for a in kernel.loads.values()}
         self._written: list[str] = []
