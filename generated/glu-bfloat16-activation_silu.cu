@@ -3,6 +3,7 @@
 //
 // glu_forward: ceil(rows * ceil(feature / 256) * 8 / 128) blocks of 128 threads
 //   feature: 32 per thread, in vectors of 8
+//   rows with no gaps are passed as one long row
 //     gate_ptr     bfloat16[rows, feature]
 //     gate_stride  elements from one row to the next
 //     up_ptr       bfloat16[rows, feature]
@@ -13,6 +14,7 @@
 //
 // glu_backward: ceil(rows * ceil(feature / 256) * 8 / 128) blocks of 128 threads
 //   feature: 32 per thread, in vectors of 8
+//   rows with no gaps are passed as one long row
 //     dout_ptr     bfloat16[rows, feature]
 //     dout_stride  elements from one row to the next
 //     gate_ptr     bfloat16[rows, feature]
@@ -60,6 +62,12 @@ template <int N, class T> DEVICE void unpack(T* to, const unsigned* pairs, bf16)
     UNROLL for (int i = 0; i < N; ++i) to[i] = __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
 }
 
+template <int N, class T, class S> DEVICE void read_halves(T* to, const S* from, int line = __builtin_LINE()) {
+    unsigned pairs[N / 2];
+    read<N / 2>(pairs, reinterpret_cast<const unsigned*>(from), line);
+    unpack<N>(to, pairs, S());
+}
+
 // N neighbouring elements from registers, in stores of up to 16 bytes.
 template <int N, class S, class T> DEVICE void write(S* to, const T* from, int line = __builtin_LINE()) {
     constexpr int WIDTH = N * sizeof(S) > 16 ? 16 / sizeof(S) : N;
@@ -75,6 +83,8 @@ template <int N> DEVICE void write(bf16* to, const float* from, int line = __bui
     UNROLL for (int i = 0; i < N; i += 2) pairs[i / 2] = pack_bf16(from[i], from[i + 1]);
     write<N / 2>(reinterpret_cast<unsigned*>(to), pairs, line);
 }
+
+template <class... T> DEVICE bool aligned(const T*... p) { return (reinterpret_cast<unsigned long long>(p) | ...) % 16 == 0; }
 
 // Along an axis of run-time size a thread has COUNT vectors of N elements, APART from each other, but only `left`
 // elements from its first to the axis's end. Whole vectors serve unless they are misaligned or the end cuts one.
@@ -145,10 +155,23 @@ DEVICE float fast_logistic(float x) { return rcp(1.0f + fast_exp(-x)); }
 extern "C" __global__ void __launch_bounds__(128) glu_forward(
         const bf16* gate_ptr, long long gate_stride, const bf16* up_ptr, long long up_stride, bf16* out_ptr,
         long long n_rows, long long n_feature) {
-    // Rows with no gaps are one long row
-    if (gate_stride == n_feature && up_stride == n_feature) {
-        n_feature *= n_rows;
-        n_rows = 1;
+    // A block that lies wholly inside a single row needs no bounds. 32 bits reach those that pass this test.
+    if (n_rows == 1 && blockIdx.x < unsigned(n_feature) / 4096 && aligned(gate_ptr, up_ptr, out_ptr)) {
+        const unsigned first = blockIdx.x * 4096 + threadIdx.x * 8;
+
+        // Load gate, up
+        float gate[32];
+        UNROLL for (int i = 0; i < 32; i += 8) read_halves<8>(&gate[i], gate_ptr + first + i * 128);
+        float up[32];
+        UNROLL for (int i = 0; i < 32; i += 8) read_halves<8>(&up[i], up_ptr + first + i * 128);
+
+        // out = activated * up
+        float activated[32];
+        UNROLL for (int i = 0; i < 32; ++i) activated[i] = gate[i] * fast_logistic(gate[i]);
+        float out[32];
+        UNROLL for (int i = 0; i < 32; ++i) out[i] = activated[i] * up[i];
+        UNROLL for (int i = 0; i < 32; i += 8) write<8>(out_ptr + first + i * 128, &out[i]);
+        return;
     }
 
     // This thread's place
@@ -177,10 +200,32 @@ extern "C" __global__ void __launch_bounds__(128) glu_forward(
 extern "C" __global__ void __launch_bounds__(128) glu_backward(
         const bf16* dout_ptr, long long dout_stride, const bf16* gate_ptr, long long gate_stride, const bf16* up_ptr,
         long long up_stride, bf16* dgate_ptr, bf16* dup_ptr, long long n_rows, long long n_feature) {
-    // Rows with no gaps are one long row
-    if (dout_stride == n_feature && gate_stride == n_feature && up_stride == n_feature) {
-        n_feature *= n_rows;
-        n_rows = 1;
+    // A block that lies wholly inside a single row needs no bounds. 32 bits reach those that pass this test.
+    if (n_rows == 1 && blockIdx.x < unsigned(n_feature) / 4096 && aligned(dout_ptr, gate_ptr, up_ptr, dgate_ptr, dup_ptr)) {
+        const unsigned first = blockIdx.x * 4096 + threadIdx.x * 8;
+
+        // Load dout, gate, up
+        float dout[32];
+        UNROLL for (int i = 0; i < 32; i += 8) read_halves<8>(&dout[i], dout_ptr + first + i * 128);
+        float gate[32];
+        UNROLL for (int i = 0; i < 32; i += 8) read_halves<8>(&gate[i], gate_ptr + first + i * 128);
+        float up[32];
+        UNROLL for (int i = 0; i < 32; i += 8) read_halves<8>(&up[i], up_ptr + first + i * 128);
+
+        // dgate = factor * ((1 - sigmoid) * gate + 1) * up
+        float sigmoid[32];
+        UNROLL for (int i = 0; i < 32; ++i) sigmoid[i] = fast_logistic(gate[i]);
+        float factor[32];
+        UNROLL for (int i = 0; i < 32; ++i) factor[i] = dout[i] * sigmoid[i];
+        float dgate[32];
+        UNROLL for (int i = 0; i < 32; ++i) dgate[i] = factor[i] * fmaf(1.0f - sigmoid[i], gate[i], 1.0f) * up[i];
+        UNROLL for (int i = 0; i < 32; i += 8) write<8>(dgate_ptr + first + i * 128, &dgate[i]);
+
+        // dup = factor * gate
+        float dup[32];
+        UNROLL for (int i = 0; i < 32; ++i) dup[i] = factor[i] * gate[i];
+        UNROLL for (int i = 0; i < 32; i += 8) write<8>(dup_ptr + first + i * 128, &dup[i]);
+        return;
     }
 
     // This thread's place

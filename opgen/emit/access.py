@@ -37,6 +37,8 @@ class Accessor:
             if along is None:
                 break
             (axis, offset), vector = along, self.frame.places[along[0]].vector
+            if not stored.static and self.frame.unbounded:
+                return Vector({axis: vector}, vector, None)
             if not stored.static:
                 whole = self.frame.places[axis].registers
                 return Vector({axis: whole}, vector, axis) if vector > 1 else Vector({axis: 1}, 1, None)

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from opgen.emit.parameters import Parameters, readable
 from opgen.emit.statements import Comment, Do, If, Let, Loop, Statement
 from opgen.ir.nodes import Axes, Axis, Node, volume
 from opgen.ir.plan import Count
-from opgen.schedule.memory import AxisOrder, Memory
+from opgen.schedule.memory import AxisOrder
 from opgen.schedule.placement import Placement
 
 Element = Mapping[Axis, str]  # which of a thread's registers, along each axis that has several
@@ -46,7 +46,12 @@ class Scope:
 
 
 class Frame:
-    def __init__(self, placement: Placement, order: AxisOrder, namer: Namer, parameters: Parameters) -> None:
+    """In an `unbounded` one, every element is known to lie inside its arrays, and every vector to be aligned."""
+
+    def __init__(
+        self, placement: Placement, order: AxisOrder, namer: Namer, parameters: Parameters, *, unbounded: bool = False
+    ) -> None:
+        self.unbounded = unbounded
         self.placement, self.roles, self.places = placement, placement.roles, placement.places
         self.order, self.namer, self.parameters = order, namer, parameters
         self.loops: Axes = (*self.roles.spread[:1], *self.roles.serial, *placement.loops)
@@ -207,7 +212,9 @@ class Frame:
     def overhangs(self, axis: Axis) -> bool:
         """Whether some threads hold elements past the axis's end."""
         place = self.places[axis]
-        return axis.length % place.span != 0 if axis.static else place.looped or place.vector > 1
+        if axis.static:
+            return axis.length % place.span != 0
+        return not self.unbounded and (place.looped or place.vector > 1)
 
     def within(self, axes: Iterable[Axis], element: Element, aligned: Collection[Axis] = ()) -> list[str]:
         conditions = []
@@ -292,27 +299,6 @@ class Frame:
                 first = Expr(text + f" * {held.vector}" * (held.vector > 1), ctype)
             self._start_at(axis, self.let(name, first, ctype))
             index = cpp.infix(index, "/", count, cpp.PRODUCT)
-
-    def join_dense_rows(self, memories: Sequence[Memory]) -> None:
-        """Rows with no gaps are taken as one, so that vectors and threads run on across the ends of short or odd ones.
-
-        The launch has at least the threads that this needs.
-        """
-        *outer, last = axes = memories[0].axes
-        if not outer or last != self.placement.wide or any(axis.static for axis in axes):
-            return
-        sizes, stride = [self.parameters.size(axis) for axis in axes], self.parameters.stride
-        if len(set(sizes)) < len(sizes) or len(memories[0].dims) < len(axes):
-            return
-        dense = [
-            f"{stride(memory, dim)} == {stride(memory._replace(strided=False), dim)}"
-            for memory in dict.fromkeys(memories)
-            for dim in range(len(outer) * memory.strided)
-        ]
-        with self.when(dense):
-            self.do(f"{sizes[-1]} *= {' * '.join(size.text for size in sizes[:-1])}")
-            self.do(f"{' = '.join(size.text for size in sizes[:-1])} = 1")
-        self.end_phase("Rows with no gaps are one long row")
 
     def begin(self, block: Expr, *, communicates: bool) -> None:
         """Finds the thread's row and its first element along each axis of the tile."""

@@ -42,9 +42,12 @@ class Lowering:
     def lower(self, block: Expr) -> None:
         frame, kernel = self.frame, self.kernel
         staged = any(map(frame.placement.through_shared, kernel.exchanges))
-        if kernel.ignores_positions():
-            frame.join_dense_rows([access.memory for access in kernel.accesses() if access.memory.dims])
         frame.begin(block, communicates=bool(frame.placement.tile_bits or frame.roles.spread or staged))
+        self.compute()
+
+    def compute(self) -> None:
+        """Everything after the thread has found its place."""
+        frame = self.frame
         outermost = [node for node in self.passes if not frame.loops_of(node.axes - set(frame.roles.serial))]
         for node in sorted(outermost, key=self.levels.__getitem__):
             self.need([node])

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from opgen.emit import grouped
+from opgen.emit import dense, grouped
 from opgen.emit.expressions import STORED, Expr
 from opgen.emit.frame import Frame
 from opgen.emit.identifiers import Namer
@@ -105,7 +105,7 @@ class _PlanWriter:
         lowering = Lowering(kernel, frame, names, self.optional)
         lowering.lower(Expr("block" if self.targets else "blockIdx.x", "int"))
         used: set[str] = set()
-        body = prune(frame.scopes[0].body, used)
+        body = prune(dense.shortcut(kernel, frame, names, self.optional) + frame.scopes[0].body, used)
         for buffer, alignment in lowering.alignments.items():
             self.alignments[buffer] = max(self.alignments.get(buffer, 0), alignment)
 
@@ -116,7 +116,9 @@ class _PlanWriter:
         declared = [_qualified(parameter, writes, aliased) for parameter in parameters.used(used)]
         arguments = tuple(parameter.argument for parameter in declared)
         shared = placement.parked_bytes
-        launch = Launch(name, self._grid(frame), placement.block, arguments, writes, placement.describe(), shared)
+        grid, joins = self._grid(frame), tuple(str(axis.size) for axis in dense.joinable(kernel, placement))
+        notes = (*placement.describe(), *["rows with no gaps are passed as one long row"] * bool(joins))
+        launch = Launch(name, grid, placement.block, arguments, writes, notes, shared, joins)
         header = describe(launch, declared, self.sizes, self.alignments, self.optional)
         table: list[str] = []
         if self.targets:

@@ -7,7 +7,7 @@ Generated packages store this as JSON. A change to what `Program.to_json` writes
 import dataclasses
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -95,6 +95,19 @@ class Launch:
     writes: tuple[str, ...]
     placement: tuple[str, ...]  # for reading
     shared: int = 0  # bytes of dynamic shared memory
+    joins: tuple[str, ...] = ()  # the sizes of all its arrays, if it may take them as one long row
+
+    def blocks(self, sizes: Mapping[str, int]) -> int:
+        return math.prod(count(sizes) for count in self.grid)
+
+    def joined(self, sizes: Mapping[str, int], strides: Callable[[str], Sequence[int]]) -> Mapping[str, int]:
+        """The sizes to launch it with, given each buffer's strides."""
+        shape = [sizes[name] for name in self.joins]
+        given = (argument for argument in self.arguments if argument.kind == "stride")
+        gaps = (shape[a.index] > 1 and strides(a.name)[a.index] != math.prod(shape[a.index + 1 :]) for a in given)
+        if not shape or any(gaps):
+            return sizes
+        return {**sizes, **dict.fromkeys(self.joins, 1), self.joins[-1]: math.prod(shape)}
 
     @property
     def block_text(self) -> str:

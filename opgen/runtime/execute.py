@@ -53,7 +53,7 @@ class Runner:
                 sizes[name] = count(sizes)
             every = {name: tuple(resolve(size, sizes) for size in b.shape) for name, b in self.buffers.items()}
             launches = (step for step in self.plan.steps if isinstance(step, Launch))
-            grids = {step.kernel: math.prod(count(sizes) for count in step.grid) for step in launches}
+            grids = {step.kernel: step.blocks(sizes) for step in launches}
             found = kept(self._geometries, key, Geometry(sizes, every, grids, HostValues(self.plan.host, sizes)), 256)
         return found
 
@@ -191,14 +191,15 @@ class _Run:
         grid, placed = self.grids[step.kernel], self.placed
         if not grid or not any(placed[name].address for name in step.writes):
             return
-        args, host = [], self.host(self.scalars)
+        args, host, sizes = [], self.host(self.scalars), step.joined(self.sizes, lambda name: placed[name].strides)
+        grid = grid if sizes is self.sizes else step.blocks(sizes)
         for argument in step.arguments:
             if argument.kind == "pointer":
                 args.append(placed[argument.name].address)
             elif argument.kind == "stride":
                 args.append(placed[argument.name].strides[argument.index])
             else:
-                args.append(self.sizes[argument.name] if argument.kind == "size" else host[argument.index])
+                args.append(sizes[argument.name] if argument.kind == "size" else host[argument.index])
         self.runner.backend.launch(self.adapter, self.device, step, grid, args, lambda: self._checked(step))
 
     def _checked(self, step: Launch) -> list[Region]:

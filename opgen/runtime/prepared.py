@@ -83,9 +83,10 @@ class Prepared:
             named = ", ".join(f"{self._name(name)}: {variable}" for name, variable in self._scalars.items())
             self.lines.append(f"host = {self._name(geometry.host.computed)}({{{named}}})")
         for step in plan.launches():
-            grid = geometry.grids[step.kernel]
+            sizes = step.joined(geometry.sizes, self._strides.__getitem__)
+            grid = step.blocks(sizes)
             if grid and any(name in self._addresses for name in step.writes):
-                args = ", ".join(map(self._argument, step.arguments))
+                args = ", ".join(self._argument(argument, sizes) for argument in step.arguments)
                 self.lines += backend.lines(adapter, device, step, grid, args, self._name)
         arrays, count = [f"array{number}" for number in range(len(allocated))], len(plan.outputs)
         outputs, saved = arrays[:count], arrays[count : count + len(plan.saved)] if save else []
@@ -105,13 +106,13 @@ class Prepared:
         lines.append(f"{address} = address({array})")
         return address
 
-    def _argument(self, argument: Argument) -> str:
+    def _argument(self, argument: Argument, sizes: Mapping[str, int]) -> str:
         if argument.kind == "pointer":
             return self._addresses.get(argument.name, "0")
         if argument.kind == "stride":
             return self._name(self._strides[argument.name][argument.index])
         if argument.kind == "size":
-            return self._name(self._geometry.sizes[argument.name])
+            return self._name(sizes[argument.name])
         if argument.index in self._geometry.host.passed:
             scalar, convert = self._geometry.host.passed[argument.index]
             return f"{self._name(convert)}({self._scalars[scalar]})"

@@ -18,6 +18,7 @@ MOST_ELEMENTS_ALONE = 256  # for a single node, which has no other schedule
 MOST_UNROLLED = 6000  # elements of all values in one thread; more take long to compile, and overflow a fiber's stack
 MOST_UNROLLED_ROUNDS = 16  # of a top-k
 LONGEST_STEPPED = 100  # nodes; in a longer elementwise kernel, finding the row is a small share already
+LONGEST_REPEATED = 24  # nodes of an elementwise kernel that has a second copy, with no bounds, for dense arrays
 CROWDED = 64  # registers in arrays, from which a kernel with rows of several warps asks for as many as it needs
 LEAN_REGISTERS = 88  # in arrays, that a kernel aims for once it has to move sums to shared memory
 SHARED_BYTES = 36 * 1024  # of the 48 KB that need no opt-in; reductions use the rest

@@ -157,6 +157,9 @@ template <int N> DEVICE void write(f16* to, const float* from, int line = __buil
     write<N / 2>(reinterpret_cast<unsigned*>(to), pairs, line);
 }
 
+//@ aligned
+template <class... T> DEVICE bool aligned(const T*... p) { return (reinterpret_cast<unsigned long long>(p) | ...) % 16 == 0; }
+
 //@ in_vectors
 // Along an axis of run-time size a thread has COUNT vectors of N elements, APART from each other, but only `left`
 // elements from its first to the axis's end. Whole vectors serve unless they are misaligned or the end cuts one.

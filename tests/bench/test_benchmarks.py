@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 from opgen.bench import contenders, static, timing
 from opgen.cli import app
 from opgen.errors import CheckError
+from opgen.ir.plan import Launch
 
 TARGETS = {"8": (5.9, 7.5), "128": (49, 82), "256": (82, 127)}
 
@@ -28,8 +29,17 @@ def test_the_router_meets_its_instruction_targets(entry):
     router.check_plain(entry)
 
 
+def test_swiglu_takes_at_most_four_fifths_of_ligers_instructions():
+    (entry,) = suite.select(["^glu 14336 float32"])  # the closest case; the counts are Liger 0.8.7's, for a row
+    for figures, liger in zip(static.measure(entry.case(), traffic=False).values(), (7328, 9792), strict=True):
+        assert figures.instructions / entry.rows <= 0.8 * liger
+
+
 @pytest.mark.parametrize("entry", suite.select(["^glu 4096", "^dropout .*float32"]), ids=str)
-def test_the_machine_code_keeps_every_access_at_128_bits(entry):
+@pytest.mark.parametrize("joined", [True, False])
+def test_the_machine_code_keeps_every_access_at_128_bits(entry, joined, monkeypatch):
+    if not joined:
+        monkeypatch.setattr(Launch, "joined", lambda self, sizes, strides: sizes)
     for figures in static.measure(entry.case(), traffic=False).values():
         (kernel,) = figures.kernels
         assert (kernel.opcodes["LDG"] + kernel.opcodes["STG"]) * 32 * 16 == figures.bytes_ideal

@@ -41,7 +41,7 @@ def test_barriers_for_groups_and_sums_in_dynamic_shared_memory(rows, width, help
     on_the_device(layer_norm, twin, x, weight, bias)
 
 
-@pytest.mark.parametrize("width", [512, 300, 301])
+@pytest.mark.parametrize("width", [512, 300, 301, 1001])
 def test_whole_cut_and_misaligned_vectors(width):
     on_the_device(glu, lambda gate, up: torch.nn.functional.silu(gate) * up, *normal((5, width), (5, width)))
     both = normal((5, 2 * width))[0]

@@ -203,10 +203,40 @@ def test_dense_rows_of_any_width_move_in_vectors(width):
         assert set(launch.traffic.bytes_by_width) == {16}
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("skip", [0, 1])
+def test_whole_blocks_of_a_joined_row_and_its_end(dtype, skip):
+    a, b = (np.random.default_rng(0).integers(-40, 40, (2, 9 * 1001 + 7)).astype(dtype))[:, skip : skip + 9 * 1001]
+    a, b = a.reshape(3, 3, 1001), b.reshape(3, 3, 1001)
+    with og.config(sanitize=True):
+        y, pullback = product.vjp(a, b)
+        np.testing.assert_array_equal([y, *pullback(a).values()], [a * b, a * b, a * a])
+    for _ in range(2):  # the second call is warm
+        np.testing.assert_array_equal(product(a, b), y)
+    np.testing.assert_array_equal(product.into(a)(a, b), y)
+    assert product.specialize(a=a, b=b).profile(rows=3, time=3, n=1001)[0].threads < 9 * 1001 / 8
+
+
+def test_a_joined_row_of_mixed_dtypes_beside_a_scalar():
+    Mask, Count, Scalar = Annotated[og.Bool, "... n"], Annotated[og.Int, "... n"], Annotated[og.Float, ""]
+
+    @og.op
+    def mixed(x: Rows, gain: Scalar, mask: Mask, count: Count) -> tuple[Rows, Scalar, Mask]:
+        return og.where(mask, x * gain, count), gain * 2, x > 0
+
+    count = (np.arange(9009) % 17 - 8).astype(np.int8).reshape(9, 1001)
+    x, mask = count[::-1].astype(np.float16), count % 3 == 0
+    with og.config(sanitize=True):
+        y, doubled, positive = mixed(x, np.float16(3), mask, count)
+    np.testing.assert_array_equal([y, positive], [np.where(mask, 3 * x, count), x > 0])
+    assert doubled == 6
+
+
 @pytest.mark.parametrize("also", ["", "position", "size"])
 @pytest.mark.parametrize("room", [(3, 5, 7), (3, 6, 7), (3, 5, 8)])
 def test_rows_are_joined_only_where_no_result_changes(also, room):
     a, b = np.arange(105.0).reshape(3, 5, 7), np.arange(np.prod(room), dtype=float).reshape(room)[:, :5, :7]
     with og.config(sanitize=True):
-        found = product(a, b, also=also)
-    np.testing.assert_array_equal(found, a * b + {"": 0, "position": np.arange(7), "size": 7}[also])
+        checked = product(a, b, also=also)
+    expected = a * b + {"": 0, "position": np.arange(7), "size": 7}[also]
+    np.testing.assert_array_equal([checked, product(a, b, also=also), product(a, b, also=also)], [expected] * 3)
