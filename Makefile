@@ -2,13 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: bench gpu-check demo test lint generated
+.PHONY: bench gpu-check demo test lint oldest-nvrtc generated
 
 # Generates the router, runs it forward and backward, and says what came out.
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
-test: lint
+# NVIDIA has wheels of the oldest NVRTC for x86-64 only.
+test: lint $(if $(filter x86_64,$(shell uname -m)),oldest-nvrtc)
 	$(BIN)/opgen generate specs -o generated --check
 	$(BIN)/pytest --numprocesses auto
 
@@ -16,6 +17,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+oldest-nvrtc: $(VENV)/.dev $(VENV)/nvrtc-12.1
+	$(BIN)/python tests/oldest_nvrtc.py $(VENV)/nvrtc-12.1
 
 # Run this after a change to specs/ or to the compiler, and commit the result.
 generated: $(VENV)/.demo
@@ -32,6 +36,9 @@ gpu-check:
 # The peers stay off the tests' import path.
 $(VENV)/peers: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==3.9.0 liger-kernel==0.8.7
+
+$(VENV)/nvrtc-12.1: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ nvidia-cuda-nvrtc-cu12==12.1.105
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -33,6 +33,10 @@
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 
+#ifndef OPGEN_SIM
+#define CALLER 0  // in the simulator, the line that asks for an access
+#endif
+
 template <class T, int N> struct alignas(sizeof(T) * N) Vec { T v[N]; };
 
 // The simulator's own versions of these check each access, and report the `line` that asked for it.
@@ -46,7 +50,7 @@ template <class T, int N> DEVICE void store(T* p, Vec<T, N> v, int line) { *rein
 template <class S, class T> DEVICE S narrow(T x) { return S(x); }
 
 // N neighbouring elements into registers, in loads of up to 16 bytes.
-template <int N, class T, class S> DEVICE void read(T* to, const S* from, int line = __builtin_LINE()) {
+template <int N, class T, class S> DEVICE void read(T* to, const S* from, int line = CALLER) {
     constexpr int WIDTH = N * sizeof(S) > 16 ? 16 / sizeof(S) : N;
     UNROLL for (int i = 0; i < N; i += WIDTH) {
         const Vec<S, WIDTH> loaded = load<WIDTH>(from + i, line);
@@ -55,7 +59,7 @@ template <int N, class T, class S> DEVICE void read(T* to, const S* from, int li
 }
 
 // N neighbouring elements from registers, in stores of up to 16 bytes.
-template <int N, class S, class T> DEVICE void write(S* to, const T* from, int line = __builtin_LINE()) {
+template <int N, class S, class T> DEVICE void write(S* to, const T* from, int line = CALLER) {
     constexpr int WIDTH = N * sizeof(S) > 16 ? 16 / sizeof(S) : N;
     UNROLL for (int i = 0; i < N; i += WIDTH) {
         Vec<S, WIDTH> stored;
@@ -71,7 +75,7 @@ template <int N, class S> DEVICE bool in_vectors(const S* first, int left) {
 }
 
 template <int N, int COUNT = 1, int APART = N, class T, class S>
-DEVICE void read_upto(T* to, const S* first, int left, int line = __builtin_LINE()) {
+DEVICE void read_upto(T* to, const S* first, int left, int line = CALLER) {
     const bool vectors = in_vectors<N>(first, left);
     if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
         UNROLL for (int i = 0; i < COUNT; ++i) read<N>(to + i * N, first + i * APART, line);
@@ -97,7 +101,7 @@ template <class T> DEVICE T* opaque(T* p) {
 }
 
 template <int N, int COUNT = 1, int APART = N, class S, class T>
-DEVICE void write_upto(S* first, const T* from, int left, int line = __builtin_LINE()) {
+DEVICE void write_upto(S* first, const T* from, int left, int line = CALLER) {
     first = opaque(first);
     const bool vectors = in_vectors<N>(first, left);
     if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {

@@ -114,6 +114,10 @@
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 
+#ifndef OPGEN_SIM
+#define CALLER 0  // in the simulator, the line that asks for an access
+#endif
+
 template <class T, int N> struct alignas(sizeof(T) * N) Vec { T v[N]; };
 
 // The simulator's own versions of these check each access, and report the `line` that asked for it.
@@ -127,7 +131,7 @@ template <class T, int N> DEVICE void store(T* p, Vec<T, N> v, int line) { *rein
 template <class S, class T> DEVICE S narrow(T x) { return S(x); }
 
 // N neighbouring elements into registers, in loads of up to 16 bytes.
-template <int N, class T, class S> DEVICE void read(T* to, const S* from, int line = __builtin_LINE()) {
+template <int N, class T, class S> DEVICE void read(T* to, const S* from, int line = CALLER) {
     constexpr int WIDTH = N * sizeof(S) > 16 ? 16 / sizeof(S) : N;
     UNROLL for (int i = 0; i < N; i += WIDTH) {
         const Vec<S, WIDTH> loaded = load<WIDTH>(from + i, line);
@@ -136,7 +140,7 @@ template <int N, class T, class S> DEVICE void read(T* to, const S* from, int li
 }
 
 // N neighbouring elements from registers, in stores of up to 16 bytes.
-template <int N, class S, class T> DEVICE void write(S* to, const T* from, int line = __builtin_LINE()) {
+template <int N, class S, class T> DEVICE void write(S* to, const T* from, int line = CALLER) {
     constexpr int WIDTH = N * sizeof(S) > 16 ? 16 / sizeof(S) : N;
     UNROLL for (int i = 0; i < N; i += WIDTH) {
         Vec<S, WIDTH> stored;
@@ -152,7 +156,7 @@ template <int N, class S> DEVICE bool in_vectors(const S* first, int left) {
 }
 
 template <int N, int COUNT = 1, int APART = N, class T, class S>
-DEVICE void read_upto(T* to, const S* first, int left, int line = __builtin_LINE()) {
+DEVICE void read_upto(T* to, const S* first, int left, int line = CALLER) {
     const bool vectors = in_vectors<N>(first, left);
     if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
         UNROLL for (int i = 0; i < COUNT; ++i) read<N>(to + i * N, first + i * APART, line);
@@ -190,7 +194,7 @@ DEVICE float min_nan(float a, float b) {
 #endif
 
 // Puts back what rounding the exponent loses, and takes a step of Newton's method. The clamp keeps the divisor finite.
-// Rounding down leaves a loss that is not negative, so saturating it, which is free, only removes the NaN of x = inf.
+// Rounding down leaves no negative loss that matters, so saturating it, which is free, only removes x = inf's NaN.
 DEVICE float logistic(float x) {
     const float z = min_nan(-x, 88.0f), exponent = __fmul_rd(z, 1.442695f), e = ex2(exponent);
     const float lost = __saturatef(fmaf(exponent, -0.6931472f, z));

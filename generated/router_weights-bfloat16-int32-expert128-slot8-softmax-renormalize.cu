@@ -29,6 +29,11 @@
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+
+#ifndef OPGEN_SIM
+#define CALLER 0  // in the simulator, the line that asks for an access
+#endif
+
 struct bf16 { unsigned short bits; };
 
 template <class T, int N> struct alignas(sizeof(T) * N) Vec { T v[N]; };
@@ -53,7 +58,7 @@ template <class S, class T> DEVICE S narrow(T x) { return S(x); }
 template <> DEVICE bf16 narrow<bf16>(float x) { return {(unsigned short)pack_bf16(x, 0.0f)}; }
 
 // N neighbouring elements into registers, in loads of up to 16 bytes.
-template <int N, class T, class S> DEVICE void read(T* to, const S* from, int line = __builtin_LINE()) {
+template <int N, class T, class S> DEVICE void read(T* to, const S* from, int line = CALLER) {
     constexpr int WIDTH = N * sizeof(S) > 16 ? 16 / sizeof(S) : N;
     UNROLL for (int i = 0; i < N; i += WIDTH) {
         const Vec<S, WIDTH> loaded = load<WIDTH>(from + i, line);
@@ -65,14 +70,14 @@ template <int N, class T> DEVICE void unpack(T* to, const unsigned* pairs, bf16)
     UNROLL for (int i = 0; i < N; ++i) to[i] = __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
 }
 
-template <int N, class T, class S> DEVICE void read_halves(T* to, const S* from, int line = __builtin_LINE()) {
+template <int N, class T, class S> DEVICE void read_halves(T* to, const S* from, int line = CALLER) {
     unsigned pairs[N / 2];
     read<N / 2>(pairs, reinterpret_cast<const unsigned*>(from), line);
     unpack<N>(to, pairs, S());
 }
 
 // N neighbouring elements from registers, in stores of up to 16 bytes.
-template <int N, class S, class T> DEVICE void write(S* to, const T* from, int line = __builtin_LINE()) {
+template <int N, class S, class T> DEVICE void write(S* to, const T* from, int line = CALLER) {
     constexpr int WIDTH = N * sizeof(S) > 16 ? 16 / sizeof(S) : N;
     UNROLL for (int i = 0; i < N; i += WIDTH) {
         Vec<S, WIDTH> stored;
@@ -81,7 +86,7 @@ template <int N, class S, class T> DEVICE void write(S* to, const T* from, int l
     }
 }
 
-template <int N> DEVICE void write(bf16* to, const float* from, int line = __builtin_LINE()) {
+template <int N> DEVICE void write(bf16* to, const float* from, int line = CALLER) {
     unsigned pairs[N / 2];
     UNROLL for (int i = 0; i < N; i += 2) pairs[i / 2] = pack_bf16(from[i], from[i + 1]);
     write<N / 2>(reinterpret_cast<unsigned*>(to), pairs, line);

@@ -137,19 +137,25 @@ def _scatter_back(edge: Edge, masked: Masked) -> Masked:
 def _through_dot(edge: Edge, masked: Masked) -> Masked:
     """A guard masks both operands, or a NaN in a masked row of one would reach the other's gradient.
 
-    An activation's guard is left out where it would cost a reduction: it is computed from the product itself. So is
-    one that a scan's backward carries: the reduction would run across its steps and sequences.
+    An activation's guard is left out where it would cost a reduction: it is computed from the product itself.
     """
     mine, other = edge.node.args[edge.operand], edge.args[1 - edge.operand]
     over = edge.node.axes - mine.axes
-    given = [guard for guard in masked.guards if guard.axes and not guard.holes and edge.result not in walk([guard])]
+    given = [guard for guard in masked.guards if guard.axes and edge.result not in walk([guard])]
     whole = [guard for guard in masked.guards if guard in given or guard.axes <= other.axes]
     for guard in whole:
         if guard.axes & over:
-            other = build.where(build.reduce("any", guard, guard.axes - other.axes), other, 0)
+            wider = guard if guard.axes <= other.axes else _once_reached(guard)
+            other = build.where(build.reduce("any", wider, wider.axes - other.axes), other, 0)
     outer = tuple(guard for guard in masked.guards if not guard.axes & over)
     value = build.where(build.all_of(outer), build.dot(masked.value, other, over), 0)
     return Masked(value, outer)
+
+
+def _once_reached(guard: Node) -> Node:
+    """A guard in a scan's backward, taking its sequence to have a cotangent. Only this can be reduced over steps."""
+    carried = (node for node in walk([guard], lambda node: node.args if node.holes else ()) if node.op is Op.HOLE)
+    return substitute([guard], dict.fromkeys(carried, build.TRUE))[0]
 
 
 def through_custom(target: Node, gradient: Node, bound: Collection[int], cotangents: Mapping[Node, Masked]) -> Masked:

@@ -14,7 +14,7 @@ from typing import Any
 from opgen.errors import BackendError
 from opgen.ir.transforms import Transform, Vjp
 
-FORMAT = 1
+FORMAT = 2  # 1 lacks a launch's `joins`
 
 Size = int | str  # a number, or the name of a run-time size
 

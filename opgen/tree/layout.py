@@ -2,13 +2,16 @@
 
 import functools
 import importlib
+import io
 import itertools
 import re
 import sys
 import types
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence, Set
+from collections import UserList, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from opgen import containers
 from opgen.errors import ArgumentError, SpecError
@@ -18,7 +21,7 @@ from opgen.language.annotations import Accepts, TensorType
 from opgen.runtime.arrays import Adapter, Device, Shape, adapter_of
 
 _BOXES = ("DictBox", "SequenceBox")
-_COLLECTIONS = (Mapping, MappingView, Set, deque)
+_COLLECTIONS = (Mapping, ValuesView, Set, deque, UserList)
 
 # For og.Frozen on something that is no tensor annotation, as in Annotated[Encoder, og.Frozen].
 _ALL_FROZEN = Accepts(tensor=TensorType(annotations.Float, ("...",), frozen=True))
@@ -177,21 +180,37 @@ def _unboxed(value: Any) -> Any:
 
 def _refuse_closed(value: Any, path: str) -> None:
     """A collection that the walk does not open would pass for a leaf, and its arrays for none."""
-    if hasattr(type(value), "named_parameters") and any(True for _ in value.parameters()):
-        way_out = "dict(module.named_parameters())"
-    elif isinstance(value, Iterator) or (isinstance(value, _COLLECTIONS) and _holds_arrays(value)):
-        way_out = "dict(...) of it" if isinstance(value, Mapping) else "list(...) of it"
-    else:
+    if not _hides_arrays(value):
         return
+    way_out = f"{'dict' if isinstance(value, Mapping) else 'list'}(...) of it"
     raise ArgumentError(
         f"{path} is a {type(value).__name__}. Only dicts, lists, tuples, dataclasses and NamedTuples are searched for "
-        f"arrays: pass {way_out}."
+        f"arrays: pass {'dict(module.named_parameters())' if _is_module(value) else way_out}."
     )
 
 
-def _holds_arrays(value: Any) -> bool:
-    items = value.values() if isinstance(value, Mapping) else value
-    return any(adapter_of(item) or _may_open(type(item)) or isinstance(item, Mapping) for item in items)
+def _is_module(value: Any) -> bool:
+    return hasattr(type(value), "named_parameters")
+
+
+def _hides_arrays(value: Any) -> bool:
+    """Whether a float array lies anywhere in it. An iterator cannot be looked into without using it up."""
+    pending, seen = [value], {}
+    while pending:
+        item = pending.pop()
+        if id(item) in seen or isinstance(item, np.generic | io.IOBase):
+            continue
+        seen[id(item)] = item  # kept alive, so that no other takes its id
+        adapter = adapter_of(item)
+        if isinstance(item, Iterator) or (adapter and dtypes.is_float(adapter.describe(item)[0])):
+            return True
+        if _is_module(item):
+            pending += item.parameters()
+        elif isinstance(item, _COLLECTIONS):
+            pending += item.values() if isinstance(item, Mapping) else item
+        elif opened := containers.children(item):
+            pending += opened[1]
+    return False
 
 
 # The walks are classes: a nested function that calls itself is a cycle, and would keep arrays until a collection.
@@ -272,7 +291,7 @@ class _Reader:
             return self.fixed[-1]
         if id(value) not in self.numbers:
             adapter = adapter_of(value)
-            if adapter is None:
+            if adapter is None and not isinstance(value, int | float | str | None):
                 _refuse_closed(value, self.name + path)
             if adapter is None or not dtypes.is_float((described := adapter.describe(value))[0]):
                 return _Place(value, None, False)

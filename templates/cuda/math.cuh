@@ -52,7 +52,7 @@ DEVICE float fast_logistic(float x) { return rcp(1.0f + fast_exp(-x)); }
 
 //@ logistic & float
 // Puts back what rounding the exponent loses, and takes a step of Newton's method. The clamp keeps the divisor finite.
-// Rounding down leaves a loss that is not negative, so saturating it, which is free, only removes the NaN of x = inf.
+// Rounding down leaves no negative loss that matters, so saturating it, which is free, only removes x = inf's NaN.
 DEVICE float logistic(float x) {
     const float z = min_nan(-x, 88.0f), exponent = __fmul_rd(z, 1.442695f), e = ex2(exponent);
     const float lost = __saturatef(fmaf(exponent, -0.6931472f, z));

@@ -6,6 +6,11 @@
 //@ UNROLL
 #define UNROLL _Pragma("unroll")
 
+//@ CALLER
+#ifndef OPGEN_SIM
+#define CALLER 0  // in the simulator, the line that asks for an access
+#endif
+
 //@ bf16
 struct bf16 { unsigned short bits; };
 
@@ -99,7 +104,7 @@ template <> DEVICE f16 narrow<f16>(double x) { return {double_to_f16(x)}; }
 
 //@ read
 // N neighbouring elements into registers, in loads of up to 16 bytes.
-template <int N, class T, class S> DEVICE void read(T* to, const S* from, int line = __builtin_LINE()) {
+template <int N, class T, class S> DEVICE void read(T* to, const S* from, int line = CALLER) {
     constexpr int WIDTH = N * sizeof(S) > 16 ? 16 / sizeof(S) : N;
     UNROLL for (int i = 0; i < N; i += WIDTH) {
         const Vec<S, WIDTH> loaded = load<WIDTH>(from + i, line);
@@ -118,7 +123,7 @@ template <int N, class T> DEVICE void unpack(T* to, const unsigned* pairs, f16) 
 }
 
 //@ read_halves
-template <int N, class T, class S> DEVICE void read_halves(T* to, const S* from, int line = __builtin_LINE()) {
+template <int N, class T, class S> DEVICE void read_halves(T* to, const S* from, int line = CALLER) {
     unsigned pairs[N / 2];
     read<N / 2>(pairs, reinterpret_cast<const unsigned*>(from), line);
     unpack<N>(to, pairs, S());
@@ -134,7 +139,7 @@ template <int N> DEVICE void keep_unpacked(float* values) {
 
 //@ write
 // N neighbouring elements from registers, in stores of up to 16 bytes.
-template <int N, class S, class T> DEVICE void write(S* to, const T* from, int line = __builtin_LINE()) {
+template <int N, class S, class T> DEVICE void write(S* to, const T* from, int line = CALLER) {
     constexpr int WIDTH = N * sizeof(S) > 16 ? 16 / sizeof(S) : N;
     UNROLL for (int i = 0; i < N; i += WIDTH) {
         Vec<S, WIDTH> stored;
@@ -144,14 +149,14 @@ template <int N, class S, class T> DEVICE void write(S* to, const T* from, int l
 }
 
 //@ write & bf16 float
-template <int N> DEVICE void write(bf16* to, const float* from, int line = __builtin_LINE()) {
+template <int N> DEVICE void write(bf16* to, const float* from, int line = CALLER) {
     unsigned pairs[N / 2];
     UNROLL for (int i = 0; i < N; i += 2) pairs[i / 2] = pack_bf16(from[i], from[i + 1]);
     write<N / 2>(reinterpret_cast<unsigned*>(to), pairs, line);
 }
 
 //@ write & f16 float
-template <int N> DEVICE void write(f16* to, const float* from, int line = __builtin_LINE()) {
+template <int N> DEVICE void write(f16* to, const float* from, int line = CALLER) {
     unsigned pairs[N / 2];
     UNROLL for (int i = 0; i < N; i += 2) pairs[i / 2] = pack_f16(from[i], from[i + 1]);
     write<N / 2>(reinterpret_cast<unsigned*>(to), pairs, line);
@@ -169,7 +174,7 @@ template <int N, class S> DEVICE bool in_vectors(const S* first, int left) {
 
 //@ read_upto
 template <int N, int COUNT = 1, int APART = N, class T, class S>
-DEVICE void read_upto(T* to, const S* first, int left, int line = __builtin_LINE()) {
+DEVICE void read_upto(T* to, const S* first, int left, int line = CALLER) {
     const bool vectors = in_vectors<N>(first, left);
     if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
         UNROLL for (int i = 0; i < COUNT; ++i) read<N>(to + i * N, first + i * APART, line);
@@ -188,7 +193,7 @@ DEVICE void read_upto(T* to, const S* first, int left, int line = __builtin_LINE
 //@ read_halves_upto
 // Unpacks after the branches, so that the next load need not wait for this one.
 template <int N, int COUNT = 1, int APART = N, class T, class S>
-DEVICE void read_halves_upto(T* to, const S* first, int left, int line = __builtin_LINE()) {
+DEVICE void read_halves_upto(T* to, const S* first, int left, int line = CALLER) {
     unsigned pairs[COUNT * N / 2] = {};
     const unsigned* from = reinterpret_cast<const unsigned*>(first);
     const bool vectors = in_vectors<N>(first, left);
@@ -219,7 +224,7 @@ template <class T> DEVICE T* opaque(T* p) {
 
 //@ write_upto
 template <int N, int COUNT = 1, int APART = N, class S, class T>
-DEVICE void write_upto(S* first, const T* from, int left, int line = __builtin_LINE()) {
+DEVICE void write_upto(S* first, const T* from, int left, int line = CALLER) {
     first = opaque(first);
     const bool vectors = in_vectors<N>(first, left);
     if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {

@@ -80,6 +80,8 @@ inline unsigned round_to_bf16(float x) {
 
 }  // namespace simt
 
+#define CALLER __builtin_LINE()  // which NVRTC lacks before 12.9
+
 template <class T>
 inline T load(const T* address, int line = __builtin_LINE()) {
     return simt::read<T>(address, line);

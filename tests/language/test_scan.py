@@ -362,6 +362,23 @@ def test_a_mask_on_the_outputs_does_not_tie_the_backward_steps_together(backend)
         assert_close(masked_rnn.jvp(x, w, keep, LENGTHS, tangents={"x": tangent})[1], expected)
 
 
+@pytest.mark.parametrize("backend", ["sim", "reference"])
+def test_weights_of_a_unit_that_the_carry_and_the_outputs_mask_reach_no_gradient(backend):
+    @og.op
+    def two_units(x: Sequences, w: Annotated[og.Float, "unit previous"]) -> Sequences:
+        def step(h, x):
+            z = og.dot(og.rename(h, unit="previous"), w, "previous") + x
+            return og.where(og.arange("unit") < 2, og.tanh(z), 0), z
+
+        return og.where((og.arange("unit") < 2) & (x > -1), og.scan(step, 0.0, x, "time")[1], 0)
+
+    x, w = draw((4, 5, 3), (3, 3))
+    with og.config(backend=backend):
+        clean, dirty = (two_units.vjp(x, each)[1](x) for each in (w, w * [[1], [1], [np.nan]]))
+    for name in ("x", "w"):
+        assert_close(dirty[name], clean[name])
+
+
 def leak(x):
     kept = []
     og.scan(lambda total, x: (kept.append(total) or total + x, x), 0.0, x, "time")

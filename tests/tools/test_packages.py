@@ -349,6 +349,13 @@ def test_a_package_of_format_one_still_runs_its_own_files(load, backend):
     np.testing.assert_allclose(get(package.mixed(put(X), package.Gain(put(X[0])))), 123 * X @ X[0], rtol=1e-6)
 
 
+def test_a_package_with_plans_of_format_two_still_runs_its_own_files(load):
+    """Never regenerate this one either. Its launches join rows, and its .cu also has 321 for 123."""
+    x = np.arange(9009, dtype=np.float32).reshape(9, 1001) % 7
+    y, pullback = load(FORMAT_1.with_name("format_2")).product.vjp(x)
+    np.testing.assert_array_equal([y, pullback(x)["x"]], [321 * x * x, 642 * x * x])
+
+
 def test_the_library_exports_its_ops_and_shares_its_structures_with_the_specs():
     import opgen.generated as library
     from opgen.specs import dense, recurrent

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import io
 import weakref
 from typing import Annotated, NamedTuple
 
@@ -239,7 +240,14 @@ LAYER = torch.nn.Linear(1, 1)
 
 @pytest.mark.parametrize(
     "hidden",
-    [LAYER, LAYER.parameters(), LAYER.state_dict().values(), {LAYER.weight}, collections.UserDict(a=[np.ones(1)])],
+    [
+        LAYER,
+        collections.deque([collections.UserList([LAYER])]),
+        LAYER.parameters(),
+        LAYER.state_dict().values(),
+        {LAYER.weight},
+        collections.UserDict(a=[np.ones(1)]),
+    ],
     ids=type,
 )
 def test_what_would_hide_arrays_is_refused(hidden):
@@ -248,5 +256,7 @@ def test_what_would_hide_arrays_is_refused(hidden):
             og.tree.norm(tree)
 
 
-def test_a_module_or_a_set_with_no_arrays_is_a_leaf():
-    assert og.tree.norm([np.full(4, 1.5), torch.nn.ReLU(), {"names"}]) == 3
+def test_a_module_or_a_collection_with_no_arrays_is_a_leaf():
+    losses = collections.deque([np.float32(1)])
+    losses.append(losses)
+    assert og.tree.norm([np.full(4, 1.5), torch.nn.ReLU(), {(0, 1)}, losses, io.StringIO()]) == 3
