@@ -160,7 +160,7 @@ DEVICE float fast_logistic(float x) { return rcp(1.0f + fast_exp(-x)); }
 extern "C" __global__ void __launch_bounds__(128) glu_forward(
         const bf16* gate_ptr, long long gate_stride, const bf16* up_ptr, long long up_stride, bf16* out_ptr,
         long long n_rows, long long n_feature) {
-    // A block that lies wholly inside a single row needs no bounds. 32 bits reach those that pass this test.
+    // Fast path: the whole block lies inside one aligned row, below element 2^32
     if (n_rows == 1 && blockIdx.x < unsigned(n_feature) / 4096 && aligned(gate_ptr, up_ptr, out_ptr)) {
         const unsigned first = blockIdx.x * 4096 + threadIdx.x * 8;
 
@@ -209,7 +209,7 @@ extern "C" __global__ void __launch_bounds__(128) glu_forward(
 extern "C" __global__ void __launch_bounds__(128) glu_backward(
         const bf16* dout_ptr, long long dout_stride, const bf16* gate_ptr, long long gate_stride, const bf16* up_ptr,
         long long up_stride, bf16* dgate_ptr, bf16* dup_ptr, long long n_rows, long long n_feature) {
-    // A block that lies wholly inside a single row needs no bounds. 32 bits reach those that pass this test.
+    // Fast path: the whole block lies inside one aligned row, below element 2^32
     if (n_rows == 1 && blockIdx.x < unsigned(n_feature) / 4096 && aligned(dout_ptr, gate_ptr, up_ptr, dgate_ptr, dup_ptr)) {
         const unsigned first = blockIdx.x * 4096 + threadIdx.x * 8;
 

@@ -27,3 +27,8 @@ def program_of(op, *args, **kwargs):
 
 def reductions(values, axis):
     return [node for node in walk(values) if node.op is Op.REDUCE and axis in [each.name for each in node.over]]
+
+
+@og.op
+def running_sum(x: Annotated[og.Float, "... time"]) -> Annotated[og.Float, "... time"]:
+    return og.cumsum(x, "time")

@@ -6,19 +6,14 @@ FOLDER is where pip put that NVRTC. It runs apart from pytest, since CuPy would 
 import ctypes
 import sys
 from pathlib import Path
-from typing import Annotated
 
-import opgen as og
+from graphs import running_sum
+
 from opgen.ir.plan import Variant
 from opgen.runtime.nvrtc import FLAGS
 from opgen.specs.norms import layer_norm
 from opgen.specs.optimizers import adam_update
 from opgen.specs.router import route
-
-
-@og.op
-def running_sum(x: Annotated[og.Float, "... time"]) -> Annotated[og.Float, "... time"]:
-    return og.cumsum(x, "time")
 
 
 def sources():

@@ -27,13 +27,15 @@ def joinable(kernel: Kernel, placement: Placement) -> Axes:
     return axes if len(axes) > 1 and own_sizes and axes[-1] == placement.wide else ()
 
 
-def shortcut(kernel: Kernel, general: Frame, names: Mapping[Node, str], optional: Collection[str]) -> list[Statement]:
+def shortcut(
+    kernel: Kernel, general: Frame, axes: Axes, names: Mapping[Node, str], optional: Collection[str]
+) -> list[Statement]:
     """A short kernel once more, for most blocks of a long row. Finding its place would be a quarter of a thread's work.
 
-    `general` holds the kernel already. A block has the same elements in both, so each can choose for itself.
+    `general` holds the kernel already, and `axes` are its joinable ones. A block has the same elements in both copies,
+    so each can choose for itself.
     """
     placement, parameters = general.placement, general.parameters
-    axes = joinable(kernel, placement)
     if not axes or placement.places[axes[-1]].steps == 1 or len(kernel.nodes) > tuning.LONGEST_REPEATED:
         return []
     place = dataclasses.replace(placement.places[axes[-1]], lanes=placement.block)
@@ -50,8 +52,6 @@ def shortcut(kernel: Kernel, general: Frame, names: Mapping[Node, str], optional
     inside = f"blockIdx.x < unsigned({width}) / {place.span}"  # cut to 32 bits, a width only gets shorter
     conditions = [*(f"{count} == 1" for count in rows), inside, f"aligned({', '.join(pointers)})"]
     return [
-        Comment(
-            "A block that lies wholly inside a single row needs no bounds. 32 bits reach those that pass this test."
-        ),
+        Comment("Fast path: the whole block lies inside one aligned row, below element 2^32"),
         If(" && ".join(conditions), [*frame.scopes[0].body, Do("return")]),
     ]

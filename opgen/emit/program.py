@@ -105,7 +105,8 @@ class _PlanWriter:
         lowering = Lowering(kernel, frame, names, self.optional)
         lowering.lower(Expr("block" if self.targets else "blockIdx.x", "int"))
         used: set[str] = set()
-        body = prune(dense.shortcut(kernel, frame, names, self.optional) + frame.scopes[0].body, used)
+        joinable = dense.joinable(kernel, placement)
+        body = prune(dense.shortcut(kernel, frame, joinable, names, self.optional) + frame.scopes[0].body, used)
         for buffer, alignment in lowering.alignments.items():
             self.alignments[buffer] = max(self.alignments.get(buffer, 0), alignment)
 
@@ -116,7 +117,7 @@ class _PlanWriter:
         declared = [_qualified(parameter, writes, aliased) for parameter in parameters.used(used)]
         arguments = tuple(parameter.argument for parameter in declared)
         shared = placement.parked_bytes
-        grid, joins = self._grid(frame), tuple(str(axis.size) for axis in dense.joinable(kernel, placement))
+        grid, joins = self._grid(frame), tuple(str(axis.size) for axis in joinable)
         notes = (*placement.describe(), *["rows with no gaps are passed as one long row"] * bool(joins))
         launch = Launch(name, grid, placement.block, arguments, writes, notes, shared, joins)
         header = describe(launch, declared, self.sizes, self.alignments, self.optional)

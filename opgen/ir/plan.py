@@ -14,7 +14,7 @@ from typing import Any
 from opgen.errors import BackendError
 from opgen.ir.transforms import Transform, Vjp
 
-FORMAT = 2  # 1 lacks a launch's `joins`
+FORMAT = 2  # in 1, a launch has no `joins` and may have no `shared`
 
 Size = int | str  # a number, or the name of a run-time size
 
@@ -102,10 +102,12 @@ class Launch:
 
     def joined(self, sizes: Mapping[str, int], strides: Callable[[str], Sequence[int]]) -> Mapping[str, int]:
         """The sizes to launch it with, given each buffer's strides."""
+        if not self.joins:
+            return sizes
         shape = [sizes[name] for name in self.joins]
         given = (argument for argument in self.arguments if argument.kind == "stride")
         gaps = (shape[a.index] > 1 and strides(a.name)[a.index] != math.prod(shape[a.index + 1 :]) for a in given)
-        if not shape or any(gaps):
+        if any(gaps):
             return sizes
         return {**sizes, **dict.fromkeys(self.joins, 1), self.joins[-1]: math.prod(shape)}
 

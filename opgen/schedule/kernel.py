@@ -73,8 +73,8 @@ class Kernel:
         shapes = {access.memory.dims for access in self.accesses()} - {()}
         direct = all(access == Access.at(access.memory) for access in self.loads.values())
         computed = (node for node in self.nodes if node not in self.loads)
-        counts = any(node.op in HEAVY or node.op in (Op.IOTA, Op.SIZE, Op.LOOKUP, Op.UNIFORM) for node in computed)
-        return len(shapes) == 1 and direct and not counts
+        counts = any(node.op in (Op.IOTA, Op.SIZE, Op.UNIFORM) for node in computed)
+        return len(shapes) == 1 and direct and not (self.heavy or self.lookups or counts)
 
     def constant_axes(self) -> list[Axis]:
         """The axes whose positions constants pick, as `unstack` and `stack` do."""

@@ -1,24 +1,15 @@
 """Kernels that use what the simulator only imitates, on a real GPU where there is one and otherwise on the stand-in."""
 
-from typing import Annotated
-
 import cupy
 import numpy as np
 import pytest
 import torch
+from graphs import running_sum
 from torch_twin import assert_matches
 
-import opgen as og
 from opgen.specs.activations import glu
 from opgen.specs.norms import layer_norm
 from opgen.specs.router import route
-
-Series = Annotated[og.Float, "... time"]
-
-
-@og.op
-def running_sum(x: Series) -> Series:
-    return og.cumsum(x, "time")
 
 
 def normal(*shapes):

@@ -5,6 +5,7 @@ from typing import Annotated, NamedTuple
 import numpy as np
 import pytest
 import torch
+from graphs import running_sum
 from torch_twin import assert_close, assert_matches, padded, to_torch
 
 import opgen as og
@@ -244,11 +245,6 @@ def test_a_draw_differs_at_every_step_and_the_backward_sees_the_same():
 def test_a_draw_does_not_depend_on_the_padding():
     short, long = (random_walk(np.ones((3, time)), og.key(0))[1] for time in (4, 9))
     np.testing.assert_array_equal(short, long[:, :4])
-
-
-@og.op
-def running_sum(x: Annotated[og.Float, "... time"]) -> Annotated[og.Float, "... time"]:
-    return og.cumsum(x, "time")
 
 
 @pytest.mark.parametrize("shape", [(7,), (2, 3, 37), (3, 1), (3, 0), (0, 4), (5, 256), (2, 1001)])
