@@ -60,29 +60,6 @@ template <int N, class S, class T> DEVICE void write(S* to, const T* from, int l
     }
 }
 
-// Along an axis of run-time size a thread has COUNT vectors of N elements, APART from each other, but only `left`
-// elements from its first to the axis's end. Whole vectors serve unless they are misaligned or the end cuts one.
-template <int N, class S> DEVICE bool in_vectors(const S* first, int left) {
-    return reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0 && left % N == 0;
-}
-
-template <int N, int COUNT = 1, int APART = N, class T, class S>
-DEVICE void read_upto(T* to, const S* first, int left, int line = CALLER) {
-    const bool vectors = in_vectors<N>(first, left);
-    if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
-        UNROLL for (int i = 0; i < COUNT; ++i) read<N>(to + i * N, first + i * APART, line);
-        return;
-    }
-    UNROLL for (int i = 0; i < COUNT * N; ++i) to[i] = T();
-    if (vectors) {
-        UNROLL for (int i = 0; i < COUNT - 1; ++i) if (i * APART < left) read<N>(to + i * N, first + i * APART, line);
-    } else {
-        UNROLL for (int i = 0; i < COUNT * N; ++i) {
-            if (const int at = i / N * APART + i % N; at < left) to[i] = load(first + at, line);
-        }
-    }
-}
-
 // Hides how a global address was computed. From some sums, the compiler splits the first vector store into scalar ones.
 template <class T> DEVICE T* opaque(T* p) {
 #ifndef OPGEN_SIM
@@ -92,17 +69,98 @@ template <class T> DEVICE T* opaque(T* p) {
     return p;
 }
 
-template <int N, int COUNT = 1, int APART = N, class S, class T>
-DEVICE void write_upto(S* first, const T* from, int left, int line = CALLER) {
+// Keeps what is computed from x in its rare branch. The compiler would do it once beforehand, at every thread's cost.
+DEVICE int pinned(int x) {
+#ifndef OPGEN_SIM
+    asm volatile("" : "+r"(x));
+#endif
+    return x;
+}
+
+// Along a row of run-time width, LANES neighbouring threads have a vector each. If the row is misaligned, or ends
+// inside one, they take turns to move neighbouring elements, and sort them in a stage. So accesses stay coalesced and
+// each element keeps its thread: neither strides nor padding change a bit of a sum.
+template <int LANES, int BYTES> struct Stage { unsigned char bytes[LANES * BYTES]; };
+
+// `left` counts the elements from a thread's first to the row's end. All the lanes of a stage get the same answer.
+template <int N, int COUNT, int LANES, class S> DEVICE bool in_vectors(const S* first, int left) {
+    const unsigned address = reinterpret_cast<unsigned long long>(first);
+    const unsigned length = min(left + int(threadIdx.x % LANES) * N, COUNT * LANES * N);
+    return (address % (N * sizeof(S)) % 16 | length % N) == 0;
+}
+
+// Turns start at sectors, so in the first one some lanes wrap round to the stage's last elements.
+template <int N, int LANES, class S> struct Turns {
+    S* own;  // the thread's vector in its stage
+    int start, wrap;  // counted from there
+    unsigned lanes;
+    template <int BYTES> DEVICE Turns(Stage<LANES, BYTES>* stages, const S* first) {
+        const unsigned thread = pinned(threadIdx.x), lane = thread % LANES;
+        const unsigned address = reinterpret_cast<unsigned long long>(first - lane * N);
+        const unsigned skew = address % 32 / sizeof(S) % LANES;
+        own = reinterpret_cast<S*>(stages + thread / LANES) + lane * N;
+        start = lane - skew - lane * N;
+        wrap = lane < skew ? LANES * N : 0;
+        lanes = ~0u >> (32 - LANES) << (thread - lane) % 32;
+    }
+    DEVICE int at(int turn) const { return turn ? turn * LANES : wrap; }
+};
+
+// COUNT vectors of N elements, as Words, with 0 past the row's end.
+template <int N, int COUNT, class Word, class T, class S, int LANES, int BYTES>
+DEVICE void read_words_upto(T* to, const S* first, int left, Stage<LANES, BYTES>* stages, int line) {
+    constexpr int WORDS = N * sizeof(S) / sizeof(Word), APART = LANES * N;
+    const auto take = [&](int i, const S* p) { read<WORDS>(to + i * WORDS, reinterpret_cast<const Word*>(p), line); };
+    UNROLL for (int i = 0; i < COUNT * WORDS; ++i) to[i] = T();
+    const bool vectors = in_vectors<N, COUNT, LANES>(first, left);
+    if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
+        UNROLL for (int i = 0; i < COUNT; ++i) take(i, first + i * APART);
+    } else if (vectors) {
+        UNROLL for (int i = 0; i < COUNT - 1; ++i) if (i * APART < left) take(i, first + i * APART);
+    } else {
+        const Turns<N, LANES, S> turns(stages, first);
+        first = opaque(first + turns.start);
+        left = pinned(left - turns.start);
+        UNROLL for (int i = 0; i < COUNT; ++i) {
+            S moved[N];
+            UNROLL for (int j = 0; j < N; ++j) {
+                const int at = turns.at(j) + i * APART;
+                moved[j] = at < left ? load(first + at, line) : S();
+            }
+            __syncwarp(turns.lanes);
+            UNROLL for (int j = 0; j < N; ++j) store(turns.own + turns.start + turns.at(j), moved[j], line);
+            __syncwarp(turns.lanes);
+            take(i, turns.own);
+        }
+    }
+}
+
+template <int N, int COUNT, class T, class S, class Stages>
+DEVICE void read_upto(T* to, const S* first, int left, Stages stages, int line = CALLER) {
+    read_words_upto<N, COUNT, S>(to, first, left, stages, line);
+}
+
+template <int N, int COUNT, class S, class T, int LANES, int BYTES>
+DEVICE void write_upto(S* first, const T* from, int left, Stage<LANES, BYTES>* stages, int line = CALLER) {
+    constexpr int APART = LANES * N;
     first = opaque(first);
-    const bool vectors = in_vectors<N>(first, left);
+    const bool vectors = in_vectors<N, COUNT, LANES>(first, left);
     if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
         UNROLL for (int i = 0; i < COUNT; ++i) write<N>(first + i * APART, from + i * N, line);
     } else if (vectors) {
         UNROLL for (int i = 0; i < COUNT - 1; ++i) if (i * APART < left) write<N>(first + i * APART, from + i * N, line);
     } else {
-        UNROLL for (int i = 0; i < COUNT * N; ++i) {
-            if (const int at = i / N * APART + i % N; at < left) store(first + at, narrow<S>(from[i]), line);
+        const Turns<N, LANES, S> turns(stages, first);
+        first = opaque(first + turns.start);
+        left = pinned(left - turns.start);
+        UNROLL for (int i = 0; i < COUNT; ++i) {
+            __syncwarp(turns.lanes);
+            write<N>(turns.own, from + i * N, line);
+            __syncwarp(turns.lanes);
+            UNROLL for (int j = 0; j < N; ++j) {
+                const int at = turns.at(j) + i * APART;
+                if (at < left) store(first + at, load(turns.own + turns.start + turns.at(j), line), line);
+            }
         }
     }
 }
@@ -139,6 +197,8 @@ template <int N, class T> DEVICE void draw(T* to, long long key, unsigned ordina
 extern "C" __global__ void __launch_bounds__(128) alpha_dropout_forward(
         const float* x_ptr, float* out_ptr, long long n_rows, long long key, long long draw_offset, float threshold,
         float scale, float shift) {
+    __shared__ __align__(16) Stage<32, 16> stages[4];
+
     // This thread's place
     const long long row_threads = (n_rows + 511) / 512 * 32;
     const long long item = blockIdx.x * 128LL + threadIdx.x;
@@ -149,7 +209,7 @@ extern "C" __global__ void __launch_bounds__(128) alpha_dropout_forward(
 
     // Load x
     float x[16];
-    read_upto<4, 4, 128>(x, x_ptr + row, row_left);
+    read_upto<4, 4>(x, x_ptr + row, row_left, stages);
 
     // out = where(keep, x, -1.75809934) * scale + shift
     float drawn[16];
@@ -160,12 +220,14 @@ extern "C" __global__ void __launch_bounds__(128) alpha_dropout_forward(
     UNROLL for (int i = 0; i < 16; ++i) keep[i] = threshold <= drawn[i];
     float out[16];
     UNROLL for (int i = 0; i < 16; ++i) out[i] = fmaf(keep[i] ? x[i] : -1.7580993f, scale, shift);
-    write_upto<4, 4, 128>(out_ptr + row, out, row_left);
+    write_upto<4, 4>(out_ptr + row, out, row_left, stages);
 }
 
 extern "C" __global__ void __launch_bounds__(128) alpha_dropout_backward(
         const float* dout_ptr, float* dx_ptr, long long n_rows, long long key, long long draw_offset,
         float threshold, float scale) {
+    __shared__ __align__(16) Stage<32, 16> stages[4];
+
     // This thread's place
     const long long row_threads = (n_rows + 511) / 512 * 32;
     const long long item = blockIdx.x * 128LL + threadIdx.x;
@@ -176,7 +238,7 @@ extern "C" __global__ void __launch_bounds__(128) alpha_dropout_backward(
 
     // Load dout
     float dout[16];
-    read_upto<4, 4, 128>(dout, dout_ptr + row, row_left);
+    read_upto<4, 4>(dout, dout_ptr + row, row_left, stages);
 
     // dx = where(keep, scale * dout, 0)
     float drawn[16];
@@ -187,5 +249,5 @@ extern "C" __global__ void __launch_bounds__(128) alpha_dropout_backward(
     UNROLL for (int i = 0; i < 16; ++i) keep[i] = threshold <= drawn[i];
     float dx[16];
     UNROLL for (int i = 0; i < 16; ++i) dx[i] = keep[i] ? scale * dout[i] : 0.0f;
-    write_upto<4, 4, 128>(dx_ptr + row, dx, row_left);
+    write_upto<4, 4>(dx_ptr + row, dx, row_left, stages);
 }

@@ -19,7 +19,7 @@
 //     label_smoothing
 //
 // cross_entropy_forward2: 1 blocks of 128 threads
-//   part: 128 threads x 8 per thread, in vectors of 2, looped
+//   part: 64 threads x 16 per thread, in vectors of 2, looped
 //     partial_valid_ptr  bool[parts(rows)]
 //     partial_loss_ptr   float32[parts(rows)]
 //     partial_count_ptr  int64[parts(rows)]
@@ -107,32 +107,89 @@ template <int N> DEVICE void write(bf16* to, const float* from, int line = CALLE
     write<N / 2>(reinterpret_cast<unsigned*>(to), pairs, line);
 }
 
-// Along an axis of run-time size a thread has COUNT vectors of N elements, APART from each other, but only `left`
-// elements from its first to the axis's end. Whole vectors serve unless they are misaligned or the end cuts one.
-template <int N, class S> DEVICE bool in_vectors(const S* first, int left) {
-    return reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0 && left % N == 0;
+#ifndef OPGEN_SIM
+DEVICE void next_pass() {}  // tells the simulator's profiler that a row is read again
+#endif
+
+// Hides how a global address was computed. From some sums, the compiler splits the first vector store into scalar ones.
+template <class T> DEVICE T* opaque(T* p) {
+#ifndef OPGEN_SIM
+    asm("" : "+l"(p));
+    __builtin_assume(__isGlobal(p));
+#endif
+    return p;
 }
 
-template <int N, int COUNT = 1, int APART = N, class T, class S>
-DEVICE void read_upto(T* to, const S* first, int left, int line = CALLER) {
-    const bool vectors = in_vectors<N>(first, left);
-    if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
-        UNROLL for (int i = 0; i < COUNT; ++i) read<N>(to + i * N, first + i * APART, line);
-        return;
+// Keeps what is computed from x in its rare branch. The compiler would do it once beforehand, at every thread's cost.
+DEVICE int pinned(int x) {
+#ifndef OPGEN_SIM
+    asm volatile("" : "+r"(x));
+#endif
+    return x;
+}
+
+// Along a row of run-time width, LANES neighbouring threads have a vector each. If the row is misaligned, or ends
+// inside one, they take turns to move neighbouring elements, and sort them in a stage. So accesses stay coalesced and
+// each element keeps its thread: neither strides nor padding change a bit of a sum.
+template <int LANES, int BYTES> struct Stage { unsigned char bytes[LANES * BYTES]; };
+
+// `left` counts the elements from a thread's first to the row's end. All the lanes of a stage get the same answer.
+template <int N, int COUNT, int LANES, class S> DEVICE bool in_vectors(const S* first, int left) {
+    const unsigned address = reinterpret_cast<unsigned long long>(first);
+    const unsigned length = min(left + int(threadIdx.x % LANES) * N, COUNT * LANES * N);
+    return (address % (N * sizeof(S)) % 16 | length % N) == 0;
+}
+
+// Turns start at sectors, so in the first one some lanes wrap round to the stage's last elements.
+template <int N, int LANES, class S> struct Turns {
+    S* own;  // the thread's vector in its stage
+    int start, wrap;  // counted from there
+    unsigned lanes;
+    template <int BYTES> DEVICE Turns(Stage<LANES, BYTES>* stages, const S* first) {
+        const unsigned thread = pinned(threadIdx.x), lane = thread % LANES;
+        const unsigned address = reinterpret_cast<unsigned long long>(first - lane * N);
+        const unsigned skew = address % 32 / sizeof(S) % LANES;
+        own = reinterpret_cast<S*>(stages + thread / LANES) + lane * N;
+        start = lane - skew - lane * N;
+        wrap = lane < skew ? LANES * N : 0;
+        lanes = ~0u >> (32 - LANES) << (thread - lane) % 32;
     }
-    UNROLL for (int i = 0; i < COUNT * N; ++i) to[i] = T();
-    if (vectors) {
-        UNROLL for (int i = 0; i < COUNT - 1; ++i) if (i * APART < left) read<N>(to + i * N, first + i * APART, line);
+    DEVICE int at(int turn) const { return turn ? turn * LANES : wrap; }
+};
+
+// COUNT vectors of N elements, as Words, with 0 past the row's end.
+template <int N, int COUNT, class Word, class T, class S, int LANES, int BYTES>
+DEVICE void read_words_upto(T* to, const S* first, int left, Stage<LANES, BYTES>* stages, int line) {
+    constexpr int WORDS = N * sizeof(S) / sizeof(Word), APART = LANES * N;
+    const auto take = [&](int i, const S* p) { read<WORDS>(to + i * WORDS, reinterpret_cast<const Word*>(p), line); };
+    UNROLL for (int i = 0; i < COUNT * WORDS; ++i) to[i] = T();
+    const bool vectors = in_vectors<N, COUNT, LANES>(first, left);
+    if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
+        UNROLL for (int i = 0; i < COUNT; ++i) take(i, first + i * APART);
+    } else if (vectors) {
+        UNROLL for (int i = 0; i < COUNT - 1; ++i) if (i * APART < left) take(i, first + i * APART);
     } else {
-        UNROLL for (int i = 0; i < COUNT * N; ++i) {
-            if (const int at = i / N * APART + i % N; at < left) to[i] = load(first + at, line);
+        const Turns<N, LANES, S> turns(stages, first);
+        first = opaque(first + turns.start);
+        left = pinned(left - turns.start);
+        UNROLL for (int i = 0; i < COUNT; ++i) {
+            S moved[N];
+            UNROLL for (int j = 0; j < N; ++j) {
+                const int at = turns.at(j) + i * APART;
+                moved[j] = at < left ? load(first + at, line) : S();
+            }
+            __syncwarp(turns.lanes);
+            UNROLL for (int j = 0; j < N; ++j) store(turns.own + turns.start + turns.at(j), moved[j], line);
+            __syncwarp(turns.lanes);
+            take(i, turns.own);
         }
     }
 }
 
-#ifndef OPGEN_SIM
-DEVICE void next_pass() {}  // tells the simulator's profiler that a row is read again
-#endif
+template <int N, int COUNT, class T, class S, class Stages>
+DEVICE void read_upto(T* to, const S* first, int left, Stages stages, int line = CALLER) {
+    read_words_upto<N, COUNT, S>(to, first, left, stages, line);
+}
 
 #define INF __int_as_float(0x7f800000)
 #define NOT_A_NUMBER __int_as_float(0x7fffffff)
@@ -265,37 +322,43 @@ extern "C" __global__ void __launch_bounds__(128) cross_entropy_forward2(
         const bool* __restrict__ partial_valid_ptr, const float* __restrict__ partial_loss_ptr,
         const long long* __restrict__ partial_count_ptr, float* __restrict__ loss_ptr,
         float* __restrict__ saved_cast_ptr, long long n_parts) {
+    __shared__ __align__(16) Stage<32, 16> stages[4];
+
+    // This thread's row, and its first element along each axis
+    const long long item = blockIdx.x * 2LL + threadIdx.x / 64;
+    const bool live = item < 1;
+
     // valid = all(partial_valid, ...part); loss = sum(partial_loss, ...part); count = sum(partial_count, ...part)
     bool valid = true;
     float loss = 0.0f;
     long long count = 0LL;
     next_pass();
     for (long long part_start = 0; part_start < n_parts; part_start += 1024) {
-        const long long part = part_start + threadIdx.x * 2;
+        const long long part = part_start + threadIdx.x / 32 % 2 * 512 + threadIdx.x % 32 * 2;
         const int part_left = min(n_parts - part, 1024LL);
-        bool partial_valid[8];
-        read_upto<2, 4, 256>(partial_valid, partial_valid_ptr + part, part_left);
-        float partial_loss[8];
-        read_upto<2, 4, 256>(partial_loss, partial_loss_ptr + part, part_left);
-        long long partial_count[8];
-        read_upto<2, 4, 256>(partial_count, partial_count_ptr + part, part_left);
-        UNROLL for (int i = 0; i < 8; ++i) if (i / 2 * 256 + i % 2 < part_left) valid &= partial_valid[i];
+        bool partial_valid[16];
+        read_upto<2, 8>(partial_valid, partial_valid_ptr + part, part_left, stages);
+        float partial_loss[16];
+        read_upto<2, 8>(partial_loss, partial_loss_ptr + part, part_left, stages);
+        long long partial_count[16];
+        read_upto<2, 8>(partial_count, partial_count_ptr + part, part_left, stages);
+        UNROLL for (int i = 0; i < 16; ++i) if (i / 2 * 64 + i % 2 < part_left) valid &= partial_valid[i];
         float loss_turn = -0.0f;
-        UNROLL for (int i = 0; i < 8; ++i) if (i / 2 * 256 + i % 2 < part_left) loss_turn += partial_loss[i];
+        UNROLL for (int i = 0; i < 16; ++i) if (i / 2 * 64 + i % 2 < part_left) loss_turn += partial_loss[i];
         loss += loss_turn;
-        UNROLL for (int i = 0; i < 8; ++i) if (i / 2 * 256 + i % 2 < part_left) count += partial_count[i];
+        UNROLL for (int i = 0; i < 16; ++i) if (i / 2 * 64 + i % 2 < part_left) count += partial_count[i];
     }
-    valid = !across_warps<Greatest, 0x7f>(int(!valid));
-    loss = across_warps<Sum, 0x7f>(loss);
-    count = across_warps<Sum, 0x7f>(count);
+    valid = !across_warps<Greatest, 0x3f>(int(!valid));
+    loss = across_warps<Sum, 0x3f>(loss);
+    count = across_warps<Sum, 0x3f>(count);
 
     // loss = where(valid, loss2, nan)
     const float cast = float(max(count, 1LL));
     const float loss2 = loss / cast;
-    if (threadIdx.x == 0) store(loss_ptr, valid ? loss2 : NOT_A_NUMBER);
+    if (live && threadIdx.x % 64 == 0) store(loss_ptr, valid ? loss2 : NOT_A_NUMBER);
 
     // Save for the backward, if there is to be one
-    if (saved_cast_ptr && threadIdx.x == 0) store(saved_cast_ptr, cast);
+    if (saved_cast_ptr && live && threadIdx.x % 64 == 0) store(saved_cast_ptr, cast);
 }
 
 extern "C" __global__ void __launch_bounds__(128) cross_entropy_backward(

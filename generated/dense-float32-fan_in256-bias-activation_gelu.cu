@@ -9,7 +9,7 @@
 //     n_rows       how many
 //     n_fan_out    how many
 //
-// dense_backward: (n_parts = min(ceil(rows / 128), 128)) * ceil(ceil(fan_out / 4) / 32) blocks of 512 threads
+// dense_backward: (n_parts = min(ceil(rows / 128), 128)) * ceil(ceil(fan_out / 128) * 32 / 32) blocks of 512 threads
 //   fan_out: 4 per thread, in vectors of 4
 //   each block sums its share of row
 //     dy_ptr             float32[rows, fan_out]
@@ -22,8 +22,8 @@
 //     n_fan_out          how many
 //     n_rows             how many
 //
-// dense_backward2: ceil(ceil(fan_out / 4) / 8) blocks of 256 threads
-//   part: 32 threads x 2 per thread, looped
+// dense_backward2: ceil(ceil(fan_out / 32) * 8 / 8) blocks of 256 threads
+//   part: 32 threads x 4 per thread, looped
 //   fan_out: 4 per thread, in vectors of 4
 //     partial_dbias_ptr  float32[parts(rows), fan_out]
 //     dbias_ptr          float32[fan_out], written
@@ -68,28 +68,9 @@ template <int N, class S, class T> DEVICE void write(S* to, const T* from, int l
     }
 }
 
-// Along an axis of run-time size a thread has COUNT vectors of N elements, APART from each other, but only `left`
-// elements from its first to the axis's end. Whole vectors serve unless they are misaligned or the end cuts one.
-template <int N, class S> DEVICE bool in_vectors(const S* first, int left) {
-    return reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0 && left % N == 0;
-}
-
-template <int N, int COUNT = 1, int APART = N, class T, class S>
-DEVICE void read_upto(T* to, const S* first, int left, int line = CALLER) {
-    const bool vectors = in_vectors<N>(first, left);
-    if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
-        UNROLL for (int i = 0; i < COUNT; ++i) read<N>(to + i * N, first + i * APART, line);
-        return;
-    }
-    UNROLL for (int i = 0; i < COUNT * N; ++i) to[i] = T();
-    if (vectors) {
-        UNROLL for (int i = 0; i < COUNT - 1; ++i) if (i * APART < left) read<N>(to + i * N, first + i * APART, line);
-    } else {
-        UNROLL for (int i = 0; i < COUNT * N; ++i) {
-            if (const int at = i / N * APART + i % N; at < left) to[i] = load(first + at, line);
-        }
-    }
-}
+#ifndef OPGEN_SIM
+DEVICE void next_pass() {}  // tells the simulator's profiler that a row is read again
+#endif
 
 // Hides how a global address was computed. From some sums, the compiler splits the first vector store into scalar ones.
 template <class T> DEVICE T* opaque(T* p) {
@@ -100,24 +81,101 @@ template <class T> DEVICE T* opaque(T* p) {
     return p;
 }
 
-template <int N, int COUNT = 1, int APART = N, class S, class T>
-DEVICE void write_upto(S* first, const T* from, int left, int line = CALLER) {
+// Keeps what is computed from x in its rare branch. The compiler would do it once beforehand, at every thread's cost.
+DEVICE int pinned(int x) {
+#ifndef OPGEN_SIM
+    asm volatile("" : "+r"(x));
+#endif
+    return x;
+}
+
+// Along a row of run-time width, LANES neighbouring threads have a vector each. If the row is misaligned, or ends
+// inside one, they take turns to move neighbouring elements, and sort them in a stage. So accesses stay coalesced and
+// each element keeps its thread: neither strides nor padding change a bit of a sum.
+template <int LANES, int BYTES> struct Stage { unsigned char bytes[LANES * BYTES]; };
+
+// `left` counts the elements from a thread's first to the row's end. All the lanes of a stage get the same answer.
+template <int N, int COUNT, int LANES, class S> DEVICE bool in_vectors(const S* first, int left) {
+    const unsigned address = reinterpret_cast<unsigned long long>(first);
+    const unsigned length = min(left + int(threadIdx.x % LANES) * N, COUNT * LANES * N);
+    return (address % (N * sizeof(S)) % 16 | length % N) == 0;
+}
+
+// Turns start at sectors, so in the first one some lanes wrap round to the stage's last elements.
+template <int N, int LANES, class S> struct Turns {
+    S* own;  // the thread's vector in its stage
+    int start, wrap;  // counted from there
+    unsigned lanes;
+    template <int BYTES> DEVICE Turns(Stage<LANES, BYTES>* stages, const S* first) {
+        const unsigned thread = pinned(threadIdx.x), lane = thread % LANES;
+        const unsigned address = reinterpret_cast<unsigned long long>(first - lane * N);
+        const unsigned skew = address % 32 / sizeof(S) % LANES;
+        own = reinterpret_cast<S*>(stages + thread / LANES) + lane * N;
+        start = lane - skew - lane * N;
+        wrap = lane < skew ? LANES * N : 0;
+        lanes = ~0u >> (32 - LANES) << (thread - lane) % 32;
+    }
+    DEVICE int at(int turn) const { return turn ? turn * LANES : wrap; }
+};
+
+// COUNT vectors of N elements, as Words, with 0 past the row's end.
+template <int N, int COUNT, class Word, class T, class S, int LANES, int BYTES>
+DEVICE void read_words_upto(T* to, const S* first, int left, Stage<LANES, BYTES>* stages, int line) {
+    constexpr int WORDS = N * sizeof(S) / sizeof(Word), APART = LANES * N;
+    const auto take = [&](int i, const S* p) { read<WORDS>(to + i * WORDS, reinterpret_cast<const Word*>(p), line); };
+    UNROLL for (int i = 0; i < COUNT * WORDS; ++i) to[i] = T();
+    const bool vectors = in_vectors<N, COUNT, LANES>(first, left);
+    if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
+        UNROLL for (int i = 0; i < COUNT; ++i) take(i, first + i * APART);
+    } else if (vectors) {
+        UNROLL for (int i = 0; i < COUNT - 1; ++i) if (i * APART < left) take(i, first + i * APART);
+    } else {
+        const Turns<N, LANES, S> turns(stages, first);
+        first = opaque(first + turns.start);
+        left = pinned(left - turns.start);
+        UNROLL for (int i = 0; i < COUNT; ++i) {
+            S moved[N];
+            UNROLL for (int j = 0; j < N; ++j) {
+                const int at = turns.at(j) + i * APART;
+                moved[j] = at < left ? load(first + at, line) : S();
+            }
+            __syncwarp(turns.lanes);
+            UNROLL for (int j = 0; j < N; ++j) store(turns.own + turns.start + turns.at(j), moved[j], line);
+            __syncwarp(turns.lanes);
+            take(i, turns.own);
+        }
+    }
+}
+
+template <int N, int COUNT, class T, class S, class Stages>
+DEVICE void read_upto(T* to, const S* first, int left, Stages stages, int line = CALLER) {
+    read_words_upto<N, COUNT, S>(to, first, left, stages, line);
+}
+
+template <int N, int COUNT, class S, class T, int LANES, int BYTES>
+DEVICE void write_upto(S* first, const T* from, int left, Stage<LANES, BYTES>* stages, int line = CALLER) {
+    constexpr int APART = LANES * N;
     first = opaque(first);
-    const bool vectors = in_vectors<N>(first, left);
+    const bool vectors = in_vectors<N, COUNT, LANES>(first, left);
     if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
         UNROLL for (int i = 0; i < COUNT; ++i) write<N>(first + i * APART, from + i * N, line);
     } else if (vectors) {
         UNROLL for (int i = 0; i < COUNT - 1; ++i) if (i * APART < left) write<N>(first + i * APART, from + i * N, line);
     } else {
-        UNROLL for (int i = 0; i < COUNT * N; ++i) {
-            if (const int at = i / N * APART + i % N; at < left) store(first + at, narrow<S>(from[i]), line);
+        const Turns<N, LANES, S> turns(stages, first);
+        first = opaque(first + turns.start);
+        left = pinned(left - turns.start);
+        UNROLL for (int i = 0; i < COUNT; ++i) {
+            __syncwarp(turns.lanes);
+            write<N>(turns.own, from + i * N, line);
+            __syncwarp(turns.lanes);
+            UNROLL for (int j = 0; j < N; ++j) {
+                const int at = turns.at(j) + i * APART;
+                if (at < left) store(first + at, load(turns.own + turns.start + turns.at(j), line), line);
+            }
         }
     }
 }
-
-#ifndef OPGEN_SIM
-DEVICE void next_pass() {}  // tells the simulator's profiler that a row is read again
-#endif
 
 struct Sum { template <class T> DEVICE static T of(T a, T b) { return a + b; } };
 
@@ -159,6 +217,8 @@ template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE T across_
 extern "C" __global__ void __launch_bounds__(128) dense_forward(
         const float* __restrict__ product_ptr, const float* __restrict__ bias_ptr, float* __restrict__ y_ptr,
         long long n_rows, long long n_fan_out) {
+    __shared__ __align__(16) Stage<8, 16> stages[16];
+
     // This thread's place
     const long long fan_out_threads = (n_fan_out + 255) / 256 * 8;
     const long long item = blockIdx.x * 128LL + threadIdx.x;
@@ -170,41 +230,43 @@ extern "C" __global__ void __launch_bounds__(128) dense_forward(
 
     // Load product, bias
     float product[32];
-    read_upto<4, 8, 32>(product, product_ptr + row * n_fan_out + fan_out, fan_out_left);
+    read_upto<4, 8>(product, product_ptr + row * n_fan_out + fan_out, fan_out_left, stages);
     float bias[32];
-    read_upto<4, 8, 32>(bias, bias_ptr + fan_out, fan_out_left);
+    read_upto<4, 8>(bias, bias_ptr + fan_out, fan_out_left, stages);
 
     // y = x * (0.5 * erf(x * 0.707106781) + 0.5)
     float x[32];
     UNROLL for (int i = 0; i < 32; ++i) x[i] = product[i] + bias[i];
     float y[32];
     UNROLL for (int i = 0; i < 32; ++i) y[i] = x[i] * fmaf(0.5f, erff(x[i] * 0.70710677f), 0.5f);
-    write_upto<4, 8, 32>(y_ptr + row * n_fan_out + fan_out, y, fan_out_left);
+    write_upto<4, 8>(y_ptr + row * n_fan_out + fan_out, y, fan_out_left, stages);
 }
 
 extern "C" __global__ void __launch_bounds__(512, 1) dense_backward(
         const float* __restrict__ dy_ptr, long long dy_stride, const float* __restrict__ product_ptr,
         const float* __restrict__ bias_ptr, float* __restrict__ mul_ptr, float* __restrict__ partial_dbias_ptr,
         long long n_parts, long long n_fan_out, long long n_rows) {
+    __shared__ __align__(16) Stage<32, 16> stages[16];
+
     // This thread's place
     const int part = blockIdx.x % n_parts;
-    const long long fan_out_threads = (n_fan_out + 3) / 4;
+    const long long fan_out_threads = (n_fan_out + 127) / 128 * 32;
     const long long item = blockIdx.x / n_parts * 32LL + threadIdx.x % 32;
     const bool live = item < fan_out_threads;
-    const long long fan_out = (live ? item : 0) * 4;
-    const int fan_out_left = min(n_fan_out - fan_out, 4LL);
+    const long long fan_out = (live ? item : threadIdx.x % 32) * 4;
+    const int fan_out_left = min(n_fan_out - fan_out, 128LL);
 
     // partial_dbias = partial_sum(factor2, ...)
     float partial_dbias[4] = {};
     float bias[4];
-    read_upto<4>(bias, bias_ptr + fan_out, fan_out_left);
+    read_upto<4, 1>(bias, bias_ptr + fan_out, fan_out_left, stages);
     for (long long run = part * 128; run < n_rows; run += n_parts * 128) {
         for (long long row = run + threadIdx.x / 32; row < min(run + 128, n_rows); row += 16) {
             // Load dy, product
             float dy[4];
-            read_upto<4>(dy, dy_ptr + row * dy_stride + fan_out, fan_out_left);
+            read_upto<4, 1>(dy, dy_ptr + row * dy_stride + fan_out, fan_out_left, stages);
             float product[4];
-            read_upto<4>(product, product_ptr + row * n_fan_out + fan_out, fan_out_left);
+            read_upto<4, 1>(product, product_ptr + row * n_fan_out + fan_out, fan_out_left, stages);
 
             // mul = dy * (0.39894228 * x * exp(-(factor * factor)) + (0.5 * erf(factor) + 0.5))
             float x[4];
@@ -218,40 +280,42 @@ extern "C" __global__ void __launch_bounds__(512, 1) dense_backward(
             float factor2[4];
             UNROLL for (int i = 0; i < 4; ++i) factor2[i] = dy[i] * term[i];
             UNROLL for (int i = 0; i < 4; ++i) if (live) partial_dbias[i] += factor2[i];
-            if (live) write_upto<4>(mul_ptr + row * n_fan_out + fan_out, factor2, fan_out_left);
+            if (live) write_upto<4, 1>(mul_ptr + row * n_fan_out + fan_out, factor2, fan_out_left, stages);
         }
     }
     UNROLL for (int i = 0; i < 4; ++i) partial_dbias[i] = across_block<Sum, 0x1e0>(partial_dbias[i]);
 
     // Store partial_dbias
     if (live && (threadIdx.x & 0x1e0) == 0) {
-        write_upto<4>(partial_dbias_ptr + part * n_fan_out + fan_out, partial_dbias, fan_out_left);
+        write_upto<4, 1>(partial_dbias_ptr + part * n_fan_out + fan_out, partial_dbias, fan_out_left, stages);
     }
 }
 
 extern "C" __global__ void __launch_bounds__(256) dense_backward2(
         const float* __restrict__ partial_dbias_ptr, float* __restrict__ dbias_ptr, long long n_fan_out,
         long long n_parts) {
+    __shared__ __align__(16) Stage<8, 16> stages[32];
+
     // This thread's row, and its first element along each axis
-    const long long fan_out_threads = (n_fan_out + 3) / 4;
+    const long long fan_out_threads = (n_fan_out + 31) / 32 * 8;
     const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
     const bool live = item < fan_out_threads;
-    const long long fan_out = (live ? item : 0) * 4;
-    const int fan_out_left = min(n_fan_out - fan_out, 4LL);
+    const long long fan_out = (live ? item : threadIdx.x % 8) * 4;
+    const int fan_out_left = min(n_fan_out - fan_out, 32LL);
 
     // dbias = sum(partial_dbias, ...part)
     float dbias[4] = {};
     next_pass();
-    for (long long part_start = 0; part_start < n_parts; part_start += 64) {
+    for (long long part_start = 0; part_start < n_parts; part_start += 128) {
         const long long part = part_start + threadIdx.x / 8;
-        const int part_left = min(n_parts - part, 64LL);
-        float partial_dbias[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            read_upto<4>(&partial_dbias[i][0], partial_dbias_ptr + min(part + i * 32, n_parts - 1) * n_fan_out + fan_out, fan_out_left);
+        const int part_left = min(n_parts - part, 128LL);
+        float partial_dbias[4][4];
+        UNROLL for (int i = 0; i < 4; ++i) {
+            read_upto<4, 1>(&partial_dbias[i][0], partial_dbias_ptr + min(part + i * 32, n_parts - 1) * n_fan_out + fan_out, fan_out_left, stages);
         }
         float dbias_turn[4];
         UNROLL for (int i = 0; i < 4; ++i) dbias_turn[i] = -0.0f;
-        UNROLL for (int i = 0; i < 2; ++i) {
+        UNROLL for (int i = 0; i < 4; ++i) {
             UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) dbias_turn[j] += partial_dbias[i][j];
         }
         UNROLL for (int i = 0; i < 4; ++i) dbias[i] += dbias_turn[i];
@@ -259,5 +323,5 @@ extern "C" __global__ void __launch_bounds__(256) dense_backward2(
     UNROLL for (int i = 0; i < 4; ++i) dbias[i] = across_block<Sum, 0xf8>(dbias[i]);
 
     // Store dbias
-    if (live && (threadIdx.x & 0xf8) == 0) write_upto<4>(dbias_ptr + fan_out, dbias, fan_out_left);
+    if (live && (threadIdx.x & 0xf8) == 0) write_upto<4, 1>(dbias_ptr + fan_out, dbias, fan_out_left, stages);
 }

@@ -91,33 +91,6 @@ template <int N> DEVICE void write(bf16* to, const float* from, int line = CALLE
 
 template <class... T> DEVICE bool aligned(const T*... p) { return (reinterpret_cast<unsigned long long>(p) | ...) % 16 == 0; }
 
-// Along an axis of run-time size a thread has COUNT vectors of N elements, APART from each other, but only `left`
-// elements from its first to the axis's end. Whole vectors serve unless they are misaligned or the end cuts one.
-template <int N, class S> DEVICE bool in_vectors(const S* first, int left) {
-    return reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0 && left % N == 0;
-}
-
-// Unpacks after the branches, so that the next load need not wait for this one.
-template <int N, int COUNT = 1, int APART = N, class T, class S>
-DEVICE void read_halves_upto(T* to, const S* first, int left, int line = CALLER) {
-    unsigned pairs[COUNT * N / 2] = {};
-    const unsigned* from = reinterpret_cast<const unsigned*>(first);
-    const bool vectors = in_vectors<N>(first, left);
-    if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
-        UNROLL for (int i = 0; i < COUNT; ++i) read<N / 2>(pairs + i * N / 2, from + i * APART / 2, line);
-    } else if (vectors) {
-        UNROLL for (int i = 0; i < COUNT - 1; ++i) {
-            if (i * APART < left) read<N / 2>(pairs + i * N / 2, from + i * APART / 2, line);
-        }
-    } else {
-        UNROLL for (int i = 0; i < COUNT * N; ++i) {
-            const int at = i / N * APART + i % N;
-            if (at < left) pairs[i / 2] |= unsigned(load(first + at, line).bits) << 16 * (i % 2);
-        }
-    }
-    unpack<COUNT * N>(to, pairs, S());
-}
-
 // Hides how a global address was computed. From some sums, the compiler splits the first vector store into scalar ones.
 template <class T> DEVICE T* opaque(T* p) {
 #ifndef OPGEN_SIM
@@ -127,17 +100,101 @@ template <class T> DEVICE T* opaque(T* p) {
     return p;
 }
 
-template <int N, int COUNT = 1, int APART = N, class S, class T>
-DEVICE void write_upto(S* first, const T* from, int left, int line = CALLER) {
+// Keeps what is computed from x in its rare branch. The compiler would do it once beforehand, at every thread's cost.
+DEVICE int pinned(int x) {
+#ifndef OPGEN_SIM
+    asm volatile("" : "+r"(x));
+#endif
+    return x;
+}
+
+// Along a row of run-time width, LANES neighbouring threads have a vector each. If the row is misaligned, or ends
+// inside one, they take turns to move neighbouring elements, and sort them in a stage. So accesses stay coalesced and
+// each element keeps its thread: neither strides nor padding change a bit of a sum.
+template <int LANES, int BYTES> struct Stage { unsigned char bytes[LANES * BYTES]; };
+
+// `left` counts the elements from a thread's first to the row's end. All the lanes of a stage get the same answer.
+template <int N, int COUNT, int LANES, class S> DEVICE bool in_vectors(const S* first, int left) {
+    const unsigned address = reinterpret_cast<unsigned long long>(first);
+    const unsigned length = min(left + int(threadIdx.x % LANES) * N, COUNT * LANES * N);
+    return (address % (N * sizeof(S)) % 16 | length % N) == 0;
+}
+
+// Turns start at sectors, so in the first one some lanes wrap round to the stage's last elements.
+template <int N, int LANES, class S> struct Turns {
+    S* own;  // the thread's vector in its stage
+    int start, wrap;  // counted from there
+    unsigned lanes;
+    template <int BYTES> DEVICE Turns(Stage<LANES, BYTES>* stages, const S* first) {
+        const unsigned thread = pinned(threadIdx.x), lane = thread % LANES;
+        const unsigned address = reinterpret_cast<unsigned long long>(first - lane * N);
+        const unsigned skew = address % 32 / sizeof(S) % LANES;
+        own = reinterpret_cast<S*>(stages + thread / LANES) + lane * N;
+        start = lane - skew - lane * N;
+        wrap = lane < skew ? LANES * N : 0;
+        lanes = ~0u >> (32 - LANES) << (thread - lane) % 32;
+    }
+    DEVICE int at(int turn) const { return turn ? turn * LANES : wrap; }
+};
+
+// COUNT vectors of N elements, as Words, with 0 past the row's end.
+template <int N, int COUNT, class Word, class T, class S, int LANES, int BYTES>
+DEVICE void read_words_upto(T* to, const S* first, int left, Stage<LANES, BYTES>* stages, int line) {
+    constexpr int WORDS = N * sizeof(S) / sizeof(Word), APART = LANES * N;
+    const auto take = [&](int i, const S* p) { read<WORDS>(to + i * WORDS, reinterpret_cast<const Word*>(p), line); };
+    UNROLL for (int i = 0; i < COUNT * WORDS; ++i) to[i] = T();
+    const bool vectors = in_vectors<N, COUNT, LANES>(first, left);
+    if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
+        UNROLL for (int i = 0; i < COUNT; ++i) take(i, first + i * APART);
+    } else if (vectors) {
+        UNROLL for (int i = 0; i < COUNT - 1; ++i) if (i * APART < left) take(i, first + i * APART);
+    } else {
+        const Turns<N, LANES, S> turns(stages, first);
+        first = opaque(first + turns.start);
+        left = pinned(left - turns.start);
+        UNROLL for (int i = 0; i < COUNT; ++i) {
+            S moved[N];
+            UNROLL for (int j = 0; j < N; ++j) {
+                const int at = turns.at(j) + i * APART;
+                moved[j] = at < left ? load(first + at, line) : S();
+            }
+            __syncwarp(turns.lanes);
+            UNROLL for (int j = 0; j < N; ++j) store(turns.own + turns.start + turns.at(j), moved[j], line);
+            __syncwarp(turns.lanes);
+            take(i, turns.own);
+        }
+    }
+}
+
+// Unpacks after the branches, so that the next load need not wait for this one.
+template <int N, int COUNT, class T, class S, class Stages>
+DEVICE void read_halves_upto(T* to, const S* first, int left, Stages stages, int line = CALLER) {
+    unsigned pairs[COUNT * N / 2];
+    read_words_upto<N, COUNT, unsigned>(pairs, first, left, stages, line);
+    unpack<COUNT * N>(to, pairs, S());
+}
+
+template <int N, int COUNT, class S, class T, int LANES, int BYTES>
+DEVICE void write_upto(S* first, const T* from, int left, Stage<LANES, BYTES>* stages, int line = CALLER) {
+    constexpr int APART = LANES * N;
     first = opaque(first);
-    const bool vectors = in_vectors<N>(first, left);
+    const bool vectors = in_vectors<N, COUNT, LANES>(first, left);
     if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
         UNROLL for (int i = 0; i < COUNT; ++i) write<N>(first + i * APART, from + i * N, line);
     } else if (vectors) {
         UNROLL for (int i = 0; i < COUNT - 1; ++i) if (i * APART < left) write<N>(first + i * APART, from + i * N, line);
     } else {
-        UNROLL for (int i = 0; i < COUNT * N; ++i) {
-            if (const int at = i / N * APART + i % N; at < left) store(first + at, narrow<S>(from[i]), line);
+        const Turns<N, LANES, S> turns(stages, first);
+        first = opaque(first + turns.start);
+        left = pinned(left - turns.start);
+        UNROLL for (int i = 0; i < COUNT; ++i) {
+            __syncwarp(turns.lanes);
+            write<N>(turns.own, from + i * N, line);
+            __syncwarp(turns.lanes);
+            UNROLL for (int j = 0; j < N; ++j) {
+                const int at = turns.at(j) + i * APART;
+                if (at < left) store(first + at, load(turns.own + turns.start + turns.at(j), line), line);
+            }
         }
     }
 }
@@ -178,6 +235,7 @@ extern "C" __global__ void __launch_bounds__(128) glu_forward(
         UNROLL for (int i = 0; i < 32; i += 8) write<8>(out_ptr + first + i * 128, &out[i]);
         return;
     }
+    __shared__ __align__(16) Stage<8, 16> stages[16];
 
     // This thread's place
     const long long feature_threads = (n_feature + 255) / 256 * 8;
@@ -190,16 +248,16 @@ extern "C" __global__ void __launch_bounds__(128) glu_forward(
 
     // Load gate, up
     float gate[32];
-    read_halves_upto<8, 4, 64>(gate, gate_ptr + row * gate_stride + feature, feature_left);
+    read_halves_upto<8, 4>(gate, gate_ptr + row * gate_stride + feature, feature_left, stages);
     float up[32];
-    read_halves_upto<8, 4, 64>(up, up_ptr + row * up_stride + feature, feature_left);
+    read_halves_upto<8, 4>(up, up_ptr + row * up_stride + feature, feature_left, stages);
 
     // out = activated * up
     float activated[32];
     UNROLL for (int i = 0; i < 32; ++i) activated[i] = gate[i] * fast_logistic(gate[i]);
     float out[32];
     UNROLL for (int i = 0; i < 32; ++i) out[i] = activated[i] * up[i];
-    write_upto<8, 4, 64>(out_ptr + row * n_feature + feature, out, feature_left);
+    write_upto<8, 4>(out_ptr + row * n_feature + feature, out, feature_left, stages);
 }
 
 extern "C" __global__ void __launch_bounds__(128) glu_backward(
@@ -232,6 +290,7 @@ extern "C" __global__ void __launch_bounds__(128) glu_backward(
         UNROLL for (int i = 0; i < 32; i += 8) write<8>(dup_ptr + first + i * 128, &dup[i]);
         return;
     }
+    __shared__ __align__(16) Stage<8, 16> stages[16];
 
     // This thread's place
     const long long feature_threads = (n_feature + 255) / 256 * 8;
@@ -244,11 +303,11 @@ extern "C" __global__ void __launch_bounds__(128) glu_backward(
 
     // Load dout, gate, up
     float dout[32];
-    read_halves_upto<8, 4, 64>(dout, dout_ptr + row * dout_stride + feature, feature_left);
+    read_halves_upto<8, 4>(dout, dout_ptr + row * dout_stride + feature, feature_left, stages);
     float gate[32];
-    read_halves_upto<8, 4, 64>(gate, gate_ptr + row * gate_stride + feature, feature_left);
+    read_halves_upto<8, 4>(gate, gate_ptr + row * gate_stride + feature, feature_left, stages);
     float up[32];
-    read_halves_upto<8, 4, 64>(up, up_ptr + row * up_stride + feature, feature_left);
+    read_halves_upto<8, 4>(up, up_ptr + row * up_stride + feature, feature_left, stages);
 
     // dgate = factor * ((1 - sigmoid) * gate + 1) * up
     float sigmoid[32];
@@ -257,10 +316,10 @@ extern "C" __global__ void __launch_bounds__(128) glu_backward(
     UNROLL for (int i = 0; i < 32; ++i) factor[i] = dout[i] * sigmoid[i];
     float dgate[32];
     UNROLL for (int i = 0; i < 32; ++i) dgate[i] = factor[i] * fmaf(1.0f - sigmoid[i], gate[i], 1.0f) * up[i];
-    write_upto<8, 4, 64>(dgate_ptr + row * n_feature + feature, dgate, feature_left);
+    write_upto<8, 4>(dgate_ptr + row * n_feature + feature, dgate, feature_left, stages);
 
     // dup = factor * gate
     float dup[32];
     UNROLL for (int i = 0; i < 32; ++i) dup[i] = factor[i] * gate[i];
-    write_upto<8, 4, 64>(dup_ptr + row * n_feature + feature, dup, feature_left);
+    write_upto<8, 4>(dup_ptr + row * n_feature + feature, dup, feature_left, stages);
 }

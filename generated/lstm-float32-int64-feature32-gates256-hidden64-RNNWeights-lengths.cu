@@ -61,7 +61,7 @@
 //     n_batch      how many
 //     n_time       how many
 //
-// lstm_backward3: n_parts = min(ceil(ceil(batch / 2) / 256), 1024) blocks of 256 threads
+// lstm_backward3: n_parts = min(ceil(ceil(batch / 64) * 32 / 256), 1024) blocks of 256 threads
 //   batch: 2 per thread, in vectors of 2
 //   each block sums its share of batch
 //     lengths_ptr        int64[batch]
@@ -71,7 +71,7 @@
 //     n_time             how many
 //
 // lstm_backward4: 1 blocks of 128 threads
-//   part: 128 threads x 8 per thread, in vectors of 8, looped
+//   part: 64 threads x 16 per thread, in vectors of 8, looped
 //     partial_valid_ptr  bool[parts(batch)]
 //     valid_ptr          bool[], written
 //     n_parts            how many
@@ -98,7 +98,7 @@
 //     n_time                  how many
 //
 // lstm_backward8: 8 blocks of 256 threads
-//   part: 32 threads x 2 per thread, looped
+//   part: 32 threads x 4 per thread, looped
 //   unit: 4 per thread, in vectors of 4
 //     partial_sum_dgates_ptr  float32[parts(batch, time), 4, 64], aligned to 16 bytes
 //     valid_ptr               bool[]
@@ -144,32 +144,89 @@ template <int N, class S, class T> DEVICE void write(S* to, const T* from, int l
     }
 }
 
-// Along an axis of run-time size a thread has COUNT vectors of N elements, APART from each other, but only `left`
-// elements from its first to the axis's end. Whole vectors serve unless they are misaligned or the end cuts one.
-template <int N, class S> DEVICE bool in_vectors(const S* first, int left) {
-    return reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0 && left % N == 0;
+#ifndef OPGEN_SIM
+DEVICE void next_pass() {}  // tells the simulator's profiler that a row is read again
+#endif
+
+// Hides how a global address was computed. From some sums, the compiler splits the first vector store into scalar ones.
+template <class T> DEVICE T* opaque(T* p) {
+#ifndef OPGEN_SIM
+    asm("" : "+l"(p));
+    __builtin_assume(__isGlobal(p));
+#endif
+    return p;
 }
 
-template <int N, int COUNT = 1, int APART = N, class T, class S>
-DEVICE void read_upto(T* to, const S* first, int left, int line = CALLER) {
-    const bool vectors = in_vectors<N>(first, left);
-    if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
-        UNROLL for (int i = 0; i < COUNT; ++i) read<N>(to + i * N, first + i * APART, line);
-        return;
+// Keeps what is computed from x in its rare branch. The compiler would do it once beforehand, at every thread's cost.
+DEVICE int pinned(int x) {
+#ifndef OPGEN_SIM
+    asm volatile("" : "+r"(x));
+#endif
+    return x;
+}
+
+// Along a row of run-time width, LANES neighbouring threads have a vector each. If the row is misaligned, or ends
+// inside one, they take turns to move neighbouring elements, and sort them in a stage. So accesses stay coalesced and
+// each element keeps its thread: neither strides nor padding change a bit of a sum.
+template <int LANES, int BYTES> struct Stage { unsigned char bytes[LANES * BYTES]; };
+
+// `left` counts the elements from a thread's first to the row's end. All the lanes of a stage get the same answer.
+template <int N, int COUNT, int LANES, class S> DEVICE bool in_vectors(const S* first, int left) {
+    const unsigned address = reinterpret_cast<unsigned long long>(first);
+    const unsigned length = min(left + int(threadIdx.x % LANES) * N, COUNT * LANES * N);
+    return (address % (N * sizeof(S)) % 16 | length % N) == 0;
+}
+
+// Turns start at sectors, so in the first one some lanes wrap round to the stage's last elements.
+template <int N, int LANES, class S> struct Turns {
+    S* own;  // the thread's vector in its stage
+    int start, wrap;  // counted from there
+    unsigned lanes;
+    template <int BYTES> DEVICE Turns(Stage<LANES, BYTES>* stages, const S* first) {
+        const unsigned thread = pinned(threadIdx.x), lane = thread % LANES;
+        const unsigned address = reinterpret_cast<unsigned long long>(first - lane * N);
+        const unsigned skew = address % 32 / sizeof(S) % LANES;
+        own = reinterpret_cast<S*>(stages + thread / LANES) + lane * N;
+        start = lane - skew - lane * N;
+        wrap = lane < skew ? LANES * N : 0;
+        lanes = ~0u >> (32 - LANES) << (thread - lane) % 32;
     }
-    UNROLL for (int i = 0; i < COUNT * N; ++i) to[i] = T();
-    if (vectors) {
-        UNROLL for (int i = 0; i < COUNT - 1; ++i) if (i * APART < left) read<N>(to + i * N, first + i * APART, line);
+    DEVICE int at(int turn) const { return turn ? turn * LANES : wrap; }
+};
+
+// COUNT vectors of N elements, as Words, with 0 past the row's end.
+template <int N, int COUNT, class Word, class T, class S, int LANES, int BYTES>
+DEVICE void read_words_upto(T* to, const S* first, int left, Stage<LANES, BYTES>* stages, int line) {
+    constexpr int WORDS = N * sizeof(S) / sizeof(Word), APART = LANES * N;
+    const auto take = [&](int i, const S* p) { read<WORDS>(to + i * WORDS, reinterpret_cast<const Word*>(p), line); };
+    UNROLL for (int i = 0; i < COUNT * WORDS; ++i) to[i] = T();
+    const bool vectors = in_vectors<N, COUNT, LANES>(first, left);
+    if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
+        UNROLL for (int i = 0; i < COUNT; ++i) take(i, first + i * APART);
+    } else if (vectors) {
+        UNROLL for (int i = 0; i < COUNT - 1; ++i) if (i * APART < left) take(i, first + i * APART);
     } else {
-        UNROLL for (int i = 0; i < COUNT * N; ++i) {
-            if (const int at = i / N * APART + i % N; at < left) to[i] = load(first + at, line);
+        const Turns<N, LANES, S> turns(stages, first);
+        first = opaque(first + turns.start);
+        left = pinned(left - turns.start);
+        UNROLL for (int i = 0; i < COUNT; ++i) {
+            S moved[N];
+            UNROLL for (int j = 0; j < N; ++j) {
+                const int at = turns.at(j) + i * APART;
+                moved[j] = at < left ? load(first + at, line) : S();
+            }
+            __syncwarp(turns.lanes);
+            UNROLL for (int j = 0; j < N; ++j) store(turns.own + turns.start + turns.at(j), moved[j], line);
+            __syncwarp(turns.lanes);
+            take(i, turns.own);
         }
     }
 }
 
-#ifndef OPGEN_SIM
-DEVICE void next_pass() {}  // tells the simulator's profiler that a row is read again
-#endif
+template <int N, int COUNT, class T, class S, class Stages>
+DEVICE void read_upto(T* to, const S* first, int left, Stages stages, int line = CALLER) {
+    read_words_upto<N, COUNT, S>(to, first, left, stages, line);
+}
 
 #define NOT_A_NUMBER __int_as_float(0x7fffffff)
 
@@ -522,19 +579,21 @@ extern "C" __global__ void __launch_bounds__(128) lstm_backward2(
 extern "C" __global__ void __launch_bounds__(256) lstm_backward3(
         const long long* __restrict__ lengths_ptr, bool* __restrict__ partial_valid_ptr, long long n_parts,
         long long n_batch, long long n_time) {
+    __shared__ __align__(16) Stage<32, 16> stages[8];
+
     // This thread's place
     const int part = blockIdx.x;
 
     // partial_valid = partial_all(valid, batch)
     bool partial_valid = true;
-    const long long batch_threads = (n_batch + 1) / 2;
+    const long long batch_threads = (n_batch + 63) / 64 * 32;
     for (long long first = part * 256; first < batch_threads; first += n_parts * 256) {
         const long long turn = first + threadIdx.x;
         const bool present = turn < batch_threads;
-        const long long batch = (present ? turn : first) * 2;
-        const int batch_left = min(n_batch - batch, 2LL);
+        const long long batch = (present ? turn : first + threadIdx.x % 32) * 2;
+        const int batch_left = min(n_batch - batch, 64LL);
         long long lengths[2];
-        read_upto<2>(lengths, lengths_ptr + batch, batch_left);
+        read_upto<2, 1>(lengths, lengths_ptr + batch, batch_left, stages);
         bool valid[2];
         UNROLL for (int i = 0; i < 2; ++i) valid[i] = 0 <= lengths[i] && lengths[i] <= n_time;
         UNROLL for (int i = 0; i < 2; ++i) if (present && i < batch_left) partial_valid &= valid[i];
@@ -547,20 +606,26 @@ extern "C" __global__ void __launch_bounds__(256) lstm_backward3(
 
 extern "C" __global__ void __launch_bounds__(128) lstm_backward4(
         const bool* __restrict__ partial_valid_ptr, bool* __restrict__ valid_ptr, long long n_parts) {
+    __shared__ __align__(16) Stage<32, 8> stages[4];
+
+    // This thread's row, and its first element along each axis
+    const long long item = blockIdx.x * 2LL + threadIdx.x / 64;
+    const bool live = item < 1;
+
     // valid = all(partial_valid, ...part)
     bool valid = true;
     next_pass();
     for (long long part_start = 0; part_start < n_parts; part_start += 1024) {
-        const long long part = part_start + threadIdx.x * 8;
+        const long long part = part_start + threadIdx.x / 32 % 2 * 512 + threadIdx.x % 32 * 8;
         const int part_left = min(n_parts - part, 1024LL);
-        bool partial_valid[8];
-        read_upto<8>(partial_valid, partial_valid_ptr + part, part_left);
-        UNROLL for (int i = 0; i < 8; ++i) if (i < part_left) valid &= partial_valid[i];
+        bool partial_valid[16];
+        read_upto<8, 2>(partial_valid, partial_valid_ptr + part, part_left, stages);
+        UNROLL for (int i = 0; i < 16; ++i) if (i / 8 * 256 + i % 8 < part_left) valid &= partial_valid[i];
     }
-    valid = !across_warps<Greatest, 0x7f>(int(!valid));
+    valid = !across_warps<Greatest, 0x3f>(int(!valid));
 
     // Store valid
-    if (threadIdx.x == 0) store(valid_ptr, valid);
+    if (live && threadIdx.x % 64 == 0) store(valid_ptr, valid);
 }
 
 extern "C" __global__ void __launch_bounds__(128) lstm_backward5(
@@ -643,16 +708,16 @@ extern "C" __global__ void __launch_bounds__(256) lstm_backward8(
     // sum_dgates = sum(partial_sum_dgates, ...part)
     float sum_dgates[4] = {};
     next_pass();
-    for (long long part_start = 0; part_start < n_parts; part_start += 64) {
+    for (long long part_start = 0; part_start < n_parts; part_start += 128) {
         const long long part = part_start + threadIdx.x / 8;
-        const int part_left = min(n_parts - part, 64LL);
-        float partial_sum_dgates[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
+        const int part_left = min(n_parts - part, 128LL);
+        float partial_sum_dgates[4][4];
+        UNROLL for (int i = 0; i < 4; ++i) {
             read<4>(&partial_sum_dgates[i][0], partial_sum_dgates_ptr + min(part + i * 32, n_parts - 1) * 256 + gate * 64 + unit);
         }
         float sum_dgates_turn[4];
         UNROLL for (int i = 0; i < 4; ++i) sum_dgates_turn[i] = -0.0f;
-        UNROLL for (int i = 0; i < 2; ++i) {
+        UNROLL for (int i = 0; i < 4; ++i) {
             UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum_dgates_turn[j] += partial_sum_dgates[i][j];
         }
         UNROLL for (int i = 0; i < 4; ++i) sum_dgates[i] += sum_dgates_turn[i];

@@ -63,29 +63,6 @@ template <int N, class S, class T> DEVICE void write(S* to, const T* from, int l
     }
 }
 
-// Along an axis of run-time size a thread has COUNT vectors of N elements, APART from each other, but only `left`
-// elements from its first to the axis's end. Whole vectors serve unless they are misaligned or the end cuts one.
-template <int N, class S> DEVICE bool in_vectors(const S* first, int left) {
-    return reinterpret_cast<unsigned long long>(first) % (N * sizeof(S) > 16 ? 16 : N * sizeof(S)) == 0 && left % N == 0;
-}
-
-template <int N, int COUNT = 1, int APART = N, class T, class S>
-DEVICE void read_upto(T* to, const S* first, int left, int line = CALLER) {
-    const bool vectors = in_vectors<N>(first, left);
-    if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
-        UNROLL for (int i = 0; i < COUNT; ++i) read<N>(to + i * N, first + i * APART, line);
-        return;
-    }
-    UNROLL for (int i = 0; i < COUNT * N; ++i) to[i] = T();
-    if (vectors) {
-        UNROLL for (int i = 0; i < COUNT - 1; ++i) if (i * APART < left) read<N>(to + i * N, first + i * APART, line);
-    } else {
-        UNROLL for (int i = 0; i < COUNT * N; ++i) {
-            if (const int at = i / N * APART + i % N; at < left) to[i] = load(first + at, line);
-        }
-    }
-}
-
 // Hides how a global address was computed. From some sums, the compiler splits the first vector store into scalar ones.
 template <class T> DEVICE T* opaque(T* p) {
 #ifndef OPGEN_SIM
@@ -95,17 +72,98 @@ template <class T> DEVICE T* opaque(T* p) {
     return p;
 }
 
-template <int N, int COUNT = 1, int APART = N, class S, class T>
-DEVICE void write_upto(S* first, const T* from, int left, int line = CALLER) {
+// Keeps what is computed from x in its rare branch. The compiler would do it once beforehand, at every thread's cost.
+DEVICE int pinned(int x) {
+#ifndef OPGEN_SIM
+    asm volatile("" : "+r"(x));
+#endif
+    return x;
+}
+
+// Along a row of run-time width, LANES neighbouring threads have a vector each. If the row is misaligned, or ends
+// inside one, they take turns to move neighbouring elements, and sort them in a stage. So accesses stay coalesced and
+// each element keeps its thread: neither strides nor padding change a bit of a sum.
+template <int LANES, int BYTES> struct Stage { unsigned char bytes[LANES * BYTES]; };
+
+// `left` counts the elements from a thread's first to the row's end. All the lanes of a stage get the same answer.
+template <int N, int COUNT, int LANES, class S> DEVICE bool in_vectors(const S* first, int left) {
+    const unsigned address = reinterpret_cast<unsigned long long>(first);
+    const unsigned length = min(left + int(threadIdx.x % LANES) * N, COUNT * LANES * N);
+    return (address % (N * sizeof(S)) % 16 | length % N) == 0;
+}
+
+// Turns start at sectors, so in the first one some lanes wrap round to the stage's last elements.
+template <int N, int LANES, class S> struct Turns {
+    S* own;  // the thread's vector in its stage
+    int start, wrap;  // counted from there
+    unsigned lanes;
+    template <int BYTES> DEVICE Turns(Stage<LANES, BYTES>* stages, const S* first) {
+        const unsigned thread = pinned(threadIdx.x), lane = thread % LANES;
+        const unsigned address = reinterpret_cast<unsigned long long>(first - lane * N);
+        const unsigned skew = address % 32 / sizeof(S) % LANES;
+        own = reinterpret_cast<S*>(stages + thread / LANES) + lane * N;
+        start = lane - skew - lane * N;
+        wrap = lane < skew ? LANES * N : 0;
+        lanes = ~0u >> (32 - LANES) << (thread - lane) % 32;
+    }
+    DEVICE int at(int turn) const { return turn ? turn * LANES : wrap; }
+};
+
+// COUNT vectors of N elements, as Words, with 0 past the row's end.
+template <int N, int COUNT, class Word, class T, class S, int LANES, int BYTES>
+DEVICE void read_words_upto(T* to, const S* first, int left, Stage<LANES, BYTES>* stages, int line) {
+    constexpr int WORDS = N * sizeof(S) / sizeof(Word), APART = LANES * N;
+    const auto take = [&](int i, const S* p) { read<WORDS>(to + i * WORDS, reinterpret_cast<const Word*>(p), line); };
+    UNROLL for (int i = 0; i < COUNT * WORDS; ++i) to[i] = T();
+    const bool vectors = in_vectors<N, COUNT, LANES>(first, left);
+    if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
+        UNROLL for (int i = 0; i < COUNT; ++i) take(i, first + i * APART);
+    } else if (vectors) {
+        UNROLL for (int i = 0; i < COUNT - 1; ++i) if (i * APART < left) take(i, first + i * APART);
+    } else {
+        const Turns<N, LANES, S> turns(stages, first);
+        first = opaque(first + turns.start);
+        left = pinned(left - turns.start);
+        UNROLL for (int i = 0; i < COUNT; ++i) {
+            S moved[N];
+            UNROLL for (int j = 0; j < N; ++j) {
+                const int at = turns.at(j) + i * APART;
+                moved[j] = at < left ? load(first + at, line) : S();
+            }
+            __syncwarp(turns.lanes);
+            UNROLL for (int j = 0; j < N; ++j) store(turns.own + turns.start + turns.at(j), moved[j], line);
+            __syncwarp(turns.lanes);
+            take(i, turns.own);
+        }
+    }
+}
+
+template <int N, int COUNT, class T, class S, class Stages>
+DEVICE void read_upto(T* to, const S* first, int left, Stages stages, int line = CALLER) {
+    read_words_upto<N, COUNT, S>(to, first, left, stages, line);
+}
+
+template <int N, int COUNT, class S, class T, int LANES, int BYTES>
+DEVICE void write_upto(S* first, const T* from, int left, Stage<LANES, BYTES>* stages, int line = CALLER) {
+    constexpr int APART = LANES * N;
     first = opaque(first);
-    const bool vectors = in_vectors<N>(first, left);
+    const bool vectors = in_vectors<N, COUNT, LANES>(first, left);
     if (__builtin_expect(vectors && left > (COUNT - 1) * APART, true)) {
         UNROLL for (int i = 0; i < COUNT; ++i) write<N>(first + i * APART, from + i * N, line);
     } else if (vectors) {
         UNROLL for (int i = 0; i < COUNT - 1; ++i) if (i * APART < left) write<N>(first + i * APART, from + i * N, line);
     } else {
-        UNROLL for (int i = 0; i < COUNT * N; ++i) {
-            if (const int at = i / N * APART + i % N; at < left) store(first + at, narrow<S>(from[i]), line);
+        const Turns<N, LANES, S> turns(stages, first);
+        first = opaque(first + turns.start);
+        left = pinned(left - turns.start);
+        UNROLL for (int i = 0; i < COUNT; ++i) {
+            __syncwarp(turns.lanes);
+            write<N>(turns.own, from + i * N, line);
+            __syncwarp(turns.lanes);
+            UNROLL for (int j = 0; j < N; ++j) {
+                const int at = turns.at(j) + i * APART;
+                if (at < left) store(first + at, load(turns.own + turns.start + turns.at(j), line), line);
+            }
         }
     }
 }
@@ -118,6 +176,8 @@ extern "C" __global__ void __launch_bounds__(128) sequence_reverse_forward(
         const long long* __restrict__ lengths_ptr, const float* __restrict__ x_ptr, long long x_stride0,
         long long x_stride1, float* __restrict__ mirrored_ptr, long long n_batch, long long n_time,
         long long n_feature, int from_size) {
+    __shared__ __align__(16) Stage<8, 16> stages[16];
+
     // This thread's place
     const long long feature_threads = (n_feature + 255) / 256 * 8;
     const long long item = blockIdx.x * 128LL + threadIdx.x;
@@ -135,20 +195,22 @@ extern "C" __global__ void __launch_bounds__(128) sequence_reverse_forward(
     const long long source = int(time) < lengths ? wrapping_sub(wrapping_sub(lengths, 1), int(time)) : (long long)int(time);
     const int index = int(max(min(source, (long long)from_size), 0LL));
     float x_at[32];
-    read_upto<4, 8, 32>(x_at, x_ptr + batch * x_stride0 + index * x_stride1 + feature, feature_left);
+    read_upto<4, 8>(x_at, x_ptr + batch * x_stride0 + index * x_stride1 + feature, feature_left, stages);
     const bool valid = 0 <= lengths && lengths <= n_time;
     const bool holds = 0 <= source && source < n_time;
     float mirrored[32];
     UNROLL for (int i = 0; i < 32; ++i) mirrored[i] = holds ? x_at[i] : NOT_A_NUMBER;
     float mirrored2[32];
     UNROLL for (int i = 0; i < 32; ++i) mirrored2[i] = valid ? mirrored[i] : NOT_A_NUMBER;
-    write_upto<4, 8, 32>(mirrored_ptr + batch * (n_time * n_feature) + time * n_feature + feature, mirrored2, feature_left);
+    write_upto<4, 8>(mirrored_ptr + batch * (n_time * n_feature) + time * n_feature + feature, mirrored2, feature_left, stages);
 }
 
 extern "C" __global__ void __launch_bounds__(128) sequence_reverse_backward(
         const long long* __restrict__ lengths_ptr, const float* __restrict__ dmirrored_ptr,
         long long dmirrored_stride0, long long dmirrored_stride1, float* __restrict__ dx_ptr, long long n_batch,
         long long n_time, long long n_feature, int from_size) {
+    __shared__ __align__(16) Stage<8, 16> stages[16];
+
     // This thread's place
     const long long feature_threads = (n_feature + 255) / 256 * 8;
     const long long item = blockIdx.x * 128LL + threadIdx.x;
@@ -166,10 +228,10 @@ extern "C" __global__ void __launch_bounds__(128) sequence_reverse_backward(
     const long long source = int(time) < lengths ? wrapping_sub(wrapping_sub(lengths, 1), int(time)) : (long long)int(time);
     const int index = int(max(min(source, (long long)from_size), 0LL));
     float dmirrored_at[32];
-    read_upto<4, 8, 32>(dmirrored_at, dmirrored_ptr + batch * dmirrored_stride0 + index * dmirrored_stride1 + feature, feature_left);
+    read_upto<4, 8>(dmirrored_at, dmirrored_ptr + batch * dmirrored_stride0 + index * dmirrored_stride1 + feature, feature_left, stages);
     const bool valid = 0 <= lengths && lengths <= n_time;
     const bool holds = 0 <= source && source < n_time;
     float dx[32];
     UNROLL for (int i = 0; i < 32; ++i) dx[i] = valid ? (holds ? dmirrored_at[i] : NOT_A_NUMBER) : NOT_A_NUMBER;
-    write_upto<4, 8, 32>(dx_ptr + batch * (n_time * n_feature) + time * n_feature + feature, dx, feature_left);
+    write_upto<4, 8>(dx_ptr + batch * (n_time * n_feature) + time * n_feature + feature, dx, feature_left, stages);
 }

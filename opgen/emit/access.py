@@ -77,9 +77,8 @@ class Accessor:
         args = f"{registers}, {address}" if reads else f"{address}, {registers}"
         if ragged is None:
             return f"{verb}<{width}>({args})"
-        place = self.frame.places[ragged]
-        several = f", {place.steps}, {place.span // place.steps}" * (place.steps > 1)
-        return f"{verb}_upto<{width}{several}>({args}, {self.frame.left[ragged]})"
+        frame = self.frame
+        return f"{verb}_upto<{width}, {frame.places[ragged].steps}>({args}, {frame.left[ragged]}, {frame.stages})"
 
     def _one(self, element: Element, ctype: str) -> Expr:
         """Past an axis's end it gives 0 and reads nothing, which leaves the addresses a constant apart."""

@@ -10,7 +10,7 @@ from opgen.emit import expressions as cpp
 from opgen.emit.expressions import Expr
 from opgen.emit.identifiers import LOOP_VARIABLES, Namer, comment
 from opgen.emit.parameters import Parameters, readable
-from opgen.emit.statements import Comment, Do, If, Let, Loop, Statement
+from opgen.emit.statements import Comment, Do, If, Let, Loop, Shared, Statement
 from opgen.ir.nodes import Axes, Axis, Node, volume
 from opgen.ir.plan import Count
 from opgen.schedule.memory import AxisOrder
@@ -59,6 +59,7 @@ class Frame:
         self.firsts: dict[Axis, Expr] = {}  # along each axis, the index of the thread's first element
         self.left: dict[Axis, Expr] = {}  # from there to the end of an axis of run-time size, if that is near
         self.live: list[str] = []  # the conditions under which its row exists
+        self.stages = ""  # the array in shared memory, if the placement has any
         self._nested: list[list[Statement]] = []
         self._depth = 0
 
@@ -191,7 +192,7 @@ class Frame:
     def offset(self, axis: Axis, element: Element, *, aligned: bool) -> Expr:
         """From the thread's first element."""
         place, register = self.places[axis], element.get(axis, "0")
-        threads = place.threads * place.lanes
+        threads = place.neighbours
         stride = threads * place.vector
         if register.isdigit():
             offset = cpp.integer(int(register) // place.vector * stride + int(register) % place.vector)
@@ -293,7 +294,7 @@ class Frame:
             own = cpp.infix(index, "%", count, cpp.PRODUCT) if place else index
             name, ctype, held = readable(axis.name), "int" if axis.static else "long long", self.places[axis]
             first = cpp.times(own, cpp.integer(held.vector))
-            if held.lanes > 1:
+            if held.lanes > 1 and held.steps > 1:
                 own = self.let(f"{name}_thread", own, "unsigned" if axis.static else ctype)
                 text = f"{own} / {held.lanes} * {held.span} + {own} % {held.lanes}"
                 first = Expr(text + f" * {held.vector}" * (held.vector > 1), ctype)
@@ -304,6 +305,9 @@ class Frame:
         """Finds the thread's row and its first element along each axis of the tile."""
         p, roles = self.placement, self.roles
         within = self.tile_number()
+        if p.stage:
+            self.stages = self.namer("stages")
+            self.scopes[0].body.append(Shared("Stage<{}, {}>".format(*p.stage), self.stages, p.block // p.stage.lanes))
         if roles.parts:
             parts = self.parameters.size(roles.parts)
             self.firsts[roles.parts] = self.let("part", Expr(f"{block} % {parts}" if roles.rows else block.text, "int"))
@@ -322,7 +326,7 @@ class Frame:
                 self.add(If(f"{item} >= {total}", [Do("return")]))
             elif not exact:  # a thread past the end still joins in every shuffle
                 self.live.append(self.let("live", Expr(f"{item} < {total}", "bool")).text)
-                item = Expr(f"{self.live[0]} ? {item} : 0", "long long", cpp.CHOICE)
+                item = Expr(f"{self.live[0]} ? {item} : {self._place_in_run(roles.rows)}", "long long", cpp.CHOICE)
             if plain:
                 self.firsts[roles.rows[0]] = item
             else:
@@ -336,7 +340,14 @@ class Frame:
 
     def _own_start(self, axis: Axis) -> Expr:
         place = self.places[axis]
-        return cpp.times(self.lane(place.threads, place.shift), cpp.integer(place.vector))
+        together = place.neighbours if place.steps > 1 else place.threads
+        warp = self.lane(place.threads // together, int(math.log2(together)))
+        within = cpp.times(self.lane(together, place.shift), cpp.integer(place.vector))
+        return cpp.plus(cpp.times(warp, cpp.integer(together * place.registers)), within)
+
+    def _place_in_run(self, axes: Axes) -> Expr:
+        """Threads with no row of their own repeat one, and still lie side by side in it."""
+        return self.lane(math.prod(self.places[axis].lanes for axis in axes), 0)
 
     @contextlib.contextmanager
     def passing(self, axis: Axis) -> Iterator[None]:
@@ -385,7 +396,8 @@ class Frame:
             if masked:
                 index = self.let("turn", cpp.plus(first, within))
                 self.live.append(self.let("present", Expr(f"{index} < {total}", "bool")).text)
-                index = Expr(f"{self.live[-1]} ? {index} : {first}", "long long", cpp.CHOICE)
+                again = cpp.plus(first, self._place_in_run(self.roles.spread))
+                index = Expr(f"{self.live[-1]} ? {index} : {again}", "long long", cpp.CHOICE)
             if plain:
                 self.firsts[self.roles.spread[0]] = first
             else:

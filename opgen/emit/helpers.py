@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from opgen.emit.statements import identifiers
 
-_FILES = ("memory.cuh", "math.cuh", "collectives.cuh", "random.cuh")  # each may use those before it
+# Each may use those before it.
+_FILES = ("memory.cuh", "ragged.cuh", "math.cuh", "collectives.cuh", "random.cuh")
 
 
 class _Helper(NamedTuple):

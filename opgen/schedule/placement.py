@@ -9,6 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from opgen.ir import dtypes
 from opgen.ir.nodes import Axes, Axis, Node, Op, Scan, volume
@@ -27,7 +28,13 @@ class Place:
     shift: int = 0  # of its bits in the thread's number
     steps: int = 1  # unrolled
     looped: bool = False  # the steps repeat until the axis ends
-    lanes: int = 1  # of a row axis with several steps: how many neighbouring threads interleave theirs
+    lanes: int = 1  # of a row axis: how many neighbouring threads share a span, and interleave their steps
+    in_warps: bool = False  # of a tile's axis: the steps of each warp lie together
+
+    @property
+    def neighbours(self) -> int:
+        """The threads whose vectors lie between one of a thread's steps and the next."""
+        return min(self.threads, tuning.WARP) if self.in_warps else self.threads * self.lanes
 
     @property
     def registers(self) -> int:
@@ -42,6 +49,13 @@ class Place:
         return (self.threads - 1) << self.shift
 
 
+class Stage(NamedTuple):
+    """Shared memory through which neighbouring lanes move a misaligned row of run-time width."""
+
+    lanes: int
+    bytes: int  # for each thread
+
+
 @dataclass(frozen=True)
 class Placement:
     roles: Roles
@@ -52,6 +66,7 @@ class Placement:
     tile_bits: int
     block: int
     most_parts: int
+    stage: Stage | None = None
     pressure: int = 0  # the registers that arrays hold at most
     lean: bool = False  # what all spread rows share is read again for each, from a cache, and not held
     parked: Mapping[Node, int] = dataclasses.field(default_factory=dict)  # registers of sums, moved to shared memory
@@ -243,14 +258,18 @@ class _Placer:
                 return None
         return loops
 
-    def _wide_place(self, axis: Axis) -> Place:
+    def _wide_place(self, axis: Axis, *, threaded: bool) -> Place:
         """Where no thread waits for another, each takes several vectors, which share the work of finding its row."""
-        vector, others = self.wide_vector, [row for row in self.roles.rows if row != axis]
-        if self.kernel.heavy or (vector == 1 and not axis.static) or len(self.kernel.nodes) > tuning.LONGEST_STEPPED:
-            return Place(vector)
+        vector, roles = self.wide_vector, self.roles
+        others = set(roles.spread if axis in roles.spread else roles.rows) - {axis}
+        if threaded or self.kernel.heavy or len(self.kernel.nodes) > tuning.LONGEST_STEPPED:
+            shared = vector > 1 and not axis.static
+            return Place(vector, lanes=tuning.neighbours(threaded or bool(others)) if shared else 1)
+        if vector == 1 and not axis.static:
+            return Place()
         beside = max(volume(meeting & self.tile) for meeting in self.meetings) * self.words
         lanes, steps = tuning.elementwise(axis.length // vector if axis.static else None, vector * beside, bool(others))
-        return Place(vector, steps=steps, lanes=lanes if steps > 1 else 1)
+        return Place(vector, steps=steps, lanes=lanes if steps > 1 or not axis.static else 1)
 
     def _low_bits(self, tile_bits: int) -> int:
         if self.wide is None or not (tile_bits or self.roles.spread) or self.kernel.scans:
@@ -293,7 +312,7 @@ class _Placer:
         places = {axis: Place() for meeting in self.meetings for axis in meeting}
         places |= {axis: Place() for axis in (*roles.serial, *roles.spread)}
         if self.wide:
-            places[self.wide] = Place(self.wide_vector) if tile_bits else self._wide_place(self.wide)
+            places[self.wide] = self._wide_place(self.wide, threaded=tile_bits > 0)
         visits = self._visits()
         # A loop can do without threads, so it chooses last, unless it runs along memory.
         for axis, elements in visits[:1] + sorted(visits[1:], key=lambda visit: visit[0] in loops):
@@ -311,10 +330,19 @@ class _Placer:
         if self.kernel.scans and shares:  # a block to a sequence, so that every thread takes the same steps
             tile_bits = max(tile_bits, 5)
             block = 1 << tile_bits
-        placement = Placement(roles, places, loops, self.wide, low, tile_bits, block, most_parts)
+        placement = Placement(roles, places, loops, self.wide, low, tile_bits, block, most_parts, self._stage(places))
         while self.shared_bytes(placement) > tuning.SHARED_BYTES and placement.block > max(32, 1 << low + tile_bits):
             placement = dataclasses.replace(placement, block=placement.block // 2)
         return placement
+
+    def _stage(self, places: Mapping[Axis, Place]) -> Stage | None:
+        stages = []
+        for access in self.accesses:
+            memory = access.memory
+            along = access.along(len(memory.axes) - 1) if memory.axes and not memory.axes[-1].static else None
+            if along and (place := places[along[0]]).vector > 1:
+                stages.append(Stage(place.neighbours, place.vector * dtypes.itemsize(memory.dtype)))
+        return max(stages, default=None)
 
     def _place(self, axis: Axis, free: list[int], share: int, looped: bool, *, innermost: bool) -> Place:
         if axis in self.carried:  # the highest bits: what a step contracts then gets lanes, and needs only shuffles
@@ -327,6 +355,8 @@ class _Placer:
             vector = self._vector(axis) if looped or not free else min(self._vector(axis), within_share)
         if axis in self.roles.unthreaded:
             vector = math.gcd(axis.length, tuning.WIDEST_VECTOR)
+        if not axis.static and not (free[:1] == [0] and 1 << len(free) >= tuning.WARP):  # as a stage needs
+            vector = 1
         chunks = -(-volume([axis], run_time=2**31) // vector)
         threads = 1 << min(len(free), _log2(chunks))
         steps = -(-chunks // threads)
@@ -334,8 +364,9 @@ class _Placer:
             beside = (
                 max(volume(m & self.tile - {axis}, run_time=1) for m in self.meetings if axis in m) * self.wide_vector
             )
-            steps = min(steps, max(tuning.looped_elements(axis.static) // vector // beside, 1) if innermost else 1)
-        return Place(vector, threads, free[0] if threads > 1 else 0, steps, looped)
+            steps = min(steps, max(tuning.LOOPED_ELEMENTS // vector // beside, 1) if innermost else 1)
+        shift = free[0] if threads > 1 else 0
+        return Place(vector, threads, shift, steps, looped, in_warps=vector > 1 and not axis.static)
 
     def widest(self, placement: Placement) -> int:
         return max(map(placement.registers, self.meetings))
@@ -345,7 +376,8 @@ class _Placer:
         sources = {node.args[0] for node in staged if node.op is Op.LOOKUP}
         buffers = [*sources, *(node for node in staged if node.op is Op.SCATTER)]
         per_tile = sum(volume(x.axes & self.tile) * dtypes.itemsize(x.dtype) + 16 for x in buffers)
-        return per_tile * placement.tiles_per_block
+        stage = placement.stage.bytes if placement.stage else 0
+        return per_tile * placement.tiles_per_block + stage * placement.block
 
     def pressure(self, placement: Placement) -> int:
         """The most registers that arrays hold while a row's threads communicate or, unless lean, loads arrive."""

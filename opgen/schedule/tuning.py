@@ -10,6 +10,7 @@ MULTIPROCESSORS = 128  # about an H100's
 WIDEST_VECTOR = 8  # elements: 16 bytes of a half-precision array
 SHORT_AXIS = 16  # indexed by constants, it stays in one thread's registers
 MOST_UNTHREADED = 64  # elements, over all such axes
+LOOPED_ELEMENTS = 16  # that a thread takes in each turn of a loop
 MOST_UNSHARED = 8  # independent elements that one row's threads may keep to themselves, where there are few rows
 
 # What a thread and a block can hold
@@ -84,12 +85,7 @@ def scatters_through_shared(entries: int, targets: int) -> bool:
 
 def looped_threads(static: bool, beside_rows: bool) -> int:
     """For a row that is read in a loop. A run-time length is often short."""
-    return 32 if beside_rows else 256 if static else 128
-
-
-def looped_elements(static: bool) -> int:
-    """That a thread takes in each turn of a loop."""
-    return 16 if static else 8
+    return 32 if beside_rows else 256 if static else 64
 
 
 def scan_threads(elements: int, carried: int) -> int:
