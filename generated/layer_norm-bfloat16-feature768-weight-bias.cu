@@ -114,6 +114,12 @@ DEVICE void next_pass() {}  // tells the simulator's profiler that a row is read
 
 struct Sum { template <class T> DEVICE static T of(T a, T b) { return a + b; } };
 
+// Rounds less than a running sum does: 2^k equal terms add up exactly.
+template <int N, class T> DEVICE T pairwise(const T* x) {
+    if constexpr (N == 1) return *x;
+    else return pairwise<N / 2>(x) + pairwise<N - N / 2>(x + N / 2);
+}
+
 template <class T> DEVICE T swap_lanes(T x, int bit) { return __shfl_xor_sync(0xffffffff, x, bit); }
 
 // Combines x over the lanes whose numbers differ only in the bits of MASK. Each of them gets the same result.
@@ -165,7 +171,7 @@ extern "C" __global__ void __launch_bounds__(128) layer_norm_forward(
 
     // total = sum(x, feature)
     float total = 0.0f;
-    UNROLL for (int i = 0; i < 24; ++i) total += x[i];
+    total += pairwise<24>(x);
     total = across_lanes<Sum, 0x1f>(total);
 
     // total2 = sum(centered * centered, feature)
@@ -236,7 +242,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_backward(
         // sum_dy_weight = sum(factor, feature)
         const float factor2 = -(0.0013020834f * sum_dy_centered_weight * rstd * rstd);
         float sum_dy_weight = 0.0f;
-        UNROLL for (int i = 0; i < 24; ++i) sum_dy_weight += factor[i];
+        sum_dy_weight += pairwise<24>(factor);
         sum_dy_weight = across_lanes<Sum, 0x1f>(sum_dy_weight);
 
         // dx = rstd * (-(0.00130208333 * sum_dy_centered_weight * rstd * rstd) * centered + (factor - 0.00130208333 ...

@@ -107,6 +107,12 @@ DEVICE float max_nan(float a, float b) {
 struct Sum { template <class T> DEVICE static T of(T a, T b) { return a + b; } };
 struct Max { template <class T> DEVICE static T of(T a, T b) { return max_nan(a, b); } };
 
+// Rounds less than a running sum does: 2^k equal terms add up exactly.
+template <int N, class T> DEVICE T pairwise(const T* x) {
+    if constexpr (N == 1) return *x;
+    else return pairwise<N / 2>(x) + pairwise<N - N / 2>(x + N / 2);
+}
+
 template <class T> DEVICE T swap_lanes(T x, int bit) { return __shfl_xor_sync(0xffffffff, x, bit); }
 
 // Combines x over the lanes whose numbers differ only in the bits of MASK. Each of them gets the same result.
@@ -156,7 +162,7 @@ extern "C" __global__ void __launch_bounds__(128) softmax_forward(
     float e[32];
     UNROLL for (int i = 0; i < 32; ++i) e[i] = fast_exp(x[i] - peak);
     float total = 0.0f;
-    UNROLL for (int i = 0; i < 32; ++i) total += e[i];
+    total += pairwise<32>(e);
     total = across_warps<Sum, 0x7f>(total);
 
     // y = e * inv_total

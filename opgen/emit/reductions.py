@@ -183,15 +183,33 @@ class Reducer:
         with frame.each(total.axes) as element:
             frame.do(f"{total.at(element)} += {turn.at(element)}")
 
+    def _fold_pairwise(self, node: Node, total: Array) -> None:
+        frame, x, over = self.frame, node.args[0], self.frame.held(frozenset(node.over))
+        terms = frame.find(x)
+        zero = cpp.literal(0, total.type) if self._over(node, {}) else None
+        if zero or not terms or terms.axes != (*total.axes, *over):
+            terms = frame.declare(f"{total.name}_terms", total.type, (*total.axes, *over), zero)
+            with frame.each(terms.axes) as element, frame.when(self._over(node, element)):
+                frame.do(f"{terms.at(element)} = {self.values.at(x, element)}")
+        with frame.each(total.axes) as element:
+            first = terms.address(element | dict.fromkeys(over, "0"))
+            frame.do(f"{total.at(element)} += pairwise<{frame.placement.registers(over)}>({first})")
+
     def _fold(self, node: Node, whole: Array) -> None:
         frame, values, (x, *_), kind = self.frame, self.values, node.args, _kind(node)
+        rounds = kind == "sum" and dtypes.is_float(x.dtype)
+        fused = rounds and x.op is Op.MUL and x in values.inlined and not x.on_host
+        masked_loop = frame.loops_of(frozenset(node.over)) and self._over(node, {})  # a select for every term
+        if rounds and not (fused or masked_loop) and frame.placement.registers(node.over) > 3:
+            self._fold_pairwise(node, whole)
+            return
         with (
             self._subtotal(node, whole) as array,
             frame.each(x.axes.union(node.over)) as element,
             frame.when(self._over(node, element)),
         ):
             total = array.at(element)
-            if kind == "sum" and x.op is Op.MUL and x in values.inlined and dtypes.is_float(x.dtype) and not x.on_host:
+            if fused:
                 factors = [values.at(arg, element) for arg in x.args]
                 frame.do(
                     f"{total} = {cpp.call('fmaf' if array.type == 'float' else 'fma', array.type, *factors, total)}"

@@ -18,6 +18,13 @@ struct Greatest { template <class T> DEVICE static T of(T a, T b) { return a < b
 //@ Least
 struct Least { template <class T> DEVICE static T of(T a, T b) { return b < a ? b : a; } };
 
+//@ pairwise
+// Rounds less than a running sum does: 2^k equal terms add up exactly.
+template <int N, class T> DEVICE T pairwise(const T* x) {
+    if constexpr (N == 1) return *x;
+    else return pairwise<N / 2>(x) + pairwise<N - N / 2>(x + N / 2);
+}
+
 //@ WideKey
 struct alignas(16) WideKey { unsigned long long high, low; };
 DEVICE bool operator<(WideKey a, WideKey b) { return a.high < b.high || (a.high == b.high && a.low < b.low); }

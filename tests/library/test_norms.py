@@ -100,6 +100,12 @@ def test_a_constant_row_normalises_to_zero():
     assert_close(grads["x"], np.array([2, -1, -1]) / 3 / np.sqrt(1e-5))
 
 
+@pytest.mark.parametrize("width", [64, 1024, 4096, 16384])
+def test_a_constant_row_whose_multiples_round_is_still_zero(width):
+    levels = 1000 * np.random.default_rng(0).standard_normal((16, 1), np.float32)
+    assert not layer_norm(np.repeat(levels, width, 1)).any()
+
+
 def test_half_precision_squares_do_not_overflow():
     assert run(rms_norm, np.float16([300, -300, 300, -300]))[0].tolist() == [1, -1, 1, -1]
 
