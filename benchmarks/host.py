@@ -23,7 +23,6 @@ import suite
 import tables
 
 from opgen.bench import contenders
-from opgen.bench.cases import Case
 from opgen.specs import activations, norms, router, softmax
 
 Row = tuple[str, float, str, float | None]
@@ -46,22 +45,29 @@ def _least_elapsed(work: Callable[[], Any]) -> float:
 
 
 def compiles() -> Iterator[Row]:
-    """A new width, forward and backward, after another width has warmed each compiler up."""
+    """A new signature, forward and backward, after another of the same op has warmed each compiler up."""
 
-    def own(width: int) -> None:
-        norms.rms_norm.specialize(feature=width).compile()
+    def own(entry: suite.Entry) -> None:
+        entry.op.specialize(**entry.signature).compile()
 
-    def inductor(case: Case) -> None:
+    def inductor(entry: suite.Entry) -> None:
+        case = entry.case(8)
         peers.compiled(case, *case.arrays(), None).results()
 
-    widths = (1024, 4096)
-    ours = [1e3 * _cpu_seconds(own, width) for width in widths][-1]
-    cases = [Case(norms.rms_norm, {"feature": width}, 8) for width in widths]
-    yield "rms_norm", ours, "torch.compile, for the CPU", [1e3 * _cpu_seconds(inductor, case) for case in cases][-1]
-    triton = None
-    with contextlib.suppress(ImportError):
-        triton = [1e3 * _cpu_seconds(liger_sass.launches, case) for case in cases][-1]
-    yield "rms_norm", ours, "Triton, on Liger's kernels", triton
+    def triton(entry: suite.Entry) -> None:
+        liger_sass.launches(entry.case(8))
+
+    for name in liger_sass.OPS:
+        entries = suite.select([f"^{name} 4096"])[::-1]  # float32, and then bfloat16
+
+        def second(work: Callable[[suite.Entry], None], entries: Sequence[suite.Entry] = entries) -> float:
+            return [1e3 * _cpu_seconds(work, entry) for entry in entries][-1]
+
+        ours, theirs = second(own), None
+        yield name, ours, "torch.compile, for the CPU", second(inductor)
+        with contextlib.suppress(ImportError):
+            theirs = second(triton)
+        yield name, ours, "Triton, on Liger's kernels", theirs
 
 
 def _interleaved(ours: Callable[[], Any], theirs: Callable[[], Any], number: int) -> tuple[float, float]:

@@ -91,6 +91,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if stopwatch and entry.name == "router_weights" and not (options.quick or options.rows):
             measured += [record for rows in FEW_TOKENS for record in measure(entry, stopwatch, skipped, rows)]
     report = records.report(measured, device, stopwatch.copy_bandwidth() if stopwatch else None)
+    if not (options.patterns or options.quick):
+        report["run_time_widths"] = [r for e in suite.run_time_widths() for r in measure(e, stopwatch, skipped)]
     report["skipped"] = sorted(skipped)
     options.out.mkdir(parents=True, exist_ok=True)
     records.save(report, options.out / "bench.json")

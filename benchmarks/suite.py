@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
+import opgen as og
 from opgen.bench.cases import Case
 from opgen.specs import activations, dropout, losses, norms, optimizers, recurrent, rope, router, softmax
 
@@ -65,6 +66,29 @@ def _entries(dtype: str) -> Iterator[Entry]:
     weights = "x forward.w_ih forward.w_hh forward.b_ih forward.b_hh"
     for op, gates in ((recurrent.lstm, 4), (recurrent.gru, 3)):
         yield entry(op, 64, 256, weights, time=128, feature=64, hidden=64, gates=gates * 64)
+
+
+Rows = Annotated[og.Float, "... n"]
+
+
+@og.op
+def bias_relu(x: Rows, bias: Annotated[og.Float, "n"]) -> Rows:
+    return og.relu(x + bias)
+
+
+@og.op(dynamic=["n"])
+def dynamic_softmax(x: Rows) -> Rows:
+    return og.softmax(x, "n")
+
+
+def run_time_widths() -> list[Entry]:
+    """Users' ops whose rows cannot be joined, at an aligned width and at an odd one. Neither is in the signature."""
+    return [
+        Entry(op, str(width), dtype, dict.fromkeys(floats, dtype) | {"n": width}, TOKENS)
+        for op, floats in ((bias_relu, ["x", "bias"]), (dynamic_softmax, ["x"]))
+        for dtype in DTYPES
+        for width in (1024, 1001)
+    ]
 
 
 def select(patterns: Sequence[str] = ()) -> list[Entry]:

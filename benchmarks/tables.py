@@ -9,6 +9,17 @@ from typing import Any
 
 from opgen.bench.records import ISSUE_BUDGET, Record, number, share_of_copy
 
+_COLUMNS = {
+    "Launches": lambda r: str(r["launches"]),
+    "Registers": lambda r: str(r["registers"]),
+    "Instructions per row": lambda r: number(r["instructions_per_row"]),
+    "Peer's": lambda r: number(next((peer["instructions_per_row"] for peer in r["peers"].values()), None)),
+    "Per byte": lambda r: number(r["instructions_per_byte"], ".2f"),
+    "Traffic": lambda r: number(r["bytes_over_ideal"], ".2f"),
+    "128-bit": lambda r: number(r["wide_share"], ".0%"),
+    "Sectors": lambda r: number(r["sector_use"], ".0%"),
+}
+
 
 def table(titles: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     lines = [titles, ["---"] * len(titles), *rows]
@@ -53,31 +64,29 @@ def of_kernels(report: Mapping[str, Any]) -> dict[str, str]:
         ("No bytes spilled on sm_80, sm_90, sm_100, sm_120", lambda r: spills[_label(r)], 0, "d"),
     )
     verdicts = [_verdict(name, {k: of(r) for k, r in by_label.items()}, most, form) for name, of, most, form in limits]
-    cases: dict[str, list[Record]] = {}
-    for record in report["records"]:
-        cases.setdefault(f"{record['op']} {record['shape']}", []).append(record)
-    columns = {
-        "Launches": lambda r: str(r["launches"]),
-        "Registers": lambda r: str(r["registers"]),
-        "Instructions per row": lambda r: number(r["instructions_per_row"]),
-        "Peer's": lambda r: number(next((peer["instructions_per_row"] for peer in r["peers"].values()), None)),
-        "Per byte": lambda r: number(r["instructions_per_byte"], ".2f"),
-        "Traffic": lambda r: number(r["bytes_over_ideal"], ".2f"),
-        "128-bit": lambda r: number(r["wide_share"], ".0%"),
-    }
-    rows = [
-        [name, f"{both[0]['rows']:,}", *(" / ".join(map(cell, both)) for cell in columns.values())]
-        for name, both in cases.items()
-    ]
-    return {
-        "kernels": table(["Case", "Rows", *columns], rows),
+    sections = {
+        "kernels": _cases(report["records"], list(_COLUMNS)),
         "targets": table(["Target", "Met", ""], verdicts),
         "times": _times(report) + "".join(f"\n\nSkipped: {reason}." for reason in report["skipped"]),
     }
+    if widths := report.get("run_time_widths"):
+        sections["widths"] = _cases(widths, ["Registers", "Per byte", "Traffic", "128-bit", "Sectors"])
+    return sections
+
+
+def _cases(records: Iterable[Record], titles: Sequence[str]) -> str:
+    cases: dict[str, list[Record]] = {}
+    for record in records:
+        cases.setdefault(f"{record['op']} {record['shape']}", []).append(record)
+    rows = (
+        [name, f"{both[0]['rows']:,}", *(" / ".join(map(_COLUMNS[title], both)) for title in titles)]
+        for name, both in cases.items()
+    )
+    return table(["Case", "Rows", *titles], rows)
 
 
 def _times(report: Mapping[str, Any]) -> str:
-    bandwidth, timed = report["copy_bytes_per_second"], report["records"]
+    bandwidth, timed = report["copy_bytes_per_second"], report["records"] + report.get("run_time_widths", [])
     if not bandwidth:
         return "**No figure on this page comes from a GPU.** The targets that need one are unmeasured."
     names = list(dict.fromkeys(name for record in timed for name in record["seconds"]))

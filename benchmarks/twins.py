@@ -40,6 +40,8 @@ EAGER: dict[str, Twin] = {
     "router_weights": router_weights,
     "route": route,
     "softmax": lambda x: x.softmax(-1),
+    "dynamic_softmax": lambda x: x.softmax(-1),
+    "bias_relu": lambda x, bias: (x + bias).relu(),
     "rms_norm": lambda x, weight: F.rms_norm(x, weight.shape, weight, 1e-6),
     "layer_norm": lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias, 1e-5),
     "add_rms_norm": add_rms_norm,
