@@ -4,6 +4,7 @@ python benchmarks/host.py [compiles] [calls] [simulator] [accuracy]
 """
 
 import contextlib
+import dataclasses
 import json
 import os
 import subprocess
@@ -45,7 +46,10 @@ def _least_elapsed(work: Callable[[], Any]) -> float:
 
 
 def compiles() -> Iterator[Row]:
-    """A new signature, forward and backward, after another of the same op has warmed each compiler up."""
+    """A new signature, forward and backward, after another of the same op has warmed each compiler up.
+
+    Other work on the machine only adds time, so each figure is the lesser of two signatures'.
+    """
 
     def own(entry: suite.Entry) -> None:
         entry.op.specialize(**entry.signature).compile()
@@ -58,16 +62,20 @@ def compiles() -> Iterator[Row]:
         liger_sass.launches(entry.case(8))
 
     for name in liger_sass.OPS:
-        entries = suite.select([f"^{name} 4096"])[::-1]  # float32, and then bfloat16
-
-        def second(work: Callable[[suite.Entry], None], entries: Sequence[suite.Entry] = entries) -> float:
-            return [1e3 * _cpu_seconds(work, entry) for entry in entries][-1]
-
-        ours, theirs = second(own), None
-        yield name, ours, "torch.compile, for the CPU", second(inductor)
+        half, full = suite.select([f"^{name} 4096"])
+        signature = {
+            key: x.replace("bfloat16", "float16") if isinstance(x, str) else x for key, x in half.signature.items()
+        }
+        entries = [full, half, dataclasses.replace(half, signature=signature)]
+        ours, theirs = _least_but_first(own, entries), None
+        yield name, ours, "torch.compile, for the CPU", _least_but_first(inductor, entries)
         with contextlib.suppress(ImportError):
-            theirs = second(triton)
+            theirs = _least_but_first(triton, entries)
         yield name, ours, "Triton, on Liger's kernels", theirs
+
+
+def _least_but_first(work: Callable[[suite.Entry], None], entries: Sequence[suite.Entry]) -> float:
+    return min([1e3 * _cpu_seconds(work, entry) for entry in entries][1:])
 
 
 def _interleaved(ours: Callable[[], Any], theirs: Callable[[], Any], number: int) -> tuple[float, float]:

@@ -106,7 +106,10 @@ class _PlanWriter:
         lowering.lower(Expr("block" if self.targets else "blockIdx.x", "int"))
         used: set[str] = set()
         joinable = dense.joinable(kernel, placement)
-        body = prune(dense.shortcut(kernel, frame, joinable, names, self.optional) + frame.scopes[0].body, used)
+        short = bool(joinable) and dense.is_short(kernel, placement)
+        body = prune(
+            dense.twice(kernel, frame, joinable, names, self.optional) if short else frame.scopes[0].body, used
+        )
         for buffer, alignment in lowering.alignments.items():
             self.alignments[buffer] = max(self.alignments.get(buffer, 0), alignment)
 
@@ -125,8 +128,7 @@ class _PlanWriter:
         if self.targets:
             overwritten = {output.name: self.schedule.inputs[n].name for output, n in zip(self.outputs, self.targets)}
             table, declared, body = grouped.wrap(name, declared, body, overwritten)
-        # Left to itself, the assembler may spill a few registers to fit one more block.
-        roomy = placement.resident or (placement.tile_bits > 5 and placement.pressure >= tuning.CROWDED)
+        roomy = placement.resident or tuning.crowded(placement.pressure, placement.tile_bits > 5, short)
         bounds = f"{placement.block}, 1" if roomy else str(placement.block)
         used.add(STORED[self.schedule.graph.compute])  # which a literal has, and does not spell
         self.text.add(KernelText(name, bounds, header, table, parameter_list(declared), body), used)

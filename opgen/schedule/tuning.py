@@ -20,7 +20,6 @@ MOST_UNROLLED = 6000  # elements of all values in one thread; more take long to 
 MOST_UNROLLED_ROUNDS = 16  # of a top-k
 LONGEST_STEPPED = 100  # nodes; in a longer elementwise kernel, finding the row is a small share already
 LONGEST_REPEATED = 24  # nodes of an elementwise kernel that has a second copy, with no bounds, for dense arrays
-CROWDED = 64  # registers in arrays, from which a kernel with rows of several warps asks for as many as it needs
 LEAN_REGISTERS = 88  # in arrays, that a kernel aims for once it has to move sums to shared memory
 SHARED_BYTES = 36 * 1024  # of the 48 KB that need no opt-in; reductions use the rest
 OPT_IN_SHARED_BYTES = 90 * 1024  # of the 99 KB that a block can have on every supported device
@@ -47,6 +46,15 @@ def registers(block: int, *, resident: bool) -> int:
     A block that is alone on its multiprocessor, and stays `resident` there, may use all that its threads can have.
     """
     return 192 if resident and block < LARGEST_BLOCK else 100
+
+
+def crowded(pressure: int, several_warps: bool, short: bool) -> bool:
+    """Whether a kernel with so many registers in arrays asks for all that it needs.
+
+    Left to itself, the assembler fits one more block: it spills where rows take `several_warps`, and in a `short`
+    elementwise kernel it computes values twice.
+    """
+    return (several_warps and pressure >= 64) or (short and pressure >= 96)
 
 
 def elementwise(vectors: int | None, elements: int, in_rows: bool) -> tuple[int, int]:
