@@ -94,11 +94,14 @@ DEVICE int pinned(int x) {
 // each element keeps its thread: neither strides nor padding change a bit of a sum.
 template <int LANES, int BYTES> struct Stage { unsigned char bytes[LANES * BYTES]; };
 
+#ifndef OPGEN_SIM
+DEVICE unsigned misalignment(const void* p, unsigned bytes) { return reinterpret_cast<unsigned long long>(p) & (bytes - 1); }
+#endif
+
 // `left` counts the elements from a thread's first to the row's end. All the lanes of a stage get the same answer.
 template <int N, int COUNT, int LANES, class S> DEVICE bool in_vectors(const S* first, int left) {
-    const unsigned address = reinterpret_cast<unsigned long long>(first);
     const unsigned length = min(left + int(threadIdx.x % LANES) * N, COUNT * LANES * N);
-    return (address % (N * sizeof(S)) % 16 | length % N) == 0;
+    return (misalignment(first, N * sizeof(S)) % 16 | length % N) == 0;
 }
 
 // Turns start at sectors, so in the first one some lanes wrap round to the stage's last elements.
@@ -108,8 +111,7 @@ template <int N, int LANES, class S> struct Turns {
     unsigned lanes;
     template <int BYTES> DEVICE Turns(Stage<LANES, BYTES>* stages, const S* first) {
         const unsigned thread = pinned(threadIdx.x), lane = thread % LANES;
-        const unsigned address = reinterpret_cast<unsigned long long>(first - lane * N);
-        const unsigned skew = address % 32 / sizeof(S) % LANES;
+        const unsigned skew = misalignment(first - lane * N, 32) / sizeof(S) % LANES;
         own = reinterpret_cast<S*>(stages + thread / LANES) + lane * N;
         start = lane - skew - lane * N;
         wrap = lane < skew ? LANES * N : 0;

@@ -113,11 +113,14 @@ DEVICE int pinned(int x) {
 // each element keeps its thread: neither strides nor padding change a bit of a sum.
 template <int LANES, int BYTES> struct Stage { unsigned char bytes[LANES * BYTES]; };
 
+#ifndef OPGEN_SIM
+DEVICE unsigned misalignment(const void* p, unsigned bytes) { return reinterpret_cast<unsigned long long>(p) & (bytes - 1); }
+#endif
+
 // `left` counts the elements from a thread's first to the row's end. All the lanes of a stage get the same answer.
 template <int N, int COUNT, int LANES, class S> DEVICE bool in_vectors(const S* first, int left) {
-    const unsigned address = reinterpret_cast<unsigned long long>(first);
     const unsigned length = min(left + int(threadIdx.x % LANES) * N, COUNT * LANES * N);
-    return (address % (N * sizeof(S)) % 16 | length % N) == 0;
+    return (misalignment(first, N * sizeof(S)) % 16 | length % N) == 0;
 }
 
 // Turns start at sectors, so in the first one some lanes wrap round to the stage's last elements.
@@ -127,8 +130,7 @@ template <int N, int LANES, class S> struct Turns {
     unsigned lanes;
     template <int BYTES> DEVICE Turns(Stage<LANES, BYTES>* stages, const S* first) {
         const unsigned thread = pinned(threadIdx.x), lane = thread % LANES;
-        const unsigned address = reinterpret_cast<unsigned long long>(first - lane * N);
-        const unsigned skew = address % 32 / sizeof(S) % LANES;
+        const unsigned skew = misalignment(first - lane * N, 32) / sizeof(S) % LANES;
         own = reinterpret_cast<S*>(stages + thread / LANES) + lane * N;
         start = lane - skew - lane * N;
         wrap = lane < skew ? LANES * N : 0;
@@ -217,6 +219,8 @@ DEVICE float fast_logistic(float x) { return rcp(1.0f + fast_exp(-x)); }
 extern "C" __global__ void __launch_bounds__(128) glu_forward(
         const bf16* gate_ptr, long long gate_stride, const bf16* up_ptr, long long up_stride, bf16* out_ptr,
         long long n_rows, long long n_feature) {
+    __shared__ __align__(16) Stage<8, 16> stages[16];
+
     // Fast path: the whole block lies inside one aligned row, below element 2^32
     if (n_rows == 1 && blockIdx.x < unsigned(n_feature) / 4096 && aligned(gate_ptr, up_ptr, out_ptr)) {
         const unsigned first = blockIdx.x * 4096 + threadIdx.x * 8;
@@ -235,7 +239,6 @@ extern "C" __global__ void __launch_bounds__(128) glu_forward(
         UNROLL for (int i = 0; i < 32; i += 8) write<8>(out_ptr + first + i * 128, &out[i]);
         return;
     }
-    __shared__ __align__(16) Stage<8, 16> stages[16];
 
     // This thread's place
     const long long feature_threads = (n_feature + 255) / 256 * 8;
@@ -246,23 +249,29 @@ extern "C" __global__ void __launch_bounds__(128) glu_forward(
     const int feature_left = min(n_feature - feature, 256LL);
     const long long row = item / feature_threads;
 
-    // Load gate, up
-    float gate[32];
-    read_halves_upto<8, 4>(gate, gate_ptr + row * gate_stride + feature, feature_left, stages);
-    float up[32];
-    read_halves_upto<8, 4>(up, up_ptr + row * up_stride + feature, feature_left, stages);
+    // The lanes of a run take the same turns
+    const int run_length = min(feature_left + int(threadIdx.x % 8 * 8), 256);
+    for (int done = 0; done < run_length; done += 64) {
+        // Load gate, up
+        float gate[8];
+        read_halves_upto<8, 1>(gate, gate_ptr + row * gate_stride + feature + done, feature_left - done, stages);
+        float up[8];
+        read_halves_upto<8, 1>(up, up_ptr + row * up_stride + feature + done, feature_left - done, stages);
 
-    // out = activated * up
-    float activated[32];
-    UNROLL for (int i = 0; i < 32; ++i) activated[i] = gate[i] * fast_logistic(gate[i]);
-    float out[32];
-    UNROLL for (int i = 0; i < 32; ++i) out[i] = activated[i] * up[i];
-    write_upto<8, 4>(out_ptr + row * n_feature + feature, out, feature_left, stages);
+        // out = activated * up
+        float activated[8];
+        UNROLL for (int i = 0; i < 8; ++i) activated[i] = gate[i] * fast_logistic(gate[i]);
+        float out[8];
+        UNROLL for (int i = 0; i < 8; ++i) out[i] = activated[i] * up[i];
+        write_upto<8, 1>(out_ptr + row * n_feature + feature + done, out, feature_left - done, stages);
+    }
 }
 
-extern "C" __global__ void __launch_bounds__(128) glu_backward(
+extern "C" __global__ void __launch_bounds__(128, 1) glu_backward(
         const bf16* dout_ptr, long long dout_stride, const bf16* gate_ptr, long long gate_stride, const bf16* up_ptr,
         long long up_stride, bf16* dgate_ptr, bf16* dup_ptr, long long n_rows, long long n_feature) {
+    __shared__ __align__(16) Stage<8, 16> stages[16];
+
     // Fast path: the whole block lies inside one aligned row, below element 2^32
     if (n_rows == 1 && blockIdx.x < unsigned(n_feature) / 4096 && aligned(dout_ptr, gate_ptr, up_ptr, dgate_ptr, dup_ptr)) {
         const unsigned first = blockIdx.x * 4096 + threadIdx.x * 8;
@@ -290,7 +299,6 @@ extern "C" __global__ void __launch_bounds__(128) glu_backward(
         UNROLL for (int i = 0; i < 32; i += 8) write<8>(dup_ptr + first + i * 128, &dup[i]);
         return;
     }
-    __shared__ __align__(16) Stage<8, 16> stages[16];
 
     // This thread's place
     const long long feature_threads = (n_feature + 255) / 256 * 8;
@@ -301,25 +309,29 @@ extern "C" __global__ void __launch_bounds__(128) glu_backward(
     const int feature_left = min(n_feature - feature, 256LL);
     const long long row = item / feature_threads;
 
-    // Load dout, gate, up
-    float dout[32];
-    read_halves_upto<8, 4>(dout, dout_ptr + row * dout_stride + feature, feature_left, stages);
-    float gate[32];
-    read_halves_upto<8, 4>(gate, gate_ptr + row * gate_stride + feature, feature_left, stages);
-    float up[32];
-    read_halves_upto<8, 4>(up, up_ptr + row * up_stride + feature, feature_left, stages);
+    // The lanes of a run take the same turns
+    const int run_length = min(feature_left + int(threadIdx.x % 8 * 8), 256);
+    for (int done = 0; done < run_length; done += 64) {
+        // Load dout, gate, up
+        float dout[8];
+        read_halves_upto<8, 1>(dout, dout_ptr + row * dout_stride + feature + done, feature_left - done, stages);
+        float gate[8];
+        read_halves_upto<8, 1>(gate, gate_ptr + row * gate_stride + feature + done, feature_left - done, stages);
+        float up[8];
+        read_halves_upto<8, 1>(up, up_ptr + row * up_stride + feature + done, feature_left - done, stages);
 
-    // dgate = factor * ((1 - sigmoid) * gate + 1) * up
-    float sigmoid[32];
-    UNROLL for (int i = 0; i < 32; ++i) sigmoid[i] = fast_logistic(gate[i]);
-    float factor[32];
-    UNROLL for (int i = 0; i < 32; ++i) factor[i] = dout[i] * sigmoid[i];
-    float dgate[32];
-    UNROLL for (int i = 0; i < 32; ++i) dgate[i] = factor[i] * fmaf(1.0f - sigmoid[i], gate[i], 1.0f) * up[i];
-    write_upto<8, 4>(dgate_ptr + row * n_feature + feature, dgate, feature_left, stages);
+        // dgate = factor * ((1 - sigmoid) * gate + 1) * up
+        float sigmoid[8];
+        UNROLL for (int i = 0; i < 8; ++i) sigmoid[i] = fast_logistic(gate[i]);
+        float factor[8];
+        UNROLL for (int i = 0; i < 8; ++i) factor[i] = dout[i] * sigmoid[i];
+        float dgate[8];
+        UNROLL for (int i = 0; i < 8; ++i) dgate[i] = factor[i] * fmaf(1.0f - sigmoid[i], gate[i], 1.0f) * up[i];
+        write_upto<8, 1>(dgate_ptr + row * n_feature + feature + done, dgate, feature_left - done, stages);
 
-    // dup = factor * gate
-    float dup[32];
-    UNROLL for (int i = 0; i < 32; ++i) dup[i] = factor[i] * gate[i];
-    write_upto<8, 4>(dup_ptr + row * n_feature + feature, dup, feature_left, stages);
+        // dup = factor * gate
+        float dup[8];
+        UNROLL for (int i = 0; i < 8; ++i) dup[i] = factor[i] * gate[i];
+        write_upto<8, 1>(dup_ptr + row * n_feature + feature + done, dup, feature_left - done, stages);
+    }
 }

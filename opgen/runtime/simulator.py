@@ -23,7 +23,6 @@ _MOST_MODULES = 2048  # each takes about five of the 65,530 mappings that Linux 
 
 _RUNTIME_FLAGS = ("-O2", "-pthread", "-U_FORTIFY_SOURCE")  # a fortified _longjmp refuses to change stacks
 _KERNEL_FLAGS = (
-    "-Og",  # a softmax builds in half the time that -O2 takes, and runs at 70% of the speed
     "-fno-strict-aliasing",
     "-ffp-contract=off",
     "-fno-math-errno",
@@ -284,8 +283,8 @@ def _build_kernels(
     exports = "".join(f"\nSIMT_EXPORT({name})" for name in kernels)
     files = {**_sources(), "kernel.cu.cpp": f"{_bind_shared_arrays(code)}\n{exports}\n"}
     flags = [*_KERNEL_FLAGS, "-include", "kernel.h"]
-    if checked:
-        flags.append("-DSIMT_CHECKED")
+    # -Og builds in half the time. A checked launch spends its own in the runtime, and would gain little from -O2.
+    flags += ["-Og", "-DSIMT_CHECKED"] if checked else ["-O2"]
     if _runtime(compiler).simt_has_x86_fma():
         flags.append("-mfma")
     try:

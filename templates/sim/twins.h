@@ -102,6 +102,15 @@ inline void store(T* address, Vec<T, N> value, int line = __builtin_LINE()) {
     simt::write(address, value, line);
 }
 
+// The host moves a vector from any address, so only the sanitizer and the profiler pay for the GPU's way round.
+inline unsigned misalignment([[maybe_unused]] const void* address, [[maybe_unused]] unsigned bytes) {
+#ifdef SIMT_CHECKED
+    return reinterpret_cast<simt::Address>(address) % bytes;
+#else
+    return 0;
+#endif
+}
+
 template <class T>
 inline T* dynamic_shared() {
     return static_cast<T*>(simt::shared_array(&simt::DYNAMIC_SHARED));
