@@ -134,10 +134,11 @@ def simulator() -> Iterator[Row]:
         e = np.exp(x - x.max(-1, keepdims=True))
         return e / e.sum(-1, keepdims=True)
 
-    for width in (1024, 4096):
+    for width in (1024, 4097, 32000):
         x = np.random.default_rng(0).standard_normal((2**21 // width, width), np.float32)
         for op, twin, args in (
             (softmax.softmax, plain_softmax, (x,)),
+            (suite.dynamic_softmax, plain_softmax, (x,)),
             (norms.rms_norm, lambda x, w: x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * w, (x, x[0])),
             (activations.glu, lambda gate, up: gate / (1 + np.exp(-gate)) * up, (x, x)),
         ):

@@ -99,3 +99,8 @@ def try_spec(random, note=lambda text: None):
         assert all(map(same_bits, outputs, moved)), "an output depends on the layout of the inputs"
         gradients = pullback(outputs), moved_pullback([scrambled(y, random) for y in outputs])
         assert all(map(same_bits, *(found.values() for found in gradients))), "a gradient depends on a layout"
+    if random.random() < 0.3:  # a plain launch is optimised, and takes any row for aligned
+        with og.config(backend="sim", sanitize=False, batch_invariant=invariant):
+            plain, plain_pullback = op.vjp(**{name: scrambled(x, random) for name, x in inputs.items()}, key=key)
+            found = (*plain, *plain_pullback(outputs).values())
+        assert all(map(same_bits, found, (*outputs, *gradients[0].values()))), "the sanitizer changes a result"
