@@ -30,7 +30,7 @@
 //     n_rows               how many
 //
 // layer_norm_backward2: 24 blocks of 256 threads
-//   part: 32 threads x 4 per thread, looped
+//   part: 32 threads x 2 per thread, looped
 //   feature: 4 per thread, in vectors of 4
 //     partial_dweight_ptr  float32[parts(rows), 768], aligned to 16 bytes
 //     partial_dbias_ptr    float32[parts(rows), 768], aligned to 16 bytes
@@ -280,26 +280,26 @@ extern "C" __global__ void __launch_bounds__(256) layer_norm_backward2(
     float dweight[4] = {};
     float dbias[4] = {};
     next_pass();
-    for (long long part_start = 0; part_start < n_parts; part_start += 128) {
+    for (long long part_start = 0; part_start < n_parts; part_start += 64) {
         const long long part = part_start + threadIdx.x / 8;
-        const int part_left = min(n_parts - part, 128LL);
-        float partial_dweight[4][4];
-        UNROLL for (int i = 0; i < 4; ++i) {
+        const int part_left = min(n_parts - part, 64LL);
+        float partial_dweight[2][4];
+        UNROLL for (int i = 0; i < 2; ++i) {
             read<4>(&partial_dweight[i][0], partial_dweight_ptr + min(part + i * 32, n_parts - 1) * 768 + feature);
         }
-        float partial_dbias[4][4];
-        UNROLL for (int i = 0; i < 4; ++i) {
+        float partial_dbias[2][4];
+        UNROLL for (int i = 0; i < 2; ++i) {
             read<4>(&partial_dbias[i][0], partial_dbias_ptr + min(part + i * 32, n_parts - 1) * 768 + feature);
         }
         float dweight_turn[4];
         UNROLL for (int i = 0; i < 4; ++i) dweight_turn[i] = -0.0f;
-        UNROLL for (int i = 0; i < 4; ++i) {
+        UNROLL for (int i = 0; i < 2; ++i) {
             UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) dweight_turn[j] += partial_dweight[i][j];
         }
         UNROLL for (int i = 0; i < 4; ++i) dweight[i] += dweight_turn[i];
         float dbias_turn[4];
         UNROLL for (int i = 0; i < 4; ++i) dbias_turn[i] = -0.0f;
-        UNROLL for (int i = 0; i < 4; ++i) {
+        UNROLL for (int i = 0; i < 2; ++i) {
             UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) dbias_turn[j] += partial_dbias[i][j];
         }
         UNROLL for (int i = 0; i < 4; ++i) dbias[i] += dbias_turn[i];

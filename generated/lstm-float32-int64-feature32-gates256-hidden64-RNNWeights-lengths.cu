@@ -98,7 +98,7 @@
 //     n_time                  how many
 //
 // lstm_backward8: 8 blocks of 256 threads
-//   part: 32 threads x 4 per thread, looped
+//   part: 32 threads x 2 per thread, looped
 //   unit: 4 per thread, in vectors of 4
 //     partial_sum_dgates_ptr  float32[parts(batch, time), 4, 64], aligned to 16 bytes
 //     valid_ptr               bool[]
@@ -710,16 +710,16 @@ extern "C" __global__ void __launch_bounds__(256) lstm_backward8(
     // sum_dgates = sum(partial_sum_dgates, ...part)
     float sum_dgates[4] = {};
     next_pass();
-    for (long long part_start = 0; part_start < n_parts; part_start += 128) {
+    for (long long part_start = 0; part_start < n_parts; part_start += 64) {
         const long long part = part_start + threadIdx.x / 8;
-        const int part_left = min(n_parts - part, 128LL);
-        float partial_sum_dgates[4][4];
-        UNROLL for (int i = 0; i < 4; ++i) {
+        const int part_left = min(n_parts - part, 64LL);
+        float partial_sum_dgates[2][4];
+        UNROLL for (int i = 0; i < 2; ++i) {
             read<4>(&partial_sum_dgates[i][0], partial_sum_dgates_ptr + min(part + i * 32, n_parts - 1) * 256 + gate * 64 + unit);
         }
         float sum_dgates_turn[4];
         UNROLL for (int i = 0; i < 4; ++i) sum_dgates_turn[i] = -0.0f;
-        UNROLL for (int i = 0; i < 4; ++i) {
+        UNROLL for (int i = 0; i < 2; ++i) {
             UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum_dgates_turn[j] += partial_sum_dgates[i][j];
         }
         UNROLL for (int i = 0; i < 4; ++i) sum_dgates[i] += sum_dgates_turn[i];

@@ -90,7 +90,7 @@
 //     n_time                  how many
 //
 // rnn_backward9: 2 blocks of 256 threads
-//   part: 32 threads x 4 per thread, looped
+//   part: 32 threads x 2 per thread, looped
 //   gate: 1 thread x 1 per thread
 //   unit: 4 per thread, in vectors of 4
 //     partial_sum_dtotal_ptr  float32[parts(batch, time), 64], aligned to 16 bytes
@@ -584,16 +584,16 @@ extern "C" __global__ void __launch_bounds__(256) rnn_backward9(
     // sum_dtotal = sum(partial_sum_dtotal, ...part)
     float sum_dtotal[4] = {};
     next_pass();
-    for (long long part_start = 0; part_start < n_parts; part_start += 128) {
+    for (long long part_start = 0; part_start < n_parts; part_start += 64) {
         const long long part = part_start + threadIdx.x / 8;
-        const int part_left = min(n_parts - part, 128LL);
-        float partial_sum_dtotal[4][4];
-        UNROLL for (int i = 0; i < 4; ++i) {
+        const int part_left = min(n_parts - part, 64LL);
+        float partial_sum_dtotal[2][4];
+        UNROLL for (int i = 0; i < 2; ++i) {
             read<4>(&partial_sum_dtotal[i][0], partial_sum_dtotal_ptr + min(part + i * 32, n_parts - 1) * 64 + unit);
         }
         float sum_dtotal_turn[4];
         UNROLL for (int i = 0; i < 4; ++i) sum_dtotal_turn[i] = -0.0f;
-        UNROLL for (int i = 0; i < 4; ++i) {
+        UNROLL for (int i = 0; i < 2; ++i) {
             UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum_dtotal_turn[j] += partial_sum_dtotal[i][j];
         }
         UNROLL for (int i = 0; i < 4; ++i) sum_dtotal[i] += sum_dtotal_turn[i];

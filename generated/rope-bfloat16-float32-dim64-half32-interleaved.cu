@@ -42,7 +42,7 @@
 //     n_head            how many
 //
 // rope_backward2: ceil(time * ceil(32 / 4) / 8) blocks of 256 threads
-//   part: 32 threads x 4 per thread, looped
+//   part: 32 threads x 2 per thread, looped
 //   half: 4 per thread, in vectors of 4
 //     partial_dcos_ptr  float32[parts(batch, head), time, 32], aligned to 16 bytes
 //     partial_dsin_ptr  float32[parts(batch, head), time, 32], aligned to 16 bytes
@@ -279,26 +279,26 @@ extern "C" __global__ void __launch_bounds__(256) rope_backward2(
     float dcos[4] = {};
     float dsin[4] = {};
     next_pass();
-    for (long long part_start = 0; part_start < n_parts; part_start += 128) {
+    for (long long part_start = 0; part_start < n_parts; part_start += 64) {
         const long long part = part_start + threadIdx.x / 8;
-        const int part_left = min(n_parts - part, 128LL);
-        float partial_dcos[4][4];
-        UNROLL for (int i = 0; i < 4; ++i) {
+        const int part_left = min(n_parts - part, 64LL);
+        float partial_dcos[2][4];
+        UNROLL for (int i = 0; i < 2; ++i) {
             read<4>(&partial_dcos[i][0], partial_dcos_ptr + min(part + i * 32, n_parts - 1) * (32 * n_time) + time * 32 + half);
         }
-        float partial_dsin[4][4];
-        UNROLL for (int i = 0; i < 4; ++i) {
+        float partial_dsin[2][4];
+        UNROLL for (int i = 0; i < 2; ++i) {
             read<4>(&partial_dsin[i][0], partial_dsin_ptr + min(part + i * 32, n_parts - 1) * (32 * n_time) + time * 32 + half);
         }
         float dcos_turn[4];
         UNROLL for (int i = 0; i < 4; ++i) dcos_turn[i] = -0.0f;
-        UNROLL for (int i = 0; i < 4; ++i) {
+        UNROLL for (int i = 0; i < 2; ++i) {
             UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) dcos_turn[j] += partial_dcos[i][j];
         }
         UNROLL for (int i = 0; i < 4; ++i) dcos[i] += dcos_turn[i];
         float dsin_turn[4];
         UNROLL for (int i = 0; i < 4; ++i) dsin_turn[i] = -0.0f;
-        UNROLL for (int i = 0; i < 4; ++i) {
+        UNROLL for (int i = 0; i < 2; ++i) {
             UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) dsin_turn[j] += partial_dsin[i][j];
         }
         UNROLL for (int i = 0; i < 4; ++i) dsin[i] += dsin_turn[i];

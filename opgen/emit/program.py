@@ -128,11 +128,16 @@ class _PlanWriter:
         if self.targets:
             overwritten = {output.name: self.schedule.inputs[n].name for output, n in zip(self.outputs, self.targets)}
             table, declared, body = grouped.wrap(name, declared, body, overwritten)
-        roomy = placement.resident or tuning.crowded(placement.pressure, placement.tile_bits > 5, short)
-        bounds = f"{placement.block}, 1" if roomy else str(placement.block)
+        bounds = f"{placement.block}, 1" if _roomy(placed) else str(placement.block)
         used.add(STORED[self.schedule.graph.compute])  # which a literal has, and does not spell
         self.text.add(KernelText(name, bounds, header, table, parameter_list(declared), body), used)
         return launch
+
+
+def _roomy(placed: PlacedKernel) -> bool:
+    kernel, placement = placed.kernel, placed.placement
+    streams = sum(placement.wide in load.axes for load in kernel.loads) if placement.stage and not kernel.heavy else 0
+    return placement.resident or tuning.crowded(placement.pressure, placement.tile_bits > 5, streams)
 
 
 def _reads(step: PlacedKernel | Dot | Sort | ScanLoop) -> set[str]:

@@ -364,7 +364,8 @@ class _Placer:
             beside = (
                 max(volume(m & self.tile - {axis}, run_time=1) for m in self.meetings if axis in m) * self.wide_vector
             )
-            steps = min(steps, max(tuning.LOOPED_ELEMENTS // vector // beside, 1) if innermost else 1)
+            elements = tuning.looped_elements(axis.static, self.wide is not None)
+            steps = min(steps, max(elements // vector // beside, 1) if innermost else 1)
         shift = free[0] if threads > 1 else 0
         return Place(vector, threads, shift, steps, looped, in_warps=vector > 1 and not axis.static)
 

@@ -10,7 +10,6 @@ MULTIPROCESSORS = 128  # about an H100's
 WIDEST_VECTOR = 8  # elements: 16 bytes of a half-precision array
 SHORT_AXIS = 16  # indexed by constants, it stays in one thread's registers
 MOST_UNTHREADED = 64  # elements, over all such axes
-LOOPED_ELEMENTS = 16  # that a thread takes in each turn of a loop
 MOST_UNSHARED = 8  # independent elements that one row's threads may keep to themselves, where there are few rows
 
 # What a thread and a block can hold
@@ -48,13 +47,13 @@ def registers(block: int, *, resident: bool) -> int:
     return 192 if resident and block < LARGEST_BLOCK else 100
 
 
-def crowded(pressure: int, several_warps: bool, short: bool) -> bool:
-    """Whether a kernel with so many registers in arrays asks for all that it needs.
+def crowded(pressure: int, several_warps: bool, streams: int) -> bool:
+    """Whether a kernel asks for all the registers that it needs.
 
-    Left to itself, the assembler fits one more block: it spills where rows take `several_warps`, and in a `short`
-    elementwise kernel it computes values twice.
+    To fit one more block, the assembler would spill a few or compute values twice. It does so where rows take
+    `several_warps`, and where an elementwise kernel loads many `streams` of run-time width.
     """
-    return (several_warps and pressure >= 64) or (short and pressure >= 96)
+    return (several_warps and pressure >= 64) or streams > 2
 
 
 def elementwise(vectors: int | None, elements: int, in_rows: bool) -> tuple[int, int]:
@@ -94,6 +93,11 @@ def scatters_through_shared(entries: int, targets: int) -> bool:
 def looped_threads(static: bool, beside_rows: bool) -> int:
     """For a row that is read in a loop. A run-time length is often short."""
     return 32 if beside_rows else 256 if static else 64
+
+
+def looped_elements(static: bool, beside_rows: bool) -> int:
+    """That a thread takes in each turn of a loop."""
+    return 8 if beside_rows and not static else 16
 
 
 def scan_threads(elements: int, carried: int) -> int:

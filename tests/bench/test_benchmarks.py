@@ -16,6 +16,7 @@ from opgen.bench import contenders, static, timing
 from opgen.cli import app
 from opgen.errors import CheckError
 from opgen.ir.plan import Launch
+from opgen.runtime import nvrtc
 
 TARGETS = {"8": (5.9, 7.5), "128": (49, 82), "256": (82, 127)}
 
@@ -56,6 +57,12 @@ def test_pytorch_computes_what_opgen_does_and_a_wrong_peer_is_refused(entry):
     peers.compare(case, results, expected)
     with pytest.raises(peers.UnusableError, match="result 0 differs"):
         peers.compare(case, [1.1 * results[0], *results[1:]], expected)
+
+
+@pytest.mark.parametrize("entry", suite.select(["^(adam_update|glu 4096|gru) .*float32"]), ids=str)
+def test_the_assembler_spills_nothing_to_fit_another_block(entry):
+    kernels = nvrtc.compile_source(entry.case().program.source, "sm_120").kernels  # where it is the most eager to
+    assert {kernel.spill_bytes for kernel in kernels.values()} == {0}
 
 
 def test_wrong_results_are_not_measured(monkeypatch):
