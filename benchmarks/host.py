@@ -31,6 +31,7 @@ Row = tuple[str, float, str, float | None]
 _STANDIN = Path(__file__).parent.parent / "tests" / "standin"
 _CACHES = ("OPGEN_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 _ROUNDS = 51
+_FLAGS = {"route": {"k": 8, "renormalize": True}}
 
 
 def _cpu_seconds(work: Callable[..., Any], *arguments: Any) -> float:
@@ -91,23 +92,38 @@ def _interleaved(ours: Callable[[], Any], theirs: Callable[[], Any], number: int
     return own, peer
 
 
-def calls() -> Iterator[Row]:
-    """CuPy is on the stand-in driver, where a launch returns at once. Tensors on the CPU run in the simulator."""
+def _beside_bare_launches(entry: suite.Entry) -> Row:
+    """For each of the op's kernels, an empty RawKernel with the same parameters, whose arguments are at hand."""
     import cupy
     import standin
+
+    case = entry.case(4)
+    arrays, flags = [cupy.asarray(x) for x in case.draw(case.sizes)[0]], _FLAGS.get(entry.name, {})
+    kinds = {"P": ("float*", arrays[0]), "q": ("long long", np.int64(4)), "i": ("int", np.int32(4))}
+    kinds["f"], launches = ("float", np.float32(1)), []
+    for step in case.program.forward.launches():
+        types, values = zip(*(kinds[argument.format] for argument in step.arguments))
+        launches.append((cupy.RawKernel(f'extern "C" __global__ void bare({", ".join(types)}) {{}}', "bare"), values))
+
+    def bare() -> None:
+        for kernel, values in launches:
+            kernel((1,), (128,), values)
+
+    entry.op(*arrays, **flags)
+    with standin.idle():
+        ours, theirs = _interleaved(lambda: entry.op(*arrays, **flags), bare, 300)
+    return f"{entry.name} on CuPy arrays", ours, "RawKernel", theirs
+
+
+def calls() -> Iterator[Row]:
+    """CuPy is on the stand-in driver, where a launch returns at once. Tensors on the CPU run in the simulator."""
     import torch
     import twins
 
-    op, arrays = router.router_weights, [np.ones((4, 128), np.float32), np.zeros((4, 8), np.int32)]
-    logits, ids, weights = map(cupy.asarray, [*arrays, np.ones((4, 8), np.float32)])
-    bare = cupy.RawKernel(
-        'extern "C" __global__ void bare(float* a, int* b, float* c, long long n, float s) {}', "bare"
-    )
-    args = (logits, ids, weights, np.int64(4), np.float32(1))
-    with standin.idle():
-        ours, theirs = _interleaved(lambda: op(logits, ids), lambda: bare((1,), (128,), args), 500)
-    yield "router_weights on CuPy arrays", ours, "a bare RawKernel", theirs
+    ops = "router_weights 128|route 128|softmax 1024|.*_norm 4096|cross_entropy 32000|glu 4096|dropout|adam"
+    yield from map(_beside_bare_launches, suite.select([f"^({ops}).* float32"]))
 
+    op, arrays = router.router_weights, [np.ones((4, 128), np.float32), np.zeros((4, 8), np.int32)]
     (scores, slots), compiled = map(torch.from_numpy, arrays), torch.compile(twins.router_weights)
     leaf, cotangent = scores.clone().requires_grad_(), torch.ones(4, 8)
 

@@ -1,7 +1,10 @@
 """Random keys: 64 bits that name a stream of draws, the same on every back end."""
 
+import functools
 import operator
 from typing import Any
+
+import numpy as np
 
 from opgen.errors import ArgumentError
 from opgen.ir import philox
@@ -9,6 +12,7 @@ from opgen.ir import philox
 # The counter's last word, which is 0 in every draw. Saved keys and generators rest on these numbers.
 _SEED, _SPLIT, _FOLD, _SEQUENCE = 1, 2, 3, 4
 _WORD = 0xFFFFFFFF
+_BATCH = 256
 
 
 def whole_number(value: Any, what: str, lowest: int = -(2**63)) -> int:
@@ -23,10 +27,14 @@ def whole_number(value: Any, what: str, lowest: int = -(2**63)) -> int:
     return number
 
 
-def _derive(bits: int, number: int, purpose: int) -> "Key":
-    index = number % 2**64
+def _mixed(bits: int, index: Any, purpose: int) -> Any:
+    """`index` is below 2^64, or an array of uint64."""
     low, high, _, _ = philox.block((index & _WORD, index >> 32, 0, purpose), (bits & _WORD, bits >> 32))
-    return Key(high << 32 | low)
+    return high << 32 | low
+
+
+def _derive(bits: int, number: int, purpose: int) -> "Key":
+    return Key(_mixed(bits, number % 2**64, purpose))
 
 
 class Key:
@@ -69,4 +77,11 @@ def key(seed: int) -> Key:
 
 def in_sequence(root: Key, position: int) -> Key:
     """A generator's key at `position`. It is none of the keys that `root` splits or folds into."""
-    return _derive(root.bits, position, _SEQUENCE)
+    batch, place = divmod(position, _BATCH)
+    return Key(_batch(root.bits, batch)[place]) if batch else _derive(root.bits, position, _SEQUENCE)
+
+
+@functools.lru_cache(maxsize=256)
+def _batch(bits: int, number: int) -> list[int]:
+    """One key takes as long as two launches, so a generator that is much used derives many at once."""
+    return _mixed(bits, np.arange(_BATCH, dtype=np.uint64) + np.uint64(number * _BATCH), _SEQUENCE).tolist()

@@ -46,9 +46,8 @@ class Function:
             for condition, reason in zip(graph.requires, reasons)
             if condition.on_host and all(n.attr in self.scalars for n in walk([condition]) if n.op is Op.SCALAR)
         ]
-        self.has_host_checks = bool(self._on_host)
         read = {node.attr for node in walk([condition for condition, _ in self._on_host]) if node.op is Op.SCALAR}
-        self._checked_scalars = [number for number, name in enumerate(self.scalars) if name in read]
+        self.checked_scalars = [number for number, name in enumerate(self.scalars) if name in read]
         self._accepted: tuple[Any, ...] = ()
         self._derived: dict[Transform, Function] = {}
         self._reached: dict[tuple[int, ...], frozenset[int]] = {}
@@ -129,7 +128,7 @@ class Function:
 
     def check(self, shapes: Sequence[Sequence[int]], scalars: Scalars) -> None:
         """Raises if a requirement on scalars and sizes alone fails."""
-        key = shapes, repr([scalars[number] for number in self._checked_scalars])  # by repr, -0.0 is not 0.0
+        key = shapes, repr([scalars[number] for number in self.checked_scalars])  # by repr, -0.0 is not 0.0
         if self._on_host and key != self._accepted:
             run = Evaluator({}, dict(zip(self.scalars, scalars)), reference.sizes_of(self.inputs, shapes))
             for (condition, reason), holds in zip(self._on_host, run(c for c, _ in self._on_host)):

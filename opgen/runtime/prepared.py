@@ -44,6 +44,17 @@ def _compiled(text: str) -> CodeType:
     return compile(text, "<opgen warm call>", "exec")
 
 
+def remembered(result: str, expression: str, variables: Sequence[str], names: dict[str, Any]) -> list[str]:
+    """Lines that evaluate an expression of `variables`, unless each is the very object that it was the last time."""
+    names[f"last_{result}"] = [(object(),) * (len(variables) + 1)]  # one item, so that threads replace it whole
+    changed = " or ".join(f"{variable} is not last[{number + 1}]" for number, variable in enumerate(variables))
+    return [
+        f"last = last_{result}[0]",
+        f"if {changed}: last = last_{result}[0] = ({expression}, {', '.join(variables)})",
+        f"{result} = last[0]",
+    ]
+
+
 class Prepared:
     """`guards` read `input0`, ..., and return None if the kernels cannot take one at its address.
 
@@ -81,7 +92,8 @@ class Prepared:
             self._locate(buffer.name, f"array{number}", self.lines)
         if geometry.host.operands:
             named = ", ".join(f"{self._name(name)}: {variable}" for name, variable in self._scalars.items())
-            self.lines.append(f"host = {self._name(geometry.host.computed)}({{{named}}})")
+            operands = [self._scalars[name] for name in geometry.host.operands]
+            self.lines += remembered("host", f"{self._name(geometry.host.computed)}({{{named}}})", operands, self.names)
         for step in plan.launches():
             sizes = step.joined(geometry.sizes, self._strides.__getitem__)
             grid = step.blocks(sizes)

@@ -20,7 +20,7 @@ from opgen.runtime.arrays import Adapter
 from opgen.runtime.binding import Arguments
 from opgen.runtime.calls import Call, KeySource, Match, ready
 from opgen.runtime.memo import kept
-from opgen.runtime.prepared import Prepared, define
+from opgen.runtime.prepared import Prepared, define, remembered
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -86,10 +86,10 @@ class Known:
             lines += [f"if {in_memory}: return with_keys({_tuple(parameters.values())}, {_tuple(keys.values())})"]
         lines += [f"{scalars[DRAW_OFFSET]} = 0"] if DRAW_OFFSET in scalars else []
         lines += [f"{scalars[name]} = float({scalars[name]})" for name in self.form.widened if name in scalars]
-        if function.has_host_checks:
-            lines += [f"check(port_shapes, {_tuple(scalars.values())})"]
-        lines += [*prepared.lines, "counters.memory_hits += 1", f"return {'array0' if match.trace.single else outputs}"]
         names = {"adapter": match.adapter, "key_of": key_of, "with_keys": self._with_keys, "counters": store.counters}
+        if checked := [f"scalar{number}" for number in function.checked_scalars]:  # the sizes have passed already
+            lines += remembered("checked", f"check(port_shapes, {_tuple(scalars.values())})", checked, names)
+        lines += [*prepared.lines, "counters.memory_hits += 1", f"return {'array0' if match.trace.single else outputs}"]
         names |= {"check": function.check, "port_shapes": match.port_shapes}
         names |= {f"shape{number}": shape for number, shape in enumerate(match.output_shapes)}
         return define(list(parameters.values()), lines, prepared.names | names)

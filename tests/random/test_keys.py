@@ -224,3 +224,12 @@ with og.config(backend="reference"):
 def test_processes_draw_differently_until_they_are_seeded():
     child, parent, seeded_child, seeded_parent = subprocess.check_output([sys.executable, "-c", FORKS]).split()
     assert child != parent and seeded_child == seeded_parent
+
+
+@pytest.mark.parametrize("start", [250, 2**32 - 5, 2**63 - 5, 2**64 - 5])
+def test_each_of_a_generators_keys_is_philox_of_its_position(start):
+    generator = og.Generator(3)
+    root, generator.state = generator.state["key"], generator.state | {"position": start}
+    for position in (n % 2**64 for n in range(start, start + 10)):
+        low, high, _, _ = philox.block((position % 2**32, position >> 32, 0, 4), (root % 2**32, root >> 32))
+        assert generator.next_key().bits == high << 32 | low
