@@ -22,7 +22,10 @@ _WARP_SIZE = 32
 _MOST_MODULES = 2048  # each takes about five of the 65,530 mappings that Linux allows a process
 
 _RUNTIME_FLAGS = ("-O2", "-pthread", "-U_FORTIFY_SOURCE")  # a fortified _longjmp refuses to change stacks
+_INEXACT = ("exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf", "erfc", "sin", "cos", "pow")
 _KERNEL_FLAGS = (
+    # Where the compiler knows an argument, it would round the result otherwise than the C library does.
+    *(f"-fno-builtin-{name}{suffix}" for name in _INEXACT for suffix in ("", "f")),
     "-fno-strict-aliasing",
     "-ffp-contract=off",
     "-fno-math-errno",

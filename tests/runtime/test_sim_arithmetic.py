@@ -136,3 +136,9 @@ def test_integer_intrinsics() -> None:
     assert_same(evaluate("__umulhi(a, b)", [2**32 - 1], 2**32 - 1), [2**32 - 2])
     assert_same(evaluate("__byte_perm(0x33221100, 0x77665544, a)", [0x7610, 0x0347]), [0x77661100, 0x00334477])
     assert_same(evaluate(EXPRESSIONS[-1], [-3], 2), [317])
+
+
+def test_a_constant_argument_gives_the_same_bits_as_a_variable() -> None:
+    calls = (f"{name}({x})" for name in ("tanh", "erf", "expm1", "log1p") for x in (0.2, 0.3, 0.6, 0.7, 0.8, 0.9))
+    differences = " + ".join(f"({call} != {call[:-1]} + a))" for call in calls)
+    assert_same(evaluate(differences, [0.0]), [0])
