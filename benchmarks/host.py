@@ -99,8 +99,13 @@ def _beside_bare_launches(entry: suite.Entry) -> Row:
 
     case = entry.case(4)
     arrays, flags = [cupy.asarray(x) for x in case.draw(case.sizes)[0]], _FLAGS.get(entry.name, {})
-    kinds = {"P": ("float*", arrays[0]), "q": ("long long", np.int64(4)), "i": ("int", np.int32(4))}
-    kinds["f"], launches = ("float", np.float32(1)), []
+    kinds = {
+        "P": ("float*", arrays[0]),
+        "q": ("long long", np.int64(4)),
+        "i": ("int", np.int32(4)),
+        "f": ("float", np.float32(1)),
+    }
+    launches = []
     for step in case.program.forward.launches():
         types, values = zip(*(kinds[argument.format] for argument in step.arguments))
         launches.append((cupy.RawKernel(f'extern "C" __global__ void bare({", ".join(types)}) {{}}', "bare"), values))

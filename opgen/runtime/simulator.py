@@ -286,7 +286,7 @@ def _build_kernels(
     exports = "".join(f"\nSIMT_EXPORT({name})" for name in kernels)
     files = {**_sources(), "kernel.cu.cpp": f"{_bind_shared_arrays(code)}\n{exports}\n"}
     flags = [*_KERNEL_FLAGS, "-include", "kernel.h"]
-    # -Og builds in half the time. A checked launch spends its own in the runtime, and would gain little from -O2.
+    # -Og builds sooner, which matters more than speed on the small inputs of a check.
     flags += ["-Og", "-DSIMT_CHECKED"] if checked else ["-O2"]
     if _runtime(compiler).simt_has_x86_fma():
         flags.append("-mfma")

@@ -262,11 +262,10 @@ class _Placer:
         """Where no thread waits for another, each takes several vectors, which share the work of finding its row."""
         vector, roles = self.wide_vector, self.roles
         others = set(roles.spread if axis in roles.spread else roles.rows) - {axis}
-        if threaded or self.kernel.heavy or len(self.kernel.nodes) > tuning.LONGEST_STEPPED:
-            shared = vector > 1 and not axis.static
-            return Place(vector, lanes=tuning.neighbours(threaded or bool(others)) if shared else 1)
         if vector == 1 and not axis.static:
             return Place()
+        if threaded or self.kernel.heavy or len(self.kernel.nodes) > tuning.LONGEST_STEPPED:
+            return Place(vector, lanes=1 if axis.static else tuning.neighbours(threaded or bool(others)))
         beside = max(volume(meeting & self.tile) for meeting in self.meetings) * self.words
         lanes, steps = tuning.elementwise(axis.length // vector if axis.static else None, vector * beside, bool(others))
         return Place(vector, steps=steps, lanes=lanes if steps > 1 or not axis.static else 1)
