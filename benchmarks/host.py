@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -31,14 +32,19 @@ Row = tuple[str, float, str, float | None]
 _STANDIN = Path(__file__).parent.parent / "tests" / "standin"
 _CACHES = ("OPGEN_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 _ROUNDS = 51
+_PROCESSES = {"compiles": 3}  # a process can compile a signature only once
 _FLAGS = {"route": {"k": 8, "renormalize": True}}
 
 
 def _cpu_seconds(work: Callable[..., Any], *arguments: Any) -> float:
     """Of this process and its children."""
-    before = sum(os.times()[:4])
+
+    def spent() -> float:
+        return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+
+    before = spent()
     work(*arguments)
-    return sum(os.times()[:4]) - before
+    return spent() - before
 
 
 def _least_elapsed(work: Callable[[], Any]) -> float:
@@ -47,10 +53,7 @@ def _least_elapsed(work: Callable[[], Any]) -> float:
 
 
 def compiles() -> Iterator[Row]:
-    """A new signature, forward and backward, after another of the same op has warmed each compiler up.
-
-    Other work on the machine only adds time, so each figure is the lesser of two signatures'.
-    """
+    """A new signature, forward and backward, after the same op in float16 has warmed each compiler up."""
 
     def own(entry: suite.Entry) -> None:
         entry.op.specialize(**entry.signature).compile()
@@ -62,21 +65,22 @@ def compiles() -> Iterator[Row]:
     def triton(entry: suite.Entry) -> None:
         liger_sass.launches(entry.case(8))
 
+    def milliseconds(work: Callable[[suite.Entry], None], entry: suite.Entry) -> float | None:
+        with contextlib.suppress(ImportError):
+            return 1e3 * _cpu_seconds(work, entry)
+        return None
+
     for name in liger_sass.OPS:
         half, full = suite.select([f"^{name} 4096"])
         signature = {
             key: x.replace("bfloat16", "float16") if isinstance(x, str) else x for key, x in half.signature.items()
         }
-        entries = [full, half, dataclasses.replace(half, signature=signature)]
-        ours, theirs = _least_but_first(own, entries), None
-        yield name, ours, "torch.compile, for the CPU", _least_but_first(inductor, entries)
-        with contextlib.suppress(ImportError):
-            theirs = _least_but_first(triton, entries)
-        yield name, ours, "Triton, on Liger's kernels", theirs
-
-
-def _least_but_first(work: Callable[[suite.Entry], None], entries: Sequence[suite.Entry]) -> float:
-    return min([1e3 * _cpu_seconds(work, entry) for entry in entries][1:])
+        for work in (own, triton, inductor):
+            milliseconds(work, dataclasses.replace(half, signature=signature))
+        for entry in (half, full):
+            ours, label = 1e3 * _cpu_seconds(own, entry), f"{name} {entry.dtype}"
+            yield label, ours, "Triton, on Liger's kernels", milliseconds(triton, entry)
+            yield label, ours, "torch.compile, for the CPU", milliseconds(inductor, entry)
 
 
 def _interleaved(ours: Callable[[], Any], theirs: Callable[[], Any], number: int) -> tuple[float, float]:
@@ -192,17 +196,25 @@ def accuracy() -> Iterator[Row]:
 PARTS = {part.__name__: part for part in (compiles, calls, simulator, accuracy)}
 
 
+def _in_child(name: str) -> list[Row]:
+    """A part runs in a process of its own, with no GPU in sight. Compiling starts from empty caches."""
+    with tempfile.TemporaryDirectory() as folder:
+        environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+        environment |= {cache: f"{folder}/{cache}" for cache in _CACHES if name == "compiles"}
+        command = [sys.executable, *[_STANDIN] * (name == "calls"), __file__, "--child", name]
+        printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
+    return json.loads(printed.splitlines()[-1])
+
+
+def _least(same: Sequence[Row]) -> Row:
+    """Other work on the machine only adds time."""
+    (label, *_), ours, (peer, *_), theirs = zip(*same)
+    return label, min(ours), peer, None if None in theirs else min(theirs)
+
+
 def measure(names: Sequence[str] = ()) -> dict[str, list[Row]]:
-    """Each part runs in a process of its own, with no GPU in sight. Compiling starts from empty caches."""
-    found = {}
-    for name in names or PARTS:
-        with tempfile.TemporaryDirectory() as folder:
-            environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-            environment |= {cache: f"{folder}/{cache}" for cache in _CACHES if name == "compiles"}
-            command = [sys.executable, *[_STANDIN] * (name == "calls"), __file__, "--child", name]
-            printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
-        found[name] = json.loads(printed.splitlines()[-1])
-    return found
+    runs = {name: [_in_child(name) for _ in range(_PROCESSES.get(name, 1))] for name in names or PARTS}
+    return {name: list(map(_least, zip(*found))) for name, found in runs.items()}
 
 
 if __name__ == "__main__":

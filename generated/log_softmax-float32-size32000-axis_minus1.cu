@@ -89,8 +89,9 @@ struct Max { template <class T> DEVICE static T of(T a, T b) { return max_nan(a,
 template <class T> DEVICE T swap_lanes(T x, int bit) { return __shfl_xor_sync(0xffffffff, x, bit); }
 
 // Combines x over the lanes whose numbers differ only in the bits of MASK. Each of them gets the same result.
-template <class Op, unsigned MASK, class T> DEVICE T across_lanes(T x) {
-    UNROLL for (int bit = 16; bit > 0; bit /= 2) if (MASK & bit) x = Op::of(x, swap_lanes(x, bit));
+template <class Op, unsigned MASK, unsigned BIT = 16, class T> DEVICE T across_lanes(T x) {
+    if constexpr (MASK >= BIT) x = Op::of(x, swap_lanes(x, BIT));
+    if constexpr (MASK % BIT != 0) x = across_lanes<Op, MASK % BIT, BIT / 2>(x);
     return x;
 }
 

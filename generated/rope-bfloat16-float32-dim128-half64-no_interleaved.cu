@@ -123,8 +123,9 @@ struct Sum { template <class T> DEVICE static T of(T a, T b) { return a + b; } }
 template <class T> DEVICE T swap_lanes(T x, int bit) { return __shfl_xor_sync(0xffffffff, x, bit); }
 
 // Combines x over the lanes whose numbers differ only in the bits of MASK. Each of them gets the same result.
-template <class Op, unsigned MASK, class T> DEVICE T across_lanes(T x) {
-    UNROLL for (int bit = 16; bit > 0; bit /= 2) if (MASK & bit) x = Op::of(x, swap_lanes(x, bit));
+template <class Op, unsigned MASK, unsigned BIT = 16, class T> DEVICE T across_lanes(T x) {
+    if constexpr (MASK >= BIT) x = Op::of(x, swap_lanes(x, BIT));
+    if constexpr (MASK % BIT != 0) x = across_lanes<Op, MASK % BIT, BIT / 2>(x);
     return x;
 }
 
@@ -136,23 +137,31 @@ template <unsigned THREADS> DEVICE void sync_group() {
 }
 #endif
 
-// One array serves every reduction of a type. No block has more than 512 threads.
-template <class T> DEVICE T* slot_of_thread() {
-    __shared__ T slots[512];
+// One array serves every reduction that moves as many bytes at a time. No block has more than 512 threads.
+template <int BYTES> DEVICE void* thread_slots() {
+    __shared__ __align__(16) unsigned slots[512 * BYTES / 4];
     return slots;
 }
 
-// The same where MASK covers several warps, but only some of their lanes.
-template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE T across_block(T x) {
-    T* const of_thread = slot_of_thread<T>();
+// The same for N values, where MASK covers several warps but only some of their lanes. 16 bytes share two barriers.
+template <int N, class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE void each_across_block(T* x) {
+    constexpr int WIDTH = (N & -N) * sizeof(T) < 16 ? N & -N : 16 / sizeof(T);
     constexpr unsigned WARPS = MASK & ~31u;
-    store(of_thread + threadIdx.x, across_lanes<Op, MASK & 31>(x));
-    sync_group<GROUP>();
-    const T* first = of_thread + (threadIdx.x & ~WARPS);
-    x = load(first);
-    UNROLL for (unsigned other = 32; other <= WARPS; other += 32) if (!(other & ~WARPS)) x = Op::of(x, load(first + other));
-    sync_group<GROUP>();
-    return x;
+    T* const slots = static_cast<T*>(thread_slots<WIDTH * sizeof(T)>());
+    const T* const first = slots + (threadIdx.x & ~WARPS) * WIDTH;
+    UNROLL for (int i = 0; i < N; i += WIDTH) {
+        Vec<T, WIDTH> own;
+        UNROLL for (int j = 0; j < WIDTH; ++j) own.v[j] = across_lanes<Op, MASK & 31>(x[i + j]);
+        store(slots + threadIdx.x * WIDTH, own, CALLER);
+        sync_group<GROUP>();
+        own = load<WIDTH>(first, CALLER);
+        UNROLL for (unsigned other = WARPS & -WARPS; other; other = (other - WARPS) & WARPS) {  // each subset of the bits
+            const Vec<T, WIDTH> more = load<WIDTH>(first + other * WIDTH, CALLER);
+            UNROLL for (int j = 0; j < WIDTH; ++j) own.v[j] = Op::of(own.v[j], more.v[j]);
+        }
+        UNROLL for (int j = 0; j < WIDTH; ++j) x[i + j] = own.v[j];
+        sync_group<GROUP>();
+    }
 }
 
 extern "C" __global__ void __launch_bounds__(128) rope_forward(
@@ -253,8 +262,8 @@ extern "C" __global__ void __launch_bounds__(512, 1) rope_backward(
             }
         }
     }
-    UNROLL for (int i = 0; i < 8; ++i) partial_dcos[i] = across_block<Sum, 0x1f8>(partial_dcos[i]);
-    UNROLL for (int i = 0; i < 8; ++i) partial_dsin[i] = across_block<Sum, 0x1f8>(partial_dsin[i]);
+    each_across_block<8, Sum, 0x1f8>(partial_dcos);
+    each_across_block<8, Sum, 0x1f8>(partial_dsin);
 
     // Store partial_dcos
     if (live && (threadIdx.x & 0x1f8) == 0) {
@@ -305,8 +314,8 @@ extern "C" __global__ void __launch_bounds__(256) rope_backward2(
         }
         UNROLL for (int i = 0; i < 4; ++i) dsin[i] += dsin_turn[i];
     }
-    UNROLL for (int i = 0; i < 4; ++i) dcos[i] = across_block<Sum, 0xf8>(dcos[i]);
-    UNROLL for (int i = 0; i < 4; ++i) dsin[i] = across_block<Sum, 0xf8>(dsin[i]);
+    each_across_block<4, Sum, 0xf8>(dcos);
+    each_across_block<4, Sum, 0xf8>(dsin);
 
     // Store dcos
     if (live && (threadIdx.x & 0xf8) == 0) write<4>(dcos_ptr + time * 64 + half, dcos);

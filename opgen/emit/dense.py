@@ -4,8 +4,8 @@ Vectors and threads then run on across the ends of short or odd rows.
 """
 
 import dataclasses
-import math
-from collections.abc import Callable, Collection, Mapping
+import functools
+from collections.abc import Collection, Mapping
 
 from opgen.emit import expressions as cpp
 from opgen.emit.expressions import Expr
@@ -13,12 +13,11 @@ from opgen.emit.frame import Frame
 from opgen.emit.identifiers import Namer
 from opgen.emit.lowering import Lowering
 from opgen.emit.statements import Comment, Do, If, Loop, Statement
-from opgen.ir.nodes import Axes, Axis, Node
+from opgen.ir import dtypes
+from opgen.ir.nodes import Axes, Node
 from opgen.schedule import tuning
 from opgen.schedule.kernel import Kernel
 from opgen.schedule.placement import Place, Placement
-
-Compute = Callable[[Frame], list[Statement]]
 
 
 def joinable(kernel: Kernel, placement: Placement) -> Axes:
@@ -31,63 +30,92 @@ def joinable(kernel: Kernel, placement: Placement) -> Axes:
     return axes if len(axes) > 1 and own_sizes and axes[-1] == placement.wide else ()
 
 
-def is_short(kernel: Kernel, placement: Placement) -> bool:
-    """Whether finding its place and its bounds would be a quarter of a thread's work in a joinable kernel."""
-    stepped = placement.wide is not None and placement.places[placement.wide].steps > 1
-    return stepped and len(kernel.nodes) <= tuning.LONGEST_REPEATED
+class Copies:
+    """Lowers a short, joinable kernel three times: for whole blocks of a long row, for a vector, and for any element.
 
-
-def twice(
-    kernel: Kernel, general: Frame, axes: Axes, names: Mapping[Node, str], optional: Collection[str]
-) -> list[Statement]:
-    """A short kernel for most blocks of a long row, and again for any block.
-
-    `general` holds the kernel already, and `axes` are its joinable ones. A block has the same elements in both copies,
-    so each can choose for itself.
+    Only the first is unrolled, since the others would double the compile time and the registers. A block has the same
+    elements in all three, so each can choose for itself.
     """
 
-    def compute(frame: Frame) -> list[Statement]:
-        Lowering(kernel, frame, names, optional).compute()
-        return frame.scopes[0].body
+    def __init__(
+        self, kernel: Kernel, frame: Frame, axes: Axes, names: Mapping[Node, str], optional: Collection[str]
+    ) -> None:
+        self.kernel, self.frame, self.axes, self.names, self.optional = kernel, frame, axes, names, optional
+        self.axis, self.place = axes[-1], frame.places[axes[-1]]
+        self.arrays = list(dict.fromkeys(access for access in kernel.accesses() if access.memory.dims))
 
-    stages, *in_turns = _in_turns(general, axes[-1], compute)
-    return [stages, *_whole_blocks(kernel, general, axes, compute), *in_turns]
+    def lower(self) -> Lowering:
+        """Fills the frame. Gives the lowering of the copy that takes any arrays."""
+        place, frame = self.place, self.frame
+        whole_blocks = frame.parameters.whole_blocks(place.registers * frame.placement.block)
+        run = self._find_run()
+        left, lane = run.left[self.axis], run.let("lane", run.lane(place.lanes, 0))
+        pointers = ", ".join(frame.parameters.pointer(array.memory).text for array in self.arrays)
+        whole = Expr(f"aligned({pointers}) ? {left} / {place.vector} * {place.vector} : 0", "int")
+        vectors_end, done = run.let("vectors_end", whole), Expr(frame.namer("done"), "int")
+        run.end_phase(f"Go to the run of up to {place.span} elements that {place.lanes} threads share")
+        outer_names = set(frame.namer.taken)
 
+        def loop(copy: Frame, start: Expr, stop: Expr) -> tuple[Lowering, Loop]:
+            copy.firsts[self.axis], copy.left[self.axis] = done, cpp.infix(left, "-", done, cpp.SUM)
+            step, body = str(copy.places[self.axis].span), copy.scopes[0].body
+            return self._compute(copy), Loop("int", done.text, start.text, stop.text, step, "ROLLED", body)
 
-def _variant(general: Frame, axis: Axis, place: Place, *, unbounded: bool = False) -> Frame:
-    placement = dataclasses.replace(general.placement, places={**general.places, axis: place})
-    namer = Namer(parameter.name for parameter in general.parameters.declared.values())
-    return Frame(placement, general.order, namer, general.parameters, unbounded=unbounded)
+        # First, since it declares the last parameters, and the other copies' names must avoid those.
+        loaded = sum(dtypes.itemsize(a.memory.dtype) for a in self.kernel.loads.values() if a.memory.dims)
+        singly = self._variant(Place(steps=tuning.single_elements(loaded), lanes=place.lanes), frame.namer)
+        lowering, elements = loop(singly, cpp.plus(vectors_end, lane), left)
+        one_vector = self._variant(Place(place.vector, lanes=place.lanes), self._namer(outer_names), unbounded=True)
+        _, vectors = loop(one_vector, cpp.times(lane, cpp.integer(place.vector)), vectors_end)
+        frame.scopes[0].body += [
+            *self._whole_blocks(whole_blocks),
+            *run.scopes[0].body,
+            Comment("Its whole vectors, if it is aligned in every array"),
+            vectors,
+            Comment("The rest, where neighbouring lanes take neighbouring elements"),
+            elements,
+        ]
+        return lowering
 
+    def _namer(self, taken: Collection[str] = ()) -> Namer:
+        return Namer([*taken, *(parameter.name for parameter in self.frame.parameters.declared.values())])
 
-def _whole_blocks(kernel: Kernel, general: Frame, axes: Axes, compute: Compute) -> list[Statement]:
-    place = dataclasses.replace(general.places[axes[-1]], lanes=general.placement.block)
-    frame, parameters = _variant(general, axes[-1], place, unbounded=True), general.parameters
-    first = Expr(f"blockIdx.x * {place.span} + threadIdx.x * {place.vector}", "unsigned")
-    frame.firsts[axes[-1]] = frame.let("first", first)
-    frame.end_phase("")
-    *rows, width = map(parameters.size, axes)
-    pointers = dict.fromkeys(parameters.pointer(a.memory).text for a in kernel.accesses() if a.memory.dims)
-    inside = f"blockIdx.x < unsigned({width}) / {place.span}"  # cut to 32 bits, a width only gets shorter
-    conditions = [*(f"{count} == 1" for count in rows), inside, f"aligned({', '.join(pointers)})"]
-    return [
-        Comment("Fast path: the whole block lies inside one aligned row, below element 2^32"),
-        If(" && ".join(conditions), [*compute(frame), Do("return")]),
-    ]
+    def _variant(self, place: Place, namer: Namer, *, unbounded: bool = False) -> Frame:
+        frame = self.frame
+        placement = dataclasses.replace(frame.placement, places={**frame.places, self.axis: place})
+        return Frame(placement, frame.order, namer, frame.parameters, unbounded=unbounded)
 
+    def _compute(self, copy: Frame) -> Lowering:
+        lowering = Lowering(self.kernel, copy, self.names, self.optional)
+        lowering.compute()
+        return lowering
 
-def _in_turns(general: Frame, axis: Axis, compute: Compute) -> list[Statement]:
-    """Unrolled, this copy would double the compile time and the registers of the other."""
-    whole = general.places[axis]
-    place = dataclasses.replace(whole, steps=math.gcd(whole.steps, tuning.WIDEST_VECTOR // whole.vector))
-    outer, frame = _variant(general, axis, whole), _variant(general, axis, place)
-    outer.begin(Expr("blockIdx.x", "int"), communicates=False)
-    own = cpp.times(outer.lane(whole.lanes, 0), cpp.integer(whole.vector))
-    length = outer.let("run_length", Expr(f"min({outer.left[axis]} + int({own}), {whole.span})", "int"))
-    outer.end_phase("The lanes of a run take the same turns")
-    frame.namer, frame.stages, frame.firsts = outer.namer, outer.stages, dict(outer.firsts)
-    done = Expr(frame.namer("done"), "int")
-    frame.firsts[axis] = cpp.plus(outer.firsts[axis], done)
-    frame.left[axis] = cpp.infix(outer.left[axis], "-", done, cpp.SUM)
-    loop = Loop("int", done.text, "0", length.text, str(place.span), body=compute(frame))
-    return [*outer.scopes[0].body, loop]
+    def _find_run(self) -> Frame:
+        """A frame in which a whole run is one thread's vector."""
+        run, lanes = self._variant(Place(self.place.span), self.frame.namer), self.place.lanes
+        chunks, total = run.measure(self.axes)
+        number = f"blockIdx.x * {run.placement.block // lanes}ULL + threadIdx.x / {lanes}"
+        index = run.let("run", Expr(number, "unsigned long long"))  # a signed division is longer
+        run.add(If(f"{index} >= {total}", [Do("return")]))
+        run.unflatten(index, chunks)
+        stride = run.parameters.stride
+        for array in self.arrays:
+            pointer = run.parameters.pointer(array.memory)
+            steps = (cpp.times(run.firsts[axis], stride(array.memory, dim)) for dim, axis in enumerate(self.axes))
+            offset = functools.reduce(cpp.plus, steps)
+            with run.when([pointer.text] * (array.memory.name in self.optional)):  # null must stay null
+                loaded = array in self.kernel.loads.values()
+                run.do(f"{pointer} += {offset}" if loaded else f"{pointer} = opaque({pointer} + {offset})")
+        return run
+
+    def _whole_blocks(self, count: Expr) -> list[Statement]:
+        place = dataclasses.replace(self.place, lanes=self.frame.placement.block)
+        copy = self._variant(place, self._namer(), unbounded=True)
+        first = f"(blockIdx.x * {place.span // place.vector} + threadIdx.x) * {place.vector}LL"
+        copy.firsts[self.axis] = copy.let("first", Expr(first, "long long"))
+        copy.end_phase("")
+        self._compute(copy)
+        return [
+            Comment("Fast path: the whole block lies inside one aligned row"),
+            If(f"blockIdx.x < {count}", [*copy.scopes[0].body, Do("return")]),
+        ]

@@ -102,7 +102,7 @@ class Frame:
             yield "0"
             return
         self._depth += 1
-        with self.inside(Loop("int", LOOP_VARIABLES[self._depth - 1], "0", str(count), str(step), unrolled)):
+        with self.inside(Loop("int", LOOP_VARIABLES[self._depth - 1], "0", str(count), str(step), "UNROLL" * unrolled)):
             yield LOOP_VARIABLES[self._depth - 1]
         self._depth -= 1
 
@@ -173,7 +173,7 @@ class Frame:
     @contextlib.contextmanager
     def rounds(self, count: int, *, unrolled: bool) -> Iterator[str]:
         """A loop that no value varies along, so that all are computed before it or in its passes."""
-        loop = Loop("int", self.namer("round"), "0", str(count), unrolled=unrolled)
+        loop = Loop("int", self.namer("round"), "0", str(count), pragma="UNROLL" * unrolled)
         with self.looping(None, loop):
             yield loop.name
 
@@ -215,7 +215,7 @@ class Frame:
         place = self.places[axis]
         if axis.static:
             return axis.length % place.span != 0
-        return not self.unbounded and (place.looped or place.vector > 1)
+        return not self.unbounded and (place.looped or place.registers > 1)
 
     def within(self, axes: Iterable[Axis], element: Element, aligned: Collection[Axis] = ()) -> list[str]:
         conditions = []
@@ -276,7 +276,8 @@ class Frame:
         if axis.static or place.span == 1:
             return cpp.integer(-(-axis.length // place.span) * place.lanes) if axis.static else size
         spans = Expr(f"({size} + {place.span - 1}) / {place.span}", "long long", cpp.PRODUCT)
-        return self.let(f"{readable(axis.name)}_threads", cpp.times(spans, cpp.integer(place.lanes)))
+        name = f"{readable(axis.name)}_{'threads' if place.lanes > 1 else 'runs'}"
+        return self.let(name, cpp.times(spans, cpp.integer(place.lanes)))
 
     def measure(self, axes: Axes) -> tuple[dict[Axis, Expr], Expr]:
         """Row axes in the order in which they are counted, each with its number of threads; and the product."""

@@ -35,7 +35,7 @@ def wrap(
     search: list[Statement] = [
         Comment("Find this block's set of arrays"),
         Let("int", "set", "0"),
-        Loop("int", "bit", "0", str(SETS.bit_length() - 1), unrolled=True, body=[Do(step)]),
+        Loop("int", "bit", "0", str(SETS.bit_length() - 1), pragma="UNROLL", body=[Do(step)]),
         Let("const unsigned", "block", "blockIdx.x - sets.first_block[set]"),
     ]
     whole = Parameter(f"const __grid_constant__ {kernel}_sets", "sets", Argument("table", "", 0, "s"), "")

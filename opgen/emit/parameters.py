@@ -6,7 +6,7 @@ from typing import NamedTuple
 from opgen.emit.expressions import STORED, Expr, integer, times, type_of
 from opgen.emit.identifiers import Namer
 from opgen.ir.nodes import Axis, Node, Op, walk
-from opgen.ir.plan import Argument, HostValue
+from opgen.ir.plan import ALIGNED, Argument, HostValue
 from opgen.ir.printer import formula
 from opgen.schedule.memory import Memory
 
@@ -79,6 +79,10 @@ class Parameters:
         name = readable(axis.size, "rows")
         return self._declare(("size", axis.size), "long long", f"n_{name.partition('(')[0]}", argument, "how many")
 
+    def whole_blocks(self, span: int) -> Expr:
+        meaning = f"min(width, 2^32) / {span} for one row with every pointer aligned to {ALIGNED} bytes; else 0"
+        return self._declare("whole", "int", "n_whole", Argument("whole", "", span, "i"), meaning)
+
     def value(self, node: Node) -> Expr:
         """A node that the host computes."""
         if node.op is Op.SIZE and len(node.over) == 1:
@@ -102,6 +106,6 @@ class Parameters:
             kind, name, index = parameter.argument.kind, parameter.argument.name, parameter.argument.index
             if kind in ("pointer", "stride"):
                 return buffers.index(name), kind == "stride", index
-            return len(buffers), kind == "value", 0
+            return len(buffers), kind == "value", kind == "whole"
 
         return sorted(kept, key=rank)

@@ -102,14 +102,14 @@ class _PlanWriter:
         namer = Namer([name, *grouped.NAMES * bool(self.targets)])
         parameters = Parameters(namer, self.host, names)
         frame = Frame(placement, self.schedule.order, namer, parameters)
-        lowering = Lowering(kernel, frame, names, self.optional)
-        lowering.lower(Expr("block" if self.targets else "blockIdx.x", "int"))
-        used: set[str] = set()
         joinable = dense.joinable(kernel, placement)
-        short = bool(joinable) and dense.is_short(kernel, placement)
-        body = prune(
-            dense.twice(kernel, frame, joinable, names, self.optional) if short else frame.scopes[0].body, used
-        )
+        if joinable and kernel.is_repeated() and frame.places[joinable[-1]].vector > 1:
+            lowering = dense.Copies(kernel, frame, joinable, names, self.optional).lower()
+        else:
+            lowering = Lowering(kernel, frame, names, self.optional)
+            lowering.lower(Expr("block" if self.targets else "blockIdx.x", "int"))
+        used: set[str] = set()
+        body = prune(frame.scopes[0].body, used)
         for buffer, alignment in lowering.alignments.items():
             self.alignments[buffer] = max(self.alignments.get(buffer, 0), alignment)
 

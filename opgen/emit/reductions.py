@@ -52,7 +52,10 @@ def _how(frame: Frame, kind: str, ctype: str, mask: int) -> str:
 
 
 def combine(frame: Frame, kind: str, array: Array, mask: int) -> None:
-    if mask:
+    if _scope(mask) == "block" and array.axes and array.type != "bool":
+        count = frame.placement.registers(array.axes)
+        frame.do(f"each_across_block<{count}, {_how(frame, kind, array.type, mask)}>({array.start})")
+    elif mask:
         with frame.each(array.axes) as element:
             frame.do(f"{array.at(element)} = {across(frame, kind, array.at(element), mask)}")
 

@@ -47,7 +47,7 @@ class Loop:
     start: str
     stop: str
     step: str = "1"
-    unrolled: bool = False
+    pragma: str = ""  # UNROLL or ROLLED; with neither, the CUDA compiler chooses
     body: list["Statement"] = field(default_factory=list)
 
 

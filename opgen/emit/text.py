@@ -9,7 +9,7 @@ import jinja2
 from opgen.emit import helpers
 from opgen.emit.identifiers import Namer, comment, identifier
 from opgen.emit.parameters import Parameter, readable
-from opgen.emit.statements import Statement, identifiers
+from opgen.emit.statements import Loop, Statement, identifiers
 from opgen.ir.plan import Count, Launch
 
 WIDTH = 112  # of a line, before its kernel's indentation
@@ -84,7 +84,7 @@ def parameter_list(parameters: Sequence[Parameter]) -> str:
 def _declared(body: Sequence[Statement]) -> set[str]:
     """The types and macros that statements spell out themselves."""
     found = {word for statement in body for word in identifiers(getattr(statement, "type", ""))}
-    found |= {"UNROLL" for statement in body if getattr(statement, "unrolled", False)}
+    found |= {statement.pragma for statement in body if isinstance(statement, Loop)}
     return found.union(*(_declared(getattr(statement, "body", ())) for statement in body))
 
 

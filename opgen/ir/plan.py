@@ -14,7 +14,9 @@ from typing import Any
 from opgen.errors import BackendError
 from opgen.ir.transforms import Transform, Vjp
 
-FORMAT = 2  # in 1, a launch has no `joins` and may have no `shared`
+FORMAT = 3  # before 3, no argument is `whole`; in 1, a launch has no `joins` and may have no `shared`
+
+ALIGNED = 16  # bytes
 
 Size = int | str  # a number, or the name of a run-time size
 
@@ -78,7 +80,10 @@ class HostValue:
 
 @dataclass(frozen=True)
 class Argument:
-    """A kernel's parameter: a buffer's `pointer` or the `stride` of one dimension, a `size`, or a host `value`."""
+    """A kernel's parameter: a buffer's `pointer` or the `stride` of one dimension, a `size`, or a host `value`.
+
+    `whole` is how many blocks of `index` elements lie inside one long row; or 0, unless every pointer is `ALIGNED`.
+    """
 
     kind: str
     name: str
@@ -110,6 +115,11 @@ class Launch:
         if any(gaps):
             return sizes
         return {**sizes, **dict.fromkeys(self.joins, 1), self.joins[-1]: math.prod(shape)}
+
+    def whole_blocks(self, joined: Mapping[str, int], span: int) -> int:
+        """The `whole` argument, if the pointers are aligned. A kernel counts these blocks' elements in 32 bits."""
+        *rows, width = (joined[name] for name in self.joins)
+        return min(width, 2**32) // span if math.prod(rows) == 1 else 0
 
     @property
     def block_text(self) -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from opgen.errors import ArgumentError
 from opgen.ir import dtypes
-from opgen.ir.plan import Buffer, Dot, Launch, Loop, Matrices, Plan, Sort, resolve
+from opgen.ir.plan import ALIGNED, Buffer, Dot, Launch, Loop, Matrices, Plan, Sort, resolve
 from opgen.runtime.arrays import Adapter, Device, Region, Shape, contiguous_strides, extent, is_contiguous
 from opgen.runtime.backends import Backend
 from opgen.runtime.host_values import HostValues
@@ -198,6 +198,9 @@ class _Run:
                 args.append(placed[argument.name].address)
             elif argument.kind == "stride":
                 args.append(placed[argument.name].strides[argument.index])
+            elif argument.kind == "whole":
+                misaligned = any(placed[a.name].address % ALIGNED for a in step.arguments if a.kind == "pointer")
+                args.append(0 if misaligned else step.whole_blocks(sizes, argument.index))
             else:
                 args.append(sizes[argument.name] if argument.kind == "size" else host[argument.index])
         self.runner.backend.launch(self.adapter, self.device, step, grid, args, lambda: self._checked(step))

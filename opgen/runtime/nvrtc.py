@@ -11,6 +11,8 @@ from opgen.runtime import store
 
 OLDEST_ARCH = 80  # the emitted kernels use bfloat16 conversions and warp reductions that came with Ampere
 
+# Two options shorten a compile and are left out. --Ofast-compile adds instructions and spills, and --split-compile
+# changes the machine code, with no promise that it repeats.
 FLAGS = (
     "--std=c++17",
     "--fmad=false",  # a recomputed value must match bit for bit, so only the compiler forms fused multiply-adds
@@ -70,6 +72,8 @@ def compile_source(source: str, arch: str, filename: str = "kernel.cu") -> Binar
     binding = _binding()
     version = binding.getVersion()
     flags = [*FLAGS, f"--gpu-architecture={arch}"]
+    if version >= (12, 4):
+        flags.append("--minimal")  # leaves out the declarations of textures and of the device runtime
     if version >= (12, 9):
         flags.append("--no-cache")  # the resource report comes from ptxas, which a hit in NVRTC's own cache skips
     key = store.digest("cubin", source, str(version), *flags)

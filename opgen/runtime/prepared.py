@@ -17,7 +17,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
-from opgen.ir.plan import Argument, Plan
+from opgen.ir.plan import ALIGNED, Argument, Launch, Plan
 from opgen.runtime.arrays import Adapter, Device, Shape, contiguous_strides
 from opgen.runtime.backends import Backend
 from opgen.runtime.host_values import HostValues
@@ -98,7 +98,7 @@ class Prepared:
             sizes = step.joined(geometry.sizes, self._strides.__getitem__)
             grid = step.blocks(sizes)
             if grid and any(name in self._addresses for name in step.writes):
-                args = ", ".join(self._argument(argument, sizes) for argument in step.arguments)
+                args = ", ".join(self._argument(step, argument, sizes) for argument in step.arguments)
                 self.lines += backend.lines(adapter, device, step, grid, args, self._name)
         arrays, count = [f"array{number}" for number in range(len(allocated))], len(plan.outputs)
         outputs, saved = arrays[:count], arrays[count : count + len(plan.saved)] if save else []
@@ -118,13 +118,16 @@ class Prepared:
         lines.append(f"{address} = address({array})")
         return address
 
-    def _argument(self, argument: Argument, sizes: Mapping[str, int]) -> str:
+    def _argument(self, step: Launch, argument: Argument, sizes: Mapping[str, int]) -> str:
         if argument.kind == "pointer":
             return self._addresses.get(argument.name, "0")
         if argument.kind == "stride":
             return self._name(self._strides[argument.name][argument.index])
         if argument.kind == "size":
             return self._name(sizes[argument.name])
+        if argument.kind == "whole":
+            addresses = " | ".join(self._argument(step, a, sizes) for a in step.arguments if a.kind == "pointer")
+            return f"0 if ({addresses}) % {ALIGNED} else {self._name(step.whole_blocks(sizes, argument.index))}"
         if argument.index in self._geometry.host.passed:
             scalar, convert = self._geometry.host.passed[argument.index]
             return f"{self._name(convert)}({self._scalars[scalar]})"

@@ -76,6 +76,13 @@ class Kernel:
         counts = any(node.op in (Op.IOTA, Op.SIZE, Op.UNIFORM) for node in computed)
         return len(shapes) == 1 and direct and not (self.heavy or self.lookups or counts)
 
+    def is_repeated(self) -> bool:
+        """Whether it is so short that finding a thread's place and bounds would be a quarter of the work.
+
+        It then has a copy with no bounds, for arrays that lie with no gaps.
+        """
+        return self.ignores_positions() and len(self.nodes) <= tuning.LONGEST_REPEATED
+
     def constant_axes(self) -> list[Axis]:
         """The axes whose positions constants pick, as `unstack` and `stack` do."""
         picked = [a for node in self.lookups for a, index in zip(node.over, node.args[1:]) if index.op is Op.CONST]

@@ -267,7 +267,8 @@ class _Placer:
         if threaded or self.kernel.heavy or len(self.kernel.nodes) > tuning.LONGEST_STEPPED:
             return Place(vector, lanes=1 if axis.static else tuning.neighbours(threaded or bool(others)))
         beside = max(volume(meeting & self.tile) for meeting in self.meetings) * self.words
-        lanes, steps = tuning.elementwise(axis.length // vector if axis.static else None, vector * beside, bool(others))
+        vectors = axis.length // vector if axis.static else None
+        lanes, steps = tuning.elementwise(vectors, vector * beside, bool(others), self.kernel.is_repeated())
         return Place(vector, steps=steps, lanes=lanes if steps > 1 or not axis.static else 1)
 
     def _low_bits(self, tile_bits: int) -> int:

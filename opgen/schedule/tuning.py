@@ -18,7 +18,7 @@ MOST_ELEMENTS_ALONE = 256  # for a single node, which has no other schedule
 MOST_UNROLLED = 6000  # elements of all values in one thread; more take long to compile, and overflow a fiber's stack
 MOST_UNROLLED_ROUNDS = 16  # of a top-k
 LONGEST_STEPPED = 100  # nodes; in a longer elementwise kernel, finding the row is a small share already
-LONGEST_REPEATED = 24  # nodes of an elementwise kernel that has a second copy, with no bounds, for dense arrays
+LONGEST_REPEATED = 24  # nodes of an elementwise kernel that has a copy with no bounds for dense arrays
 LEAN_REGISTERS = 88  # in arrays, that a kernel aims for once it has to move sums to shared memory
 SHARED_BYTES = 36 * 1024  # of the 48 KB that need no opt-in; reductions use the rest
 OPT_IN_SHARED_BYTES = 90 * 1024  # of the 99 KB that a block can have on every supported device
@@ -56,15 +56,24 @@ def crowded(pressure: int, several_warps: bool, streams: int) -> bool:
     return (several_warps and pressure >= 64) or streams > 2
 
 
-def elementwise(vectors: int | None, elements: int, in_rows: bool) -> tuple[int, int]:
+def elementwise(vectors: int | None, elements: int, in_rows: bool, repeated: bool) -> tuple[int, int]:
     """How many neighbouring threads interleave, and how many steps of `elements` each takes, along an axis of so many
-    `vectors`. In rows of unknown length few interleave, so that a short row leaves few idle.
+    `vectors`. In rows of unknown length few interleave, so that a short row leaves few idle. A kernel that
+    is `repeated` for dense arrays seldom has a row to find, and so needs fewer steps to share that work.
     """
     if vectors is None:
-        return (8, max(32 // elements, 1)) if in_rows else (32, max(16 // elements, 1))
+        return 8 if in_rows else 32, max((32 if in_rows and not repeated else 16) // elements, 1)
     fitting = (steps for steps in (16, 8, 4, 2) if steps * elements <= (32 if in_rows else 16))
     choices = ((lanes, steps) for steps in fitting for lanes in (32, 8))
     return next(((lanes, steps) for lanes, steps in choices if -vectors % (lanes * steps) <= vectors // 8), (1, 1))
+
+
+def single_elements(loaded: int) -> int:
+    """How many a thread takes at a time from a misaligned row, if it loads so many bytes for each.
+
+    An H100 needs about 12 bytes in flight from each thread to keep its memory busy.
+    """
+    return min(-(-12 // max(loaded, 1)), WIDEST_VECTOR)
 
 
 def neighbours(in_vectors: bool) -> int:

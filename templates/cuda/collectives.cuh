@@ -40,8 +40,9 @@ DEVICE WideKey swap_lanes(WideKey x, int bit) { return {swap_lanes(x.high, bit),
 
 //@ across_lanes
 // Combines x over the lanes whose numbers differ only in the bits of MASK. Each of them gets the same result.
-template <class Op, unsigned MASK, class T> DEVICE T across_lanes(T x) {
-    UNROLL for (int bit = 16; bit > 0; bit /= 2) if (MASK & bit) x = Op::of(x, swap_lanes(x, bit));
+template <class Op, unsigned MASK, unsigned BIT = 16, class T> DEVICE T across_lanes(T x) {
+    if constexpr (MASK >= BIT) x = Op::of(x, swap_lanes(x, BIT));
+    if constexpr (MASK % BIT != 0) x = across_lanes<Op, MASK % BIT, BIT / 2>(x);
     return x;
 }
 
@@ -85,24 +86,38 @@ template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE void both
     b = half ? x : other;
 }
 
-//@ slot_of_thread
-// One array serves every reduction of a type. No block has more than 512 threads.
-template <class T> DEVICE T* slot_of_thread() {
-    __shared__ T slots[512];
+//@ thread_slots
+// One array serves every reduction that moves as many bytes at a time. No block has more than 512 threads.
+template <int BYTES> DEVICE void* thread_slots() {
+    __shared__ __align__(16) unsigned slots[512 * BYTES / 4];
     return slots;
 }
 
-//@ across_block
-// The same where MASK covers several warps, but only some of their lanes.
-template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE T across_block(T x) {
-    T* const of_thread = slot_of_thread<T>();
+//@ each_across_block
+// The same for N values, where MASK covers several warps but only some of their lanes. 16 bytes share two barriers.
+template <int N, class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE void each_across_block(T* x) {
+    constexpr int WIDTH = (N & -N) * sizeof(T) < 16 ? N & -N : 16 / sizeof(T);
     constexpr unsigned WARPS = MASK & ~31u;
-    store(of_thread + threadIdx.x, across_lanes<Op, MASK & 31>(x));
-    sync_group<GROUP>();
-    const T* first = of_thread + (threadIdx.x & ~WARPS);
-    x = load(first);
-    UNROLL for (unsigned other = 32; other <= WARPS; other += 32) if (!(other & ~WARPS)) x = Op::of(x, load(first + other));
-    sync_group<GROUP>();
+    T* const slots = static_cast<T*>(thread_slots<WIDTH * sizeof(T)>());
+    const T* const first = slots + (threadIdx.x & ~WARPS) * WIDTH;
+    UNROLL for (int i = 0; i < N; i += WIDTH) {
+        Vec<T, WIDTH> own;
+        UNROLL for (int j = 0; j < WIDTH; ++j) own.v[j] = across_lanes<Op, MASK & 31>(x[i + j]);
+        store(slots + threadIdx.x * WIDTH, own, CALLER);
+        sync_group<GROUP>();
+        own = load<WIDTH>(first, CALLER);
+        UNROLL for (unsigned other = WARPS & -WARPS; other; other = (other - WARPS) & WARPS) {  // each subset of the bits
+            const Vec<T, WIDTH> more = load<WIDTH>(first + other * WIDTH, CALLER);
+            UNROLL for (int j = 0; j < WIDTH; ++j) own.v[j] = Op::of(own.v[j], more.v[j]);
+        }
+        UNROLL for (int j = 0; j < WIDTH; ++j) x[i + j] = own.v[j];
+        sync_group<GROUP>();
+    }
+}
+
+//@ across_block
+template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE T across_block(T x) {
+    each_across_block<1, Op, MASK, GROUP>(&x);
     return x;
 }
 

@@ -6,6 +6,9 @@
 //@ UNROLL
 #define UNROLL _Pragma("unroll")
 
+//@ ROLLED
+#define ROLLED _Pragma("unroll 1")
+
 //@ CALLER
 #ifndef OPGEN_SIM
 #define CALLER 0  // in the simulator, the line that asks for an access

@@ -1,7 +1,9 @@
 """Placements, partitions and what is saved, read from plans."""
 
+import itertools
 from typing import Annotated
 
+import cupy
 import numpy as np
 import pytest
 from graphs import PerRow, Rows, program_of
@@ -214,7 +216,41 @@ def test_whole_blocks_of_a_joined_row_and_its_end(dtype, skip):
     for _ in range(2):  # the second call is warm
         np.testing.assert_array_equal(product(a, b), y)
     np.testing.assert_array_equal(product.into(a)(a, b), y)
-    assert product.specialize(a=a, b=b).profile(rows=3, time=3, n=1001)[0].threads < 9 * 1001 / 8
+    threads = product.specialize(a=a, b=b).profile(rows=1001, time=3, n=3)[0].threads
+    assert threads == (9 if dtype == "float64" else 5) * 128  # as for one row: 8 or 16 elements each, in whole blocks
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_rows_with_gaps_move_in_vectors_as_far_as_they_are_aligned(dtype):
+    room = np.random.default_rng(0).integers(-9, 9, (2, 3, 2, 1008)).astype(dtypes.to_numpy(dtype))
+    for skip, width in itertools.product((0, 1, 4), (1, 7, 8, 65, 129, 1000, 1001)):
+        a, b = (room[:, :, half, skip : skip + width] for half in (0, 1))
+        with og.config(sanitize=True):
+            y, pullback = product.vjp(a, b)
+            np.testing.assert_array_equal([y, *pullback(a).values()], [a * b, a * b, a * a])
+
+
+def test_a_warm_call_takes_the_fast_path_only_at_aligned_addresses():
+    """On the stand-in driver a misaligned vector is a fault, as it is on a GPU."""
+    values = np.arange(5004, dtype=np.float32)
+    room = cupy.asarray(values)
+    for skip in (0, 0, 1, 4, 2):
+        a, b = (x[start : start + 5000].reshape(2, 2, 1250) for x, start in ((room, 0), (room, skip)))
+        np.testing.assert_array_equal(product(a, b).get().ravel(), values[:5000] * values[skip : skip + 5000])
+
+
+def test_a_joined_kernel_skips_what_it_would_save_for_a_backward():
+    Inputs, Weight = Annotated[og.Float, "... k"], Annotated[og.Float, "k n"]
+
+    @og.op
+    def blended(a: Inputs, b: Inputs, c: Inputs, w: Weight) -> Rows:
+        return og.sin(og.dot(a, w, "k") + og.dot(b, w, "k") + og.dot(c, w, "k"))
+
+    forward = blended.specialize(k=4).plan.forward
+    assert [buffer.optional for buffer in forward.saved] == [True] and forward.launches()[-1].joins
+    (a, b, c), w = np.random.default_rng(0).standard_normal((3, 5, 4)), np.linspace(-1, 1, 4 * 301).reshape(4, 301)
+    with og.config(sanitize=True):
+        np.testing.assert_allclose(blended(a, b, c, w), np.sin((a + b + c) @ w), atol=1e-14)
 
 
 def test_a_joined_row_of_mixed_dtypes_beside_a_scalar():

@@ -349,10 +349,11 @@ def test_a_package_of_format_one_still_runs_its_own_files(load, backend):
     np.testing.assert_allclose(get(package.mixed(put(X), package.Gain(put(X[0])))), 123 * X @ X[0], rtol=1e-6)
 
 
-def test_a_package_with_plans_of_format_two_still_runs_its_own_files(load):
-    """Never regenerate this one either. Its launches join rows, and its .cu also has 321 for 123."""
+@pytest.mark.parametrize("folder", ["format_2", "format_3"])
+def test_a_package_with_later_plans_still_runs_its_own_files(load, folder):
+    """Never regenerate these either. They have 321 for 123 too; 2 joins rows, and 3 is told its whole blocks."""
     x = np.arange(9009, dtype=np.float32).reshape(9, 1001) % 7
-    y, pullback = load(FORMAT_1.with_name("format_2")).product.vjp(x)
+    y, pullback = load(FORMAT_1.with_name(folder)).product.vjp(x)
     np.testing.assert_array_equal([y, pullback(x)["x"]], [321 * x * x, 642 * x * x])
 
 
