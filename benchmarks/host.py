@@ -25,7 +25,7 @@ import suite
 import tables
 
 from opgen.bench import contenders
-from opgen.specs import activations, norms, router, softmax
+from opgen.specs import activations, losses, norms, router, softmax
 
 Row = tuple[str, float, str, float | None]
 
@@ -159,11 +159,16 @@ def simulator() -> Iterator[Row]:
         e = np.exp(x - x.max(-1, keepdims=True))
         return e / e.sum(-1, keepdims=True)
 
-    for width in (1024, 4097, 32000):
+    def plain_cross_entropy(x: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        peak = x.max(-1)
+        return (np.log(np.exp(x - peak[:, None]).sum(-1)) + peak - x[np.arange(len(x)), labels]).mean()
+
+    for width in (1024, 1025, 32000):  # one element past a power of two needs the most threads
         x = np.random.default_rng(0).standard_normal((2**21 // width, width), np.float32)
         for op, twin, args in (
             (softmax.softmax, plain_softmax, (x,)),
             (suite.dynamic_softmax, plain_softmax, (x,)),
+            (losses.cross_entropy, plain_cross_entropy, (x, np.arange(len(x)) % width)),
             (norms.rms_norm, lambda x, w: x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * w, (x, x[0])),
             (activations.glu, lambda gate, up: gate / (1 + np.exp(-gate)) * up, (x, x)),
         ):

@@ -29,11 +29,13 @@ _KERNEL_FLAGS = (
     "-fno-strict-aliasing",
     "-ffp-contract=off",
     "-fno-math-errno",
+    "-fno-trapping-math",
     "-fno-stack-protector",
     "-fno-asynchronous-unwind-tables",
     "-Wframe-larger-than=131072",  # a fiber's stack has about 220 KB, and no guard page
     "-Werror=frame-larger-than=131072",
 )
+_SPEED_FLAGS = ("-O2", "-ftree-vectorize", "-finline-limit=1000")  # a loop that calls a twin is not vectorized
 # Leaving out the C++ library saves the linker most of its time.
 _LINK_FLAGS = () if sys.platform == "darwin" else ("-nostdlib", "-lm", "-lc", "-lgcc")
 
@@ -275,7 +277,7 @@ def _runtime(compiler: host_compiler.Compiler) -> ctypes.CDLL:
     checks = (ctypes.POINTER(_Buffer), ctypes.c_uint, ctypes.POINTER(_Traffic))
     library.simt_launch.argtypes = (*launch, ctypes.c_uint, ctypes.POINTER(_Fault))
     library.simt_launch_checked.argtypes = (*launch, *checks, ctypes.POINTER(_Fault))
-    for function in (library.simt_launch, library.simt_launch_checked, library.simt_has_x86_fma):
+    for function in (library.simt_launch, library.simt_launch_checked, library.simt_has_avx2_and_fma):
         function.restype = ctypes.c_bool
     return library
 
@@ -287,9 +289,9 @@ def _build_kernels(
     files = {**_sources(), "kernel.cu.cpp": f"{_bind_shared_arrays(code)}\n{exports}\n"}
     flags = [*_KERNEL_FLAGS, "-include", "kernel.h"]
     # -Og builds sooner, which matters more than speed on the small inputs of a check.
-    flags += ["-Og", "-DSIMT_CHECKED"] if checked else ["-O2"]
-    if _runtime(compiler).simt_has_x86_fma():
-        flags.append("-mfma")
+    flags += ["-Og", "-DSIMT_CHECKED"] if checked else _SPEED_FLAGS
+    if _runtime(compiler).simt_has_avx2_and_fma():
+        flags += ["-mavx2", "-mfma"]
     try:
         return host_compiler.build(compiler, files, (*flags, "kernel.cu.cpp", *_LINK_FLAGS), filename)
     except BackendError as error:  # the real name stays out of the text, and so out of the cache's key

@@ -63,7 +63,7 @@ inline void __syncthreads(int line = __builtin_LINE()) {
 }
 
 inline void __syncwarp(unsigned mask = simt::ALL_LANES, int line = __builtin_LINE()) {
-    simt::collective(simt::Collective::sync_warp, mask, 0, 0, line);
+    if (mask != 1u << simt::lane()) simt::collective(simt::Collective::sync_warp, mask, 0, 0, line);
 }
 
 template <class T>

@@ -8,6 +8,15 @@ inline float __int_as_float(int x) { return __builtin_bit_cast(float, x); }
 inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
 inline double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }
 
+namespace simt {
+
+// With no branch, which random data would mispredict and which would keep the compiler from vectorizing a loop.
+inline float pick(bool first, float a, float b) {
+    return __uint_as_float(__float_as_uint(b) ^ ((__float_as_uint(a) ^ __float_as_uint(b)) & -unsigned{first}));
+}
+
+}  // namespace simt
+
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
@@ -88,11 +97,11 @@ inline float fmax(float a, float b) { return fmaxf(a, b); }
 
 inline float __fmul_rd(float a, float b) {
     const float nearest = a * b;  // a double holds the exact product
-    const unsigned below = __float_as_uint(nearest) + (__builtin_signbit(nearest) ? 1 : -1);
-    return nearest > static_cast<double>(a) * b ? __uint_as_float(below) : nearest;
+    const unsigned below = __float_as_uint(nearest) - (__float_as_int(nearest) >> 31 | 1);
+    return simt::pick(nearest > static_cast<double>(a) * b, __uint_as_float(below), nearest);
 }
 
-inline float __saturatef(float x) { return x > 1.0f ? 1.0f : x > 0.0f ? x : 0.0f; }  // NaN gives +0
+inline float __saturatef(float x) { return simt::pick(x > 1, 1, simt::pick(x > 0, x, 0)); }  // NaN gives +0
 
 inline double rsqrt(double x) { return 1.0 / sqrt(x); }
 inline float rsqrtf(float x) { return rsqrt(static_cast<double>(x)); }

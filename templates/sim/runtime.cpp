@@ -129,10 +129,10 @@ SIMT_ENTRY bool simt_launch_checked(const Export* kernel, const char* arguments,
            worker->run(0, grid) && sanitizer.check_outputs();
 }
 
-// Whether kernels need, and can take, -mfma to get the CPU's fused multiply-add.
-SIMT_ENTRY bool simt_has_x86_fma() {
+// Whether kernels need, and can take, flags to get the CPU's wide vectors and fused multiply-add.
+SIMT_ENTRY bool simt_has_avx2_and_fma() {
 #ifdef __x86_64__
-    return __builtin_cpu_supports("fma");
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 #else
     return false;
 #endif

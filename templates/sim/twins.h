@@ -35,10 +35,7 @@ inline void write(void* address, const T& value, int line) {
     __builtin_memcpy(address, &value, sizeof value);
 }
 
-inline float flush_denormal(float x) {
-    const unsigned bits = __float_as_uint(x);
-    return bits & 0x7f800000u ? x : __uint_as_float(bits & 0x80000000u);
-}
+inline float flush_denormal(float x) { return pick(fabsf(x) < 0x1p-126f, copysignf(0, x), x); }
 
 // True of normal powers of two, zeros and infinities.
 inline bool has_no_fraction(float x) { return (__float_as_uint(x) & 0x007fffffu) == 0; }
@@ -53,10 +50,20 @@ inline double noise(float x) {
 // that, as on the hardware, ex2 of a negative number is never above 1.
 inline float approximate(double exact, float x, double ulps) {
     const float rounded = exact;
-    if (has_no_fraction(rounded) || rounded != rounded) return flush_denormal(rounded);
-    const long long error = noise(x) * (ulps - 0.5) * 0x1p29;  // a float's ulp is 2^29 of a double's
-    const float result = __longlong_as_double(__double_as_longlong(exact) + error);
-    return flush_denormal((__float_as_uint(result) ^ __float_as_uint(rounded)) >> 23 ? rounded : result);
+    const double most = (ulps - 0.51) * 0x1p-23 * __uint_as_float(__float_as_uint(rounded) & 0xff800000u);
+    const float erred = exact + noise(x) * most;
+    const bool crosses = (__float_as_uint(erred) ^ __float_as_uint(rounded)) >> 23;
+    return flush_denormal(pick(has_no_fraction(rounded) | crosses, rounded, erred));
+}
+
+// Within 0.01 of a float's ulp. Unlike the C library's, it lets the compiler vectorize the loop that calls it.
+inline double power_of_two(float x) {
+    constexpr double SHIFT = 0x1.8p52 + 1023;  // leaves the nearest integer, as an exponent, in a sum's lowest bits
+    const double clamped = pick(fabsf(x) > 200, copysignf(200, x), x), shifted = clamped + SHIFT;
+    const double y = (clamped - (shifted - SHIFT)) * 0.6931471805599453, y2 = y * y;
+    const double even = 1 + y2 * (1 / 2. + y2 * (1 / 24. + y2 * (1 / 720. + y2 * (1 / 40320.))));
+    const double odd = y * (1 + y2 * (1 / 6. + y2 * (1 / 120. + y2 * (1 / 5040.))));
+    return (even + odd) * __longlong_as_double(static_cast<Bits>(__double_as_longlong(shifted)) << 52);
 }
 
 // Rounds to nearest even in a 16-bit format with this many fraction bits.
@@ -103,12 +110,14 @@ inline void store(T* address, Vec<T, N> value, int line = __builtin_LINE()) {
 }
 
 // The host moves a vector from any address, so only the sanitizer and the profiler pay for the GPU's way round.
-inline unsigned misalignment([[maybe_unused]] const void* address, [[maybe_unused]] unsigned bytes) {
 #ifdef SIMT_CHECKED
-    return reinterpret_cast<simt::Address>(address) % bytes;
+constexpr bool TAKE_TURNS = true;
 #else
-    return 0;
+constexpr bool TAKE_TURNS = false;
 #endif
+
+inline unsigned misalignment(const void* address, unsigned bytes) {
+    return TAKE_TURNS ? reinterpret_cast<simt::Address>(address) % bytes : 0;
 }
 
 template <class T>
@@ -125,7 +134,7 @@ inline void sync_group(int line = __builtin_LINE()) {
 inline void next_pass() { ++simt::mutable_self()->pass; }
 
 // ex2, lg2, rcp and rsqrt, each .approx.ftz.f32
-inline float ex2(float x) { return simt::approximate(exp2(static_cast<double>(x)), x, 2); }
+inline float ex2(float x) { return simt::approximate(simt::power_of_two(x), x, 2); }
 
 inline float rcp(float x) { return simt::approximate(1.0 / simt::flush_denormal(x), x, 1); }
 
@@ -140,9 +149,16 @@ inline float lg2(float x) {
     return result * exact > 0 ? result : exact;
 }
 
-// max.NaN.f32 and min.NaN.f32
-inline float max_nan(float a, float b) { return a != a || b != b ? __uint_as_float(0x7fffffffu) : fmaxf(a, b); }
-inline float min_nan(float a, float b) { return a != a || b != b ? __uint_as_float(0x7fffffffu) : fminf(a, b); }
+// max.NaN.f32 and min.NaN.f32. A maximum is mostly a step of a reduction, which a branch makes wait less.
+inline float max_nan(float a, float b) {
+    if (__builtin_expect(__builtin_islessgreater(a, b), true)) return a > b ? a : b;
+    return __uint_as_float(a == b ? __float_as_uint(a) & __float_as_uint(b) : 0x7fffffffu);  // +0 over -0
+}
+
+inline float min_nan(float a, float b) {
+    const unsigned smaller = __float_as_uint(a < b ? a : b) | (__float_as_uint(a) & 0x80000000u);
+    return simt::pick(__builtin_isunordered(a, b), __uint_as_float(0x7fffffffu), __uint_as_float(smaller));
+}
 
 inline unsigned short double_to_f16(double x) { return simt::narrow(x, 10); }
 inline unsigned short double_to_bf16(double x) { return simt::narrow(x, 7); }
