@@ -115,6 +115,12 @@ DEVICE void next_pass() {}  // tells the simulator's profiler that a row is read
 
 struct Sum { template <class T> DEVICE static T of(T a, T b) { return a + b; } };
 
+// Rounds less than a running sum does: 2^k equal terms add up exactly.
+template <int N, class Op = Sum, class T> DEVICE T pairwise(const T* x) {
+    if constexpr (N == 1) return *x;
+    else return Op::of(pairwise<N / 2, Op>(x), pairwise<N - N / 2, Op>(x + N / 2));
+}
+
 template <class T> DEVICE T swap_lanes(T x, int bit) { return __shfl_xor_sync(0xffffffff, x, bit); }
 
 // Combines x over the lanes whose numbers differ only in the bits of MASK. Each of them gets the same result.
@@ -134,15 +140,16 @@ template <unsigned THREADS> DEVICE void sync_group() {
 
 // The same where MASK covers whole warps: one value from each goes through shared memory.
 template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE T across_warps(T x) {
-    __shared__ T of_warp[16];
-    constexpr unsigned WARPS = MASK / 32;
+    __shared__ __align__(16) T of_warp[16];
+    constexpr unsigned WARPS = MASK / 32, RUN = (WARPS + 1) & ~WARPS;
+    constexpr int FEW = RUN * sizeof(T) < 16 ? RUN : 16 / sizeof(T);  // the neighbouring warps that one load takes
     const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     x = across_lanes<Op, 31>(x);
     if (lane == 0) store(of_warp + warp, x);
     sync_group<GROUP>();
-    x = load(of_warp + ((warp & ~WARPS) | (lane & WARPS)));
+    const Vec<T, FEW> few = load<FEW>(of_warp + ((warp & ~WARPS) | (lane & WARPS & ~(FEW - 1u))), CALLER);
     sync_group<GROUP>();
-    return across_lanes<Op, WARPS>(x);
+    return across_lanes<Op, WARPS & ~(FEW - 1u)>(pairwise<FEW, Op>(few.v));
 }
 
 // One array serves every reduction that moves as many bytes at a time. No block has more than 512 threads.
@@ -163,7 +170,7 @@ template <int N, class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE vo
         store(slots + threadIdx.x * WIDTH, own, CALLER);
         sync_group<GROUP>();
         own = load<WIDTH>(first, CALLER);
-        UNROLL for (unsigned other = WARPS & -WARPS; other; other = (other - WARPS) & WARPS) {  // each subset of the bits
+        UNROLL for (unsigned other = WARPS & (~WARPS + 1); other; other = (other - WARPS) & WARPS) {  // each subset of the bits
             const Vec<T, WIDTH> more = load<WIDTH>(first + other * WIDTH, CALLER);
             UNROLL for (int j = 0; j < WIDTH; ++j) own.v[j] = Op::of(own.v[j], more.v[j]);
         }

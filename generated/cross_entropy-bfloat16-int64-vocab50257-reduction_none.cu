@@ -30,12 +30,21 @@
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+
+#ifndef OPGEN_SIM
+#define CALLER 0  // in the simulator, the line that asks for an access
+#endif
+
 struct bf16 { unsigned short bits; };
+
+template <class T, int N> struct alignas(sizeof(T) * N) Vec { T v[N]; };
 
 // The simulator's own versions of these check each access, and report the `line` that asked for it.
 #ifndef OPGEN_SIM
 template <class T> DEVICE T load(const T* p, int line = 0) { return *p; }
 template <class T> DEVICE void store(T* p, T value, int line = 0) { *p = value; }
+template <int N, class T> DEVICE Vec<T, N> load(const T* p, int line) { return *reinterpret_cast<const Vec<T, N>*>(p); }
+template <class T, int N> DEVICE void store(T* p, Vec<T, N> v, int line) { *reinterpret_cast<Vec<T, N>*>(p) = v; }
 DEVICE unsigned pack_bf16(float low, float high) {
     unsigned pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -79,6 +88,12 @@ DEVICE float max_nan(float a, float b) {
 struct Sum { template <class T> DEVICE static T of(T a, T b) { return a + b; } };
 struct Max { template <class T> DEVICE static T of(T a, T b) { return max_nan(a, b); } };
 
+// Rounds less than a running sum does: 2^k equal terms add up exactly.
+template <int N, class Op = Sum, class T> DEVICE T pairwise(const T* x) {
+    if constexpr (N == 1) return *x;
+    else return Op::of(pairwise<N / 2, Op>(x), pairwise<N - N / 2, Op>(x + N / 2));
+}
+
 template <class T> DEVICE T swap_lanes(T x, int bit) { return __shfl_xor_sync(0xffffffff, x, bit); }
 
 // Combines x over the lanes whose numbers differ only in the bits of MASK. Each of them gets the same result.
@@ -86,6 +101,12 @@ template <class Op, unsigned MASK, unsigned BIT = 16, class T> DEVICE T across_l
     if constexpr (MASK >= BIT) x = Op::of(x, swap_lanes(x, BIT));
     if constexpr (MASK % BIT != 0) x = across_lanes<Op, MASK % BIT, BIT / 2>(x);
     return x;
+}
+
+// One instruction finds a whole warp's greatest integer. These bits order as the floats do, with NaN highest.
+template <> DEVICE float across_lanes<Max, 31>(float x) {
+    const auto ordered = [](int bits) { return bits ^ (bits >> 31 & 0x7fffffff); };
+    return __int_as_float(ordered(__reduce_max_sync(0xffffffff, ordered(__float_as_int(max_nan(x, -INF))))));
 }
 
 // A barrier for an aligned group of THREADS, or with 0 for the whole block.
@@ -98,15 +119,16 @@ template <unsigned THREADS> DEVICE void sync_group() {
 
 // The same where MASK covers whole warps: one value from each goes through shared memory.
 template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE T across_warps(T x) {
-    __shared__ T of_warp[16];
-    constexpr unsigned WARPS = MASK / 32;
+    __shared__ __align__(16) T of_warp[16];
+    constexpr unsigned WARPS = MASK / 32, RUN = (WARPS + 1) & ~WARPS;
+    constexpr int FEW = RUN * sizeof(T) < 16 ? RUN : 16 / sizeof(T);  // the neighbouring warps that one load takes
     const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     x = across_lanes<Op, 31>(x);
     if (lane == 0) store(of_warp + warp, x);
     sync_group<GROUP>();
-    x = load(of_warp + ((warp & ~WARPS) | (lane & WARPS)));
+    const Vec<T, FEW> few = load<FEW>(of_warp + ((warp & ~WARPS) | (lane & WARPS & ~(FEW - 1u))), CALLER);
     sync_group<GROUP>();
-    return across_lanes<Op, WARPS>(x);
+    return across_lanes<Op, WARPS & ~(FEW - 1u)>(pairwise<FEW, Op>(few.v));
 }
 
 extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(

@@ -96,6 +96,15 @@ template <int N> DEVICE void write(bf16* to, const float* from, int line = CALLE
 
 template <class... T> DEVICE bool aligned(const T*... p) { return (reinterpret_cast<unsigned long long>(p) | ...) % 16 == 0; }
 
+// Hides how a global address was computed. From some sums, the compiler splits the first vector store into scalar ones.
+template <class T> DEVICE T* opaque(T* p) {
+#ifndef OPGEN_SIM
+    asm("" : "+l"(p));
+    __builtin_assume(__isGlobal(p));
+#endif
+    return p;
+}
+
 #ifndef OPGEN_SIM
 DEVICE float ex2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -144,7 +153,7 @@ extern "C" __global__ void __launch_bounds__(128) glu_forward(
     const long long row = run / feature_runs;
     gate_ptr += row * gate_stride + feature;
     up_ptr += row * up_stride + feature;
-    out_ptr += row * n_feature + feature;
+    out_ptr = opaque(out_ptr + row * n_feature + feature);
     const int lane = threadIdx.x % 8;
     const int vectors_end = aligned(gate_ptr, up_ptr, out_ptr) ? feature_left / 8 * 8 : 0;
 
@@ -232,8 +241,8 @@ extern "C" __global__ void __launch_bounds__(128, 1) glu_backward(
     dout_ptr += row * dout_stride + feature;
     gate_ptr += row * gate_stride + feature;
     up_ptr += row * up_stride + feature;
-    dgate_ptr += row * n_feature + feature;
-    dup_ptr += row * n_feature + feature;
+    dgate_ptr = opaque(dgate_ptr + row * n_feature + feature);
+    dup_ptr = opaque(dup_ptr + row * n_feature + feature);
     const int lane = threadIdx.x % 8;
     const int vectors_end = aligned(dout_ptr, gate_ptr, up_ptr, dgate_ptr, dup_ptr) ? feature_left / 8 * 8 : 0;
 

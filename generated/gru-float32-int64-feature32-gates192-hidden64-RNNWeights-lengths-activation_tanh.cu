@@ -177,6 +177,7 @@ template <int LANES, int BYTES> struct Stage { unsigned char bytes[LANES * BYTES
 
 #ifndef OPGEN_SIM
 DEVICE unsigned misalignment(const void* p, unsigned bytes) { return reinterpret_cast<unsigned long long>(p) & (bytes - 1); }
+constexpr bool TAKE_TURNS = true;  // a plain simulated launch is quicker if each lane moves its own elements
 #endif
 
 // `left` counts the elements from a thread's first to the row's end. All the lanes of a stage get the same answer.
@@ -187,18 +188,19 @@ template <int N, int COUNT, int LANES, class S> DEVICE bool in_vectors(const S* 
 
 // Turns start at sectors, so in the first one some lanes wrap round to the stage's last elements.
 template <int N, int LANES, class S> struct Turns {
+    static constexpr int TAKERS = TAKE_TURNS ? LANES : 1;
     S* own;  // the thread's vector in its stage
     int start, wrap;  // counted from there
     unsigned lanes;
     template <int BYTES> DEVICE Turns(Stage<LANES, BYTES>* stages, const S* first) {
-        const unsigned thread = pinned(threadIdx.x), lane = thread % LANES;
-        const unsigned skew = misalignment(first - lane * N, 32) / sizeof(S) % LANES;
-        own = reinterpret_cast<S*>(stages + thread / LANES) + lane * N;
+        const unsigned thread = pinned(threadIdx.x), lane = thread % TAKERS;
+        const unsigned skew = misalignment(first - lane * N, 32) / sizeof(S) % TAKERS;
+        own = reinterpret_cast<S*>(stages + thread / LANES) + thread % LANES * N;
         start = lane - skew - lane * N;
-        wrap = lane < skew ? LANES * N : 0;
-        lanes = ~0u >> (32 - LANES) << (thread - lane) % 32;
+        wrap = lane < skew ? TAKERS * N : 0;
+        lanes = ~0u >> (32 - TAKERS) << (thread - lane) % 32;
     }
-    DEVICE int at(int turn) const { return turn ? turn * LANES : wrap; }
+    DEVICE int at(int turn) const { return turn ? turn * TAKERS : wrap; }
 };
 
 // COUNT vectors of N elements, as Words, with 0 past the row's end.
@@ -264,6 +266,12 @@ DEVICE float logistic(float x) {
 struct Sum { template <class T> DEVICE static T of(T a, T b) { return a + b; } };
 struct Greatest { template <class T> DEVICE static T of(T a, T b) { return a < b ? b : a; } };
 
+// Rounds less than a running sum does: 2^k equal terms add up exactly.
+template <int N, class Op = Sum, class T> DEVICE T pairwise(const T* x) {
+    if constexpr (N == 1) return *x;
+    else return Op::of(pairwise<N / 2, Op>(x), pairwise<N - N / 2, Op>(x + N / 2));
+}
+
 template <class T> DEVICE T swap_lanes(T x, int bit) { return __shfl_xor_sync(0xffffffff, x, bit); }
 
 // Combines x over the lanes whose numbers differ only in the bits of MASK. Each of them gets the same result.
@@ -283,15 +291,16 @@ template <unsigned THREADS> DEVICE void sync_group() {
 
 // The same where MASK covers whole warps: one value from each goes through shared memory.
 template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE T across_warps(T x) {
-    __shared__ T of_warp[16];
-    constexpr unsigned WARPS = MASK / 32;
+    __shared__ __align__(16) T of_warp[16];
+    constexpr unsigned WARPS = MASK / 32, RUN = (WARPS + 1) & ~WARPS;
+    constexpr int FEW = RUN * sizeof(T) < 16 ? RUN : 16 / sizeof(T);  // the neighbouring warps that one load takes
     const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     x = across_lanes<Op, 31>(x);
     if (lane == 0) store(of_warp + warp, x);
     sync_group<GROUP>();
-    x = load(of_warp + ((warp & ~WARPS) | (lane & WARPS)));
+    const Vec<T, FEW> few = load<FEW>(of_warp + ((warp & ~WARPS) | (lane & WARPS & ~(FEW - 1u))), CALLER);
     sync_group<GROUP>();
-    return across_lanes<Op, WARPS>(x);
+    return across_lanes<Op, WARPS & ~(FEW - 1u)>(pairwise<FEW, Op>(few.v));
 }
 
 // One array serves every reduction that moves as many bytes at a time. No block has more than 512 threads.
@@ -312,7 +321,7 @@ template <int N, class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE vo
         store(slots + threadIdx.x * WIDTH, own, CALLER);
         sync_group<GROUP>();
         own = load<WIDTH>(first, CALLER);
-        UNROLL for (unsigned other = WARPS & -WARPS; other; other = (other - WARPS) & WARPS) {  // each subset of the bits
+        UNROLL for (unsigned other = WARPS & (~WARPS + 1); other; other = (other - WARPS) & WARPS) {  // each subset of the bits
             const Vec<T, WIDTH> more = load<WIDTH>(first + other * WIDTH, CALLER);
             UNROLL for (int j = 0; j < WIDTH; ++j) own.v[j] = Op::of(own.v[j], more.v[j]);
         }
@@ -701,8 +710,8 @@ extern "C" __global__ void __launch_bounds__(128) gru_backward5(
     // valid = all(partial_valid, ...part)
     bool valid = true;
     next_pass();
-    for (long long part_start = 0; part_start < n_parts; part_start += 1024) {
-        const long long part = part_start + threadIdx.x / 32 % 2 * 512 + threadIdx.x % 32 * 8;
+    for (long long part_start = threadIdx.x / 32 % 2 * 512; part_start < n_parts; part_start += 1024) {
+        const long long part = part_start + threadIdx.x % 32 * 8;
         const int part_left = min(n_parts - part, 1024LL);
         bool partial_valid[16];
         read_upto<8, 2>(partial_valid, partial_valid_ptr + part, part_left, stages);

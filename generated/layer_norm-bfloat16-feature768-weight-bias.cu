@@ -115,9 +115,9 @@ DEVICE void next_pass() {}  // tells the simulator's profiler that a row is read
 struct Sum { template <class T> DEVICE static T of(T a, T b) { return a + b; } };
 
 // Rounds less than a running sum does: 2^k equal terms add up exactly.
-template <int N, class T> DEVICE T pairwise(const T* x) {
+template <int N, class Op = Sum, class T> DEVICE T pairwise(const T* x) {
     if constexpr (N == 1) return *x;
-    else return pairwise<N / 2>(x) + pairwise<N - N / 2>(x + N / 2);
+    else return Op::of(pairwise<N / 2, Op>(x), pairwise<N - N / 2, Op>(x + N / 2));
 }
 
 template <class T> DEVICE T swap_lanes(T x, int bit) { return __shfl_xor_sync(0xffffffff, x, bit); }
@@ -155,7 +155,7 @@ template <int N, class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE vo
         store(slots + threadIdx.x * WIDTH, own, CALLER);
         sync_group<GROUP>();
         own = load<WIDTH>(first, CALLER);
-        UNROLL for (unsigned other = WARPS & -WARPS; other; other = (other - WARPS) & WARPS) {  // each subset of the bits
+        UNROLL for (unsigned other = WARPS & (~WARPS + 1); other; other = (other - WARPS) & WARPS) {  // each subset of the bits
             const Vec<T, WIDTH> more = load<WIDTH>(first + other * WIDTH, CALLER);
             UNROLL for (int j = 0; j < WIDTH; ++j) own.v[j] = Op::of(own.v[j], more.v[j]);
         }

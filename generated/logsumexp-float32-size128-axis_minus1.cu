@@ -84,9 +84,9 @@ struct Sum { template <class T> DEVICE static T of(T a, T b) { return a + b; } }
 struct Max { template <class T> DEVICE static T of(T a, T b) { return max_nan(a, b); } };
 
 // Rounds less than a running sum does: 2^k equal terms add up exactly.
-template <int N, class T> DEVICE T pairwise(const T* x) {
+template <int N, class Op = Sum, class T> DEVICE T pairwise(const T* x) {
     if constexpr (N == 1) return *x;
-    else return pairwise<N / 2>(x) + pairwise<N - N / 2>(x + N / 2);
+    else return Op::of(pairwise<N / 2, Op>(x), pairwise<N - N / 2, Op>(x + N / 2));
 }
 
 template <class T> DEVICE T swap_lanes(T x, int bit) { return __shfl_xor_sync(0xffffffff, x, bit); }

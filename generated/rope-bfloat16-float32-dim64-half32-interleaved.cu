@@ -155,7 +155,7 @@ template <int N, class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE vo
         store(slots + threadIdx.x * WIDTH, own, CALLER);
         sync_group<GROUP>();
         own = load<WIDTH>(first, CALLER);
-        UNROLL for (unsigned other = WARPS & -WARPS; other; other = (other - WARPS) & WARPS) {  // each subset of the bits
+        UNROLL for (unsigned other = WARPS & (~WARPS + 1); other; other = (other - WARPS) & WARPS) {  // each subset of the bits
             const Vec<T, WIDTH> more = load<WIDTH>(first + other * WIDTH, CALLER);
             UNROLL for (int j = 0; j < WIDTH; ++j) own.v[j] = Op::of(own.v[j], more.v[j]);
         }

@@ -87,6 +87,7 @@ template <int LANES, int BYTES> struct Stage { unsigned char bytes[LANES * BYTES
 
 #ifndef OPGEN_SIM
 DEVICE unsigned misalignment(const void* p, unsigned bytes) { return reinterpret_cast<unsigned long long>(p) & (bytes - 1); }
+constexpr bool TAKE_TURNS = true;  // a plain simulated launch is quicker if each lane moves its own elements
 #endif
 
 // `left` counts the elements from a thread's first to the row's end. All the lanes of a stage get the same answer.
@@ -97,18 +98,19 @@ template <int N, int COUNT, int LANES, class S> DEVICE bool in_vectors(const S* 
 
 // Turns start at sectors, so in the first one some lanes wrap round to the stage's last elements.
 template <int N, int LANES, class S> struct Turns {
+    static constexpr int TAKERS = TAKE_TURNS ? LANES : 1;
     S* own;  // the thread's vector in its stage
     int start, wrap;  // counted from there
     unsigned lanes;
     template <int BYTES> DEVICE Turns(Stage<LANES, BYTES>* stages, const S* first) {
-        const unsigned thread = pinned(threadIdx.x), lane = thread % LANES;
-        const unsigned skew = misalignment(first - lane * N, 32) / sizeof(S) % LANES;
-        own = reinterpret_cast<S*>(stages + thread / LANES) + lane * N;
+        const unsigned thread = pinned(threadIdx.x), lane = thread % TAKERS;
+        const unsigned skew = misalignment(first - lane * N, 32) / sizeof(S) % TAKERS;
+        own = reinterpret_cast<S*>(stages + thread / LANES) + thread % LANES * N;
         start = lane - skew - lane * N;
-        wrap = lane < skew ? LANES * N : 0;
-        lanes = ~0u >> (32 - LANES) << (thread - lane) % 32;
+        wrap = lane < skew ? TAKERS * N : 0;
+        lanes = ~0u >> (32 - TAKERS) << (thread - lane) % 32;
     }
-    DEVICE int at(int turn) const { return turn ? turn * LANES : wrap; }
+    DEVICE int at(int turn) const { return turn ? turn * TAKERS : wrap; }
 };
 
 // COUNT vectors of N elements, as Words, with 0 past the row's end.

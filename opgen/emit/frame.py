@@ -334,17 +334,18 @@ class Frame:
                 self.unflatten(item, chunks)
         for axis in roles.tile:
             if self.places[axis].threads > 1 and not self.places[axis].looped:
-                self.firsts[axis] = self.let(readable(axis.name), self._own_start(axis))
+                self.firsts[axis] = self.let(readable(axis.name), cpp.plus(*self._own_start(axis)))
         self.end_phase(
             "This thread's row, and its first element along each axis" if p.tile_bits else "This thread's place"
         )
 
-    def _own_start(self, axis: Axis) -> Expr:
+    def _own_start(self, axis: Axis) -> tuple[Expr, Expr]:
+        """Of the thread's warp, if the steps of each warp lie together, and from there of the thread."""
         place = self.places[axis]
         together = place.neighbours if place.steps > 1 else place.threads
         warp = self.lane(place.threads // together, int(math.log2(together)))
         within = cpp.times(self.lane(together, place.shift), cpp.integer(place.vector))
-        return cpp.plus(cpp.times(warp, cpp.integer(together * place.registers)), within)
+        return cpp.times(warp, cpp.integer(together * place.registers)), within
 
     def _place_in_run(self, axes: Axes) -> Expr:
         """Threads with no row of their own repeat one, and still lie side by side in it."""
@@ -365,10 +366,13 @@ class Frame:
             self.places[axis].span,
             Expr(self.namer(f"{name}_{'done' if self.roles.backwards else 'start'}"), ctype),
         )
-        with self.looping(axis, Loop(ctype, start.text, "0", size.text, str(span))):
+        begin, own = self._own_start(axis)
+        # A warp stops where its own part of the row ends, unless the loop may have a barrier for another axis.
+        if self.roles.backwards or self.places[axis].mask != self.placement.tile_mask:
+            begin, own = cpp.integer(0), cpp.plus(begin, own)
+        with self.looping(axis, Loop(ctype, start.text, begin.text, size.text, str(span))):
             if self.roles.backwards:
                 start = self.let(f"{name}_start", Expr(f"({size} - 1) / {span} * {span} - {start}", ctype))
-            own = self._own_start(axis)
             self._start_at(axis, start if own.text == "0" else self.let(name, cpp.plus(start, own)))
             yield
 

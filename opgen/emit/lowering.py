@@ -172,10 +172,15 @@ class Lowering:
         return self.frame.loops_of(axes) <= {scope.loop for scope in self.frame.scopes}
 
     def _ready(self, node: Node) -> bool:
-        """Whether a node is yet to be computed, and needs no new variable first."""
-        below = walk(node.args, lambda n: self.kernel.operands(n) if n in self.values.inlined else ())
-        known = (self.frame.find(n) or (n in self.values.inlined and n.op not in (Op.TRACE, Op.FINAL)) for n in below)
-        return not self.frame.find(node) and all(known)
+        """Whether a node is yet to be computed, and first needs no new array, no other reduction and no load."""
+        frame, kernel = self.frame, self.kernel
+
+        def light(n: Node) -> bool:
+            scalar = not (frame.held(n.axes) or n in kernel.loads or n in kernel.heavy or n in kernel.lookups)
+            return (scalar or n in self.values.inlined) and n.op not in (Op.TRACE, Op.FINAL, Op.HOLE)
+
+        below = walk(node.args, lambda n: kernel.operands(n) if light(n) and not frame.find(n) else ())
+        return not frame.find(node) and all(frame.find(n) or light(n) for n in below)
 
     def _reduce(self, node: Node) -> None:
         frame = self.frame

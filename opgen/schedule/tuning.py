@@ -84,9 +84,12 @@ def neighbours(in_vectors: bool) -> int:
 def row_threads(elements: int, rounds: bool) -> int:
     """For a row in registers. Short rows share a warp, so that shuffles and addressing serve several at once.
 
-    With the many `rounds` of shuffles that a top-k takes, twice as many rows do.
+    With the many `rounds` of shuffles that a top-k takes, twice as many rows do. Any other thread takes up to 40
+    elements, which at a width such as 5,120 leaves none idle.
     """
-    return -(-elements // 16) if elements <= 128 and not rounds else max(-(-elements // 32), 8 * (elements > 128))
+    if elements <= 128:
+        return -(-elements // (32 if rounds else 16))
+    return max(-(-elements // (32 if rounds else 40)), 8)
 
 
 def sorts(keys: int, k: int) -> bool:

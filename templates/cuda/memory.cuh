@@ -30,12 +30,12 @@ template <class T> DEVICE T load(const T* p, int line = 0) { return *p; }
 template <class T> DEVICE void store(T* p, T value, int line = 0) { *p = value; }
 #endif
 
-//@ read
+//@ load & Vec
 #ifndef OPGEN_SIM
 template <int N, class T> DEVICE Vec<T, N> load(const T* p, int line) { return *reinterpret_cast<const Vec<T, N>*>(p); }
 #endif
 
-//@ write
+//@ store & Vec
 #ifndef OPGEN_SIM
 template <class T, int N> DEVICE void store(T* p, Vec<T, N> v, int line) { *reinterpret_cast<Vec<T, N>*>(p) = v; }
 #endif

@@ -9,9 +9,9 @@ import pytest
 from graphs import Rows, program_of
 
 import opgen as og
-from opgen.emit import expressions, helpers, identifiers
+from opgen.emit import expressions, helpers, identifiers, statements
 from opgen.interop.numpy import ADAPTER
-from opgen.runtime import backends
+from opgen.runtime import backends, nvrtc
 from opgen.runtime.execute import Runner
 from opgen.specs.norms import layer_norm
 from opgen.specs.router import router_weights
@@ -33,6 +33,25 @@ def test_every_variable_parameter_and_helper_is_used(softmax, renormalize):
         assert declared and [name for name in declared if len(re.findall(rf"\b{name}\b", kernel)) < 2] == []
     present = helpers.names().intersection(re.findall(r"\w+", prelude))
     assert [name for name in present if len(re.findall(rf"\b{name}\b", text)) < 2] == []
+
+
+@pytest.mark.parametrize("ctype", ["float", "double", "int", "long long"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        "x[0] = across_lanes<Sum, 0x1f>(x[0])",
+        "x[0] = across_warps<Greatest, 0x3f>(x[0])",
+        "x[0] = across_warps<Sum, 0x1ff>(x[0])",
+        "x[0] = across_block<Product, 0xa4>(x[0])",
+        "each_across_block<6, Sum, 0xe0>(x)",
+        "both_across_warps<Sum, 0x7f, 128>(x[0], x[1])",
+    ],
+)
+def test_a_collective_brings_all_that_it_needs(call, ctype):
+    """The simulator has every twin at hand, so only NVRTC notices a helper that is left out."""
+    kernel = f'extern "C" __global__ void alone({ctype}* x) {{ {call}; }}'
+    text = helpers.needed(statements.identifiers(kernel))
+    assert list(nvrtc.compile_source(f"{text}\n{kernel}", "sm_80").kernels) == ["alone"]
 
 
 def test_the_text_has_the_specs_names_its_geometry_and_a_comment_for_each_phase():
