@@ -51,9 +51,9 @@ def _entries(dtype: str) -> Iterator[Entry]:
     yield entry(router.route, 128, TOKENS, "logits", expert=128, k=8)
     for width in (1024, 4096):
         yield entry(softmax.softmax, width, ELEMENTS // width, "", x=f"{dtype}[8, {width}]")
-    for width in (768, 4096, 16384):
+    for width in (768, 4096, 7168, 16384):
         yield entry(norms.rms_norm, width, ELEMENTS // width, "x weight", feature=width)
-    for width in (768, 4096, 16384):
+    for width in (768, 1600, 4096, 16384):
         yield entry(norms.layer_norm, width, ELEMENTS // width, "x weight bias", feature=width)
     yield entry(norms.add_rms_norm, 4096, 16384, "x residual weight", feature=4096)
     for vocab in (32000, 50257, 131072):

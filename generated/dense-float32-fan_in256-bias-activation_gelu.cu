@@ -81,10 +81,10 @@ template <class T> DEVICE T* opaque(T* p) {
     return p;
 }
 
-// Keeps what is computed from x in its rare branch. The compiler would do it once beforehand, at every thread's cost.
-DEVICE int pinned(int x) {
+// Has x computed by now, and what follows from it no sooner. So no work moves into a branch, or out of a rare one.
+template <class T> DEVICE T pinned(T x) {
 #ifndef OPGEN_SIM
-    asm volatile("" : "+r"(x));
+    UNROLL for (int i = 0; i < sizeof x / 4; ++i) asm volatile("" : "+r"(reinterpret_cast<int*>(&x)[i]));
 #endif
     return x;
 }
@@ -222,7 +222,7 @@ template <int N, class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE vo
             const Vec<T, WIDTH> more = load<WIDTH>(first + other * WIDTH, CALLER);
             UNROLL for (int j = 0; j < WIDTH; ++j) own.v[j] = Op::of(own.v[j], more.v[j]);
         }
-        UNROLL for (int j = 0; j < WIDTH; ++j) x[i + j] = own.v[j];
+        UNROLL for (int j = 0; j < WIDTH; ++j) x[i + j] = pinned(own.v[j]);  // or every term waits in a register
         sync_group<GROUP>();
     }
 }

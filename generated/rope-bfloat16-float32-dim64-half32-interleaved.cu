@@ -118,6 +118,14 @@ template <int N> DEVICE void write(bf16* to, const float* from, int line = CALLE
 DEVICE void next_pass() {}  // tells the simulator's profiler that a row is read again
 #endif
 
+// Has x computed by now, and what follows from it no sooner. So no work moves into a branch, or out of a rare one.
+template <class T> DEVICE T pinned(T x) {
+#ifndef OPGEN_SIM
+    UNROLL for (int i = 0; i < sizeof x / 4; ++i) asm volatile("" : "+r"(reinterpret_cast<int*>(&x)[i]));
+#endif
+    return x;
+}
+
 struct Sum { template <class T> DEVICE static T of(T a, T b) { return a + b; } };
 
 template <class T> DEVICE T swap_lanes(T x, int bit) { return __shfl_xor_sync(0xffffffff, x, bit); }
@@ -159,7 +167,7 @@ template <int N, class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE vo
             const Vec<T, WIDTH> more = load<WIDTH>(first + other * WIDTH, CALLER);
             UNROLL for (int j = 0; j < WIDTH; ++j) own.v[j] = Op::of(own.v[j], more.v[j]);
         }
-        UNROLL for (int j = 0; j < WIDTH; ++j) x[i + j] = own.v[j];
+        UNROLL for (int j = 0; j < WIDTH; ++j) x[i + j] = pinned(own.v[j]);  // or every term waits in a register
         sync_group<GROUP>();
     }
 }

@@ -241,14 +241,14 @@ class Frame:
         last = cpp.integer(axis.length - (self.places[axis].vector if aligned else 1)) if axis.static else None
         return cpp.smaller(position, last or Expr(f"{self.parameters.size(axis)} - 1", "long long", cpp.SUM))
 
-    def lane(self, threads: int, shift: int) -> Expr:
-        """Some of the bits of the thread's number."""
+    def lane(self, threads: int, shift: int, *, bounded: bool = False) -> Expr:
+        """Some of the bits of the thread's number. If `bounded`, NVRTC can tell how large the result may be."""
         if threads == 1:
             return cpp.integer(0)
         text = (
             "threadIdx.x"
             + f" / {1 << shift}" * (shift > 0)
-            + f" % {threads}" * (threads << shift < self.placement.block)
+            + f" % {threads}" * (bounded or threads << shift < self.placement.block)
         )
         return Expr(text, "int", cpp.PRODUCT)
 
@@ -344,7 +344,8 @@ class Frame:
         place = self.places[axis]
         together = place.neighbours if place.steps > 1 else place.threads
         warp = self.lane(place.threads // together, int(math.log2(together)))
-        within = cpp.times(self.lane(together, place.shift), cpp.integer(place.vector))
+        bounded = axis.static and not place.looped and self.overhangs(axis)  # so only the last step keeps its tests
+        within = cpp.times(self.lane(together, place.shift, bounded=bounded), cpp.integer(place.vector))
         return cpp.times(warp, cpp.integer(together * place.registers)), within
 
     def _place_in_run(self, axes: Axes) -> Expr:

@@ -118,7 +118,7 @@ template <int N, class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE vo
             const Vec<T, WIDTH> more = load<WIDTH>(first + other * WIDTH, CALLER);
             UNROLL for (int j = 0; j < WIDTH; ++j) own.v[j] = Op::of(own.v[j], more.v[j]);
         }
-        UNROLL for (int j = 0; j < WIDTH; ++j) x[i + j] = own.v[j];
+        UNROLL for (int j = 0; j < WIDTH; ++j) x[i + j] = pinned(own.v[j]);  // or every term waits in a register
         sync_group<GROUP>();
     }
 }

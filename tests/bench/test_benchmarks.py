@@ -65,6 +65,18 @@ def test_the_assembler_spills_nothing_to_fit_another_block(entry):
     assert {kernel.spill_bytes for kernel in kernels.values()} == {0}
 
 
+def test_a_block_adds_up_its_sums_without_spilling():
+    (entry,) = suite.select(["^layer_norm 1600 bfloat16"])  # 64 sums in each thread, and four terms for each
+    assert [figures.spill_bytes for figures in static.measure(entry.case(), traffic=False).values()] == [0, 0]
+
+
+def test_only_a_short_last_step_pays_for_bounds():
+    (entry,) = suite.select(["^rms_norm 7168 bfloat16"])
+    cases = (dataclasses.replace(entry, signature=entry.signature | {"feature": n}).case() for n in (7168, 8192))
+    short, whole = (static.measure(case, traffic=False)["forward"].instructions for case in cases)
+    assert short <= 1.15 * whole  # with a test in each of the four steps, it is 1.45
+
+
 def test_wrong_results_are_not_measured(monkeypatch):
     own = contenders.own
     monkeypatch.setattr(contenders, "own", lambda *a: dataclasses.replace(own(*a), to_numpy=lambda x: x * 1.01))
