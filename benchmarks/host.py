@@ -32,7 +32,7 @@ Row = tuple[str, float, str, float | None]
 _STANDIN = Path(__file__).parent.parent / "tests" / "standin"
 _CACHES = ("OPGEN_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 _ROUNDS = 51
-_PROCESSES = {"compiles": 3}  # a process can compile a signature only once
+_PROCESSES = {"compiles": 5}  # a process can compile a signature only once
 _FLAGS = {"route": {"k": 8, "renormalize": True}}
 
 

@@ -49,23 +49,21 @@ template <class T, int N> DEVICE void store(T* p, Vec<T, N> v, int line) { *rein
 
 template <class S, class T> DEVICE S narrow(T x) { return S(x); }
 
-// N neighbouring elements into registers, in loads of up to 16 bytes.
+// N neighbouring elements into registers, in loads of up to 16 bytes. Recursion compiles sooner than nested loops.
 template <int N, class T, class S> DEVICE void read(T* to, const S* from, int line = CALLER) {
     constexpr int WIDTH = N * sizeof(S) > 16 ? 16 / sizeof(S) : N;
-    UNROLL for (int i = 0; i < N; i += WIDTH) {
-        const Vec<S, WIDTH> loaded = load<WIDTH>(from + i, line);
-        UNROLL for (int j = 0; j < WIDTH; ++j) to[i + j] = loaded.v[j];
-    }
+    const Vec<S, WIDTH> loaded = load<WIDTH>(from, line);
+    UNROLL for (int i = 0; i < WIDTH; ++i) to[i] = loaded.v[i];
+    if constexpr (N > WIDTH) read<N - WIDTH>(to + WIDTH, from + WIDTH, line);
 }
 
 // N neighbouring elements from registers, in stores of up to 16 bytes.
 template <int N, class S, class T> DEVICE void write(S* to, const T* from, int line = CALLER) {
     constexpr int WIDTH = N * sizeof(S) > 16 ? 16 / sizeof(S) : N;
-    UNROLL for (int i = 0; i < N; i += WIDTH) {
-        Vec<S, WIDTH> stored;
-        UNROLL for (int j = 0; j < WIDTH; ++j) stored.v[j] = narrow<S>(from[i + j]);
-        store(to + i, stored, line);
-    }
+    Vec<S, WIDTH> stored;
+    UNROLL for (int i = 0; i < WIDTH; ++i) stored.v[i] = narrow<S>(from[i]);
+    store(to, stored, line);
+    if constexpr (N > WIDTH) write<N - WIDTH>(to + WIDTH, from + WIDTH, line);
 }
 
 #ifndef OPGEN_SIM

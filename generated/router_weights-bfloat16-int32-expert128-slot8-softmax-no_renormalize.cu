@@ -59,13 +59,12 @@ template <class S, class T> DEVICE S narrow(T x) { return S(x); }
 
 template <> DEVICE bf16 narrow<bf16>(float x) { return {(unsigned short)pack_bf16(x, 0.0f)}; }
 
-// N neighbouring elements into registers, in loads of up to 16 bytes.
+// N neighbouring elements into registers, in loads of up to 16 bytes. Recursion compiles sooner than nested loops.
 template <int N, class T, class S> DEVICE void read(T* to, const S* from, int line = CALLER) {
     constexpr int WIDTH = N * sizeof(S) > 16 ? 16 / sizeof(S) : N;
-    UNROLL for (int i = 0; i < N; i += WIDTH) {
-        const Vec<S, WIDTH> loaded = load<WIDTH>(from + i, line);
-        UNROLL for (int j = 0; j < WIDTH; ++j) to[i + j] = loaded.v[j];
-    }
+    const Vec<S, WIDTH> loaded = load<WIDTH>(from, line);
+    UNROLL for (int i = 0; i < WIDTH; ++i) to[i] = loaded.v[i];
+    if constexpr (N > WIDTH) read<N - WIDTH>(to + WIDTH, from + WIDTH, line);
 }
 
 template <int N, class T> DEVICE void unpack(T* to, const unsigned* pairs, bf16) {
@@ -73,25 +72,27 @@ template <int N, class T> DEVICE void unpack(T* to, const unsigned* pairs, bf16)
 }
 
 template <int N, class T, class S> DEVICE void read_halves(T* to, const S* from, int line = CALLER) {
-    unsigned pairs[N / 2];
-    read<N / 2>(pairs, reinterpret_cast<const unsigned*>(from), line);
-    unpack<N>(to, pairs, S());
+    constexpr int WIDTH = N > 8 ? 8 : N;
+    const Vec<unsigned, WIDTH / 2> pairs = load<WIDTH / 2>(reinterpret_cast<const unsigned*>(from), line);
+    unpack<WIDTH>(to, pairs.v, S());
+    if constexpr (N > WIDTH) read_halves<N - WIDTH>(to + WIDTH, from + WIDTH, line);
 }
 
 // N neighbouring elements from registers, in stores of up to 16 bytes.
 template <int N, class S, class T> DEVICE void write(S* to, const T* from, int line = CALLER) {
     constexpr int WIDTH = N * sizeof(S) > 16 ? 16 / sizeof(S) : N;
-    UNROLL for (int i = 0; i < N; i += WIDTH) {
-        Vec<S, WIDTH> stored;
-        UNROLL for (int j = 0; j < WIDTH; ++j) stored.v[j] = narrow<S>(from[i + j]);
-        store(to + i, stored, line);
-    }
+    Vec<S, WIDTH> stored;
+    UNROLL for (int i = 0; i < WIDTH; ++i) stored.v[i] = narrow<S>(from[i]);
+    store(to, stored, line);
+    if constexpr (N > WIDTH) write<N - WIDTH>(to + WIDTH, from + WIDTH, line);
 }
 
 template <int N> DEVICE void write(bf16* to, const float* from, int line = CALLER) {
-    unsigned pairs[N / 2];
-    UNROLL for (int i = 0; i < N; i += 2) pairs[i / 2] = pack_bf16(from[i], from[i + 1]);
-    write<N / 2>(reinterpret_cast<unsigned*>(to), pairs, line);
+    constexpr int WIDTH = N > 8 ? 8 : N;
+    Vec<unsigned, WIDTH / 2> pairs;
+    UNROLL for (int i = 0; i < WIDTH; i += 2) pairs.v[i / 2] = pack_bf16(from[i], from[i + 1]);
+    store(reinterpret_cast<unsigned*>(to), pairs, line);
+    if constexpr (N > WIDTH) write<N - WIDTH>(to + WIDTH, from + WIDTH, line);
 }
 
 #define INF __int_as_float(0x7f800000)

@@ -35,6 +35,12 @@ def test_every_variable_parameter_and_helper_is_used(softmax, renormalize):
     assert [name for name in present if len(re.findall(rf"\b{name}\b", text)) < 2] == []
 
 
+def compiled_alone(parameters, statement):
+    kernel = f'extern "C" __global__ void alone({parameters}) {{ {statement}; }}'
+    text = helpers.needed(statements.identifiers(kernel))
+    return list(nvrtc.compile_source(f"{text}\n{kernel}", "sm_80").kernels)
+
+
 @pytest.mark.parametrize("ctype", ["float", "double", "int", "long long"])
 @pytest.mark.parametrize(
     "call",
@@ -49,9 +55,14 @@ def test_every_variable_parameter_and_helper_is_used(softmax, renormalize):
 )
 def test_a_collective_brings_all_that_it_needs(call, ctype):
     """The simulator has every twin at hand, so only NVRTC notices a helper that is left out."""
-    kernel = f'extern "C" __global__ void alone({ctype}* x) {{ {call}; }}'
-    text = helpers.needed(statements.identifiers(kernel))
-    assert list(nvrtc.compile_source(f"{text}\n{kernel}", "sm_80").kernels) == ["alone"]
+    assert compiled_alone(f"{ctype}* x", call) == ["alone"]
+
+
+@pytest.mark.parametrize("stored", ["bf16", "f16", "float"])
+@pytest.mark.parametrize("call", ["{read}<2>(x, p)", "{read}<16>(x, p)", "write<2>(p, x)", "write<16>(p, x)"])
+def test_an_access_brings_all_that_it_needs(call, stored):
+    call = call.format(read="read" if stored == "float" else "read_halves")
+    assert compiled_alone(f"{stored}* p, float* x", call) == ["alone"]
 
 
 def test_the_text_has_the_specs_names_its_geometry_and_a_comment_for_each_phase():
