@@ -71,7 +71,7 @@ def elementwise(vectors: int | None, elements: int, in_rows: bool, repeated: boo
 def single_elements(loaded: int) -> int:
     """How many a thread takes at a time from a misaligned row, if it loads so many bytes for each.
 
-    An H100 needs about 12 bytes in flight from each thread to keep its memory busy.
+    3 TB/s, with a microsecond's wait, is about 12 bytes in flight from each thread that an H100 can hold.
     """
     return min(-(-12 // max(loaded, 1)), WIDEST_VECTOR)
 
