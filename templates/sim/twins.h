@@ -40,10 +40,10 @@ inline float flush_denormal(float x) { return pick(fabsf(x) < 0x1p-126f, copysig
 // True of normal powers of two, zeros and infinities.
 inline bool has_no_fraction(float x) { return (__float_as_uint(x) & 0x007fffffu) == 0; }
 
-// In [-1, 1), and always the same for the same x.
-inline double noise(float x) {
+// In [-1, 1], and always the same for the same x.
+inline float noise(float x) {
     const unsigned mixed = __float_as_uint(x) * 0x9e3779b1u;
-    return static_cast<int>((mixed ^ mixed >> 15) * 0x85ebca6bu) * 0x1p-31;
+    return static_cast<int>((mixed ^ mixed >> 15) * 0x85ebca6bu) * 0x1p-31f;
 }
 
 // An instruction's result for x, at most `ulps` from `exact`. Powers of two stay exact and no result crosses one, so
@@ -56,14 +56,14 @@ inline float approximate(double exact, float x, double ulps) {
     return flush_denormal(pick(has_no_fraction(rounded) | crosses, rounded, erred));
 }
 
-// Within 0.01 of a float's ulp. Unlike the C library's, it lets the compiler vectorize the loop that calls it.
-inline double power_of_two(float x) {
-    constexpr double SHIFT = 0x1.8p52 + 1023;  // leaves the nearest integer, as an exponent, in a sum's lowest bits
-    const double clamped = pick(fabsf(x) > 200, copysignf(200, x), x), shifted = clamped + SHIFT;
-    const double y = (clamped - (shifted - SHIFT)) * 0.6931471805599453, y2 = y * y;
-    const double even = 1 + y2 * (1 / 2. + y2 * (1 / 24. + y2 * (1 / 720. + y2 * (1 / 40320.))));
-    const double odd = y * (1 + y2 * (1 / 6. + y2 * (1 / 120. + y2 * (1 / 5040.))));
-    return (even + odd) * __longlong_as_double(static_cast<Bits>(__double_as_longlong(shifted)) << 52);
+// 2^f for |f| <= 0.5, with `error` added before the one rounding that matters. The rest errs by under 0.1 ulp.
+inline float power_of_two(float f, float error) {
+    constexpr float LN2 = 0.693147182f, LN2_REST = -1.90465421e-9f;
+    const float head = fmaf(f, LN2, 1), lost = fmaf(f, LN2, 1 - head), f2 = f * f;
+    const float high = fmaf(f2, fmaf(f2, 1.32154868e-6f, fmaf(f, 1.52527338e-5f, 1.54035304e-4f)),
+                            fmaf(f, 1.33335581e-3f, 9.61812911e-3f));  // Taylor's series
+    const float curve = fmaf(f2, high, fmaf(f, 5.55041087e-2f, 0.240226507f));
+    return head + fmaf(f2, curve, lost + fmaf(f, LN2_REST, error));
 }
 
 // Rounds to nearest even in a 16-bit format with this many fraction bits.
@@ -134,7 +134,16 @@ inline void sync_group(int line = __builtin_LINE()) {
 inline void next_pass() { ++simt::mutable_self()->pass; }
 
 // ex2, lg2, rcp and rsqrt, each .approx.ftz.f32
-inline float ex2(float x) { return simt::approximate(simt::power_of_two(x), x, 2); }
+// Most kernels spend their time in this one, so it keeps to floats and has no branch or call to stop vectorizing.
+inline float ex2(float x) {
+    constexpr float SHIFT = 0x1.8p23f;  // leaves the nearest integer in a sum's lowest bits
+    const float shifted = x + SHIFT, f = x - (shifted - SHIFT);
+    const float most = simt::pick(f < 0, 1.4f * 0x1p-24f, 1.4f * 0x1p-23f), room = 0.5f * fabsf(f);
+    const float error = simt::noise(x) * simt::pick(most < room, most, room);  // so no result crosses a power of two
+    const unsigned bits = __float_as_uint(simt::power_of_two(f, error)) + (__float_as_uint(shifted) << 23);
+    const float beyond = simt::pick(x < 0, 0, x + __builtin_inff());
+    return simt::pick((x >= -126) & (x < 128), __uint_as_float(bits), beyond);
+}
 
 inline float rcp(float x) { return simt::approximate(1.0 / simt::flush_denormal(x), x, 1); }
 

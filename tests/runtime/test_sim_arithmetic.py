@@ -82,6 +82,16 @@ def test_approximate_instructions_err_as_documented(name: str, ulps: int) -> Non
     assert abs(error.mean()) < 0.05
 
 
+def test_ex2_keeps_its_bound_and_its_binade_near_whole_and_half_powers() -> None:
+    halves = np.arange(-251, 256, dtype=np.float32)[:, None] / 2
+    offsets = np.logspace(-9, -0.7, 100, dtype=np.float32)
+    edges = np.float32([-126, np.nextafter(np.float32(128), np.float32(0))])
+    x = np.concatenate([halves + offsets, halves - offsets, edges], axis=None).astype(np.float64)
+    result, binade = evaluate("ex2(a)", x), np.exp2(np.floor(x))
+    assert np.all((binade <= result) & (result <= 2 * binade))
+    assert 1.8 < (np.abs(result - np.exp2(x)) / (binade * 2.0**-23)).max() <= 2
+
+
 def test_approximate_instructions_at_special_values() -> None:
     whole, inf, nan, denormal = np.arange(-126, 127), np.inf, np.nan, 1e-39
     assert_same(evaluate("ex2(a)", whole), 2.0**whole)
