@@ -33,7 +33,7 @@ struct Thread;
 
 // The calls that a kernel makes into the runtime.
 struct Services {
-    Bits (*collective)(Thread*, Collective, unsigned mask, Bits value, unsigned source_lane, int line);
+    void (*collective)(Thread*, Collective, unsigned mask, Bits value, unsigned source_lane, int line);
     void (*barrier)(Thread*, unsigned group, int line);  // among the block, or an aligned group of so many threads
     void* (*shared_array)(Thread*, const SharedDeclaration*);
     void (*access)(Thread*, const void* address, unsigned size, bool is_store, int line);
@@ -42,7 +42,8 @@ struct Services {
 struct Thread {
     const Services* services;
     Index thread_index, block_index, block_size, grid_size;
-    unsigned pass;  // how many times it has called next_pass
+    unsigned pass;       // how many times it has called next_pass
+    const Bits* result;  // of its last collective, which returns none so that it can end in a jump to the next fiber
 };
 
 // Each fiber's stack lies in an aligned slot, right below its Thread. So a kernel finds threadIdx from its own stack

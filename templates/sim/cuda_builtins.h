@@ -38,7 +38,8 @@ inline void* shared_array(const SharedDeclaration* declaration) {
 }
 
 inline Bits collective(Collective kind, unsigned mask, Bits value, unsigned source_lane, int line) {
-    return self()->services->collective(mutable_self(), kind, mask, value, source_lane, line);
+    self()->services->collective(mutable_self(), kind, mask, value, source_lane, line);
+    return *self()->result;
 }
 
 template <class T>

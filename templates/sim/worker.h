@@ -113,14 +113,13 @@ class Worker {
 
     // The calls that a kernel makes
 
-    static Bits collective(Thread* thread, Collective kind, unsigned mask, Bits value, unsigned source_lane, int line) {
+    static void collective(Thread* thread, Collective kind, unsigned mask, Bits value, unsigned source_lane, int line) {
         Fiber* fiber = static_cast<Fiber*>(thread);
         Worker& worker = *fiber->worker;
         const unsigned lane = thread->thread_index.x % WARP_SIZE;
         worker.waits_[lane] = {kind, mask, source_lane, line, value};
         worker.waiting_ |= 1u << lane;
         worker.suspend(fiber);
-        return worker.results_[lane];
     }
 
     static void barrier(Thread* thread, unsigned group, int line) {
@@ -199,7 +198,15 @@ class Worker {
         }
     }
 
+    // Mostly the next lane of the round has a fiber already. That case makes no call, and so saves no register twice.
     void suspend(Fiber* fiber) {
+        Fiber* next = ready_ ? fibers_[warp_ * WARP_SIZE + __builtin_ctz(ready_)] : nullptr;
+        if (!next) return suspend_slowly(fiber);
+        ready_ &= ready_ - 1;
+        switch_context(fiber->context, next->context);
+    }
+
+    __attribute__((noinline)) void suspend_slowly(Fiber* fiber) {
         Fiber* next = fiber_for(next_thread());
         if (next != fiber) switch_context(fiber->context, next->context);
     }
@@ -220,11 +227,12 @@ class Worker {
         fiber->block_size.x = launch_.block;
         fiber->grid_size.x = launch_.grid;
         fiber->pass = 0;
+        fiber->result = results_ + thread % WARP_SIZE;
     }
 
     __attribute__((noinline)) Fiber* create_fiber() {
         const Address slot = round_up(stacks_.start(), SLOT_BYTES) + fiber_count_++ * SLOT_BYTES;
-        const Thread unassigned = {&SERVICES, {}, {}, {0, 1, 1}, {0, 1, 1}, 0};
+        const Thread unassigned = {&SERVICES, {}, {}, {0, 1, 1}, {0, 1, 1}, 0, nullptr};
         Fiber* fiber = new (thread_of_slot(slot)) Fiber{unassigned, this, nullptr, {}};
         prepare(fiber->context, reinterpret_cast<char*>(slot), reinterpret_cast<char*>(fiber), fiber_main);
         return fiber;
