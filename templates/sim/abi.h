@@ -42,8 +42,8 @@ struct Services {
 struct Thread {
     const Services* services;
     Index thread_index, block_index, block_size, grid_size;
-    unsigned pass;       // how many times it has called next_pass
-    const Bits* result;  // of its last collective, which returns none so that it can end in a jump to the next fiber
+    unsigned pass;  // how many times it has called next_pass
+    Bits result;    // of its last collective, which returns none so that it can end in a jump to the next fiber
 };
 
 // Each fiber's stack lies in an aligned slot, right below its Thread. So a kernel finds threadIdx from its own stack

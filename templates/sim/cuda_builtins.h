@@ -39,7 +39,7 @@ inline void* shared_array(const SharedDeclaration* declaration) {
 
 inline Bits collective(Collective kind, unsigned mask, Bits value, unsigned source_lane, int line) {
     self()->services->collective(mutable_self(), kind, mask, value, source_lane, line);
-    return *self()->result;
+    return self()->result;
 }
 
 template <class T>

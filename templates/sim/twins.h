@@ -46,8 +46,7 @@ inline float noise(float x) {
     return static_cast<int>((mixed ^ mixed >> 15) * 0x85ebca6bu) * 0x1p-31f;
 }
 
-// An instruction's result for x, at most `ulps` from `exact`. Powers of two stay exact and no result crosses one, so
-// that, as on the hardware, ex2 of a negative number is never above 1.
+// An instruction's result for x, at most `ulps` from `exact`. Powers of two stay exact and no result crosses one.
 inline float approximate(double exact, float x, double ulps) {
     const float rounded = exact;
     const double most = (ulps - 0.51) * 0x1p-23 * __uint_as_float(__float_as_uint(rounded) & 0xff800000u);
@@ -134,7 +133,9 @@ inline void sync_group(int line = __builtin_LINE()) {
 inline void next_pass() { ++simt::mutable_self()->pass; }
 
 // ex2, lg2, rcp and rsqrt, each .approx.ftz.f32
+
 // Most kernels spend their time in this one, so it keeps to floats and has no branch or call to stop vectorizing.
+// As on the hardware, a negative x never gives more than 1.
 inline float ex2(float x) {
     constexpr float SHIFT = 0x1.8p23f;  // leaves the nearest integer in a sum's lowest bits
     const float shifted = x + SHIFT, f = x - (shifted - SHIFT);

@@ -200,10 +200,8 @@ class Worker {
 
     // Mostly the next lane of the round has a fiber already. That case makes no call, and so saves no register twice.
     void suspend(Fiber* fiber) {
-        Fiber* next = ready_ ? fibers_[warp_ * WARP_SIZE + __builtin_ctz(ready_)] : nullptr;
-        if (!next) return suspend_slowly(fiber);
-        ready_ &= ready_ - 1;
-        switch_context(fiber->context, next->context);
+        if (!ready_ || !fibers_[first_ready()]) return suspend_slowly(fiber);
+        switch_context(fiber->context, fibers_[next_thread()]->context);
     }
 
     __attribute__((noinline)) void suspend_slowly(Fiber* fiber) {
@@ -227,12 +225,11 @@ class Worker {
         fiber->block_size.x = launch_.block;
         fiber->grid_size.x = launch_.grid;
         fiber->pass = 0;
-        fiber->result = results_ + thread % WARP_SIZE;
     }
 
     __attribute__((noinline)) Fiber* create_fiber() {
         const Address slot = round_up(stacks_.start(), SLOT_BYTES) + fiber_count_++ * SLOT_BYTES;
-        const Thread unassigned = {&SERVICES, {}, {}, {0, 1, 1}, {0, 1, 1}, 0, nullptr};
+        const Thread unassigned = {&SERVICES, {}, {}, {0, 1, 1}, {0, 1, 1}, 0, 0};
         Fiber* fiber = new (thread_of_slot(slot)) Fiber{unassigned, this, nullptr, {}};
         prepare(fiber->context, reinterpret_cast<char*>(slot), reinterpret_cast<char*>(fiber), fiber_main);
         return fiber;
@@ -256,11 +253,13 @@ class Worker {
 
     // Scheduling
 
+    unsigned first_ready() const { return warp_ * WARP_SIZE + __builtin_ctz(ready_); }
+
     unsigned next_thread() {
         if (!ready_ && !begin_round()) return NO_THREAD;
-        const unsigned lane = __builtin_ctz(ready_);
+        const unsigned thread = first_ready();
         ready_ &= ready_ - 1;
-        return warp_ * WARP_SIZE + lane;
+        return thread;
     }
 
     void begin_block() {
@@ -368,6 +367,7 @@ class Worker {
     }
 
     void complete(Collective kind, unsigned mask) {
+        Fiber* const* lanes = fibers_ + warp_ * WARP_SIZE;
         Bits common = 0;
         switch (kind) {
             case Collective::sync_warp:
@@ -377,7 +377,7 @@ class Worker {
                 return for_lanes(mask, [&](unsigned lane) {
                     const unsigned source = waits_[lane].source_lane;
                     if (source >= WARP_SIZE || !(mask >> source & 1)) stop_bad_source(lane);
-                    results_[lane] = waits_[source].value;
+                    lanes[lane]->result = waits_[source].value;
                 });
             case Collective::match:
                 return for_lanes(mask, [&](unsigned lane) {
@@ -385,7 +385,7 @@ class Worker {
                     for_lanes(mask, [&](unsigned other) {
                         equal |= Bits{waits_[other].value == waits_[lane].value} << other;
                     });
-                    results_[lane] = equal;
+                    lanes[lane]->result = equal;
                 });
             case Collective::ballot:
                 for_lanes(mask, [&](unsigned lane) { common |= waits_[lane].value << lane; });
@@ -394,7 +394,7 @@ class Worker {
                 for_lanes(mask, [&](unsigned lane) { common = std::max(common, waits_[lane].value); });
                 break;
         }
-        for_lanes(mask, [&](unsigned lane) { results_[lane] = common; });
+        for_lanes(mask, [&](unsigned lane) { lanes[lane]->result = common; });
     }
 
     [[noreturn]] void stop_divergent(unsigned lane) {
@@ -431,7 +431,6 @@ class Worker {
     unsigned ready_ = 0, waiting_ = 0;  // masks of lanes of the running warp
     unsigned at_barrier_ = 0;           // a number of threads
     Wait waits_[WARP_SIZE] = {};
-    Bits results_[WARP_SIZE] = {};
     unsigned later_warps_ = 0;          // a mask of those that have yet to run in this phase
     int barrier_lines_[MOST_THREADS] = {};
     unsigned barrier_groups_[MOST_THREADS / WARP_SIZE] = {};
