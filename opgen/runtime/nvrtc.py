@@ -1,4 +1,4 @@
-"""CUDA text in, a cubin and each kernel's resource use out. Needs CuPy's NVRTC binding but no GPU."""
+"""CUDA text in; a cubin, its PTX and each kernel's resource use out. Needs CuPy's NVRTC binding but no GPU."""
 
 import dataclasses
 import functools
@@ -39,6 +39,7 @@ class KernelResources:
 class Binary:
     cubin: bytes = dataclasses.field(repr=False)
     kernels: dict[str, KernelResources]
+    ptx: str = dataclasses.field(repr=False)  # what the cubin was assembled from
 
 
 def import_cupy() -> Any:
@@ -76,7 +77,7 @@ def compile_source(source: str, arch: str, filename: str = "kernel.cu") -> Binar
         flags.append("--minimal")  # leaves out the declarations of textures and of the device runtime
     if version >= (12, 9):
         flags.append("--no-cache")  # the resource report comes from ptxas, which a hit in NVRTC's own cache skips
-    key = store.digest("cubin", source, str(version), *flags)
+    key = store.digest("cubin and PTX", source, str(version), *flags)
     entry = store.fetch(key, lambda: _serialize(_compile(binding, source, flags, filename)))
     return _deserialize(entry)
 
@@ -99,7 +100,8 @@ def _compile(binding: Any, source: str, flags: list[str], filename: str) -> Bina
     try:
         binding.compileProgram(program, flags)
         # CuPy takes the image for a C string and cuts its last byte, a zero; nvdisasm refuses the short file.
-        return Binary(binding.getCUBIN(program) + b"\0", _read_resources(binding.getProgramLog(program)))
+        cubin = binding.getCUBIN(program) + b"\0"
+        return Binary(cubin, _read_resources(binding.getProgramLog(program)), binding.getPTX(program).decode())
     except binding.NVRTCError as error:
         log = binding.getProgramLog(program).rstrip("\0\n")
         raise BackendError(f"NVRTC could not compile {filename} ({error}):\n{log}") from None
@@ -128,10 +130,11 @@ def _numbers(pattern: str, text: str) -> list[int]:
 
 
 def _serialize(binary: Binary) -> bytes:
-    header = json.dumps([dataclasses.astuple(kernel) for kernel in binary.kernels.values()])
+    header = json.dumps([[dataclasses.astuple(kernel) for kernel in binary.kernels.values()], binary.ptx])
     return header.encode() + b"\n" + binary.cubin
 
 
 def _deserialize(entry: bytes) -> Binary:
     header, _, cubin = entry.partition(b"\n")
-    return Binary(cubin, {fields[0]: KernelResources(*fields) for fields in json.loads(header)})
+    kernels, ptx = json.loads(header)
+    return Binary(cubin, {fields[0]: KernelResources(*fields) for fields in kernels}, ptx)

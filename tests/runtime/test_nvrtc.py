@@ -45,6 +45,12 @@ def test_nothing_is_fused_or_flushed():
     assert "FFMA" not in text and "FTZ" not in text
 
 
+def test_the_ptx_is_whole_and_has_the_target():
+    ptx = nvrtc.compile_source(SOURCE, "sm_80").ptx
+    assert ".target sm_80" in ptx and ptx.count(".entry ") == 3
+    assert ptx.rstrip().endswith("}") and "\0" not in ptx
+
+
 def test_the_disk_cache_is_keyed_by_text_target_flags_and_version(tmp_path, monkeypatch):
     binding, compiles = cupy.cuda.nvrtc, []
     compile_program, (major, minor) = binding.compileProgram, binding.getVersion()
