@@ -16,7 +16,7 @@ from opgen.runtime import host_compiler
 from opgen.runtime.arrays import Region as Buffer
 
 _MOST_BLOCKS = 2**31 - 1
-_MOST_THREADS = 1024
+MOST_THREADS = 1024
 _MOST_SHARED = 99 * 1024  # as in worker.h
 _WARP_SIZE = 32
 _MOST_MODULES = 2048  # each takes about five of the 65,530 mappings that Linux allows a process
@@ -82,7 +82,9 @@ class _Fault(ctypes.Structure):
     )
 
 
-class _Definition(NamedTuple):
+class Definition(NamedTuple):
+    """Where a kernel stands in its text, and how many threads its blocks may have."""
+
     line: int
     most_threads: int
 
@@ -98,15 +100,23 @@ def load(source: str, *, checked: bool = False, filename: str = "kernel.cu") -> 
 
 
 class Module:
-    """A compiled .cu text."""
+    """A compiled .cu text. A subclass may build its kernels from another language."""
+
+    whole_warps = True  # whether a block must be made of them
 
     def __init__(self, compiler: host_compiler.Compiler, source: str, checked: bool, filename: str) -> None:
         self.source, self.checked, self.filename = source, checked, filename
-        code = _without_comments(source)
-        self._definitions = _find_kernels(code)
         self._runtime = _runtime(compiler)
-        self._library = _build_kernels(compiler, code, list(self._definitions), checked, filename)
+        self._definitions, self._library = self._build(compiler)
         self._kernels: dict[str, Kernel] = {}
+
+    def _build(self, compiler: host_compiler.Compiler) -> tuple[dict[str, Definition], ctypes.CDLL]:
+        code = _without_comments(self.source)
+        definitions = _find_kernels(code)
+        exports = "".join(f"\nSIMT_EXPORT({name})" for name in definitions)
+        # -Og builds sooner, which matters more than speed on the small inputs of a check.
+        flags = ("-include", "kernel.h", *(("-Og", "-DSIMT_CHECKED") if self.checked else _SPEED_FLAGS))
+        return definitions, build(compiler, f"{_bind_shared_arrays(code)}\n{exports}\n", flags, self.filename, {})
 
     def kernel(self, name: str) -> "Kernel":
         """One of the text's `extern "C" __global__` functions."""
@@ -236,8 +246,9 @@ class Kernel:
         if not 1 <= grid <= _MOST_BLOCKS:
             raise ArgumentError(f"The grid of {self.name} must have 1 to {_MOST_BLOCKS} blocks, not {grid}.")
         most = self._definition.most_threads
-        if block % _WARP_SIZE or not 0 < block <= most:
-            raise ArgumentError(f"A block of {self.name} must have a multiple of 32 threads up to {most}, not {block}.")
+        if not 0 < block <= most or (self.module.whole_warps and block % _WARP_SIZE):
+            allowed = f"a multiple of 32 threads up to {most}" if self.module.whole_warps else f"1 to {most} threads"
+            raise ArgumentError(f"A block of {self.name} must have {allowed}, not {block}.")
         if not 0 <= shared <= _MOST_SHARED:
             raise ArgumentError(
                 f"A block of {self.name} must have 0 to {_MOST_SHARED} bytes of dynamic shared memory, not {shared}."
@@ -282,14 +293,12 @@ def _runtime(compiler: host_compiler.Compiler) -> ctypes.CDLL:
     return library
 
 
-def _build_kernels(
-    compiler: host_compiler.Compiler, code: str, kernels: Sequence[str], checked: bool, filename: str
+def build(
+    compiler: host_compiler.Compiler, code: str, options: Sequence[str], filename: str, headers: Mapping[str, str]
 ) -> ctypes.CDLL:
-    exports = "".join(f"\nSIMT_EXPORT({name})" for name in kernels)
-    files = {**_sources(), "kernel.cu.cpp": f"{_bind_shared_arrays(code)}\n{exports}\n"}
-    flags = [*_KERNEL_FLAGS, "-include", "kernel.h"]
-    # -Og builds sooner, which matters more than speed on the small inputs of a check.
-    flags += ["-Og", "-DSIMT_CHECKED"] if checked else _SPEED_FLAGS
+    """Compiles C++ that exports kernels. It may include the simulator's headers and these `headers`."""
+    files = {**_sources(), **headers, "kernel.cu.cpp": code}
+    flags = [*_KERNEL_FLAGS, *options]
     if _runtime(compiler).simt_has_avx2_and_fma():
         flags += ["-mavx2", "-mfma"]
     try:
@@ -314,13 +323,11 @@ def _line_of(found: re.Match[str]) -> int:
     return found.string.count("\n", 0, found.start()) + 1
 
 
-def _find_kernels(code: str) -> dict[str, _Definition]:
+def _find_kernels(code: str) -> dict[str, Definition]:
     definitions = {}
     for found in _KERNEL.finditer(code):
         bound = re.search(r"__launch_bounds__\s*\(\s*(\d+)\s*[,)]", found[0])
-        definitions[found[1]] = _Definition(
-            _line_of(found), min(int(bound[1]), _MOST_THREADS) if bound else _MOST_THREADS
-        )
+        definitions[found[1]] = Definition(_line_of(found), min(int(bound[1]), MOST_THREADS) if bound else MOST_THREADS)
     return definitions
 
 

@@ -37,6 +37,7 @@ struct Services {
     void (*barrier)(Thread*, unsigned group, int line);  // among the block, or an aligned group of so many threads
     void* (*shared_array)(Thread*, const SharedDeclaration*);
     void (*access)(Thread*, const void* address, unsigned size, bool is_store, int line);
+    void (*fail)(Thread*, const char* text, int line);  // ends the launch
 };
 
 struct Thread {

@@ -147,7 +147,13 @@ class Worker {
         if (!worker.sanitizer_->check(*thread, address, size, is_store, line)) worker.stop(thread->thread_index.x);
     }
 
-    static constexpr Services SERVICES = {collective, barrier, shared_array, access};
+    static void fail(Thread* thread, const char* text, int line) {
+        Worker& worker = *static_cast<Fiber*>(thread)->worker;
+        worker.fault_->describe(line, 0, "%s", text);
+        worker.stop(thread->thread_index.x);
+    }
+
+    static constexpr Services SERVICES = {collective, barrier, shared_array, access, fail};
 
     void* allocate_shared(unsigned thread, const SharedDeclaration& declaration) {
         static_bytes_ += declaration.size;
@@ -268,8 +274,10 @@ class Worker {
         begin_phase(warps_of(0, launch_.block));
     }
 
+    static unsigned count_warps(unsigned threads) { return (threads + WARP_SIZE - 1) / WARP_SIZE; }
+
     static unsigned warps_of(unsigned first, unsigned threads) {
-        return ~0u >> (32 - threads / WARP_SIZE) << first / WARP_SIZE;
+        return ~0u >> (32 - count_warps(threads)) << first / WARP_SIZE;
     }
 
     // In a phase, these warps run from one barrier to the next.
@@ -283,7 +291,8 @@ class Worker {
         warp_ = __builtin_ctz(later_warps_);
         later_warps_ &= later_warps_ - 1;
         barrier_groups_[warp_] = 0;
-        ready_ = ALL_LANES;
+        const unsigned left = launch_.block - warp_ * WARP_SIZE;
+        ready_ = left < WARP_SIZE ? (1u << left) - 1 : ALL_LANES;
     }
 
     // False when the last block has ended.
@@ -303,12 +312,12 @@ class Worker {
 
     // Gives the warps that go on. The first group that waits does so alone, and so runs as far ahead as it can.
     unsigned open_barrier() {
-        const unsigned* end = barrier_groups_ + launch_.block / WARP_SIZE;
+        const unsigned* end = barrier_groups_ + count_warps(launch_.block);
         const unsigned* group = std::find_if<const unsigned*>(barrier_groups_, end, [](unsigned size) { return size; });
         const unsigned threads = group == end ? launch_.block : *group;
         const unsigned first = group == end ? 0 : (group - barrier_groups_) * WARP_SIZE / threads * threads;
         check_barrier(first, threads, group == end ? "__syncthreads()" : "sync_group()");
-        if (sanitizer_) sanitizer_->ordering.sync_warps(first / WARP_SIZE, threads / WARP_SIZE);
+        if (sanitizer_) sanitizer_->ordering.sync_warps(first / WARP_SIZE, count_warps(threads));
         at_barrier_ -= threads;
         return warps_of(first, threads);
     }
