@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, overload
 
 from opgen import gradients, options, random
 from opgen.errors import ArgumentError, SpecError
-from opgen.interop import compiling, uncompiled
+from opgen.interop import compiling, new_handle, uncompiled
 from opgen.ir.transforms import Jvp
 from opgen.language import tracer
 from opgen.language.calls import inline
@@ -41,6 +41,7 @@ class Op(Generic[P]):
         self._spec, self.examples = spec, tuple(dict(example) for example in examples)
         self._signatures = calls.Signatures(spec, self._own_function)
         self._warm = WarmCalls()
+        self._handle = new_handle(self)
 
     def __repr__(self) -> str:
         return f"<op {self._spec.name}({', '.join(self._spec.parameters)})>"

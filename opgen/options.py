@@ -38,7 +38,8 @@ class Options:
 
 class _Scope(threading.local):
     # A thread-local attribute, not a ContextVar: torch.compile can trace and guard only the former.
-    options: Options | None = None
+    def __init__(self) -> None:
+        self.options: Options | None = None  # torch.compile would mistake a default in the class for the value
 
 
 _scope = _Scope()

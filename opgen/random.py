@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from opgen.errors import ArgumentError
+from opgen.interop import compiling, new_handle
 from opgen.ir import keys
 from opgen.ir.keys import Key
 from opgen.runtime.arrays import Adapter, adapter_of
@@ -26,6 +27,7 @@ class Generator:
             raise ArgumentError(f"A seed is an integer or an og.key, not {_shown(seed)}.")
         self._root = seed if isinstance(seed, Key) else keys.key(seed)
         self._position = 0
+        self._handle = None if compiling() else new_handle(self)  # one that compiled code makes stays out of graphs
 
     def next_key(self) -> Key:
         with _lock:
@@ -49,7 +51,7 @@ class Generator:
         return self.state
 
     def __setstate__(self, state: Mapping[str, int]) -> None:
-        self.state = state
+        self.state, self._handle = state, new_handle(self)
 
     def __repr__(self) -> str:
         return f"<Generator of {self._root!r} at position {self._position}>"
@@ -78,7 +80,8 @@ def _shown(value: Any) -> str:
 
 class _Scope(threading.local):
     # A thread-local attribute, not a ContextVar: torch.compile can trace and guard only the former.
-    generator: Generator | None = None
+    def __init__(self) -> None:
+        self.generator: Generator | None = None  # torch.compile would mistake a default in the class for the value
 
 
 _scope = _Scope()

@@ -1,11 +1,24 @@
 """One adapter for each array library, imported on first sight of its arrays."""
 
 import functools
+import os
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+
+HANDLES: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+
+def new_handle(value: Any) -> str:
+    """A string that stands for `value` in a graph of torch.compile, where an object cannot go.
+
+    It is random, so that no graph in PyTorch's disk cache takes it for another process's object.
+    """
+    HANDLES[handle := os.urandom(8).hex()] = value
+    return handle
 
 
 def compiling() -> bool:

@@ -6,6 +6,8 @@ Dynamo sees only `call` and `write`, which turn the arguments into tensors, numb
 
 import contextlib
 import dataclasses
+import enum
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,42 +17,51 @@ import torch
 import opgen.interop.torch  # noqa: F401  (it registers the symbolic numbers, which may come before any tensor)
 from opgen import containers, options, random
 from opgen.errors import ArgumentError
+from opgen.interop import HANDLES
 from opgen.interop.torch_keys import Pinned
 from opgen.ir.keys import Key
+from opgen.ops import Op
 from opgen.runtime.arrays import Adapter, register
 
 Encoded = tuple[Any, ...]  # a kind, then its parts
 
-_pinned: dict[str, Any] = {}  # kept alive, so that no id is used twice
+# What every release of Dynamo passes to a function that it runs while compiling. From 2.13 it passes any object.
+_CONSTANTS = (type, enum.Enum, types.FunctionType, torch.dtype, frozenset, bytes, complex)
+_PASSES_OBJECTS = torch.__version__ >= "2.13"
+
+_pinned: dict[str, Any] = {}  # what the graphs name, by handle
 
 
 @torch.compiler.assume_constant_result
-def _pin(value: Any) -> str:
-    _pinned[token := f"{id(value):x}"] = value
-    return token
+def _pin(handle: str) -> str:
+    """Keeps an op or a Generator alive for the graph, which is guarded on the handle."""
+    _pinned[handle] = HANDLES[handle]
+    return handle
 
 
-def _token(value: Any) -> str:
-    id(value)  # makes Dynamo guard on the object's identity
-    return _pin(value)
+@torch.compiler.assume_constant_result
+def _pin_other(value: Any) -> str:
+    _pinned[handle := f"{id(value):x}"] = value
+    return handle
+
+
+def _handle(value: Any) -> str:
+    if _PASSES_OBJECTS or isinstance(value, type):
+        id(value)  # makes Dynamo guard on the object's identity
+    return _pin_other(value)
+
+
+@torch.compiler.assume_constant_result
+def _field_names(cls: type) -> str | None:
+    """A structure's fields, between spaces. Dynamo cannot look for them in every class."""
+    names = containers.field_names(cls)
+    return None if names is None else " ".join(names)
 
 
 @torch.compiler.assume_constant_result
 def _outer_scope() -> random.Generator | None:
     """Dynamo runs this and does not read it, so it misses a scope that the compiled code opens."""
     return random._scope.generator
-
-
-@torch.compiler.assume_constant_result
-def _exists(generator: random.Generator) -> bool:
-    """Of an object that the compiled code makes, Dynamo has only an empty shell."""
-    return bool(vars(generator))
-
-
-@torch.compiler.assume_constant_result
-def _make_guardable() -> None:
-    """Dynamo puts no guard on a thread-local attribute that still has only its class's default."""
-    options._scope.options, random._scope.generator = options._scope.options, random._scope.generator
 
 
 @dataclasses.dataclass
@@ -83,21 +94,24 @@ def _encode(value: Any, obstacles: list[Any], depth: int = 0) -> Encoded:
         return ("plain", torch.as_tensor(value))
     if cls is Key:
         return ("key", value.bits)
+    if isinstance(value, _CONSTANTS):
+        return ("object", _handle(value))
     if depth > containers.MAX_DEPTH + 2:
         obstacles.append(value)  # for the ordinary call to refuse
         return ("plain", None)
-    if dataclasses.is_dataclass(cls):
-        names = [field.name for field in dataclasses.fields(value)]
-        return ("fields", _token(cls), names, each([getattr(value, name) for name in names]))
+    if (names := _field_names(cls)) is not None:
+        return ("fields", _handle(cls), names, each([getattr(value, name) for name in names.split()]))
     if isinstance(value, dict):
         return ("dict", each(value.items()))
-    if isinstance(value, tuple) and hasattr(cls, "_fields"):
-        return ("named", _token(cls), each(value))
     if isinstance(value, list | tuple):
         return ("list" if isinstance(value, list) else "tuple", each(value))
-    if isinstance(value, random.Generator) and not _exists(value):
-        obstacles.append(value)
-    return ("object", _token(value))
+    if isinstance(value, (random.Generator, Op)):
+        if value._handle:
+            return ("object", _pin(value._handle))
+    elif _PASSES_OBJECTS:
+        return ("object", _handle(value))
+    obstacles.append(value)
+    return ("plain", None)
 
 
 def _decode(encoded: Encoded) -> Any:
@@ -110,14 +124,17 @@ def _decode(encoded: Encoded) -> Any:
     if kind == "key":
         return Key(parts[0]) if isinstance(parts[0], int) else _SymbolicKey(parts[0])
     items = map(_decode, parts[-1])
-    if kind == "named":
-        return tuple.__new__(_pinned[parts[0]], items)
     if kind == "fields":
-        return containers.rebuild(object.__new__(_pinned[parts[0]]), parts[1], items)
+        cls = _pinned[parts[0]]
+        blank = tuple.__new__(cls) if issubclass(cls, tuple) else object.__new__(cls)
+        return containers.rebuild(blank, parts[1].split(), items)
     return {"dict": dict, "list": list, "tuple": tuple}[kind](items)
 
 
-@torch.compiler.disable(reason="The op is given a NumPy array, or a Generator that the compiled function makes.")
+@torch.compiler.disable(
+    reason="The op is given a NumPy array, a Generator that the compiled function makes, or, before PyTorch 2.13, "
+    "a comptime object of a class of your own."
+)
 def _outside(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return op(*args, **kwargs)
 
@@ -131,14 +148,13 @@ def _call(op: str, encoded: Encoded, chosen: Sequence[Any] | None) -> Any:
 
 
 def call(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    _make_guardable()
     o = options._scope.options
     chosen = None if o is None else (o.backend, o.sanitize, o.batch_invariant, o.cache_dir, o.cache_size)
     scope = random._scope.generator
     inner = None if scope is None or scope is _outer_scope() else scope
     obstacles: list[Any] = []
     encoded = _encode((args, kwargs, inner), obstacles)
-    return _outside(op, args, kwargs) if obstacles else _call(_token(op), encoded, chosen)
+    return _outside(op, args, kwargs) if obstacles else _call(_pin(op._handle), encoded, chosen)
 
 
 def write(op: Any, targets: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

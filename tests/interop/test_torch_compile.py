@@ -1,6 +1,7 @@
 """Ops under torch.compile. Most tests use aot_eager, which traces as Inductor does and generates no code."""
 
 import concurrent.futures
+import copy
 import dataclasses
 import enum
 from typing import Annotated
@@ -97,6 +98,47 @@ def test_structures_enums_and_float_flags():
         for flags in [(Sign.PLUS, 1.0), (Sign.PLUS, 2.0), (Sign.PLUS, 3.0), (Sign.MINUS, 3.0)]:
             args = (draw(2, 3), draw(3), *flags)
             assert_close(with_gradients(compiled(model), *args), with_gradients(model, *args))
+
+
+class Gain:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __call__(self, x):
+        return self.factor * x
+
+
+@og.op
+def halved(x: Any) -> Any:
+    return x / 2
+
+
+@pytest.mark.parametrize(
+    "functions",
+    [(og.exp, og.sin), (halved, og.op(halved.__wrapped__), og.exp), (Gain(2), Gain(3))],
+    ids=["function", "op", "object"],
+)
+def test_any_hashable_field_is_guarded(functions):
+    @dataclasses.dataclass
+    class Layer:
+        function: object
+
+    @og.op
+    def applied(x: Any, layer: Layer) -> Any:
+        return layer.function(x)
+
+    whole = torch.__version__ >= "2.13" or not isinstance(functions[0], Gain)
+    fast = compiled(lambda x, layer: applied(x + 1, layer), fullgraph=whole)
+    with og.config(backend="reference"):
+        for function in functions:
+            assert_close(fast(ONES, Layer(function)), applied(ONES + 1, Layer(function)))
+
+
+def test_a_copy_of_a_generator_is_another_generator():
+    first = og.Generator(1)
+    second, fast = copy.deepcopy(first), compiled(lambda x, generator: dropout(x, 0.5, generator))
+    assert torch.equal(fast(ONES, first), fast(ONES, second))
+    assert first.state["position"] == second.state["position"] == 1
 
 
 def test_an_edited_op_misses_pytorchs_disk_cache():
