@@ -1,5 +1,9 @@
-"""Runs the fuzzer on the seeds FIRST to FIRST + COUNT, and prints each spec that fails."""
+"""Runs the fuzzer on the seeds FIRST to FIRST + COUNT, and prints each spec that fails.
 
+With --ptx after the two numbers, the kernels run as the PTX that NVRTC makes of them.
+"""
+
+import contextlib
 import random
 import sys
 import traceback
@@ -10,16 +14,20 @@ from opgen.runtime import nvrtc
 
 sys.path[0] = str(Path(__file__).parent.parent)
 
+import ptx  # noqa: E402
 from fuzz.trial import try_spec  # noqa: E402
 
-nvrtc.FLAGS += ("--Ofast-compile=max",)  # each text must compile, and optimizing it would take half of the time
+through_ptx = "--ptx" in sys.argv[3:]
+if not through_ptx:
+    nvrtc.FLAGS += ("--Ofast-compile=max",)  # each text must compile, and optimizing it would take half of the time
 warnings.simplefilter("ignore")
 first, count = map(int, sys.argv[1:3])
 failures = 0
 for seed in range(first, first + count):
     notes = []
     try:
-        try_spec(random.Random(seed), notes.append)
+        with ptx.executing() if through_ptx else contextlib.nullcontext():
+            try_spec(random.Random(seed), notes.append)
     except Exception:
         failures += 1
         print(

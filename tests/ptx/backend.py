@@ -30,7 +30,10 @@ def executing(arch: str = "sm_90") -> Iterator[list[Executed]]:
         kernel.launch_packed(grid, step.block, packed, buffers() if backend.checked else None, step.shared)
         executed.append(Executed(backend.source, step))
 
-    with mock.patch.object(backends.Simulated, "launch", launch), og.config(backend="sim", sanitize=True):
+    def lines(backend: backends.Simulated, _: Any, __: Any, step: Launch, grid: int, args: str, name: Any) -> list[str]:
+        return [f"{name(backend)}.launch(None, None, {name(step)}, {name(grid)}, [{args}], None)"]
+
+    with mock.patch.multiple(backends.Simulated, launch=launch, lines=lines), og.config(backend="sim", sanitize=True):
         yield executed
 
 

@@ -83,7 +83,9 @@ class _Unit:
         if not variable.size:
             return "shared_array(DYNAMIC_SHARED)"
         name = self._new_name(variable, "shared")
-        fields = f'"{variable.name}", {variable.size}, {variable.alignment}, {variable.line}'
+        # CuPy's reductions keep numbers in their one array of chars, which works since it comes first in the window.
+        alignment = 16 if variable.alignment == 1 else variable.alignment
+        fields = f'"{variable.name}", {variable.size}, {alignment}, {variable.line}'
         self.declarations.append(f"static const simt::SharedDeclaration {name} = {{{fields}}};")
         return f"shared_array({name})"
 
