@@ -134,9 +134,8 @@ def _folder() -> Path:
     chosen = options.current().cache_dir
     if chosen is not None:
         return Path(os.path.expanduser(chosen))
-    import platformdirs
-
-    return platformdirs.user_cache_path("opgen", appauthor=False)
+    base = os.environ.get("XDG_CACHE_HOME", "")  # by the XDG specification, a relative path counts as none
+    return Path(base if os.path.isabs(base) else os.path.expanduser("~/.cache"), "opgen")
 
 
 def _checksum(path: Path, blob: bytes) -> bytes:

@@ -18,6 +18,9 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+import opgen as og
+from opgen.runtime import store
+
 ROOT = Path(__file__).parents[2]
 FOLDERS = {"opgen": "opgen", "generated": "opgen/generated", "specs": "opgen/specs", "templates": "opgen/templates"}
 JOB = """
@@ -89,9 +92,49 @@ def test_the_main_job_runs_from_an_installed_package(scratch, write, monkeypatch
         assert "1 of 1 passed" in run(opgen, "check", "spec.py").stdout
 
 
+def requirements_of(extra):
+    lines = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"][extra]
+    return {requirement.name: requirement for requirement in map(Requirement, lines)}
+
+
 def test_development_installs_what_the_nvrtc_extra_does():
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert set(extras["nvrtc"]) < set(extras["dev"])
+    assert requirements_of("nvrtc").keys() < requirements_of("dev").keys()
+
+
+# What these releases of PyTorch pin. `make compat` makes the same check with pip.
+PINS = {
+    "2.10.0": {
+        "nvidia-cuda-nvrtc-cu12": "12.8.93",
+        "nvidia-cuda-runtime-cu12": "12.8.90",
+        "nvidia-cublas-cu12": "12.8.4.1",
+    },
+    "2.11.0": {"nvidia-cuda-nvrtc": "13.0.88", "nvidia-cuda-runtime": "13.0.96", "nvidia-cublas": "13.1.0.3"},
+    "2.16.0": {"nvidia-cuda-nvrtc": "13.2.86", "nvidia-cuda-runtime": "13.2.86", "nvidia-cublas": "13.4.3.11"},
+}
+
+
+@pytest.mark.parametrize(("extra", "torch"), [("cuda12", "2.10.0"), ("cuda13", "2.11.0"), ("cuda13", "2.16.0")])
+def test_an_extra_brings_nvrtc_the_runtime_and_cublas_and_keeps_pytorchs(extra, torch):
+    wanted = requirements_of(extra)
+    assert all(wanted[name].specifier.contains(version) for name, version in PINS[torch].items())
+
+
+@pytest.mark.parametrize("extra", ["cuda12", "cuda13", "nvrtc"])
+def test_no_extra_takes_the_toolkits_pins(extra):
+    wanted = requirements_of(extra)
+    assert "cuda-toolkit" not in wanted and not any(requirement.extras for requirement in wanted.values())
+
+
+@pytest.mark.parametrize(
+    ("base", "folder"), [(None, "/home/a/.cache"), ("", "/home/a/.cache"), ("relative", "/home/a/.cache"), ("/b", "/b")]
+)
+def test_the_default_cache_folder(base, folder, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/a")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    if base is not None:
+        monkeypatch.setenv("XDG_CACHE_HOME", base)
+    with og.config(cache_dir=None):
+        assert store.usage().folder == Path(folder, "opgen")
 
 
 def test_importing_opgen_takes_under_twice_as_long_as_numpy(python, scratch):
@@ -115,3 +158,17 @@ def test_the_demo_prints_the_formula_the_error_the_registers_and_the_file(python
     assert 0 < errors[0] < 1e-5 and 0 < errors[1] < 2**-8
     assert "dlogits = " in text and "registers, 0 bytes spilled" in text
     assert Path(text.split()[-1]).read_text().count("__global__") == 2
+
+
+def test_make_demo_goes_on_where_cupy_cannot_be_installed(scratch):
+    """The venv's Python has no CuPy, and its pip refuses every extra."""
+    python = scratch / "venv/bin/python"
+    python.parent.mkdir(parents=True)
+    (scratch / "cupy.py").write_text("raise ImportError")
+    python.write_text(f"""#!/bin/sh
+        case "$*" in *pip*]*) exit 1;; *pip*) exit 0;; esac
+        cd "{scratch}" && PYTHONPATH=. exec "{sys.executable}" "{ROOT}/$1"
+    """)
+    python.chmod(0o755)
+    text = run("make", "-C", ROOT, "demo", f"VENV={scratch}/venv").stdout
+    assert "\nGoing on without CuPy" in text and "in the simulator" in text and text.count("float64 reference") == 2
