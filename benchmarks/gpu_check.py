@@ -1,40 +1,193 @@
-"""The first things to run on a GPU: its tests, compute-sanitizer on a sample, and a short benchmark."""
+"""The first things to run on a GPU: tests, compute-sanitizer, and timings. It ends within 8 minutes, with one report.
 
+It needs no network, and installs nothing: the steps run on a copy of the checkout that is laid out as the package is.
+To add a case, add a row to TESTS, SANITIZED or TIMED.
+"""
+
+import argparse
+import ctypes
+import importlib.util
+import json
+import os
+import re
 import shutil
-import subprocess
 import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 from pathlib import Path
 
-from opgen.bench import timing
+from steps import Outcome, Step, run
 
-ROOT = Path(__file__).parent.parent
-_SAMPLE = ["-m", "opgen", "check", "--backend", "cuda", "--no-differences", "route", "layer_norm", "cross_entropy"]
-_CASES = ["^router_weights (8|128) bf", "^rms_norm 4096 bf", "^glu 4096 bf"]
+ROOT = Path(__file__).resolve().parent.parent
+
+# A name, the modules that it needs beside pytest, and pytest's arguments.
+TESTS = [
+    ("driver and CuPy", [], ["tests/device"]),
+    ("PyTorch", ["torch"], ["tests/interop/test_torch_cuda.py"]),
+    (
+        "JAX",
+        ["jax", "jax_plugins"],
+        ["tests/interop/test_jax.py", "-k", "with_and_without_jit or traced_scalar or one_mask"],
+    ),
+    ("library", [], ["tests/library", "tests/language/test_dot.py", "tests/random", "-k", "cupy or device"]),
+    ("training", [], ["tests/training", "tests/interop/test_autograd.py", "-k", "cupy or device"]),
+]
+# A tool of compute-sanitizer, and the ops that `opgen check` runs under it.
+SANITIZED = [
+    ("memcheck", ["route", "layer_norm", "cross_entropy"]),
+    ("racecheck", ["route", "layer_norm", "cross_entropy"]),
+]
+# Cases of suite.py. Each has the GPU to itself, so the first ones matter most.
+TIMED = ["router_weights 128 bfloat16", "rms_norm 4096 bfloat16", "glu 4096 bfloat16", "router_weights 8 bfloat16"]
+
+# Seconds from the start. The timings get what the checks leave.
+CHECKS_END, TIMINGS_END = 240, 450
+CASE_LIMIT = 90
+
+REQUIRED = ["cupy", "jinja2", "ml_dtypes", "networkx", "numpy", "rich", "sympy", "typer"]
+_LISTED = re.compile(r"(cupy.*|torch|triton|jax|jax.cuda.*plugin|autograd|liger.kernel|numpy|nvidia.cuda.nvrtc.*)")
+_SANITIZED_CHECK = "import cupy, opgen.cli; cupy.cuda.set_allocator(None); opgen.cli.main()"  # a pool hides overruns
 
 
-def steps(sanitizer: str | None) -> dict[str, tuple[list[str], int]]:
-    """Each command, and its limit in seconds. The limits add up to under 8 minutes."""
-    tests = ["tests/device", "tests/interop/test_torch_cuda.py", "tests/library/test_row_layouts.py"]
-    found = {"tests": ([sys.executable, "-m", "pytest", "--quiet", "--numprocesses", "4", *tests], 150)}
-    for tool in ("memcheck", "racecheck") if sanitizer else ():
-        found[tool] = ([str(sanitizer), "--tool", tool, "--error-exitcode", "1", sys.executable, *_SAMPLE], 60)
-    return found | {"benchmark": ([sys.executable, "benchmarks/run.py", "--quick", *_CASES], 200)}
+def find_gpu() -> str | None:
+    """The first device and the driver's CUDA version. The driver is asked, so that no package is needed."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    name, version, device = ctypes.create_string_buffer(256), ctypes.c_int(), ctypes.c_int()
+    if driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), 0):
+        return None
+    driver.cuDeviceGetName(name, len(name), device)
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    return f"{name.value.decode()}, with a driver for CUDA {version.value // 1000}.{version.value % 1000 // 10}"
 
 
-def main() -> None:
-    if not timing.device_name():
+def lay_out(folder: Path) -> None:
+    """Copies the checkout. Three of its top-level folders are parts of the package `opgen`, and go there too."""
+    ignored = shutil.ignore_patterns("__pycache__")
+    for name in ("opgen", "generated", "specs", "templates", "tests", "benchmarks", "examples"):
+        shutil.copytree(ROOT / name, folder / name, ignore=ignored)
+    for name in ("generated", "specs", "templates"):
+        shutil.copytree(ROOT / name, folder / "opgen" / name, ignore=ignored)
+    shutil.copy(ROOT / "pyproject.toml", folder)
+
+
+def _missing(modules: Sequence[str]) -> str:
+    return ", ".join(module for module in modules if not importlib.util.find_spec(module))
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def test_steps() -> list[Step]:
+    """Without a GPU, tests/conftest.py installs the stand-in."""
+    workers = min(_cores() // 4, 4)
+    pytest = [sys.executable, "-m", "pytest", "-q", "-rfEs", "-p", "skip_missing", "--continue-on-collection-errors"]
+    if workers > 1 and not _missing(["xdist"]):
+        pytest += ["--numprocesses", str(workers)]
+    return [
+        Step(f"tests: {name}", [*pytest, *arguments], r"^\d+ (passed|skipped)", _missing(["pytest", *needs]))
+        for name, needs, arguments in TESTS
+    ]
+
+
+def sanitizer_steps(python: Sequence[str]) -> list[Step]:
+    folders = [os.environ.get("PATH", ""), os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")]
+    program = shutil.which("compute-sanitizer", path=os.pathsep.join(folders))
+    # The libraries probe the driver with calls that may fail, so those errors are not reported.
+    options = ["--error-exitcode", "1", "--report-api-errors", "no"]
+    check = [*python, "-c", _SANITIZED_CHECK, "check", "--backend", "cuda", "--no-differences"]
+    return [
+        Step(
+            f"compute-sanitizer: {tool}",
+            [str(program), "--tool", tool, *options, *check, *ops],
+            r"\d+ of \d+ passed",  # a sanitizer that never starts the program finds no error either
+            missing="" if program else "compute-sanitizer",
+            refusal=r"Device not supported",
+        )
+        for tool, ops in SANITIZED
+    ]
+
+
+def timing_steps(python: Sequence[str], options: Sequence[str]) -> list[Step]:
+    return [Step(f"timings: {case}", [*python, "benchmarks/time_case.py", case, *options], r"^TIME ") for case in TIMED]
+
+
+def check(out: Path, rehearsal: bool) -> list[Outcome]:
+    start = time.monotonic()
+    python = [sys.executable, "tests/standin"] if rehearsal else [sys.executable]
+    with tempfile.TemporaryDirectory(prefix="opgen-gpu-check-", ignore_cleanup_errors=True) as scratch:
+        lay_out(folder := Path(scratch))
+        paths = [scratch, str(folder / "benchmarks"), *filter(None, [os.environ.get("PYTHONPATH")])]
+        environment = {"OPGEN_CACHE_DIR": str(folder / "cache"), **os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+
+        def perform(step: Step, deadline: float) -> Outcome:
+            outcome = run(step, deadline, folder, environment, out)
+            print(f"[{time.monotonic() - start:3.0f} s] {step.name}: {outcome.status}", file=sys.stderr, flush=True)
+            return outcome
+
+        with ThreadPoolExecutor(max(_cores() // 2, 2)) as pool:
+            checks = [*test_steps(), *sanitizer_steps(python)]
+            outcomes = list(pool.map(perform, checks, [start + CHECKS_END] * len(checks)))
+        for step in timing_steps(python, ["--rehearse"] if rehearsal else []):
+            outcomes.append(perform(step, min(time.monotonic() + CASE_LIMIT, start + TIMINGS_END)))
+    return outcomes
+
+
+def _packages() -> str:
+    found = {f"{d.name} {d.version}" for d in metadata.distributions() if _LISTED.fullmatch(d.name or "")}
+    return ", ".join([f"Python {sys.version.split()[0]}", *sorted(found)])
+
+
+def _times(outcomes: Sequence[Outcome]) -> list[str]:
+    rows: dict[str, dict[str, float]] = {}
+    for outcome in outcomes:
+        for line in re.findall(r"^TIME (.*)\n", outcome.output, re.MULTILINE):
+            case, contender, seconds = json.loads(line)
+            rows.setdefault(case, {})[contender] = seconds
+    names = list(dict.fromkeys(name for row in rows.values() for name in row))
+    table = [["Case", *names], ["---"] * (1 + len(names))]
+    for case, row in rows.items():
+        cells = (f"{1e6 * row[n]:,.1f} ({row['copy'] / row[n]:.0%})" if n in row else "-" for n in names)
+        table.append([case, *cells])
+    widths = [max(map(len, column)) for column in zip(*table)]
+    title = "Microseconds from a cold L2 cache, and the speed as a share of a device copy that moves the ideal bytes:"
+    lines = [f"| {' | '.join(map(str.ljust, line, widths))} |" for line in table]
+    return ["", title, "", *lines] if rows else []
+
+
+def report(device: str, outcomes: Sequence[Outcome], seconds: float) -> str:
+    lines = [f"# opgen on {device}", "", _packages(), ""]
+    for outcome in outcomes:
+        lines += [f"- {outcome.name}: {outcome.status}", *(f"    - {note}" for note in outcome.notes)]
+    failed, skipped = (sum(o.status.startswith(word) for o in outcomes) for word in ("FAILED", "skipped"))
+    total = f"Steps: {len(outcomes) - failed - skipped} passed, {failed} failed, {skipped} skipped"
+    return "\n".join([*lines, *_times(outcomes), "", f"{total}, in {seconds:.0f} s.", ""])
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=ROOT / "build/gpu-check", help="the folder for the report and logs")
+    parser.add_argument("--rehearse", action="store_true", help="on a machine with no GPU, run on the stand-in driver")
+    options = parser.parse_args(arguments)
+    device = "the stand-in driver: a rehearsal, whose times mean nothing" if options.rehearse else find_gpu()
+    if not device:
         sys.exit("There is no GPU here. `make test` and `make bench` need none.")
-    sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
-    results = {}
-    for name, (command, limit) in steps(sanitizer).items():
-        try:
-            results[name] = "FAILED" if subprocess.run(command, cwd=ROOT, timeout=limit).returncode else "ok"
-        except subprocess.TimeoutExpired:
-            results[name] = f"FAILED: over {limit} s"
-    print(*(f"{name}: {result}" for name, result in results.items()), sep="\n")
-    if not sanitizer:
-        print("compute-sanitizer: skipped, since it is not on PATH")
-    sys.exit(set(results.values()) != {"ok"})
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit(f"opgen needs Python 3.11 or later, and {sys.executable} is older. Choose another with PYTHON=.")
+    if missing := _missing(REQUIRED):
+        sys.exit(f"opgen needs {missing}, which {sys.executable} lacks. Install that, or choose another with PYTHON=.")
+    options.out.mkdir(parents=True, exist_ok=True)
+    start, outcomes = time.monotonic(), check(options.out, options.rehearse)
+    text = report(device, outcomes, time.monotonic() - start)
+    print(f"\n{text}The report and each step's log are in {options.out}.")
+    (options.out / "report.md").write_text(text, "utf-8")
+    sys.exit(any(outcome.status.startswith("FAILED") for outcome in outcomes))
 
 
 if __name__ == "__main__":

@@ -18,7 +18,11 @@ _COMPARED = 2**22  # elements of each result, evenly spread
 
 
 class UnusableError(Exception):
-    """A peer is missing, or gives other results."""
+    """A peer gives other results."""
+
+
+class NoDeviceError(Exception):
+    """A peer is installed, but not for CUDA."""
 
 
 def to_torch(array: np.ndarray, device: int | None = None) -> Any:
@@ -41,7 +45,7 @@ def _in_torch(choose: Callable[[Any, str, list[Any]], tuple[Callable[..., Any], 
         import twins
 
         if device is not None and not torch.cuda.is_available():
-            raise UnusableError("PyTorch has no CUDA device")
+            raise NoDeviceError("PyTorch has no CUDA device")
         function, tensors = choose(twins, case.op.__name__, [to_torch(array, device) for array in inputs])
         leaves = [tensors[number].requires_grad_() for number in case.wrt]
         seeds = [to_torch(array, device) for array in cotangents]
@@ -60,6 +64,8 @@ def _in_torch(choose: Callable[[Any, str, list[Any]], tuple[Callable[..., Any], 
 def _compiled(twins: Any, op: str, tensors: list[Any]) -> tuple[Callable[..., Any], list[Any]]:
     import torch
 
+    if tensors[0].is_cuda:
+        import triton  # noqa: F401  (without it, Inductor fails much later)
     torch.compiler.reset()  # past 8 shapes of one function it would run eagerly
     return torch.compile(twins.EAGER[op], fullgraph=True, dynamic=False), tensors
 

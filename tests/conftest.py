@@ -8,6 +8,9 @@ from collections.abc import Iterator
 for _variable in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
     os.environ.setdefault(_variable, "1")
 
+# JAX would take three quarters of a GPU's memory in each process.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
 import pytest  # noqa: E402
 import standin  # noqa: E402
 

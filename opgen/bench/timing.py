@@ -83,7 +83,11 @@ class Stopwatch:
 
     def copy_bandwidth(self) -> float:
         """The bytes read plus written per second by a copy within the device."""
-        source, target = self.cuda.alloc(self._bytes), self.cuda.alloc(self._bytes)
+        return 2 * self._bytes / self.copy_seconds(self._bytes)
+
+    def copy_seconds(self, size: int) -> float:
+        """The time of a copy of `size` bytes within the device."""
+        source, target = self.cuda.alloc(size), self.cuda.alloc(size)
         stream = self.cuda.get_current_stream()
-        source.memset_async(1, self._bytes, stream)
-        return 2 * self._bytes / self.seconds(lambda _: target.copy_from_device_async(source, self._bytes, stream))
+        source.memset_async(1, size, stream)
+        return self.seconds(lambda _: target.copy_from_device_async(source, size, stream))

@@ -106,10 +106,3 @@ def test_a_run_times_or_names_each_peer_and_rewrites_the_page(tmp_path):
     assert timed | {reason.split()[0] for reason in report["skipped"]} == {"opgen", *peers.of("router_weights")}
     assert f"Microseconds on {report['device']}" in page.read_text() and "rms_norm 768" not in page.read_text()
     assert "share of copy bandwidth" in page.with_suffix(".svg").read_text()
-
-
-def test_the_gpu_check_names_real_files_and_ends_within_8_minutes():
-    steps = gpu_check.steps("compute-sanitizer").values()
-    assert sum(limit for _, limit in steps) < 480
-    paths = [word for command, _ in steps for word in command if word.startswith(("tests/", "benchmarks/"))]
-    assert paths and all((gpu_check.ROOT / path).exists() for path in paths)
