@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+COMPAT ?= .compat
+REPORT ?= build/gpu-check
 
-.PHONY: bench gpu-check demo test lint oldest-nvrtc generated
+.PHONY: bench compat gpu-check demo test lint oldest-nvrtc generated
 
 # Generates the router, runs it forward and backward, and says what came out.
 demo: $(VENV)/.demo
@@ -29,9 +31,14 @@ generated: $(VENV)/.demo
 bench: $(VENV)/.dev $(VENV)/peers
 	PYTHONPATH=$(VENV)/peers $(BIN)/python benchmarks/run.py --host --docs docs/performance.md
 
-# For a machine with a GPU on which `make lint` has run. Installs nothing.
+# Runs the framework tests with the oldest and the newest releases, which it installs under COMPAT. ONLY=newest picks.
+compat:
+	$(PYTHON) tests/compat $(COMPAT) $(ONLY)
+
+# Needs a GPU, and installs nothing. With no PYTHON given it takes the venv of `make test`, if there is one.
 gpu-check:
-	PYTHONPATH=$(VENV)/peers $(BIN)/python benchmarks/gpu_check.py
+	@$(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(VENV)/.dev)),$(BIN)/python,$(PYTHON)) \
+		benchmarks/gpu_check.py --out $(REPORT)
 
 # The peers stay off the tests' import path.
 $(VENV)/peers: | $(BIN)/python
@@ -43,8 +50,11 @@ $(VENV)/nvrtc-12.1: | $(BIN)/python
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
+# CuPy and NVRTC have wheels for few platforms, and none for macOS. The simulator needs neither.
 $(VENV)/.demo: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[nvrtc]"
+	$(BIN)/python -m pip install --quiet --editable .
+	$(BIN)/python -m pip install --quiet --editable ".[nvrtc]" 2> $(VENV)/nvrtc.log \
+		|| echo "Going on without CuPy, which could not be installed: see $(VENV)/nvrtc.log."
 	touch $@
 
 # PyTorch goes first, so that no other package's range picks its release.

@@ -74,7 +74,8 @@ def on_host(array: Any) -> bool:
         return False
     if not isinstance(array, jax.Array):
         return jax.default_backend() == "cpu"
-    return isinstance(array.sharding, jax.sharding.SingleDeviceSharding) and array.device.platform == "cpu"
+    alone = len(array.sharding.device_set) == 1 and not isinstance(array.sharding, jax.NamedSharding)  # on no mesh
+    return alone and array.device.platform == "cpu"
 
 
 @functools.lru_cache(maxsize=1024)

@@ -14,14 +14,15 @@ from typing import Any
 import numpy as np
 import torch
 
-import opgen.interop.torch  # noqa: F401  (it registers the symbolic numbers, which may come before any tensor)
 from opgen import containers, options, random
 from opgen.errors import ArgumentError
 from opgen.interop import HANDLES
-from opgen.interop.torch_keys import Pinned
 from opgen.ir.keys import Key
 from opgen.ops import Op
-from opgen.runtime.arrays import Adapter, register
+from opgen.runtime.arrays import Adapter, adapter_module, register
+
+# The adapter refuses an old PyTorch, and registers the symbolic numbers, which may come before any tensor.
+torch_keys = adapter_module("torch").torch_keys
 
 Encoded = tuple[Any, ...]  # a kind, then its parts
 
@@ -120,7 +121,7 @@ def _decode(encoded: Encoded) -> Any:
         return parts[0]
     if kind == "object":
         value = _pinned[parts[0]]
-        return Pinned(value) if isinstance(value, random.Generator) else value
+        return torch_keys.Pinned(value) if isinstance(value, random.Generator) else value
     if kind == "key":
         return Key(parts[0]) if isinstance(parts[0], int) else _SymbolicKey(parts[0])
     items = map(_decode, parts[-1])

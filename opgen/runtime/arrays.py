@@ -1,6 +1,7 @@
 """What opgen needs of an array library, and the look-up of an array's adapter."""
 
 import ctypes
+import functools
 import importlib
 import itertools
 import math
@@ -12,6 +13,7 @@ import numpy as np
 
 from opgen.errors import ArgumentError
 from opgen.ir import dtypes
+from opgen.runtime import versions
 
 if TYPE_CHECKING:
     from opgen.runtime.binding import Arguments
@@ -187,7 +189,9 @@ class Adapter:
         """Called after opgen has written into the caller's own arrays."""
 
 
+@functools.cache
 def adapter_module(library: str) -> ModuleType:
+    versions.require("jax" if library == "jaxlib" else library)
     return importlib.import_module(_MODULES[library])
 
 

@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from opgen.errors import BackendError, suggest
-from opgen.runtime import store
+from opgen.runtime import store, versions
 
 OLDEST_ARCH = 80  # the emitted kernels use bfloat16 conversions and warp reductions that came with Ampere
 
@@ -48,6 +48,7 @@ def import_cupy() -> Any:
         import cupy
     except ImportError as error:
         raise BackendError(f"Compiling CUDA needs CuPy, which cannot be imported ({error}). {_INSTALL}") from error
+    versions.require("cupy")
     return cupy
 
 
