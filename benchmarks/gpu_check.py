@@ -11,6 +11,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -19,7 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 
-from steps import Outcome, Step, run
+from steps import Outcome, Step, run, stop_all
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -106,7 +107,7 @@ def sanitizer_steps(python: Sequence[str]) -> list[Step]:
         Step(
             f"compute-sanitizer: {tool}",
             [str(program), "--tool", tool, *options, *check, *ops],
-            r"\d+ of \d+ passed",  # a sanitizer that never starts the program finds no error either
+            r"\b(\d+) of \1 passed",  # a sanitizer that never starts the program finds no error either
             missing="" if program else "compute-sanitizer",
             refusal=r"Device not supported",
         )
@@ -133,7 +134,10 @@ def check(out: Path, rehearsal: bool) -> list[Outcome]:
 
         with ThreadPoolExecutor(max(_cores() // 2, 2)) as pool:
             checks = [*test_steps(), *sanitizer_steps(python)]
-            outcomes = list(pool.map(perform, checks, [start + CHECKS_END] * len(checks)))
+            try:
+                outcomes = list(pool.map(perform, checks, [start + CHECKS_END] * len(checks)))
+            finally:
+                stop_all()  # after an interrupt
         for step in timing_steps(python, ["--rehearse"] if rehearsal else []):
             outcomes.append(perform(step, min(time.monotonic() + CASE_LIMIT, start + TIMINGS_END)))
     return outcomes
@@ -191,4 +195,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the steps end too
     main()

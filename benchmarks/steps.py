@@ -16,6 +16,9 @@ _NOTE = re.compile(r"^(?:FAILED|ERROR|SKIPPED) .*|^=+ (?:ERROR|RACECHECK) SUMMAR
 _COUNTS = re.compile(r"^(\d+ .*) in [\d.]+s|^(\d+ of \d+ passed)", re.MULTILINE)
 
 
+_running: set[int] = set()  # process groups
+
+
 class Step(NamedTuple):
     name: str
     command: Sequence[str]
@@ -46,7 +49,8 @@ def run(step: Step, deadline: float, folder: Path, environment: Mapping[str, str
     output = log.read_text("utf-8", "replace")
     if step.refusal and (refused := re.search(f".*(?:{step.refusal}).*", output)):
         return Outcome(step.name, f"skipped: {refused[0].strip('= ')}", (), output)
-    notes = sorted((note.strip("= ") for note in _NOTE.findall(output)), key=lambda note: note.startswith("SKIPPED"))
+    notes = [re.sub(r"\[1\] \S*skip_missing.py:\d+: ", "", note.strip("= ")) for note in _NOTE.findall(output)]
+    notes.sort(key=lambda note: note.startswith("SKIPPED"))
     counts = "".join([(), *_COUNTS.findall(output)][-1])
     if code is None:
         status = f"FAILED: stopped after {limit:.0f} s"
@@ -77,6 +81,7 @@ def _execute(
             stderr=file,
             start_new_session=True,
         )
+    _running.add(process.pid)
     try:
         return process.wait(limit)
     except subprocess.TimeoutExpired:
@@ -85,5 +90,16 @@ def _execute(
             process.wait(GRACE)
         return None
     finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+        _running.discard(process.pid)
+        _kill(process.pid)
+
+
+def stop_all() -> None:
+    """Ends the steps that are running. Each is a process group of its own, which Ctrl-C does not reach."""
+    for group in list(_running):
+        _kill(group)
+
+
+def _kill(group: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(group, signal.SIGKILL)
