@@ -103,9 +103,7 @@ inline float __fmul_rd(float a, float b) {
 
 inline float __saturatef(float x) { return simt::pick(x > 1, 1, simt::pick(x > 0, x, 0)); }  // NaN gives +0
 
-inline double rsqrt(double x) { return 1.0 / sqrt(x); }
-inline float rsqrtf(float x) { return rsqrt(static_cast<double>(x)); }
-inline float rsqrt(float x) { return rsqrtf(x); }
+inline double rsqrt(double x) { return 1.0 / sqrt(x); }  // rsqrtf is approximate, and so stands in twins.h
 
 // Every step before the multiplication by pi is exact, so the zeros are exact too.
 inline double sinpi(double x) {

@@ -148,7 +148,11 @@ inline float ex2(float x) {
 
 inline float rcp(float x) { return simt::approximate(1.0 / simt::flush_denormal(x), x, 1); }
 
-inline float rsq(float x) { return simt::approximate(rsqrt(static_cast<double>(simt::flush_denormal(x))), x, 2); }
+// CUDA's own function is the instruction without .ftz: it has the same error, but takes denormals.
+inline float rsqrtf(float x) { return simt::approximate(rsqrt(static_cast<double>(x)), x, 2); }
+inline float rsqrt(float x) { return rsqrtf(x); }
+
+inline float rsq(float x) { return rsqrtf(simt::flush_denormal(x)); }
 
 inline float lg2(float x) {
     x = simt::flush_denormal(x);

@@ -73,13 +73,21 @@ def test_conversions(name: str, dtype: Any) -> None:
     assert_same(evaluate(f"double_to_{name}(a)", [5e-324, -1e-300, 1e300]), [0, 0x8000, top])
 
 
-@pytest.mark.parametrize(("name", "ulps"), [("ex2", 2), ("rcp", 1), ("rsq", 2), ("lg2", 2)])
+@pytest.mark.parametrize(("name", "ulps"), [("ex2", 2), ("rcp", 1), ("rsq", 2), ("rsqrtf", 2), ("lg2", 2)])
 def test_approximate_instructions_err_as_documented(name: str, ulps: int) -> None:
     x = np.random.default_rng(0).uniform(2, 120, 50_000).astype(np.float32).astype(np.float64)
-    exact = {"ex2": np.exp2(x), "rcp": 1 / x, "rsq": x**-0.5, "lg2": np.log2(x)}[name]
+    exact = {"ex2": np.exp2(x), "rcp": 1 / x, "rsq": x**-0.5, "rsqrtf": x**-0.5, "lg2": np.log2(x)}[name]
     error = (evaluate(f"{name}(a)", x) - exact) / np.spacing(exact.astype(np.float32))
     assert 0.9 * ulps < np.abs(error).max() <= ulps
     assert abs(error.mean()) < 0.05
+
+
+def test_rsqrtf_takes_denormals() -> None:
+    x = np.arange(1, 2**23, 997, dtype=np.uint32).view(np.float32).astype(np.float64)
+    error = (evaluate("rsqrtf(a)", x) - x**-0.5) / np.spacing((x**-0.5).astype(np.float32))
+    assert 1.8 < np.abs(error).max() <= 2
+    special = [0, -0.0, 2.0**-148, -(2.0**-148), 4, np.inf, np.nan]
+    assert_same(evaluate("rsqrtf(a)", special), [np.inf, -np.inf, 2.0**74, np.nan, 0.5, 0, np.nan])
 
 
 def test_ex2_keeps_its_bound_and_its_binade_near_whole_and_half_powers() -> None:
