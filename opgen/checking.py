@@ -17,7 +17,7 @@ from opgen.ir.graph import Port
 from opgen.ir.plan import resolve
 from opgen.ir.transforms import Vjp
 from opgen.ops import Op
-from opgen.runtime import driver, nvrtc, reference
+from opgen.runtime import nvrtc, reference
 from opgen.runtime.arrays import Adapter, Device, adapter_of
 from opgen.tools import differences, rounding, samples, signatures
 
@@ -251,13 +251,13 @@ def _arrays_in(op: Op[Any], signature: Mapping[str, Any], inputs: Mapping[str, A
 
 def _place(given: Iterable[Any]) -> tuple[str, Adapter, Device]:
     """The back end to check, and where its arrays go."""
-    devices = (adapter.describe(array)[2] for array in given if (adapter := adapter_of(array)))
-    device = next((device for device in devices if device is not None), None)
+    places = (adapter.describe(array)[2] for array in given if (adapter := adapter_of(array)))
+    device = next((device for device in places if device is not None), None)
     backend = options.current().backend or ("sim" if device is None else "cuda")
     if backend != "cuda":
         return backend, ADAPTER, None
     cupy = nvrtc.import_cupy()
-    driver.architecture(0)  # says what is missing if there is no device
+    devices.capability(0)  # says what is missing if there is no device
     from opgen.interop.cupy import ADAPTER as CUPY
 
     return backend, CUPY, cupy.cuda.runtime.getDevice() if device is None else device

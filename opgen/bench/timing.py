@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opgen.errors import BackendError
-from opgen.runtime import driver, nvrtc
+from opgen.runtime import devices, driver, nvrtc
 
 REPEATS = 20
 _WARM_UPS = 2
@@ -29,7 +29,7 @@ extern "C" __global__ void sweep(const Words* zeros, unsigned* never) {
 def device_name() -> str | None:
     """The current CUDA device, or None if there is none."""
     try:
-        driver.architecture(0)
+        devices.capability(0)
     except BackendError:
         return None
     runtime = nvrtc.import_cupy().cuda.runtime

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import autograd.numpy
 import numpy as np
 from autograd.builtins import DictBox, SequenceBox
 from autograd.core import defjvp_argnums, defvjp_argnums
@@ -58,6 +57,36 @@ def _like(array: Any, model: Any) -> Any:
 
 defvjp(_conform, lambda result, array, shape, dtype: lambda cotangent: _like(cotangent, array))
 defjvp(_conform, lambda tangent, result, array, shape, dtype: _conform(tangent, shape, dtype))
+
+
+@primitive
+def _join(dtype: str, *arrays: Any) -> Any:
+    return _owner(arrays[0]).concatenate(list(map(_bare, arrays)), dtype)
+
+
+@primitive
+def _split(vector: Any, shapes: Sequence[Shape]) -> tuple[Any, ...]:
+    """One primitive for all the pieces. Slicing would cost a gradient as long as the vector for each piece."""
+    return tuple(_owner(vector).split(vector, shapes))
+
+
+def _join_vjp(places: Sequence[int], result: Any, args: Sequence[Any], kwargs: Any) -> Callable[[Any], list[Any]]:
+    def pullback(cotangent: Any) -> list[Any]:
+        pieces = _split(cotangent, [_bare(array).shape for array in args[1:]])
+        return [_like(pieces[place - 1], args[place]) for place in places]
+
+    return pullback
+
+
+def _join_jvp(places: Sequence[int], tangents: Sequence[Any], result: Any, args: Sequence[Any], kwargs: Any) -> Any:
+    given = dict(zip(places, tangents))
+    return _join(args[0], *(given[n] if n in given else vspace(args[n]).zeros() for n in range(1, len(args))))
+
+
+defvjp_argnums(_join, _join_vjp)
+defjvp_argnums(_join, _join_jvp)
+defvjp(_split, lambda result, vector, shapes: lambda pieces: _join(vector.dtype.name, *pieces))
+defjvp(_split, lambda tangent, result, vector, shapes: _split(tangent, shapes))
 
 
 @dataclasses.dataclass
@@ -145,7 +174,10 @@ class BoxAdapter(Adapter):
         return _conform(array, self.describe(array)[1], dtype)
 
     def concatenate(self, arrays: Sequence[Any], dtype: str) -> Any:
-        return autograd.numpy.concatenate([_conform(array, (_bare(array).size,), dtype) for array in arrays])
+        return _join(dtype, *arrays)
+
+    def split(self, vector: Any, shapes: Sequence[Shape]) -> list[Any]:
+        return list(_split(vector, shapes))
 
     def to_numpy(self, array: Any) -> np.ndarray:
         return _owner(array).to_numpy(_bare(array))

@@ -1,9 +1,13 @@
 """CuPy arrays."""
 
+import collections
 import contextlib
+import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Annotated, Any
 
 import cupy
@@ -16,13 +20,11 @@ from opgen.interop.numpy import dtype_name, element_strides
 from opgen.ir import dtypes
 from opgen.language.annotations import Int64
 from opgen.ops import op
+from opgen.runtime import capture, devices
 from opgen.runtime.arrays import Adapter, Device, Shape
 
-_UNCHANGED = contextlib.nullcontext()
 _dtype = functools.cache(dtypes.to_numpy)
 _new = ndarray.__new__  # as in NumPy, this does all the work, and `__init__` only takes time
-
-_captured_keys: list[Any] = []  # kept for good: nothing tells us when a graph is destroyed
 
 
 @op
@@ -30,9 +32,46 @@ def advance_key(bits: Annotated[Int64, ""]) -> Annotated[Int64, ""]:
     return bits + 1
 
 
-def on(device: Device) -> Any:
-    """A context in which `device` is the current one."""
-    return _UNCHANGED if cupy.cuda.runtime.getDevice() == device else cupy.cuda.Device(device)
+@contextlib.contextmanager
+def on(device: Device) -> Iterator[None]:
+    """CuPy works on `device` inside. Under capture, what it allocates stays reserved for the graph."""
+    assert device is not None
+    with devices.on(device):
+        recording = capture.current(device, get_current_stream(device).ptr)
+        with cupy.cuda.using_allocator(_GraphPool.of(recording).malloc) if recording else contextlib.nullcontext():
+            yield
+
+
+class _GraphPool:
+    """The memory of one capture. A replay writes to every block again, so none goes back to the user's allocator.
+
+    Within the capture, a block that is freed serves the next request of its size on its stream.
+    """
+
+    def __init__(self) -> None:
+        self._allocate = cupy.cuda.get_allocator()
+        self._free: dict[tuple[int, int], list[Any]] = collections.defaultdict(list)
+
+    @classmethod
+    def of(cls, recording: capture.Capture) -> "_GraphPool":
+        return recording.kept.setdefault(cls, cls())
+
+    def malloc(self, size: int) -> Any:
+        free = self._free[get_current_stream().ptr, size]
+        block = free.pop() if free else self._allocate(size)
+        memory = cupy.cuda.UnownedMemory(block.ptr, size, _Lease(block, free), block.device_id)
+        return cupy.cuda.MemoryPointer(memory, 0)
+
+
+@dataclasses.dataclass
+class _Lease:
+    """The owner of a block while arrays use it."""
+
+    block: Any
+    free: list[Any]
+
+    def __del__(self) -> None:
+        self.free.append(self.block)
 
 
 def _can_view(array: Any, shape: Shape) -> bool:
@@ -59,29 +98,29 @@ class CuPyAdapter(Adapter):
         return array.data.ptr, element_strides(array)
 
     def empty(self, shape: Shape, dtype: str, device: Device) -> Any:
-        if getDevice() == device:  # `on` would cost a fifth of a launch
+        stream = get_current_stream()
+        if getDevice() == device and not (stream.ptr and stream.is_capturing()):  # `on` costs as much as a launch
             return _new(ndarray, shape, _dtype(dtype))
-        with cupy.cuda.Device(device):
+        with on(device):
             return ndarray(shape, _dtype(dtype))
 
     def full(self, shape: Shape, value: float, dtype: str, device: Device) -> Any:
         with on(device):
-            if not any(np.float64(value).tobytes()):  # all bits clear: a memset, with no copy from the host
-                return cupy.zeros(shape, dtypes.to_numpy(dtype))
-            return cupy.asarray(np.full(shape, value, dtypes.to_numpy(dtype)))
+            if not any(np.float64(value).tobytes()):  # all bits clear: a memset, with no kernel to compile
+                return cupy.zeros(shape, _dtype(dtype))
+            return cupy.full(shape, _dtype(dtype).type(value), _dtype(dtype))
 
     def copy_into(self, target: Any, source: Any) -> None:
         with on(target.data.device_id):
-            cupy.copyto(target, source)
+            cupy.copyto(target, source, "unsafe")
 
     def reshape(self, array: Any, shape: Shape) -> Any:
         viewable = array.flags.c_contiguous or _can_view(array, shape)
         return (array if viewable else self.copy(array)).reshape(shape)
 
     def astype(self, array: Any, dtype: str) -> Any:
-        with on(array.data.device_id):
-            twin = cupy.ndarray(array.shape, dtypes.to_numpy(dtype))
-            cupy.copyto(twin, array, "unsafe")
+        twin = self.empty(array.shape, dtype, array.data.device_id)
+        self.copy_into(twin, array)
         return twin
 
     def concatenate(self, arrays: Sequence[Any], dtype: str) -> Any:
@@ -103,24 +142,19 @@ class CuPyAdapter(Adapter):
         if not arrays:
             return key
         device = arrays[0].data.device_id
-        stream = cupy.cuda.get_current_stream(device)
-        if not (stream.ptr and stream.is_capturing()):
+        recording = capture.current(device, self.stream(device))
+        if recording is None:
             return key
-        with on(device), cupy.cuda.Stream(non_blocking=True) as uncaptured:
-            bits = cupy.asarray(np.array([(key.bits - 1) % 2**64], np.uint64).view(np.int64)).reshape(())
-            uncaptured.synchronize()
-        _captured_keys.append(bits)
+        with capture.aside(device) as stream, self.using_stream(device, stream):
+            bits = self.from_numpy(np.array((key.bits - 1) % 2**64, np.uint64).view(np.int64), device)
+        recording.keep(bits)
         return advance_key.into(bits)(bits)
 
     def stream(self, device: int) -> int:
         return get_current_stream(device).ptr
 
-    def matmul(self, left: Any, right: Any, out: Any) -> None:
-        with on(out.data.device_id):
-            # CuPy would round a product of half-precision matrices to half precision.
-            cupy.matmul(
-                *(x if x.dtype == out.dtype else cupy.ascontiguousarray(x, out.dtype) for x in (left, right)), out
-            )
+    def using_stream(self, device: int, stream: int) -> AbstractContextManager[Any]:
+        return cupy.cuda.Stream.from_external(types.SimpleNamespace(__cuda_stream__=lambda: (0, stream)))
 
     def sort(self, keys: Any, order: Any, begin: Any, end: Any) -> None:
         with on(keys.data.device_id):

@@ -12,7 +12,7 @@ from opgen.interop.jax_jobs import Job
 from opgen.interop.numpy import ADAPTER as NUMPY
 from opgen.ir import dtypes
 from opgen.ir.graph import Port
-from opgen.runtime import nvrtc
+from opgen.runtime import devices, nvrtc
 
 
 def _host_array(port: Port, buffer: Any) -> np.ndarray:
@@ -32,14 +32,6 @@ def _device_array(cupy: Any, port: Port, buffer: Any, device: int) -> Any:
     return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
 
 
-class _Stream:
-    def __init__(self, handle: int) -> None:
-        self.handle = handle
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self.handle
-
-
 def run_on_host(job: Job, context: Any, outputs: Any, *inputs: Any) -> None:
     job.run(NUMPY, list(map(_host_array, job.inputs, inputs)), list(map(_host_array, job.outputs, outputs)))
 
@@ -49,6 +41,6 @@ def run_on_device(job: Job, context: Any, outputs: Any, *inputs: Any) -> None:
     from opgen.interop.cupy import ADAPTER
 
     # CuPy's pool hands a freed temporary only to work on the same stream, so nothing waits for the kernels.
-    with cupy.cuda.Device(device), cupy.cuda.Stream.from_external(_Stream(context.stream)):
+    with devices.on(device), ADAPTER.using_stream(device, context.stream):
         arrays = [_device_array(cupy, port, buffer, device) for port, buffer in zip(job.inputs, inputs)]
         job.run(ADAPTER, arrays, [_device_array(cupy, port, x, device) for port, x in zip(job.outputs, outputs)])

@@ -39,6 +39,8 @@ class TorchAdapter(TensorMemory):
         return torch_keys.next_key(draw, arrays)
 
     def apply(self, function: Function, arrays: Sequence[Any], scalars: Sequence[float]) -> list[Any]:
+        if arrays and arrays[0].is_cuda and torch_dispatch.traced():
+            function, arrays, scalars = torch_dispatch.with_scalars_on_device(function, arrays, scalars)
         return torch_autograd.apply(function, arrays, scalars, options.current())
 
     def vjp(

@@ -32,11 +32,7 @@ def apply(function: Function, arrays: Sequence[Any], scalars: Sequence[Any], cho
             return list(Saving.apply(Job(function, chosen, wrt), scalars, *arrays))
         if wanted:
             arrays = [array.detach() for array in arrays]
-    return torch_dispatch.run(Job(function, chosen), arrays, [_detached(scalar) for scalar in scalars])
-
-
-def _detached(scalar: Any) -> Any:
-    return scalar.detach() if isinstance(scalar, torch.Tensor) else scalar
+    return torch_dispatch.run(Job(function, chosen), arrays, list(map(torch_dispatch.detached, scalars)))
 
 
 def gradients(

@@ -14,6 +14,7 @@ from opgen import options
 from opgen.errors import BackendError
 from opgen.interop.torch_memory import DTYPES, MEMORY, META
 from opgen.ir.plan import Buffer, Program, resolve
+from opgen.ir.transforms import InMemory
 from opgen.runtime import backends, reference, store
 from opgen.runtime.function import Function
 
@@ -63,13 +64,39 @@ def run(job: Job, arrays: Sequence[Any], scalars: Sequence[Any]) -> list[Any]:
     """A scalar is a number, a symbolic number, or a 0-d tensor on the host."""
     if has_memory((*arrays, *scalars)):
         return _run(job, arrays, scalars)
-    # The only form in which a changing float neither recompiles a graph nor is baked into it.
-    scalars = [
-        torch.ones((), dtype=torch.float64, device="cpu") * x if type(x) is torch.SymFloat else x for x in scalars
-    ]
-    held = [x if isinstance(x, torch.Tensor) else None for x in scalars]
-    numbers = [0 if isinstance(x, torch.Tensor) else x for x in scalars]
+    pairs = list(map(_as_operands, scalars))
+    numbers, held = [number for number, _ in pairs], [tensor for _, tensor in pairs]
     return torch.ops.opgen.run.default(_name(job, arrays), list(arrays), numbers, held)
+
+
+def _as_operands(scalar: Any) -> tuple[Any, Any]:
+    """A scalar as a number and None, or as 0 and a tensor."""
+    if type(scalar) is torch.SymFloat:  # only as a tensor is a changing float neither recompiled for nor baked in
+        scalar = torch.ones((), dtype=torch.float64, device="cpu") * scalar
+    return (0, scalar) if isinstance(scalar, torch.Tensor) else (scalar, None)
+
+
+def with_scalars_on_device(
+    function: Function, arrays: Sequence[Any], scalars: Sequence[Any]
+) -> tuple[Function, Sequence[Any], Sequence[Any]]:
+    """The same call for a graph of CUDA tensors, with each scalar that changes between its runs in device memory.
+
+    The graph may become a CUDA graph, whose replays repeat every kernel argument and read nothing on the host.
+    """
+    changing = {name: x for name, x in zip(function.scalars, scalars) if type(x) not in _NUMBERS}
+    if not changing:
+        return function, arrays, scalars
+    kinds = {node.attr: node.dtype for node in function.graph.scalars}
+    stored = [
+        torch.ops.opgen.scalar.default(*_as_operands(detached(x)), DTYPES[kinds[name]], arrays[0].device)
+        for name, x in changing.items()
+    ]
+    function = function.transformed(InMemory(tuple((name, kinds[name]) for name in changing)))
+    return function, [*arrays, *stored], [x for x in scalars if type(x) in _NUMBERS]
+
+
+def detached(scalar: Any) -> Any:
+    return scalar.detach() if isinstance(scalar, torch.Tensor) else scalar
 
 
 def _run(job: Job, arrays: Sequence[Any], scalars: Sequence[float]) -> list[Any]:
@@ -130,3 +157,18 @@ def _allocate(name: str, arrays: list[Any], numbers: list[Any], held: list[Any])
 LIBRARY.define("run(str job, Tensor[] arrays, Scalar[] numbers, Tensor?[] held) -> Tensor[]")
 LIBRARY.impl("run", _execute, "CompositeExplicitAutograd")
 torch.library.register_fake("opgen::run", _allocate, lib=LIBRARY)
+
+
+def _store_scalar(number: Any, held: Any, dtype: Any, device: Any) -> Any:
+    """A fill takes its value as an argument. A copy from the host would make the host wait."""
+    return torch.full((), number if held is None else held.item(), dtype=dtype, device=device)
+
+
+# The tag makes Inductor run it at every call, ahead of the CUDA graph.
+LIBRARY.define(
+    "scalar(Scalar number, Tensor? held, ScalarType dtype, Device device) -> Tensor", tags=(torch.Tag.cudagraph_unsafe,)
+)
+LIBRARY.impl("scalar", _store_scalar, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "opgen::scalar", lambda number, held, dtype, device: torch.empty((), dtype=dtype, device=device), lib=LIBRARY
+)

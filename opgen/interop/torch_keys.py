@@ -18,6 +18,7 @@ from opgen.interop.torch_dispatch import LIBRARY
 from opgen.interop.torch_memory import MEMORY, META, torch_device
 from opgen.ir import dtypes
 from opgen.ir.keys import Key
+from opgen.runtime import capture
 from opgen.runtime.arrays import Device
 
 Draw = Callable[[], Key]
@@ -34,7 +35,7 @@ def _random_bits(device: Device) -> Any:
 
 
 def _capturing(device: Device) -> bool:
-    return device is not None and torch.cuda.is_current_stream_capturing()
+    return device is not None and capture.current(device, MEMORY.stream(device)) is not None
 
 
 def _ticket(device: Device) -> int:

@@ -1,9 +1,8 @@
 """PyTorch tensors as memory: what the runtime needs to launch kernels on them. Autograd sees none of it."""
 
-import contextlib
 import functools
-import threading
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,6 @@ META = -1  # the device of a tensor that has no data
 DTYPES = {name: getattr(torch, name) for name in dtypes.ALL}
 
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_precision_lock = threading.Lock()
 
 
 @functools.cache
@@ -31,31 +29,6 @@ def _device_of(tensor: Any) -> Device:
     if tensor.is_meta:
         return META
     raise ArgumentError(f"opgen runs on CUDA devices and on the host, and a tensor is on {tensor.device}. Move it.")
-
-
-@contextlib.contextmanager
-def _without_tf32() -> Iterator[None]:
-    """PyTorch has only a switch for the whole process, so it is left alone unless TF32 is on."""
-    settings = torch.backends.cuda.matmul
-    with _precision_lock:
-        own = settings.fp32_precision
-        if own != "tf32":
-            yield
-            return
-        settings.fp32_precision = "none"
-        inherited = settings.fp32_precision == own
-        settings.fp32_precision = "ieee"
-        try:
-            yield
-        finally:
-            settings.fp32_precision = "none" if inherited else own
-
-
-def _widens(left: Any, right: Any, out: Any) -> bool:
-    """Whether cuBLAS can multiply these half-precision matrices into float32. For bfloat16 it needs sm_80."""
-    if left.dtype != right.dtype or left.element_size() != 2 or out.dtype != torch.float32:
-        return False
-    return not (left.dtype == torch.bfloat16 and out.is_cuda and torch.cuda.get_device_capability(out.device) < (8, 0))
 
 
 class TensorMemory(Adapter):
@@ -111,13 +84,8 @@ class TensorMemory(Adapter):
     def stream(self, device: int) -> int:
         return torch._C._cuda_getCurrentRawStream(device)  # what torch.cuda.current_stream wraps in an object
 
-    def matmul(self, left: Any, right: Any, out: Any) -> None:
-        left, right, out = left.detach(), right.detach(), out.detach()
-        if _widens(left, right, out):
-            torch.bmm(left, right, out_dtype=out.dtype, out=out)
-        else:
-            with _without_tf32():
-                torch.bmm(left.to(out.dtype), right.to(out.dtype), out=out)
+    def using_stream(self, device: int, stream: int) -> AbstractContextManager[Any]:
+        return torch.cuda.stream(torch.cuda.ExternalStream(stream, torch_device(device)))
 
     def sort(self, keys: Any, order: Any, begin: Any, end: Any) -> None:
         in_order, places = torch.sort(keys, stable=True)

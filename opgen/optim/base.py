@@ -1,6 +1,7 @@
 """What the optimizers share: checking trees, keeping moments, grouping tensors into launches, and saved state."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -14,9 +15,9 @@ from opgen.interop import eager
 from opgen.ir import dtypes
 from opgen.ir.keys import whole_number
 from opgen.ops import Op
-from opgen.optim import memory
+from opgen.optim import captured, memory
 from opgen.runtime import calls
-from opgen.runtime.arrays import Shape, adapter_of
+from opgen.runtime.arrays import Adapter, Device, Shape, adapter_of
 from opgen.tree.layout import Trainable, take_apart
 from opgen.tree.vectors import total
 
@@ -29,6 +30,15 @@ class Update(NamedTuple):
     op: Op[Any]
     moments: tuple[str, ...]
     arguments: dict[str, Any]
+
+    @property
+    def rates(self) -> dict[str, float]:
+        """The arguments that a kernel can read from memory."""
+        return {name: value for name, value in self.arguments.items() if isinstance(value, float)}
+
+    @property
+    def kernel(self) -> tuple[Any, ...]:
+        return self.op, *(value for value in self.arguments.values() if isinstance(value, bool))
 
 
 @dataclasses.dataclass
@@ -56,6 +66,7 @@ class Optimizer:
     _setting_names: ClassVar[tuple[str, ...]]
     _moment_names: ClassVar[tuple[str, ...]]
     _needs_moments: ClassVar[bool] = True  # every step makes them
+    _counters: Mapping[tuple[int, ...], captured.Counters] = {}  # by the trainables of one library and device
 
     def __init__(self, params: Any) -> None:
         self._settings()
@@ -79,6 +90,44 @@ class Optimizer:
     def _settings(self) -> dict[str, Any]:
         return self._checked({name: getattr(self, name) for name in self._setting_names})
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._setting_names and hasattr(self, "_states"):
+            self._move_captured_to_devices()
+            if self._counters:
+                self._write_settings(self._checked({**self._settings(), name: value}), assigned=name)
+        super().__setattr__(name, value)
+
+    @functools.cached_property
+    def _homes(self) -> list[tuple[int, ...]]:
+        """The numbers of the trainables that share a library and a CUDA device."""
+        homes: dict[tuple[Adapter, Device], list[int]] = {}
+        for number, t in enumerate(self._trainables):
+            if t.device is not None:
+                homes.setdefault((t.adapter, t.device), []).append(number)
+        return list(map(tuple, homes.values()))
+
+    def _move_captured_to_devices(self) -> None:
+        for home in self._homes:
+            _, adapter, _, _, device = self._trainables[home[0]]
+            if recording := captured.recording(adapter, device):
+                recording.keep(self)
+                if home not in self._counters:
+                    assert device is not None
+                    steps, rates = [past.step for past in self._states], self._update(self._settings(), 1).rates
+                    self._counters = {**self._counters, home: captured.Counters(adapter, device, steps, rates)}
+
+    def _write_settings(self, settings: Mapping[str, Any], assigned: str = "") -> None:
+        """Has the graphs that captured a step follow these settings."""
+        old, new = self._update(self._settings(), 1), self._update(settings, 1)
+        if old.kernel != new.kernel:
+            raise ArgumentError(
+                "A CUDA graph has captured this optimizer's step, and these settings need another kernel. Make a new "
+                "optimizer, give it this one's state_dict(), change the settings, and capture its step."
+            )
+        changed = {name: value for name, value in new.rates.items() if name == assigned or value != old.rates[name]}
+        for home, counters in self._counters.items() if changed else ():
+            counters.write_settings(self._trainables[home[0]].adapter, changed)
+
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in self._setting_names)
         return f"<{type(self).__name__} of {len(self._trainables)} arrays: {settings}>"
@@ -98,6 +147,8 @@ class Optimizer:
         _refuse_tracers([*given, *(array for places in found for _, array in places)])
         active = [number for number, places in enumerate(found) if places]
         scattered = self._guard.check(self._trainables, given, active)
+        self._move_captured_to_devices()
+        counted = {number: counters for home, counters in self._counters.items() for number in home}
 
         trained = {id(array) for array in given}
         groups: dict[tuple[Any, ...], dict[int, Any]] = {}
@@ -108,14 +159,15 @@ class Optimizer:
                 grad = memory.local_gradient(grad, whole[number])
             if adapter.mutable and id(grad) in trained:  # it would change while it is read
                 grad = adapter.copy(grad)
-            key = (adapter, device, dtype, grad.dtype, self._states[number].step)
+            done = 0 if number in counted else self._states[number].step
+            key = (adapter, device, dtype, grad.dtype, counted.get(number), done)
             groups.setdefault(key, {})[number] = grad
 
         arrays = list(given)
-        for (adapter, *_, done), group in groups.items():
+        for (adapter, *_, counters, done), group in groups.items():
             update = self._update(settings, done + 1)
             if adapter.mutable:
-                self._apply_in_place(update, arrays, group, scattered)
+                self._apply_in_place(update, arrays, group, scattered, counters)
             else:
                 self._apply_to_each(update, arrays, group)
             adapter.written([whole[number] for number in group])
@@ -145,7 +197,8 @@ class Optimizer:
         moments, t = self._states[number].moments, self._trainables[number]
         for name in names:
             if name not in moments:
-                moments[name] = t.adapter.full(_moment_shape(t), 0.0, _moment_dtype(t), t.device)
+                with captured.uncaptured(t.adapter, t.device):  # or each replay would clear it
+                    moments[name] = t.adapter.full(_moment_shape(t), 0.0, _moment_dtype(t), t.device)
         return [moments[name] for name in names]
 
     def _apply_to_each(self, update: Update, arrays: list[Any], grads: Mapping[int, Any]) -> None:
@@ -154,7 +207,14 @@ class Optimizer:
             arrays[number], *moments = outputs if update.moments else (outputs,)
             self._states[number].moments.update(zip(update.moments, moments))
 
-    def _apply_in_place(self, update: Update, arrays: list[Any], grads: Mapping[int, Any], scattered: set[int]) -> None:
+    def _apply_in_place(
+        self,
+        update: Update,
+        arrays: list[Any],
+        grads: Mapping[int, Any],
+        scattered: set[int],
+        counters: captured.Counters | None,
+    ) -> None:
         """Updates arrays of one library, device and dtype together. Those that are no vector go through a copy."""
         adapter = self._trainables[next(iter(grads))].adapter
         sets, copies = [], {}
@@ -166,14 +226,27 @@ class Optimizer:
             flat = (math.prod(self._trainables[number].shape),)
             param = calls.reshaped(adapter, copies.get(number, arrays[number]), flat)
             sets.append([param, calls.reshaped(adapter, grad, flat), *self._moments(number, update.moments)])
-        call = calls.ready(*update.op._bind(sets[0], update.arguments), random.key_of)
-        call.function.run_many(adapter, sets, call.scalars, (0, *range(2, len(sets[0]))))
+        targets, arguments = (0, *range(2, len(sets[0]))), update.arguments
+        steps = counters.advance(adapter, list(grads)) if counters else []
+        if steps and "step" in arguments:
+            arguments = {**arguments, "step": steps[0]}
+        if counters and captured.recording(adapter, counters.device):
+            arguments = arguments | counters.settings
+        call = calls.ready(*update.op._bind(sets[0], arguments), random.key_of)
+        in_memory = call.arrays[len(sets[0]) :]
+        for vectors, step in zip(sets, steps):
+            vectors += [step if scalar is steps[0] else scalar for scalar in in_memory]
+        call.function.run_many(adapter, sets, call.scalars, targets)
         for number, copy in copies.items():
             adapter.copy_into(arrays[number], copy)
 
     @eager
     def state_dict(self) -> dict[str, Any]:
         """The settings, and each trainable's step count and moments: dicts, numbers and NumPy arrays, all copies."""
+        for home, counters in self._counters.items():
+            steps = counters.read_steps(self._trainables[home[0]].adapter)
+            for number in home:
+                self._states[number].step = steps[number]
         state = {}
         for t, past in zip(self._trainables, self._states):
             moments = {name: t.adapter.to_numpy(moment).reshape(t.shape) for name, moment in past.moments.items()}
@@ -197,9 +270,25 @@ class Optimizer:
             raise ArgumentError(f"This is the state of {state.get('optimizer')}, and the optimizer is {self._method}.")
         settings = self._checked(_entries(state.get("settings"), self._setting_names, "The state's settings"))
         entries = _entries(state.get("state"), [f"params{t.path}" for t in self._trainables], "The state's trainables")
-        self._states = [self._read(t, entries[f"params{t.path}"]) for t in self._trainables]
-        for name, value in settings.items():
-            setattr(self, name, value)
+        states = [self._read(t, entries[f"params{t.path}"]) for t in self._trainables]
+        if self._counters:
+            self._write_settings(settings)
+        for home, counters in self._counters.items():
+            self._load_in_place(home, counters, states)
+        self._states = states
+        vars(self).update(settings)
+
+    def _load_in_place(self, home: Sequence[int], counters: captured.Counters, states: Sequence[_State]) -> None:
+        """A graph holds the addresses of the moments, so `states` take over those arrays."""
+        adapter = self._trainables[home[0]].adapter
+        with counters.between_replays(adapter):
+            counters.write_steps(adapter, [past.step for past in states])
+            for number in home:
+                loaded, t = states[number].moments, self._trainables[number]
+                for name, moment in self._states[number].moments.items():
+                    source = loaded[name] if name in loaded else adapter.full((), 0.0, _moment_dtype(t), t.device)
+                    adapter.copy_into(moment, source)
+                    loaded[name] = moment
 
     def _read(self, t: Trainable, entry: Any) -> _State:
         what = f"The state of params{t.path}"

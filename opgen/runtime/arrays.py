@@ -6,6 +6,7 @@ import importlib
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -134,8 +135,8 @@ class Adapter:
         """The handle of the caller's current stream."""
         raise NotImplementedError
 
-    def matmul(self, left: Any, right: Any, out: Any) -> None:
-        """Multiplies batches of matrices on a device, accumulating in the dtype of `out`, with TF32 off."""
+    def using_stream(self, device: int, stream: int) -> AbstractContextManager[Any]:
+        """A context in which the library queues its work on this stream. `device` must be the current one."""
         raise NotImplementedError
 
     def sort(self, keys: Any, order: Any, begin: Any, end: Any) -> None:

@@ -73,7 +73,9 @@ class Cuda:
         return self._kernels[step.kernel]
 
     def matmul(self, adapter: Adapter, left: Any, right: Any, out: Any) -> None:
-        adapter.matmul(left, right, out)
+        from opgen.runtime import cublas
+
+        cublas.matmul(adapter, left, right, out)
 
     def sort(self, adapter: Adapter, keys: Any, order: Any, begin: Any, end: Any) -> None:
         adapter.sort(keys, order, begin, end)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from opgen.errors import ArgumentError, BackendError, suggest
-from opgen.runtime import nvrtc
+from opgen.runtime import devices, nvrtc
 
 FORMATS = re.compile(r"([PqQiIfd]|\d+s)*")  # the last is a struct of so many bytes
 MAX_GRID = 2**31 - 1
@@ -20,7 +20,6 @@ _MISFITS = (struct.error, OverflowError, TypeError)  # what packing a wrong argu
 
 class _Module(NamedTuple):
     handle: Any  # a cupy.cuda.Module, which unloads itself when dropped
-    context: int
     kernels: dict[str, nvrtc.KernelResources]
     opted_in: set[str]  # the kernels that may take all the shared memory that the device has for a block
 
@@ -139,15 +138,10 @@ class Kernel:
         if self.name not in module.kernels:
             known = suggest(self.name, module.kernels, "kernels")
             raise BackendError(f'{self.filename} has no extern "C" kernel {self.name!r}. {known}')
-        api = nvrtc.import_cupy().cuda.driver
-        current = api.ctxGetCurrent()
-        api.ctxSetCurrent(module.context)  # the driver loads a kernel's code lazily, at this look-up
-        try:
+        with devices.on(device):  # the driver loads a kernel's code lazily, at this look-up
             handle = module.handle.get_function(self.name).ptr
             self._allow_shared(module, handle, device)
-        finally:
-            api.ctxSetCurrent(current)
-        return self._functions.setdefault(device, (api, handle, module.context))
+        return self._functions.setdefault(device, (nvrtc.import_cupy().cuda.driver, handle, devices.context(device)))
 
     def _allow_shared(self, module: _Module, handle: int, device: int) -> None:
         """Opts in to the device's whole limit, which serves every size. This touches no stream, and so no capture."""
@@ -168,37 +162,19 @@ class Kernel:
                 module.opted_in.add(self.name)
 
 
-def architecture(device: int) -> str:
-    """The target to compile for `device`: its own, or the nearest older one of its generation that NVRTC knows."""
-    cuda = nvrtc.import_cupy().cuda
-    try:
-        count = cuda.runtime.getDeviceCount()
-    except cuda.runtime.CUDARuntimeError as error:
-        raise BackendError(
-            f"No CUDA device can be used ({error}). Install an NVIDIA driver, or pass host arrays to use the simulator."
-        ) from error
-    if not 0 <= device < count:
-        raise BackendError(f"There is no CUDA device {device}: this process sees devices 0 to {count - 1}.")
-    major, minor = divmod(int(cuda.Device(device).compute_capability), 10)
-    runnable = [f"sm_{major}{older}" for older in range(minor, -1, -1)]
-    known = nvrtc.architectures()
-    return next((arch for arch in runnable if arch in known), runnable[0])
-
-
 def _load_module(source: str, device: int, filename: str) -> _Module:
     cuda = nvrtc.import_cupy().cuda
-    arch = architecture(device)
+    arch = devices.architecture(device)
     binary = nvrtc.compile_source(source, arch, filename)
-    current = cuda.runtime.getDevice()
-    cuda.runtime.setDevice(device)  # also makes the device's primary context, the one that all libraries share
+    # Machine code runs within its own generation only. For a later one, the driver compiles the PTX.
+    same_generation = int(arch.removeprefix("sm_")) // 10 == devices.capability(device) // 10
+    handle = cuda.Module()
     try:
-        handle = cuda.Module()
-        handle.load(binary.cubin)
-        return _Module(handle, cuda.driver.ctxGetCurrent(), binary.kernels, set())
+        with devices.on(device):
+            handle.load(binary.cubin if same_generation else binary.ptx.encode())
     except cuda.driver.CUDADriverError as error:
         raise BackendError(
             f"Device {device} refused {filename}, compiled for {arch}: {error}. "
             "If the driver is older than NVRTC, update it or install the extra that matches it (cuda12 or cuda13)."
         ) from error
-    finally:
-        cuda.runtime.setDevice(current)
+    return _Module(handle, binary.kernels, set())

@@ -6,9 +6,8 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opgen.ir import dtypes
 from opgen.ir.plan import Argument, Launch, Plan
-from opgen.runtime.arrays import Adapter, Device, Region
+from opgen.runtime.arrays import Adapter, Device, Region, is_contiguous
 from opgen.runtime.backends import Backend
 from opgen.runtime.host_values import HostValues
 
@@ -27,7 +26,10 @@ class GroupedRunner:
         scalars: Mapping[str, float],
         targets: Sequence[int],
     ) -> None:
-        """Each set's arrays are vectors of one length. One that is not contiguous is copied, and copied back."""
+        """Each set's arrays are vectors of one length, then any scalars that lie in memory.
+
+        A vector that is not contiguous is copied, and copied back.
+        """
         plan = self.plan
         (step,) = plan.steps
         assert isinstance(step, Launch) and not plan.temporaries, "only an elementwise op runs on many sets"
@@ -46,9 +48,9 @@ class GroupedRunner:
             sizes, padding = [arrays[0].shape[0] for arrays in chunk], plan.grouped - len(chunk)
             table, copies = [], []
             for number in columns:
-                for arrays, size in zip(chunk, sizes):
+                for arrays in chunk:
                     address, strides = adapter.memory(arrays[number])
-                    if strides is None or (strides[0] != 1 and size > 1) or address % plan.inputs[number].alignment:
+                    if not is_contiguous(arrays[number].shape, strides) or address % plan.inputs[number].alignment:
                         copies.append((number, arrays[number], adapter.copy(arrays[number])))
                         address = adapter.memory(copies[-1][2])[0]
                     table.append(address)
@@ -56,11 +58,11 @@ class GroupedRunner:
             *firsts, grid = itertools.accumulate((count({str(size_name): size}) for size in sizes), initial=0)
             packed = packer.pack(*table, *sizes, *[0] * padding, *firsts, *[_NEVER] * padding)
 
-            def buffers(table: list[int] = table, sizes: list[int] = sizes) -> list[Region]:
+            def buffers(table: list[int] = table, chunk: Sequence[Sequence[Any]] = chunk) -> list[Region]:
                 return [
-                    Region(plan.inputs[n].name, address, size * dtypes.itemsize(plan.inputs[n].dtype), n in targets)
+                    Region(plan.inputs[n].name, address, arrays[n].nbytes, n in targets)
                     for column, n in enumerate(columns)
-                    for address, size in zip(table[column * plan.grouped :], sizes)
+                    for address, arrays in zip(table[column * plan.grouped :], chunk)
                 ]
 
             self.backend.launch(adapter, device, launch, grid, [packed, *(host[a.index] for a in values)], buffers)

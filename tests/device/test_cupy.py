@@ -55,13 +55,23 @@ def test_a_raw_kernel_runs():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_matmul_takes_transposed_and_batched_operands(dtype):
+def test_cupys_own_products_are_right(dtype):
     a, b = MATRIX.astype(dtype), np.arange(36, dtype=dtype).reshape(3, 2, 6)
-    product = cupy.matmul(cupy.asarray(a), cupy.asarray(b).transpose(0, 2, 1))
-    np.testing.assert_array_equal(product.get(), a @ b.transpose(0, 2, 1), strict=True)
-    out = cupy.empty((6, 6), dtype)
-    assert cupy.matmul(cupy.asarray(a).T, cupy.asarray(a), out=out) is out
-    np.testing.assert_array_equal(out.get(), a.T @ a)
+    product = cupy.matmul(cupy.asarray(np.stack([a, -a, a])), cupy.asarray(b.transpose(0, 2, 1).copy()))
+    np.testing.assert_array_equal(product.get(), np.stack([a, -a, a]) @ b.transpose(0, 2, 1), strict=True)
+    np.testing.assert_array_equal((cupy.asarray(a).T @ cupy.asarray(a[:, :5].copy())).get(), a.T @ a[:, :5])
+
+
+def test_argsort_is_stable():
+    keys = np.random.default_rng(0).integers(3, size=100, dtype=np.int32)
+    np.testing.assert_array_equal(cupy.argsort(cupy.asarray(keys)).get(), np.argsort(keys, kind="stable"))
+
+
+def test_the_devices_properties_are_laid_out_as_cupy_reads_them():
+    properties, device = cupy.cuda.runtime.getDeviceProperties(0), cupy.cuda.Device(0)
+    assert f"{properties['major']}{properties['minor']}" == device.compute_capability
+    for field in ("multiProcessorCount", "l2CacheSize", "warpSize", "maxThreadsPerBlock"):
+        assert properties[field] == device.attributes[field[0].upper() + field[1:]] > 0
 
 
 def test_events_measure_milliseconds():

@@ -1,9 +1,10 @@
 """The launch path, on a real GPU where there is one and otherwise on the stand-in."""
 
+import os
 import subprocess
+import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import cupy
 import numpy as np
@@ -12,7 +13,7 @@ import standin
 from standin.kernels import AFFINE_FORMATS, ECHO_FORMATS, REVERSE_FORMATS, SOURCE
 
 from opgen.errors import ArgumentError, BackendError
-from opgen.runtime import driver, nvrtc
+from opgen.runtime import devices, driver, nvrtc
 
 affine = driver.Kernel(SOURCE, "affine", AFFINE_FORMATS)
 DEVICES = range(cupy.cuda.runtime.getDeviceCount())
@@ -201,10 +202,60 @@ def test_an_unknown_kernel_or_device_is_named():
         affine.launch(len(DEVICES), 0, 1, 32, [0, 0, 1, 1, 0])
 
 
-@pytest.mark.parametrize(("capability", "arch"), [("86", "sm_86"), ("97", "sm_90"), ("120", "sm_120")])
-def test_a_device_that_nvrtc_does_not_know_gets_an_older_target_of_its_generation(capability, arch, monkeypatch):
-    monkeypatch.setattr(cupy.cuda, "Device", lambda device: SimpleNamespace(compute_capability=capability))
-    assert driver.architecture(0) == arch
+NVRTC_12_8 = ("sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_100", "sm_101", "sm_120")
+
+
+@pytest.mark.parametrize(
+    ("capability", "arch"), [(86, "sm_86"), (88, "sm_80"), (103, "sm_100"), (110, "sm_100"), (121, "sm_120")]
+)
+def test_a_device_that_nvrtc_does_not_know_gets_no_tegra_target(capability, arch, monkeypatch):
+    monkeypatch.setattr(devices, "capability", lambda device: capability)
+    monkeypatch.setattr(nvrtc, "architectures", lambda: NVRTC_12_8)
+    assert devices.architecture(0) == arch
+
+
+def on_the_standin(script, architectures):
+    command, environment = (
+        [*standin.python(force=True), "-c", textwrap.dedent(script)],
+        {"STANDIN_DEVICES": architectures},
+    )
+    child = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert (child.stderr, child.returncode) == ("", 0)
+
+
+def test_devices_that_are_newer_than_nvrtc_run_machine_code_or_ptx():
+    script = """
+        import cupy, numpy as np
+        from opgen.specs.softmax import softmax
+
+        for device in (0, 1):
+            with cupy.cuda.Device(device):
+                np.testing.assert_allclose(softmax(cupy.asarray(np.log([1.0, 3.0]))).get(), [0.25, 0.75])
+    """
+    on_the_standin(script, "97,190")
+
+
+def test_calls_on_one_device_create_no_context_on_another():
+    script = """
+        import cupy, numpy as np, standin
+        from concurrent.futures import ThreadPoolExecutor
+        import opgen as og
+        from opgen.specs.dense import dense
+        from opgen.specs.dropout import dropout
+
+        cupy.cuda.set_allocator(cupy.get_default_memory_pool().malloc)
+        cupy.cuda.Device(1).use()
+        x, weight = cupy.asarray(np.ones((4, 8))), cupy.asarray(np.ones((8, 4)))
+
+        def train():  # in a new thread, whose device is 0
+            y, pullback = dense.vjp(dropout(x), weight.T)
+            og.optim.Adam([weight]).step([weight], [pullback(y)["weight"].T])
+            return og.tree.flatten([x, weight], like=np.ones(1))[0]
+
+        assert ThreadPoolExecutor(1).submit(train).result().min() < 1
+        assert standin.contexts() == {1}
+    """
+    on_the_standin(script, "90,80")
 
 
 def test_with_no_device_the_error_points_to_the_simulator(monkeypatch):

@@ -12,6 +12,7 @@ import cupy
 import numpy as np
 import pytest
 import standin
+from autograd.misc import optimizers
 from autograd.test_util import check_grads
 
 import opgen as og
@@ -101,6 +102,44 @@ def test_cupy_arrays_stay_on_their_device(monkeypatch):
     for name in host:
         assert type(found[name]) is cupy.ndarray
         np.testing.assert_allclose(standin.to_host(found[name]), expected[name], rtol=1e-9)
+
+
+def two_norms(params):
+    x, (first, second) = params["x"], params["weights"]
+    return cubed(rms_norm(rms_norm(x, first), second))
+
+
+HOST = {"x": X, "weights": [WEIGHT, WEIGHT[::-1].copy()], "none": []}
+
+
+def assert_on_the_device(found, expected):
+    for ours, theirs in zip(og.tree.trainables(found), og.tree.trainables(expected), strict=True):
+        assert type(ours) is cupy.ndarray
+        np.testing.assert_allclose(ours.get(), theirs, rtol=1e-9, strict=True)
+
+
+@pytest.mark.parametrize("flatten", [og.tree.flatten, autograd.misc.flatten], ids=["opgen", "autograd"])
+def test_cupy_gradients_pass_through_unflatten_and_flatten(flatten):
+    params, expected = og.tree.map(cupy.asarray, HOST), autograd.misc.flatten(autograd.grad(two_norms)(HOST))[0]
+    vector, unflatten = flatten(params)
+    assert_on_the_device(unflatten(vector), HOST)
+    assert_on_the_device(autograd.grad(lambda vector: two_norms(unflatten(vector)))(vector), expected)
+    cubes = autograd.grad(lambda params: cubed(flatten(params)[0]))
+    assert_on_the_device(cubes(params), og.tree.map(lambda x: 3 * x**2, HOST))
+
+
+def test_flatten_and_unflatten_have_every_derivative():
+    vector, unflatten = og.tree.flatten(HOST)
+    with og.config(backend="reference"):
+        check_grads(lambda v: og.tree.flatten([unflatten(v * v)["x"], WEIGHT])[0], order=2)(vector)
+
+
+@pytest.mark.parametrize("optimize", [optimizers.adam, optimizers.rmsprop, optimizers.sgd])
+def test_autograds_optimizers_train_cupy_arrays(optimize):
+    gradient = autograd.grad(lambda params, step: two_norms(params))
+    expected = optimize(gradient, HOST, num_iters=2, step_size=0.01)
+    assert type(expected["x"]) is np.ndarray and not np.allclose(expected["x"], X)
+    assert_on_the_device(optimize(gradient, og.tree.map(cupy.asarray, HOST), num_iters=2, step_size=0.01), expected)
 
 
 def test_no_framework_is_imported_before_its_arrays_appear():

@@ -1,11 +1,12 @@
-"""A stand-in for NVIDIA's driver, on which the real CuPy runs with no GPU. Linux only.
+"""A stand-in for NVIDIA's C libraries, on which the real CuPy and PyTorch for CUDA run with no GPU. Linux only.
 
-It has two devices (sm_90 and sm_80), streams, events and graph capture. Device memory is host memory, and each launch
-runs in the sanitizing simulator from the bytes that were packed for cuLaunchKernel. Work runs when it is queued, so the
+It serves the driver, the runtime and cuBLAS, and replaces no Python function. It has two devices (sm_90 and sm_80,
+or those in STANDIN_DEVICES), streams, events and graph capture. Device memory is host memory, and each launch runs in
+the sanitizing simulator from the bytes that were packed for cuLaunchKernel. Work runs when it is queued, so the
 stand-in shows which stream was used but not a missing wait between two. It says nothing about a GPU's speed.
 
-CuPy's own kernels (`x + 1`, `x.astype`, `x.copy`) raise `StandinError`. The few functions that opgen needs,
-such as `cupy.matmul` and `cupy.copyto`, are served by NumPy: see `library.py`.
+The kernels that CuPy compiles at run time are executed from their PTX. Kernels that come as machine code, as
+PyTorch's do, are refused: see `precompiled.py`.
 
 The test suite installs it where there is no GPU. To run anything else on it:
 
@@ -15,7 +16,9 @@ The test suite installs it where there is no GPU. To run anything else on it:
 import contextlib
 import ctypes
 import functools
+import importlib.util
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -24,11 +27,11 @@ from typing import Any
 
 import numpy as np
 
-from standin import record
+from standin import native, record
 from standin.machine import StandinError
 from standin.record import Launch
 
-__all__ = ["Launch", "StandinError", "active", "gpu_present", "idle", "install", "python", "recording", "to_host"]
+__all__ = ["Launch", "StandinError", "active", "contexts", "gpu_present", "idle", "install", "python", "recording"]
 
 _PROBE = """
 import ctypes
@@ -36,7 +39,7 @@ driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
 raise SystemExit(driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) or count.value == 0)
 """
 
-_library: ctypes.CDLL | None = None
+_WITH_A_STATIC_RUNTIME = ("cupy_backends/cuda/api/runtime", "cupy/cuda/thrust", "cupy/random/_generator_api")
 
 
 @functools.cache
@@ -46,31 +49,54 @@ def gpu_present() -> bool:
 
 
 def active() -> bool:
-    return _library is not None
+    return hasattr(native, "core")
 
 
 def install() -> None:
-    """Puts CuPy on the stand-in for the rest of this process, and imports it."""
-    global _library
+    """Puts the rest of this process on the stand-in, and imports CuPy."""
     if active():
         return
-    if "cupy" in sys.modules:
-        raise StandinError("standin.install() must come before `import cupy`.")
-    from cupy_backends.cuda.api import runtime
+    if "cupy" in sys.modules or "torch" in sys.modules:
+        raise StandinError("standin.install() must come before `import cupy` and `import torch`.")
+    from standin import cublas_api, driver_api, graph_api, images, precompiled  # noqa: F401  (they register handlers)
 
-    from standin import cubins, driver_api, native, runtime_api
-
-    _library = native.load(runtime, runtime_api.HANDLERS)
-    driver_api.connect(_library)
+    os.environ["CUPY_COMPILE_WITH_PTX"] = "1"
+    os.environ["CUPY_ACCELERATORS"] = ""  # CUB's reductions are machine code
+    os.environ["TRITON_LIBCUDA_PATH"] = native.folder.name  # Inductor asks Triton about the device
+    site = Path(importlib.util.find_spec("cupy").origin).parent.parent
+    header = next(_from_nvidia("*/include/cuda.h")).read_text()
+    native.load_driver(re.findall(r"\bcu[A-Z]\w+", header))
+    for module in _WITH_A_STATIC_RUNTIME:
+        native.redirect(next(site.glob(f"{module}.*.so")))
+    _replace_cublas(next(site.glob("cupy_backends/cuda/libs/cublas.*.so")))
+    images.watch_compiler()
 
     import cupy
 
-    from standin import library
-
-    os.environ["CUPY_CACHE_IN_MEMORY"] = "1"  # a RawKernel from CuPy's disk cache would arrive without its source
-    cubins.watch_compilers(cupy.cuda.nvrtc)
-    library.replace_functions()
     cupy.cuda.set_allocator(None)  # with no pool, the sanitizer knows each array's exact bounds and lifetime
+
+
+def _from_nvidia(pattern: str) -> Iterator[Path]:
+    for folder in importlib.util.find_spec("nvidia").submodule_search_locations:
+        yield from Path(folder).glob(pattern)
+
+
+def _replace_cublas(binding: Path) -> None:
+    """Whatever links against cuBLAS must find all its functions: CuPy's binding, and beside PyTorch its libraries."""
+    major = int(re.search(rb"libcublas\.so\.(\d+)", binding.read_bytes())[1])
+    names = {name for name in native.symbols(binding, "-D", "--undefined-only") if name.startswith("cublas")}
+    if real := next(_from_nvidia(f"*/lib/libcublas.so.{major}"), None):
+        names |= {name for name in native.symbols(real, "-D", "--defined-only") if name.isidentifier()}
+    else:
+        native.load_empty(f"libcublasLt.so.{major}")
+    native.load_cublas(major, names)
+
+
+def contexts() -> set[int]:
+    """The devices on which the process has a context."""
+    from standin import driver_api
+
+    return driver_api.contexts()
 
 
 def python(force: bool = False) -> list[str]:
@@ -79,12 +105,12 @@ def python(force: bool = False) -> list[str]:
 
 
 def recording() -> contextlib.AbstractContextManager[list[Launch]]:
-    """Collects the launches made inside a `with` block. On a real GPU it sees opgen's, and not CuPy's own."""
+    """Collects the launches of opgen's kernels inside a `with` block."""
     return record.from_standin() if active() else record.from_binding()
 
 
 def to_host(array: Any) -> np.ndarray:
-    """`array.get()`, also for the strided views for which CuPy would run a kernel of its own."""
+    """`array.get()`, whichever device is current."""
     import cupy
 
     with array.device:
@@ -96,9 +122,9 @@ def idle() -> Iterator[None]:
     """For timing the host's side of a call: launches return at once, and CuPy's memory pool is on."""
     import cupy
 
-    if _library is None:
+    if not active():
         raise StandinError("only the stand-in can idle, and it is not installed")
-    flag = ctypes.c_int.in_dll(_library, "standin_idle")
+    flag = ctypes.c_int.in_dll(native.core, "standin_idle")
     flag.value = 1
     cupy.cuda.set_allocator(cupy.get_default_memory_pool().malloc)
     try:

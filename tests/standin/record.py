@@ -28,7 +28,7 @@ class Launch:
 
 @contextlib.contextmanager
 def from_standin() -> Iterator[list[Launch]]:
-    """Collects what reaches the stand-in's cuLaunchKernel, from any thread. A graph's replays do not pass there."""
+    """Collects opgen's kernels at the stand-in's cuLaunchKernel, from any thread. Replays do not pass there."""
     launches: list[Launch] = []
     recorders[id(launches)] = launches
     try:

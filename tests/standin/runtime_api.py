@@ -1,21 +1,222 @@
-"""The CUDA runtime calls that CuPy makes, under CuPy's names for them. Those left out fail in the real runtime."""
+"""The functions of the CUDA runtime that CuPy and PyTorch call. Those left out fail in the real runtime."""
 
 import ctypes
 import dataclasses
-import functools
+import struct
 import time
-from collections.abc import Callable
-from typing import Any
+from ctypes import POINTER, c_float, c_int, c_size_t, c_uint, c_uint64
 
-from cupy_backends.cuda.api import runtime
-
-from standin import machine
+from standin import machine, native
 from standin.machine import StandinError
+from standin.native import serves
 
-HANDLERS: dict[str, Callable[..., Any]] = {}
+Word = c_uint64  # a pointer, a handle or a size
+IntOut, WordOut = POINTER(c_int), POINTER(c_uint64)
+
+VERSION = 13000
 MEMORY_BYTES = 80 << 30
 MULTIPROCESSORS = 132
 L2_BYTES = 1 << 20  # small, because benchmarks flush it
+
+_TO_DEVICE, _TO_HOST, _WITHIN_DEVICE = 1, 2, 3  # cudaMemcpyKind
+_DISABLE_TIMING = 2
+
+
+def current_device() -> int:
+    return native.core.standin_device()
+
+
+# Devices
+
+
+@serves("cudaGetDeviceCount", "cuDeviceGetCount", context=False)
+def _count(count: IntOut) -> None:
+    count[0] = len(machine.ARCHITECTURES)
+
+
+@serves("cudaDriverGetVersion", "cudaRuntimeGetVersion", "cuDriverGetVersion", context=False)
+def _version(version: IntOut) -> None:
+    version[0] = VERSION
+
+
+def _capability(device: int) -> tuple[int, int]:
+    if not 0 <= device < len(machine.ARCHITECTURES):
+        raise StandinError(f"there is no device {device}", status=101)
+    return divmod(machine.ARCHITECTURES[device], 10)
+
+
+@serves("cudaSetDevice", context=False)
+def _set_device(device: c_int) -> None:
+    _capability(device)
+    native.core.standin_set_device(device)
+
+
+@serves("cudaDeviceGetAttribute", "cuDeviceGetAttribute", context=False)
+def _attribute(value: IntOut, attribute: c_int, device: c_int) -> None:
+    major, minor = _capability(device)
+    known = {1: 1024, 10: 32, 16: MULTIPROCESSORS, 38: L2_BYTES, 75: major, 76: minor, 97: machine.shared_bytes(device)}
+    value[0] = known.get(attribute, 0)
+
+
+def _fill_properties(address: int, device: int, size: int, offsets: tuple[int, ...]) -> None:
+    """`offsets` are those of the fields that CUDA 13 moved."""
+    memory = (ctypes.c_char * size).from_address(address)
+    memory.raw = b"Stand-in (no GPU)".ljust(size, b"\0")
+    struct.pack_into("2Q2i", memory, 288, MEMORY_BYTES, 48 * 1024, 65536, 32)  # from totalGlobalMem to warpSize
+    struct.pack_into("7i", memory, 320, 1024, 1024, 1024, 64, 2**31 - 1, 65535, 65535)  # the limits of a launch
+    struct.pack_into("2i", memory, 360, *_capability(device))
+    for offset, value in zip(offsets, (MULTIPROCESSORS, L2_BYTES, 2048, machine.shared_bytes(device)), strict=True):
+        struct.pack_into("i", memory, offset, value)
+
+
+@serves("cudaGetDeviceProperties", context=False)
+def _properties(address: Word, device: c_int) -> None:
+    _fill_properties(address, device, 1008, (384, 596, 604, 672))
+
+
+@serves("cudaGetDeviceProperties_v2", context=False)
+def _properties_of_cuda_12(address: Word, device: c_int) -> None:
+    _fill_properties(address, device, 1032, (388, 616, 624, 696))
+
+
+@serves("cudaDeviceCanAccessPeer", context=False)
+def _can_access_peer(can: IntOut, device: c_int, peer: c_int) -> None:
+    can[0] = 0
+
+
+@serves("cudaDeviceSynchronize", "cuCtxSynchronize")
+def _synchronize_device() -> None:
+    if any(stream.capture and stream.device == current_device() for stream in list(machine.streams.values())):
+        raise StandinError("a device cannot be synchronized while one of its streams is capturing")
+
+
+# Memory
+
+
+@serves("cudaMemGetInfo")
+def _memory_info(free: WordOut, total: WordOut) -> None:
+    free[0], total[0] = MEMORY_BYTES - sum(a.nbytes for a in list(machine.allocations.values())), MEMORY_BYTES
+
+
+@serves("cudaMalloc")
+def _allocate(address: WordOut, nbytes: c_size_t) -> None:
+    machine.refuse_during_capture("allocating")
+    address[0] = machine.allocate(nbytes, current_device())
+
+
+@serves("cudaHostAlloc")
+def _allocate_pinned(address: WordOut, nbytes: c_size_t, flags: c_uint) -> None:
+    machine.refuse_during_capture("allocating")
+    address[0] = machine.allocate(nbytes, None)
+
+
+@serves("cudaFree", "cudaFreeHost")
+def _free(address: Word) -> None:
+    machine.refuse_during_capture("freeing")
+    if address:
+        del machine.allocations[address]
+
+
+@serves("cudaPointerGetAttributes", context=False)
+def _pointer_attributes(attributes: Word, address: Word) -> None:
+    allocation = machine.find(address)
+    if allocation is None:
+        fields = 0, -2, 0, address  # the kind of memory, the device, and the address there and on the host
+    else:
+        fields = (1, 0, address, address) if allocation.device is None else (2, allocation.device, address, 0)
+    ctypes.memmove(attributes, struct.pack("2i2Q", *fields), 24)
+
+
+@serves("cudaMemcpyAsync")
+def _copy(target: Word, source: Word, nbytes: c_size_t, kind: c_int, stream: Word) -> None:
+    def copy() -> None:
+        if kind in (_TO_DEVICE, _WITHIN_DEVICE) or machine.find(target):
+            machine.require_live(target, nbytes)
+        if kind in (_TO_HOST, _WITHIN_DEVICE) or machine.find(source):
+            machine.require_live(source, nbytes)
+        ctypes.memmove(target, source, nbytes)
+
+    error, machine.thread.unreported = machine.thread.unreported, None
+    if error:
+        raise error
+    if machine.capture_on(stream) and not (machine.find(target) and machine.find(source)):
+        raise StandinError("a graph would replay this copy on host memory that is not pinned")
+    machine.submit(stream, copy)
+
+
+@serves("cudaMemcpy")
+def _copy_and_wait(target: Word, source: Word, nbytes: c_size_t, kind: c_int) -> None:
+    machine.refuse_during_capture("a blocking copy")
+    _copy(target, source, nbytes, kind, 0)
+
+
+@serves("cudaMemcpyPeerAsync")
+def _copy_across(target: Word, to: c_int, source: Word, start: c_int, nbytes: c_size_t, stream: Word) -> None:
+    _copy(target, source, nbytes, _WITHIN_DEVICE, stream)
+
+
+@serves("cudaMemcpyPeer")
+def _copy_across_and_wait(target: Word, to: c_int, source: Word, start: c_int, nbytes: c_size_t) -> None:
+    _copy_and_wait(target, source, nbytes, _WITHIN_DEVICE)
+
+
+@serves("cudaMemsetAsync")
+def _fill(target: Word, byte: c_int, nbytes: c_size_t, stream: Word) -> None:
+    machine.submit(stream, lambda: machine.view(target, "uint8", (nbytes,), (1,)).fill(byte & 0xFF))
+
+
+@serves("cudaMemset")
+def _fill_and_wait(target: Word, byte: c_int, nbytes: c_size_t) -> None:
+    _fill(target, byte, nbytes, 0)
+
+
+# Streams
+
+
+@serves("cudaStreamCreateWithPriority")
+def _create_stream(handle: WordOut, flags: c_uint, priority: c_int) -> None:
+    handle[0] = number = next(machine.handles)
+    machine.streams[number] = machine.Stream(current_device(), flags, priority)
+
+
+@serves("cudaStreamCreateWithFlags")
+def _create_stream_with_flags(handle: WordOut, flags: c_uint) -> None:
+    _create_stream(handle, flags, 0)
+
+
+@serves("cudaStreamCreate")
+def _create_plain_stream(handle: WordOut) -> None:
+    _create_stream(handle, 0, 0)
+
+
+@serves("cudaStreamDestroy", context=False)
+def _destroy_stream(handle: Word) -> None:
+    del machine.streams[handle]
+
+
+@serves("cudaDeviceGetStreamPriorityRange")
+def _priorities(least: IntOut, greatest: IntOut) -> None:
+    least[0], greatest[0] = 0, -5
+
+
+@serves("cudaStreamGetFlags")
+def _stream_flags(handle: Word, flags: IntOut) -> None:
+    flags[0] = getattr(machine.stream(handle), "flags", 0)
+
+
+@serves("cudaStreamGetPriority")
+def _stream_priority(handle: Word, priority: IntOut) -> None:
+    priority[0] = getattr(machine.stream(handle), "priority", 0)
+
+
+@serves("cudaStreamSynchronize", "cudaStreamQuery")
+def _synchronize_stream(handle: Word) -> None:
+    if machine.capture_on(handle):
+        raise StandinError("a stream cannot be synchronized while it is capturing")
+    machine.refuse_during_capture("waiting for a stream")
+
+
+# Events. Their times are the host's: they measure the simulator, and say nothing about a GPU.
 
 
 @dataclasses.dataclass
@@ -26,234 +227,49 @@ class _Event:
 
 
 _events: dict[int, _Event] = {}
-_graphs: dict[int, machine.Graph] = {}
 
 
-def _serves(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(handler: Callable[..., Any]) -> Callable[..., Any]:
-        HANDLERS.update(dict.fromkeys(names, handler))
-        return handler
-
-    return register
+@serves("cudaEventCreateWithFlags")
+def _create_event(handle: WordOut, flags: c_uint) -> None:
+    handle[0] = number = next(machine.handles)
+    _events[number] = _Event(timed=not flags & _DISABLE_TIMING)
 
 
-# Devices
-
-HANDLERS.update(
-    getDeviceCount=lambda: len(machine.ARCHITECTURES),
-    driverGetVersion=lambda: 13000,
-    runtimeGetVersion=lambda: 13000,
-    deviceCanAccessPeer=lambda device, peer: 0,
-    memGetInfo=lambda: (MEMORY_BYTES - sum(a.nbytes for a in list(machine.allocations.values())), MEMORY_BYTES),
-)
+@serves("cudaEventCreate")
+def _create_plain_event(handle: WordOut) -> None:
+    _create_event(handle, 0)
 
 
-@_serves("getDeviceProperties")
-def _properties(device: int) -> dict[str, Any]:
-    if not 0 <= device < len(machine.ARCHITECTURES):
-        raise runtime.CUDARuntimeError(101)  # cudaErrorInvalidDevice
-    major, minor = divmod(machine.ARCHITECTURES[device], 10)
-    return {
-        "name": b"Stand-in (no GPU)",
-        "major": major,
-        "minor": minor,
-        "multiProcessorCount": MULTIPROCESSORS,
-        "l2CacheSize": L2_BYTES,
-        "totalGlobalMem": MEMORY_BYTES,
-    }
-
-
-@_serves("deviceGetAttribute")
-def _attribute(attribute: int, device: int) -> int:
-    properties = _properties(device)
-    known = {
-        75: properties["major"],  # CuPy exports no names for these two
-        76: properties["minor"],
-        runtime.cudaDevAttrMultiProcessorCount: MULTIPROCESSORS,
-        runtime.cudaDevAttrL2CacheSize: L2_BYTES,
-        runtime.cudaDevAttrMaxThreadsPerBlock: 1024,
-        runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin: machine.SHARED_BYTES[device],
-        runtime.cudaDevAttrWarpSize: 32,
-    }
-    if attribute not in known:
-        raise runtime.CUDARuntimeError(1)  # cudaErrorInvalidValue, which Device.attributes passes over
-    return known[attribute]
-
-
-@_serves("setDevice")
-def _set_device(device: int) -> None:
-    _properties(device)
-    _library().standin_set_device(device)
-
-
-@functools.cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-# Memory
-
-HANDLERS.update(
-    malloc=lambda nbytes: machine.allocate(nbytes, runtime.getDevice()),
-    hostAlloc=lambda nbytes, flags: machine.allocate(nbytes, None),
-    free=machine.free,
-    freeHost=machine.free,
-    pointerGetMemoryType=lambda address: _pointer_attributes(address).type,
-)
-
-
-@_serves("pointerGetAttributes")
-def _pointer_attributes(address: int) -> Any:
-    allocation = machine.find(address)
-    if allocation is None:
-        return runtime.PointerAttributes(-2, 0, address, runtime.memoryTypeUnregistered)
-    if allocation.device is None:
-        return runtime.PointerAttributes(0, address, address, runtime.memoryTypeHost)
-    return runtime.PointerAttributes(allocation.device, address, 0, runtime.memoryTypeDevice)
-
-
-@_serves("memcpy", "memcpyAsync")
-def _copy(target: int, source: int, nbytes: int, kind: int, stream: int = 0) -> None:
-    def copy() -> None:
-        if kind in (runtime.memcpyHostToDevice, runtime.memcpyDeviceToDevice) or machine.find(target):
-            machine.require_live(target, nbytes)
-        if kind in (runtime.memcpyDeviceToHost, runtime.memcpyDeviceToDevice) or machine.find(source):
-            machine.require_live(source, nbytes)
-        ctypes.memmove(target, source, nbytes)
-
-    machine.submit(stream, copy)
-
-
-@_serves("memcpyPeer", "memcpyPeerAsync")
-def _copy_across(
-    target: int, target_device: int, source: int, source_device: int, nbytes: int, stream: int = 0
-) -> None:
-    _copy(target, source, nbytes, runtime.memcpyDeviceToDevice, stream)
-
-
-@_serves("memset", "memsetAsync")
-def _fill(target: int, byte: int, nbytes: int, stream: int = 0) -> None:
-    def fill() -> None:
-        machine.require_live(target, nbytes)
-        ctypes.memset(target, byte, nbytes)
-
-    machine.submit(stream, fill)
-
-
-# Streams
-
-HANDLERS.update(
-    streamGetFlags=lambda handle: getattr(machine.stream(handle), "flags", 0),
-    streamGetPriority=lambda handle: getattr(machine.stream(handle), "priority", 0),
-    streamIsCapturing=lambda handle: machine.capture_on(handle) is not None,
-    streamQuery=lambda handle: _synchronize_stream(handle) or 0,
-)
-
-
-@_serves("streamCreate", "streamCreateWithFlags", "streamCreateWithPriority")
-def _create_stream(flags: int = 0, priority: int = 0) -> int:
-    handle = next(machine.handles)
-    machine.streams[handle] = machine.Stream(runtime.getDevice(), flags, priority)
-    return handle
-
-
-@_serves("streamDestroy")
-def _destroy_stream(handle: int) -> None:
-    del machine.streams[handle]
-
-
-@_serves("streamSynchronize")
-def _synchronize_stream(handle: int) -> None:
-    if machine.capture_on(handle):
-        raise StandinError("a stream cannot be synchronized while it is capturing")
-
-
-@_serves("deviceSynchronize")
-def _synchronize_device() -> None:
-    if any(stream.capture and stream.device == runtime.getDevice() for stream in list(machine.streams.values())):
-        raise StandinError("a device cannot be synchronized while one of its streams is capturing")
-
-
-# Events. Their times are the host's: they measure the simulator, and say nothing about a GPU.
-
-HANDLERS.update(eventQuery=lambda handle: 0, eventSynchronize=lambda handle: None)
-
-
-@_serves("eventCreate", "eventCreateWithFlags")
-def _create_event(flags: int = 0) -> int:
-    handle = next(machine.handles)
-    _events[handle] = _Event(timed=not flags & runtime.eventDisableTiming)
-    return handle
-
-
-@_serves("eventDestroy")
-def _destroy_event(handle: int) -> None:
+@serves("cudaEventDestroy", context=False)
+def _destroy_event(handle: Word) -> None:
     del _events[handle]
 
 
-@_serves("eventRecord")
-def _record_event(handle: int, stream: int) -> None:
+@serves("cudaEventRecord", "cudaEventRecordWithFlags")
+def _record_event(handle: Word, stream: Word) -> None:
     event = _events[handle]
     event.capture = machine.capture_on(stream)
     event.seconds = None if event.capture else time.perf_counter()
 
 
-@_serves("eventElapsedTime")
-def _elapsed_milliseconds(start_handle: int, end_handle: int) -> float:
+@serves("cudaEventQuery", "cudaEventSynchronize", context=False)
+def _synchronize_event(handle: Word) -> None:
+    if _events[handle].capture:
+        raise StandinError("an event that was recorded while capturing cannot be waited for")
+
+
+@serves("cudaEventElapsedTime", "cudaEventElapsedTime_v2", context=False)
+def _elapsed(milliseconds: POINTER(c_float), start_handle: Word, end_handle: Word) -> None:
     start, end = _events[start_handle], _events[end_handle]
     if not (start.timed and end.timed) or start.seconds is None or end.seconds is None:
         raise StandinError("an elapsed time needs two timing events, recorded outside a capture")
-    return 1e3 * (end.seconds - start.seconds)
+    milliseconds[0] = 1e3 * (end.seconds - start.seconds)
 
 
-@_serves("streamWaitEvent")
-def _wait_for_event(handle: int, event: int, flags: int = 0) -> None:
+@serves("cudaStreamWaitEvent")
+def _wait_for_event(handle: Word, event: Word, flags: c_uint) -> None:
     stream, graph = machine.stream(handle), _events[event].capture
-    if stream and graph and any(other.capture is graph for other in list(machine.streams.values())):
+    if graph and any(other.capture is graph for other in list(machine.streams.values())):
+        if stream is None:
+            raise StandinError("the default stream cannot wait for a stream that is capturing")
         stream.capture = graph  # waiting for a captured event joins the capture
-
-
-# Graphs
-
-HANDLERS.update(graphUpload=lambda handle, stream: None)
-
-
-@_serves("streamBeginCapture")
-def _begin_capture(handle: int, mode: int = 0) -> None:
-    stream = machine.stream(handle)
-    if stream is None or stream.capture:
-        raise StandinError("a capture needs a stream that is neither a default one nor capturing")
-    stream.capture = machine.Graph()
-
-
-@_serves("streamEndCapture")
-def _end_capture(handle: int) -> int:
-    graph = machine.capture_on(handle)
-    if graph is None:
-        raise StandinError("this stream is not capturing")
-    for stream in list(machine.streams.values()):
-        if stream.capture is graph:
-            stream.capture = None
-    return _name_graph(graph)
-
-
-@_serves("graphInstantiate")
-def _instantiate_graph(handle: int) -> int:
-    return _name_graph(_graphs[handle])
-
-
-def _name_graph(graph: machine.Graph) -> int:
-    handle = next(machine.handles)
-    _graphs[handle] = graph
-    return handle
-
-
-@_serves("graphDestroy", "graphExecDestroy")
-def _destroy_graph(handle: int) -> None:
-    del _graphs[handle]
-
-
-@_serves("graphLaunch")
-def _launch_graph(handle: int, stream: int) -> None:
-    for work in _graphs[handle].work:
-        machine.submit(stream, work)

@@ -1,10 +1,12 @@
 """Planted faults, each of which the stand-in must expose. On a real GPU they would corrupt the context."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import cupy
 import numpy as np
 import pytest
+from cupy.cuda.runtime import CUDARuntimeError
 
 import standin
 from opgen.errors import BackendError
@@ -107,16 +109,20 @@ def test_the_simulator_gets_the_shared_memory_that_was_passed():
         Kernel(SOURCE, "reverse", REVERSE_FORMATS, shared=36).launch(0, 0, 1, 32, [x.data.ptr, x.data.ptr, 10])
 
 
-@pytest.mark.parametrize(
-    "operation", [lambda x: x + 1, lambda x: x.sum(), lambda x: x[::2].get(), lambda x: cupy.random.default_rng()]
-)
-def test_cupys_own_kernels_fail_loudly(operation):
-    with pytest.raises(standin.StandinError, match="CuPy's own kernels"):
-        operation(cupy.asarray(X))
+@pytest.mark.parametrize("operation", [lambda x: cupy.random.default_rng().random(4).get(), cupy.sort])
+def test_machine_code_that_cannot_be_simulated_fails_loudly(operation):
+    with pytest.raises(RuntimeError, match="compiled into its library"):
+        operation(cupy.asarray(X)).get()
+
+
+def test_no_python_function_of_cupy_is_replaced():
+    modules = [module for name, module in sys.modules.items() if name.startswith("cupy") and module]
+    origins = {getattr(value, "__module__", None) for module in modules for value in list(vars(module).values())}
+    assert len(modules) > 100 and not {origin for origin in origins if str(origin).startswith("standin")}
 
 
 def test_a_copy_past_an_array_is_caught():
-    with pytest.raises(standin.StandinError, match=r"44 bytes .* not within one live allocation"):
+    with pytest.raises(CUDARuntimeError, match=r"44 bytes .* not within one live allocation"):
         cupy.asarray(X).data.copy_from_device(cupy.empty(11, np.float32).data, 44)
 
 
@@ -124,14 +130,35 @@ def test_waiting_inside_a_capture_is_caught():
     with cupy.cuda.Stream() as stream:
         stream.begin_capture()
         try:
-            with pytest.raises(standin.StandinError, match="capturing"):
+            with pytest.raises(CUDARuntimeError, match="capturing"):
                 cupy.cuda.Device().synchronize()
         finally:
             stream.end_capture()
 
 
+def test_allocating_inside_a_global_capture_is_caught():
+    with cupy.cuda.Stream() as stream:
+        stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+        try:
+            with pytest.raises(CUDARuntimeError, match="allocating is not permitted"):
+                cupy.empty(4)
+        finally:
+            stream.end_capture()
+
+
+def test_a_replay_on_freed_memory_is_caught():
+    x = cupy.asarray(X)
+    with cupy.cuda.Stream() as stream:
+        stream.begin_capture()
+        Kernel(SOURCE, "affine", AFFINE_FORMATS).launch(0, stream.ptr, 1, 32, [x.data.ptr, x.data.ptr, 1.5, 2.0, 10])
+        graph = stream.end_capture()
+        del x
+        with pytest.raises(CUDARuntimeError, match="no live memory"):
+            graph.launch()
+
+
 def test_timing_an_unrecorded_event_is_caught():
-    with pytest.raises(standin.StandinError, match="two timing events"):
+    with pytest.raises(CUDARuntimeError, match="two timing events"):
         cupy.cuda.get_elapsed_time(cupy.cuda.Event(), cupy.cuda.Event())
 
 
