@@ -17,7 +17,7 @@ from opgen.ir.graph import Port
 from opgen.ir.plan import resolve
 from opgen.ir.transforms import Vjp
 from opgen.ops import Op
-from opgen.runtime import nvrtc, reference
+from opgen.runtime import devices, nvrtc, reference
 from opgen.runtime.arrays import Adapter, Device, adapter_of
 from opgen.tools import differences, rounding, samples, signatures
 

@@ -64,35 +64,32 @@ def run(job: Job, arrays: Sequence[Any], scalars: Sequence[Any]) -> list[Any]:
     """A scalar is a number, a symbolic number, or a 0-d tensor on the host."""
     if has_memory((*arrays, *scalars)):
         return _run(job, arrays, scalars)
-    pairs = list(map(_as_operands, scalars))
-    numbers, held = [number for number, _ in pairs], [tensor for _, tensor in pairs]
+    held = list(map(_as_tensor, scalars))
+    numbers = [scalar if tensor is None else 0 for scalar, tensor in zip(scalars, held)]
     return torch.ops.opgen.run.default(_name(job, arrays), list(arrays), numbers, held)
 
 
-def _as_operands(scalar: Any) -> tuple[Any, Any]:
-    """A scalar as a number and None, or as 0 and a tensor."""
-    if type(scalar) is torch.SymFloat:  # only as a tensor is a changing float neither recompiled for nor baked in
-        scalar = torch.ones((), dtype=torch.float64, device="cpu") * scalar
-    return (0, scalar) if isinstance(scalar, torch.Tensor) else (scalar, None)
+def _as_tensor(scalar: Any) -> Any:
+    """A scalar that a graph holds as a tensor, or else None. Only so is a changing float not baked into the graph."""
+    if type(scalar) is torch.SymFloat:
+        return torch.ones((), dtype=torch.float64, device="cpu") * scalar
+    return scalar if isinstance(scalar, torch.Tensor) else None
 
 
 def with_scalars_on_device(
     function: Function, arrays: Sequence[Any], scalars: Sequence[Any]
 ) -> tuple[Function, Sequence[Any], Sequence[Any]]:
-    """The same call for a graph of CUDA tensors, with each scalar that changes between its runs in device memory.
+    """The same call for a graph of CUDA tensors, with each scalar that the graph holds as a tensor on their device.
 
     The graph may become a CUDA graph, whose replays repeat every kernel argument and read nothing on the host.
     """
-    changing = {name: x for name, x in zip(function.scalars, scalars) if type(x) not in _NUMBERS}
-    if not changing:
+    named = dict(zip(function.scalars, scalars))
+    held = {name: tensor for name, scalar in named.items() if (tensor := _as_tensor(scalar)) is not None}
+    if not held:
         return function, arrays, scalars
-    kinds = {node.attr: node.dtype for node in function.graph.scalars}
-    stored = [
-        torch.ops.opgen.scalar.default(*_as_operands(detached(x)), DTYPES[kinds[name]], arrays[0].device)
-        for name, x in changing.items()
-    ]
-    function = function.transformed(InMemory(tuple((name, kinds[name]) for name in changing)))
-    return function, [*arrays, *stored], [x for x in scalars if type(x) in _NUMBERS]
+    stored = [torch.ops.opgen.scalar.default(tensor.detach(), arrays[0].device) for tensor in held.values()]
+    function = function.transformed(InMemory(tuple((name, MEMORY.describe(x)[0]) for name, x in held.items())))
+    return function, [*arrays, *stored], [named[name] for name in function.scalars]
 
 
 def detached(scalar: Any) -> Any:
@@ -159,16 +156,12 @@ LIBRARY.impl("run", _execute, "CompositeExplicitAutograd")
 torch.library.register_fake("opgen::run", _allocate, lib=LIBRARY)
 
 
-def _store_scalar(number: Any, held: Any, dtype: Any, device: Any) -> Any:
+def _store_scalar(held: Any, device: Any) -> Any:
     """A fill takes its value as an argument. A copy from the host would make the host wait."""
-    return torch.full((), number if held is None else held.item(), dtype=dtype, device=device)
+    return torch.full((), held.item(), dtype=held.dtype, device=device)
 
 
 # The tag makes Inductor run it at every call, ahead of the CUDA graph.
-LIBRARY.define(
-    "scalar(Scalar number, Tensor? held, ScalarType dtype, Device device) -> Tensor", tags=(torch.Tag.cudagraph_unsafe,)
-)
+LIBRARY.define("scalar(Tensor held, Device device) -> Tensor", tags=(torch.Tag.cudagraph_unsafe,))
 LIBRARY.impl("scalar", _store_scalar, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "opgen::scalar", lambda number, held, dtype, device: torch.empty((), dtype=dtype, device=device), lib=LIBRARY
-)
+torch.library.register_fake("opgen::scalar", lambda held, device: held.new_empty((), device=device), lib=LIBRARY)

@@ -182,8 +182,6 @@ class _Run:
                         f"the target for {buffer.name} shares memory with {other.name}, which is still needed while "
                         f"{buffer.name} is written. Give another target, or pass a copy of {other.name}."
                     )
-                if self.runner.backend.checked:  # idle lanes read, and discard, what other lanes overwrite
-                    self._place(other.name, self.adapter.copy(given.array))
         self.placed[buffer.name] = placed
         return True
 

@@ -125,8 +125,18 @@ SIMT_ENTRY bool simt_launch_checked(const Export* kernel, const char* arguments,
     Profiler profiler(traffic ? *traffic : unused);
     Sanitizer sanitizer(buffers, buffer_count, traffic ? &profiler : nullptr, *fault);
     Loan worker;
-    return worker->begin_launch({kernel, arguments, grid, block, shared}, &sanitizer, *fault) &&
-           worker->run(0, grid) && sanitizer.check_outputs();
+    const Launch launch = {kernel, arguments, grid, block, shared};
+    if (!worker->begin_launch(launch, &sanitizer, *fault) || !worker->run(0, grid)) return false;
+    if (!sanitizer.check_outputs()) return false;
+    if (!sanitizer.needs_trial) return true;
+
+    const std::string stored = sanitizer.stores.contents();
+    sanitizer.stores.undo();
+    Sanitizer trial(buffers, buffer_count, nullptr, *fault, &sanitizer);
+    const bool finished = worker->begin_launch(launch, &trial, *fault) && worker->run(0, grid);
+    trial.poisoned.undo();
+    *fault = sanitizer.first_race;
+    return finished && trial.stores.contents() == stored;
 }
 
 // Whether kernels need, and can take, flags to get the CPU's wide vectors and fused multiply-add.

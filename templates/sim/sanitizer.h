@@ -2,11 +2,17 @@
 //
 // Races are found from the order that barriers impose, not from the order in which fibers happen to run: each byte
 // remembers its last store and its loads since, and an access must be ordered after those that it conflicts with.
+//
+// One kind of race can be harmless. In a kernel that runs in place, a thread past the end of the data loads the last
+// element, which its owner overwrites, and then discards it. Such a race is put on trial: the launch is undone and run
+// again with those loads poisoned, and the race is reported only if that changes what the kernel stores.
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 #include <vector>
 
+#include "journal.h"
 #include "launch.h"
 #include "profiler.h"
 #include "shadow.h"
@@ -80,12 +86,16 @@ class Ordering {
 
 class Sanitizer {
   public:
-    Sanitizer(const Buffer* buffers, unsigned count, Profiler* profiler, Fault& fault)
-        : profiler_(profiler), fault_(fault) {
+    // `first_run` is given for a trial.
+    Sanitizer(const Buffer* buffers, unsigned count, Profiler* profiler, Fault& fault, Sanitizer* first_run = nullptr)
+        : profiler_(profiler), fault_(fault), first_run_(first_run) {
         for (unsigned i = 0; i < count; ++i) regions_.push_back({buffers[i], false});
     }
 
     Ordering ordering;
+    Journal stores, poisoned;  // to global memory
+    bool needs_trial = false;
+    Fault first_race;  // of those that need one
 
     void add_shared(const char* name, Address address, unsigned size) {
         regions_.push_back({{name, address, size, true, false}, true});
@@ -102,6 +112,7 @@ class Sanitizer {
 
     // False, with the fault described, if the access must not happen.
     bool check(const Thread& thread, Address address, unsigned size, bool is_store, int line) {
+        poisoned.undo();  // the previous load has happened by now
         const Attempt attempt = {{thread.block_index.x, ordering.now(), thread.thread_index.x, line},
                                  address, size, is_store};
         // Buffers may overlap. Bytes are writable if any buffer says so, and hold a value if any buffer says so.
@@ -121,7 +132,10 @@ class Sanitizer {
         }
         if (is_store && !output) return refuse(attempt, region, "forbidden", 0, "The buffer is not writable.");
         if (can_change && !check_history(attempt, region, input != nullptr)) return false;
-        if (profiler_ && !region.is_shared) profiler_->count(thread, address, size, is_store, line);
+        if (region.is_shared) return true;
+        if (profiler_) profiler_->count(thread, address, size, is_store, line);
+        if (is_store) stores.note(address, size);
+        if (!is_store && first_run_ && can_change) poison_contested(attempt);
         return true;
     }
 
@@ -156,19 +170,26 @@ class Sanitizer {
     // ordered after both is ordered after the rest, unless a __syncwarp named only some of the lanes that loaded.
     struct History {
         Access store, load, distant_load;
+        bool contested;  // a load of the input raced with the store
     };
 
     bool check_history(const Attempt& attempt, const Region& region, bool holds_input) {
         for (History& history : shadow_.at(attempt.address, attempt.size)) {
             if (region.is_shared && history.store.block != attempt.block) history = {};
-            if (ordering.gap(history.store, attempt)) return race(attempt, region, history.store, "store");
+            if (ordering.gap(history.store, attempt)) {
+                race(attempt, region, history.store, "store");
+                if (attempt.is_store || !holds_input) return false;
+                contest(history, attempt);
+            }
             const Ordering::Gap gap = ordering.gap(history.load, attempt);
             const Ordering::Gap distant_gap = ordering.gap(history.distant_load, attempt);
             if (attempt.is_store) {
                 if (gap || distant_gap) {
-                    return race(attempt, region, gap > distant_gap ? history.load : history.distant_load, "load");
+                    race(attempt, region, gap > distant_gap ? history.load : history.distant_load, "load");
+                    if (history.store || !holds_input) return false;
+                    contest(history, attempt);
                 }
-                history = {attempt, {}, {}};
+                history = {attempt, {}, {}, history.contested};
             } else {
                 if (!history.store && !holds_input) {
                     return refuse(attempt, region, "uninitialized", 0,
@@ -179,6 +200,28 @@ class Sanitizer {
             }
         }
         return true;
+    }
+
+    void contest(History& history, const Access& access) {
+        history.contested = true;
+        if (needs_trial) return;
+        needs_trial = true;
+        first_race = fault_;
+        first_race.block = access.block;
+        first_race.thread = access.thread;
+    }
+
+    // Only the thread that overwrites a contested byte sees its value.
+    void poison_contested(const Attempt& load) {
+        const auto cells = first_run_->shadow_.at(load.address, load.size);
+        const unsigned width = load.size / (cells.last - cells.first);
+        for (const History& history : cells) {
+            const bool own = history.store.block == load.block && history.store.thread == load.thread;
+            if (!history.contested || own) continue;
+            const Address address = load.address + (&history - cells.first) * width;
+            poisoned.note(address, width);
+            std::memset(reinterpret_cast<void*>(address), 0xff, width);  // NaN, or -1
+        }
     }
 
     __attribute__((cold)) bool race(const Attempt& attempt, const Region& region, Access other, const char* kind) {
@@ -217,6 +260,7 @@ class Sanitizer {
 
     Profiler* profiler_;
     Fault& fault_;
+    Sanitizer* first_run_;
     std::vector<Region> regions_;
     Shadow<History> shadow_;
 };

@@ -1,10 +1,12 @@
-"""The CUDA side of the PyTorch adapter, with PyTorch's own CUDA calls replaced, so that a CPU build can run it.
+"""The CUDA side of the PyTorch adapter.
 
-A "device tensor" here is a host tensor on the stand-in driver's memory. The last tests need a real CUDA build.
+A CPU build of PyTorch can run the first tests, where a "device tensor" is a host tensor on the stand-in's memory, and
+two of PyTorch's CUDA calls are replaced. The rest need a CUDA build, on a GPU or on the stand-in: see `make compat`.
 """
 
 import ctypes
 import math
+from unittest import mock
 
 import cupy
 import pytest
@@ -13,10 +15,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import opgen as og
-from opgen.interop import torch_keys, torch_memory
 from opgen.interop.torch_memory import DTYPES, MEMORY, TensorMemory
 from opgen.specs.dense import dense
 from opgen.specs.dropout import dropout
@@ -35,7 +35,8 @@ class PhiloxGenerator:
         return self.offset
 
     def set_offset(self, offset):
-        assert offset % 4 == 0
+        if offset % 4:
+            raise RuntimeError("offset must be a multiple of 4")
         self.offset = offset
 
 
@@ -62,8 +63,8 @@ class FakeCuda:
 
 @pytest.fixture
 def cuda(monkeypatch):
-    if not standin.active():
-        pytest.skip("a real GPU's memory cannot back a host tensor")
+    if torch.cuda.is_available() or not standin.active():
+        pytest.skip("for a CPU build of PyTorch on the stand-in")
     fake, describe, empty = FakeCuda(), TensorMemory.describe, TensorMemory.empty
 
     def allocate(self, shape, dtype, device):
@@ -73,7 +74,6 @@ def cuda(monkeypatch):
     monkeypatch.setattr(TensorMemory, "empty", allocate)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", {DEVICE: fake.stream.ptr}.get, raising=False)
     monkeypatch.setattr(torch.cuda, "default_generators", (None, fake.generator))
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", fake.stream.is_capturing)
     return fake
 
 
@@ -98,71 +98,10 @@ def test_a_draw_follows_the_devices_generator(cuda):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-@pytest.mark.parametrize("key", [None, og.Generator(0)], ids=["pytorch", "generator"])
-def test_each_replay_of_a_captured_dropout_has_a_new_mask(cuda, monkeypatch, key):
-    class CapturedDraw:
-        """The `randint` and the `^` that PyTorch would capture, and run again before each replay."""
-
-        def __xor__(self, bits):
-            self.bits, self.tensor = bits, cuda.empty((), torch.int64)
-            return self.tensor
-
-    draw, random_bits = CapturedDraw(), torch_keys._random_bits
-    monkeypatch.setattr(torch_keys, "_random_bits", lambda device: random_bits(None) if device is None else draw)
-    monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda tensor: not cuda.holds(tensor)))
-    monkeypatch.setattr(torch_memory, "_device_of", lambda tensor: DEVICE)
-    x, cotangent = (cuda.put(torch.ones(256, dtype=torch.float64)) for _ in range(2))
-    with cupy.cuda.Device(DEVICE):
-        cuda.stream.begin_capture()
-        y = dropout(x.requires_grad_(), 0.5, key)
-        (gradient,) = torch.autograd.grad(y, x, cotangent)
-        graph, masks = cuda.stream.end_capture(), []
-        for _ in range(2):
-            draw.tensor.copy_(random_bits(None) ^ draw.bits)
-            graph.launch(cuda.stream)
-            masks.append(y.detach().clone())
-            assert torch.equal(gradient, y)
-    assert not torch.equal(*masks) and masks[0].unique().tolist() == [0, 2]
-
-
-def test_dots_go_through_pytorch(cuda):
+def test_a_dot_ignores_autocast(cuda):
     x, weight = torch.randn(3, 4, dtype=torch.float64), torch.randn(5, 4, dtype=torch.float64)
     with torch.autocast("cpu"):
         assert_close(dense(cuda.put(x), cuda.put(weight)), x @ weight.T)
-
-
-class Products(TorchDispatchMode):
-    """Records each matrix product, and does not run it."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function.overloadpacket is not torch.ops.aten.bmm:
-            return function(*args, **kwargs)
-        self.seen.append((args[0].dtype, args[1].dtype, *args[2:], torch.backends.cuda.matmul.fp32_precision))
-        return kwargs["out"]
-
-
-@pytest.mark.parametrize("owner", [torch.backends, torch.backends.cuda.matmul], ids=["inherited", "own"])
-def test_tf32_is_off_for_a_product_and_then_as_it_was(owner):
-    x, settings = torch.ones(1, 2, 2), torch.backends.cuda.matmul
-    owner.fp32_precision = "tf32"
-    try:
-        with Products() as products:
-            MEMORY.matmul(x, x.bfloat16(), torch.empty_like(x))
-        assert products.seen == [(torch.float32, torch.float32, "ieee")] and settings.fp32_precision == "tf32"
-    finally:
-        owner.fp32_precision = "none"
-    assert settings.fp32_precision == "none"
-
-
-def test_a_half_precision_product_has_a_float32_output_and_no_copies():
-    x = torch.ones(1, 2, 2, dtype=torch.bfloat16)
-    with Products() as products:
-        MEMORY.matmul(x, x.mT, torch.empty(1, 2, 2))
-    assert [seen[:3] for seen in products.seen] == [(torch.bfloat16, torch.bfloat16, torch.float32)]
 
 
 def test_sort():
@@ -182,24 +121,78 @@ def test_a_traced_graph_keeps_its_key_on_the_device():
     assert key in run.args[1] and not any(run.args[3])  # an input of the kernel, and nothing for the host to read
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA build of PyTorch and a GPU")
-class TestOnAGpu:
-    def test_a_side_stream(self):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            x = torch.randn(4096, 4096, device="cuda")
-            x = x @ x
-            assert_close(rms_norm(x), torch.nn.functional.rms_norm(x, (4096,), eps=1e-6))
+def test_a_traced_graph_keeps_changing_scalars_on_the_device():
+    with FakeTensorMode():
+        x, eps = torch.empty(2, 8, device="cuda:1"), torch.empty(())
+        graph = make_fx(lambda x, eps: rms_norm(x, None, eps))(x, eps).graph
+    (scalar,), (run,) = (
+        graph.find_nodes(op="call_function", target=op.default) for op in (torch.ops.opgen.scalar, torch.ops.opgen.run)
+    )
+    assert scalar.meta["val"].device == x.device and scalar in run.args[1] and not any(run.args[3])
+
+
+def rms(x, eps=1e-6):
+    return torch.nn.functional.rms_norm(x.cpu(), x.shape[-1:], eps=float(eps))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA build of PyTorch")
+class TestWithACudaBuild:
+    """Arithmetic that is not opgen's stays on the host, since the stand-in cannot run PyTorch's kernels."""
+
+    LAST = f"cuda:{torch.cuda.device_count() - 1}"
+
+    def test_the_replaced_calls_behave_as_the_real_ones(self):
+        stream = torch.cuda.Stream(self.LAST)
+        with torch.cuda.stream(stream):
+            assert torch._C._cuda_getCurrentRawStream(stream.device_index) == stream.cuda_stream
+        for generator in (torch.cuda.default_generators[0], PhiloxGenerator()):
+            generator.set_offset(8)
+            assert (generator.get_offset(), type(generator.initial_seed())) == (8, int)
+            with pytest.raises(RuntimeError, match="multiple of 4"):
+                generator.set_offset(6)
+
+    def test_launches_follow_the_tensors_device_and_its_current_stream(self, launches):
+        x, stream = torch.randn(64, 256), torch.cuda.Stream(self.LAST)
+        with torch.cuda.stream(stream), torch.cuda.device(0):
+            assert_close(rms_norm(x.to(self.LAST)).cpu(), rms(x))
+        assert [(launch.device, launch.stream) for launch in launches] == [(stream.device_index, stream.cuda_stream)]
 
     def test_a_half_precision_dense(self):
-        x, weight = (torch.randn(64, 256, dtype=torch.bfloat16, device="cuda") for _ in range(2))
-        assert_close(dense(x, weight), (x.double() @ weight.double().T).bfloat16())
+        x, weight = (torch.randn(64, 256, dtype=torch.bfloat16) for _ in range(2))
+        assert_close(dense(x.cuda(), weight.cuda()).cpu(), (x.double() @ weight.double().T).bfloat16())
 
-    def test_a_replay_has_a_new_mask(self):
-        ones, graph, masks = torch.ones(256, device="cuda"), torch.cuda.CUDAGraph(), []
-        dropout(ones)
-        with torch.cuda.graph(graph):
-            y = dropout(ones)
+    def test_a_dot_neither_follows_nor_flips_the_tf32_switch(self, request):
+        torch.set_float32_matmul_precision("high")
+        request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+        x, weight = torch.randn(2, 256, 256)
+        exact, x, weight = x.double() @ weight.double().T, x.cuda(), weight.cuda()
+        assert ((x @ weight.T).cpu() - exact).abs().max() > 1e-3
+        with mock.patch.object(type(torch.backends.cuda.matmul), "__setattr__", side_effect=AssertionError):
+            assert (dense(x, weight).cpu() - exact).abs().max() < 1e-4
+
+    @pytest.mark.parametrize("key", [None, og.Generator(0)], ids=["pytorch", "generator"])
+    def test_each_replay_has_a_new_mask_that_its_backward_shares(self, key):
+        ones, graph, masks = torch.ones(256, device=self.LAST, requires_grad=True), torch.cuda.CUDAGraph(), []
+        with torch.cuda.device(self.LAST), torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+            y = dropout(ones, 0.5, key)
+            (gradient,) = torch.autograd.grad(y, ones, ones.detach())
         for _ in range(2):
             graph.replay()
-            masks.append(y.clone())
-        assert not torch.equal(*masks)
+            masks.append(y.detach().cpu())
+            assert torch.equal(gradient.cpu(), masks[-1])
+        assert not torch.equal(*masks) and masks[0].unique().tolist() == [0, 2]
+
+    @pytest.mark.parametrize("wrap", [float, torch.tensor])
+    def test_reduce_overhead_follows_a_changing_scalar(self, wrap, launches):
+        x = torch.randn(3, 8).cuda()
+        model = torch.compile(lambda x, eps: rms_norm(x, None, eps), mode="reduce-overhead", fullgraph=True)
+        for eps in (1.0, 2.0, 3.0, 4.0, 5.0):
+            launches.clear()
+            assert_close(model(x, wrap(eps)).cpu(), rms(x, eps))
+        assert launches == []  # the last call was a replay
+
+    def test_reduce_overhead_follows_a_changing_key(self):
+        ones = torch.ones(256)
+        model = torch.compile(lambda x, key: dropout(x, 0.5, key), mode="reduce-overhead", fullgraph=True)
+        for seed in (0, 1, 2, 2, 2, 3):
+            assert torch.equal(model(ones.cuda(), og.key(seed)).cpu(), dropout(ones, 0.5, og.key(seed)))

@@ -1,6 +1,7 @@
 """Calling an op: its derivatives, its targets, what recompiles, and where it runs."""
 
 import concurrent.futures
+import dataclasses
 import warnings
 from typing import Annotated
 
@@ -129,6 +130,28 @@ def test_into_writes_targets_of_any_layout_and_an_input_where_that_is_safe(sanit
         x = X.copy()
         np.testing.assert_allclose(both.into(x, None)(x, W)[1], total)
         np.testing.assert_allclose(x, y, atol=1e-14)
+
+
+@pytest.mark.parametrize("shape", [(5, 72), (3, 1001), (1, 8)])
+def test_the_sanitizer_passes_idle_threads_that_read_what_others_overwrite(shape):
+    x, w = RNG.standard_normal(shape), RNG.standard_normal(shape[1])
+    expected = both(x, w)[0]
+    with og.config(sanitize=True):
+        np.testing.assert_array_equal(both.into(x, None)(x, w)[0], expected)
+
+
+def test_the_sanitizer_finds_a_race_between_a_target_and_an_input(monkeypatch):
+    @og.op
+    def advanced(x: Rows) -> Rows:
+        return og.shift(x, "n", -1)
+
+    x = X.copy()
+    with og.config(sanitize=True):
+        advanced(x)
+        runner = advanced._bind([x], {})[1].function.plain_runner("sim")
+        monkeypatch.setattr(runner, "plan", dataclasses.replace(runner.plan, unsafe_in_place=()))  # a compiler's fault
+        with pytest.raises(og.CheckError, match="racing"):
+            advanced.into(x)(x)
 
 
 def test_into_refuses_what_would_lose_data():

@@ -19,6 +19,7 @@ from standin.runtime_api import Word, WordOut
 # The element's type, as the kernel's name spells it, and its size.
 _FILL = re.compile(r"vectorized_elementwise_kernel.*?11FillFunctorI(\w|N3c10(?:4Half|8BFloat16)E)")
 _ITEMSIZES = {"b": 1, "h": 1, "a": 1, "s": 2, "i": 4, "l": 8, "f": 4, "d": 8}
+_OFFSET_CALCULATOR_BYTES = 408  # in the functor of a 0-d `randint`, ahead of the output
 _THRUST_DTYPES = "bBhHiIqQefd"  # by CuPy's number for each
 
 
@@ -73,7 +74,7 @@ def _random_integers(args: WordOut) -> Callable[[], object]:
     The numbers follow from the seed and the offset, as PyTorch's do, but are not the same ones.
     """
     (count,), (seed, offset, later, captured) = _words(args[0], 1), _words(args[1], 4)
-    out = next(filter(machine.find, _words(args[3], 4)))
+    (out,) = _words(args[3] + _OFFSET_CALCULATOR_BYTES, 1)
 
     def work() -> None:
         state = [*_words(seed, 1), _words(offset, 1)[0] + later] if captured & 0xFF else [seed, offset]
