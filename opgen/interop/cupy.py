@@ -7,7 +7,6 @@ import functools
 import operator
 import types
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from typing import Annotated, Any
 
 import cupy
@@ -153,8 +152,14 @@ class CuPyAdapter(Adapter):
     def stream(self, device: int) -> int:
         return get_current_stream(device).ptr
 
-    def using_stream(self, device: int, stream: int) -> AbstractContextManager[Any]:
-        return cupy.cuda.Stream.from_external(types.SimpleNamespace(__cuda_stream__=lambda: (0, stream)))
+    @contextlib.contextmanager
+    def using_stream(self, device: int, stream: int) -> Iterator[None]:
+        previous = get_current_stream(device)  # leaving a `with` block would forget one that `use` had chosen
+        cupy.cuda.Stream.from_external(types.SimpleNamespace(__cuda_stream__=lambda: (0, stream))).use()
+        try:
+            yield
+        finally:
+            previous.use()
 
     def sort(self, keys: Any, order: Any, begin: Any, end: Any) -> None:
         with on(keys.data.device_id):

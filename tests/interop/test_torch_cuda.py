@@ -182,7 +182,8 @@ class TestWithACudaBuild:
             assert torch.equal(gradient.cpu(), masks[-1])
         assert not torch.equal(*masks) and masks[0].unique().tolist() == [0, 2]
 
-    @pytest.mark.parametrize("wrap", [float, torch.tensor])
+    # Graph inputs of one dtype would be copied by a kernel that the stand-in cannot run.
+    @pytest.mark.parametrize("wrap", [float, lambda x: torch.tensor(x, dtype=torch.float64)], ids=["float", "tensor"])
     def test_reduce_overhead_follows_a_changing_scalar(self, wrap, launches):
         x = torch.randn(3, 8).cuda()
         model = torch.compile(lambda x, eps: rms_norm(x, None, eps), mode="reduce-overhead", fullgraph=True)
@@ -193,6 +194,7 @@ class TestWithACudaBuild:
 
     def test_reduce_overhead_follows_a_changing_key(self):
         ones = torch.ones(256)
+        x = torch.nn.Parameter(ones.cuda(), requires_grad=False)  # which a graph reads in place, with no copy
         model = torch.compile(lambda x, key: dropout(x, 0.5, key), mode="reduce-overhead", fullgraph=True)
         for seed in (0, 1, 2, 2, 2, 3):
-            assert torch.equal(model(ones.cuda(), og.key(seed)).cpu(), dropout(ones, 0.5, og.key(seed)))
+            assert torch.equal(model(x, og.key(seed)).cpu(), dropout(ones, 0.5, og.key(seed)))
