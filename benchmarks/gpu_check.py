@@ -70,11 +70,12 @@ def find_gpu() -> str | None:
 def lay_out(folder: Path) -> None:
     """Copies the checkout. Three of its top-level folders are parts of the package `opgen`, and go there too."""
     ignored = shutil.ignore_patterns("__pycache__")
-    for name in ("opgen", "generated", "specs", "templates", "tests", "benchmarks", "examples"):
+    for name in ("opgen", "generated", "specs", "templates", "tests", "benchmarks", "examples", "docs"):
         shutil.copytree(ROOT / name, folder / name, ignore=ignored)
     for name in ("generated", "specs", "templates"):
         shutil.copytree(ROOT / name, folder / "opgen" / name, ignore=ignored)
-    shutil.copy(ROOT / "pyproject.toml", folder)
+    for name in ("pyproject.toml", "README.md", ".gitignore"):  # a test builds a wheel
+        shutil.copy(ROOT / name, folder)
 
 
 def _missing(modules: Sequence[str]) -> str:

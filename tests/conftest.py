@@ -8,6 +8,9 @@ from collections.abc import Iterator
 for _variable in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
     os.environ.setdefault(_variable, "1")
 
+# Inductor's pool of compilers takes longer to start than it saves, and on the stand-in can hang at exit for 5 minutes.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
 # JAX would take three quarters of a GPU's memory in each process.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 

@@ -7,7 +7,7 @@ from opgen.errors import BackendError
 
 # By module: the library's name, its oldest release, and the way to a newer one.
 FLOORS = {
-    "torch": ("PyTorch", "2.11", '`pip install "torch>=2.11"`'),
+    "torch": ("PyTorch", "2.10", '`pip install "torch>=2.10"`'),
     "jax": ("JAX", "0.10", '`pip install "jax>=0.10"`, or on a GPU `pip install "jax[cuda13]>=0.10"`'),
     "cupy": ("CuPy", "14.2", '`pip install ".[cuda13]"` in opgen\'s folder, or `".[cuda12]"` for CUDA 12'),
     "autograd": ("HIPS autograd", "1.9", '`pip install "autograd>=1.9"`'),

@@ -15,13 +15,13 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
-FRAMEWORKS = ["tests/device", "tests/interop", "tests/training"]
+TESTS = ["tests/device", "tests/interop", "tests/training"]
 
-# By name, which is also that of a requirements file here: opgen's extra, and the tests.
+# By name, which is also that of a requirements file here: what is installed after that file.
 ENVIRONMENTS = {
-    "oldest": ("cuda13", FRAMEWORKS),
-    "newest": ("cuda13", FRAMEWORKS),
-    "cuda12": ("cuda12", ["tests/device", "tests/interop/test_autograd.py", "tests/interop/test_torch_cuda.py"]),
+    "oldest": [".[cuda13]"],
+    "newest": [".[cuda13]"],
+    "cuda12": [".[cuda12]", "torch==2.10.0", "cupy-cuda12x>=14.3,<15", "--upgrade"],  # ahead of CuPy for CUDA 13
 }
 _SHOWN = re.compile(r"torch|jax|cupy.*|autograd|numpy|nvidia-cuda-nvrtc.*")
 
@@ -43,7 +43,7 @@ def installed(python: Path) -> dict[str, str]:
 
 def check(name: str, folder: Path) -> tuple[bool, list[str]]:
     """Whether all is well in an environment, and its lines of the summary."""
-    (extra, tests), python, log = ENVIRONMENTS[name], folder / name / "bin/python", folder / f"{name}.log"
+    python, log = folder / name / "bin/python", folder / f"{name}.log"
     print(f"{name}: installing and testing, with the output in {log}", flush=True)
     log.unlink(missing_ok=True)
     if not python.exists():
@@ -52,14 +52,14 @@ def check(name: str, folder: Path) -> tuple[bool, list[str]]:
     ok, output = run(log, *pip, "--upgrade", "--requirement", HERE / f"requirements-{name}.txt")
     if ok:
         before = installed(python)
-        ok, output = run(log, *pip, "--editable", f".[{extra}]")
+        ok, output = run(log, *pip, "--editable", *ENVIRONMENTS[name])
     if not ok:
         return False, ["the install failed", *re.findall(r"^ERROR: (.{0,200})", output, re.MULTILINE)[-2:]]
     after = installed(python)
     lines = [", ".join(f"{package} {version}" for package, version in after.items() if _SHOWN.fullmatch(package))]
     if changed := [package for package in before if package.startswith("nvidia") and after[package] != before[package]]:
         lines.append(f"installing opgen replaced {', '.join(changed)}")
-    pytest = ["pytest", "-q", "--numprocesses=auto", "--maxprocesses=4", "--continue-on-collection-errors", *tests]
+    pytest = ["pytest", "-q", "--numprocesses=auto", "--maxprocesses=4", "--continue-on-collection-errors", *TESTS]
     passed, output = run(log, python, "-m", *pytest)
     lines += re.findall(r"^(?:FAILED|ERROR) .*", output, re.MULTILINE)[:20] + output.strip().splitlines()[-1:]
     return passed and not changed, lines

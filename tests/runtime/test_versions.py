@@ -34,7 +34,7 @@ def test_the_first_array_of_an_old_library_is_refused():
     lines = subprocess.run([sys.executable, "-c", OLD], capture_output=True, text=True, check=True).stdout.splitlines()
     assert lines[::2] == lines[1::2] and all("pip install" in line for line in lines)
     assert [line.partition(". ")[0] for line in lines[::2]] == [
-        "opgen needs PyTorch 2.11 or later, and this is PyTorch 2.8.0+cu128",
+        "opgen needs PyTorch 2.10 or later, and this is PyTorch 2.8.0+cu128",
         "opgen needs JAX 0.10 or later, and this is JAX 0.9.2",
         "opgen needs CuPy 14.2 or later, and this is CuPy 13.6.0",
     ]
@@ -64,5 +64,6 @@ def test_versions_compare_as_numbers(version, monkeypatch):
 @pytest.mark.parametrize("module", versions.FLOORS)
 def test_each_floor_is_the_one_that_is_tested_and_stated(module):
     name, floor, _ = versions.FLOORS[module]
-    assert re.search(rf"^{module}\S*=={floor}\.0$", (ROOT / "tests/compat/requirements-oldest.txt").read_text(), re.M)
+    tested = "".join(file.read_text() for file in ROOT.glob("tests/compat/*.txt"))
+    assert re.search(rf"^{module}\S*=={floor}\.0$", tested, re.MULTILINE)
     assert f"| {name} | {floor} |" in (ROOT / "docs/install.md").read_text()
