@@ -33,7 +33,7 @@ def select(arguments: Arguments, wrt: Iterable[str] | None, what: str = "wrt") -
         if name not in owners.values() and not (absent and not spec.parameters[name].flag):
             raise ArgumentError(
                 f"{what} names {name!r}, which has no gradient: only float tensors that are not og.Frozen do. "
-                'To differentiate by a scalar, make it an Annotated[og.Float, ""].'
+                'To differentiate by a scalar, make it an Annotated[og.Float, ""], or use PyTorch, JAX or autograd.'
             )
     return names, tuple(number for number, owner in owners.items() if owner in names)
 

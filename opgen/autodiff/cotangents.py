@@ -5,7 +5,7 @@ how a branch not taken passes no NaN.
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from opgen.autodiff.derivatives import Product
 from opgen.ir import build
@@ -68,3 +68,31 @@ class Plain:
 
     def sum(self, cotangent: Masked, axes: frozenset[Axis]) -> Masked:
         return Masked(build.reduce("sum", cotangent.value, axes), anywhere(cotangent.guards, axes))
+
+
+class PlainScalars:
+    """Another algebra for the compute dtype, and the plain one for arithmetic on scalars alone, which is in float64."""
+
+    def __init__(self, main: Algebra[Any], compute: str) -> None:
+        self._main, self._compute = main, compute
+
+    def _for(self, cotangent: Any) -> Algebra[Any]:
+        return Plain() if isinstance(cotangent, Masked) else self._main
+
+    def of(self, masked: Masked) -> Any:
+        return self._main.of(masked) if masked.value.dtype == self._compute else masked
+
+    def freeze(self, cotangent: Any) -> Masked:
+        return self._for(cotangent).freeze(cotangent)
+
+    def add(self, left: Any, right: Any) -> Any:
+        return self._for(left).add(left, right)
+
+    def times(self, cotangent: Any, product: Product) -> Any:
+        return self._for(cotangent).times(cotangent, product)
+
+    def guard(self, cotangent: Any, condition: Node) -> Any:
+        return self._for(cotangent).guard(cotangent, condition)
+
+    def sum(self, cotangent: Any, axes: frozenset[Axis]) -> Any:
+        return self._for(cotangent).sum(cotangent, axes)

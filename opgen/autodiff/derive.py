@@ -2,9 +2,10 @@
 
 import dataclasses
 from collections.abc import Iterable
+from typing import Any
 
 from opgen.autodiff.algebra import SumAlgebra, join_sums
-from opgen.autodiff.cotangents import Plain
+from opgen.autodiff.cotangents import Algebra, Plain, PlainScalars
 from opgen.autodiff.sweep import Sweep
 from opgen.ir import build, dtypes
 from opgen.ir.graph import Graph, substitute, verify
@@ -29,7 +30,8 @@ def _backward(graph: Graph, vjp: Vjp, plain: bool) -> Graph:
     seeds = [(graph.values[number], graph.read(port), frozenset(port.axes)) for number, port in cotangents]
     leaves = [graph.read(graph.inputs[number]) for number in vjp.wrt]
     names = dict(graph.names)
-    sweep = Sweep(Plain(), seeds, leaves, names) if plain else Sweep(SumAlgebra(graph, names), seeds, leaves, names)
+    algebra: Algebra[Any] = Plain() if plain else PlainScalars(SumAlgebra(graph, names), graph.compute)
+    sweep = Sweep(algebra, seeds, leaves, names)
     values = tuple(map(sweep.gradient, leaves))
     values = values if plain else join_sums(values, set(graph.nodes()), names)
     return dataclasses.replace(graph, inputs=inputs, outputs=outputs, values=values, names=names)
@@ -42,7 +44,7 @@ def _tangent(graph: Graph, jvp: Jvp, plain: bool) -> Graph:
     cotangents = tuple(range(len(graph.inputs), len(backward.inputs)))
     twice = _backward(backward, Vjp(cotangents, tuple(range(len(jvp.wrt)))), plain)
     inputs, outputs = jvp.ports(graph.inputs, graph.outputs)
-    known = {twice.read(twice.inputs[number]): build.const(0, graph.compute) for number in cotangents}
+    known = {read: build.const(0, read.dtype) for read in (twice.read(twice.inputs[n]) for n in cotangents)}
     for old, new in zip(twice.inputs[len(backward.inputs) :], inputs[len(graph.inputs) :]):
         known[twice.read(old)] = twice.read(new)
     values = substitute(twice.values, known, twice.names)

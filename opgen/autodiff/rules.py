@@ -74,6 +74,9 @@ class Rules(Generic[C]):
         match node.op:
             case Op.WHERE:
                 return algebra.guard(cotangent, args[0] if operand == 1 else build.negate(args[0]))
+            case Op.CAST:  # between a float64 scalar and the compute dtype
+                masked = algebra.freeze(cotangent)
+                return algebra.of(Masked(build.cast(masked.value, args[0].dtype), masked.guards))
             case Op.ABS:
                 return algebra.times(cotangent, _by((build.apply(Op.SIGN, args[0]), 1)))
             case Op.MOD if operand == 1:
@@ -83,7 +86,7 @@ class Rules(Generic[C]):
                 loses = build.less(mine, other) if node.op is Op.MAXIMUM else build.less(other, mine)
                 share = build.where(build.equal(*args), 0.5, 1.0, dtype=node.dtype)
                 return algebra.times(algebra.guard(cotangent, build.negate(loses)), _by((share, 1)))
-        assert node.op in (Op.MOD, Op.CAST, Op.NARROW), f"{node} has no gradient rule"
+        assert node.op in (Op.MOD, Op.NARROW), f"{node} has no gradient rule"
         return cotangent
 
     def _reduction(self, edge: Edge, cotangent: C) -> C:

@@ -12,7 +12,7 @@ from autograd.numpy.numpy_boxes import ArrayBox
 from autograd.tracer import getval, isbox
 
 from opgen import containers, options
-from opgen.ir.transforms import Jvp, Vjp
+from opgen.ir.transforms import InMemory, Jvp, Vjp
 from opgen.runtime.arrays import Adapter, Device, Pullback, Shape, adapter_of
 from opgen.runtime.function import Function
 
@@ -57,6 +57,34 @@ def _like(array: Any, model: Any) -> Any:
 
 defvjp(_conform, lambda result, array, shape, dtype: lambda cotangent: _like(cotangent, array))
 defjvp(_conform, lambda tangent, result, array, shape, dtype: _conform(tangent, shape, dtype))
+
+
+@primitive
+def _moved(array: Any, adapter: Adapter, device: Device) -> Any:
+    """A copy between the host and a device."""
+    return adapter.from_numpy(_owner(array).to_numpy(_bare(array)), device)
+
+
+def _beside(array: Any, model: Any) -> Any:
+    device = ADAPTER.describe(model)[2]
+    return array if ADAPTER.describe(array)[2] == device else _moved(array, _owner(model), device)
+
+
+defvjp(_moved, lambda result, array, adapter, device: lambda cotangent: _beside(cotangent, array))
+defjvp(_moved, lambda tangent, result, array, adapter, device: _moved(tangent, adapter, device))
+
+
+def _with_traced_scalars(
+    function: Function, arrays: Sequence[Any], scalars: Sequence[Any]
+) -> tuple[Function, Sequence[Any], Sequence[float]]:
+    """The same call with each traced scalar, which is on the host, as one more input beside the arrays."""
+    traced = {name: scalar for name, scalar in zip(function.scalars, scalars) if isbox(scalar)}
+    if not traced:
+        return function, arrays, scalars
+    function.check([_bare(array).shape for array in arrays], [_bare(scalar).item() for scalar in scalars])
+    stored = tuple((name, ADAPTER.describe(scalar)[0]) for name, scalar in traced.items())
+    placed = [_beside(scalar, arrays[0]) if arrays else scalar for scalar in traced.values()]
+    return function.transformed(InMemory(stored)), [*arrays, *placed], [x for x in scalars if not isbox(x)]
 
 
 @primitive
@@ -185,10 +213,17 @@ class BoxAdapter(Adapter):
     def number(self, array: Any) -> float | int | None:
         return _owner(array).number(_bare(array))
 
+    def differentiates(self, scalar: Any) -> bool:
+        return True
+
+    def by_value(self, scalar: Any) -> bool:
+        return isbox(scalar) and self.describe(scalar)[2] is None
+
     def adopt(self, array: Any, owner: Adapter, path: str) -> Any:
         return array if owner.name in ("NumPy", "CuPy") else super().adopt(array, owner, path)
 
     def apply(self, function: Function, arrays: Sequence[Any], scalars: Sequence[float]) -> list[Any]:
+        function, arrays, scalars = _with_traced_scalars(function, arrays, scalars)
         wrt = function.reached([number for number, array in enumerate(arrays) if isbox(array)], function.floats)
         if not wrt:
             return function.run(_owner(arrays[0]), list(map(_bare, arrays)), scalars)

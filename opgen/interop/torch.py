@@ -1,4 +1,4 @@
-"""PyTorch tensors. The other `torch_*` modules hold their memory, autograd, keys, compilation and sharding."""
+"""PyTorch tensors. The other `torch_*` modules hold their memory, autograd, scalars, keys, compilation and sharding."""
 
 import sys
 from collections.abc import Callable, Hashable, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from opgen import options
-from opgen.interop import torch_autograd, torch_dispatch, torch_keys
+from opgen.interop import torch_autograd, torch_dispatch, torch_keys, torch_scalars
 from opgen.interop.torch_dispatch import Job
 from opgen.interop.torch_memory import TensorMemory
 from opgen.runtime.arrays import SYMBOLIC, Adapter, Pullback
@@ -25,6 +25,9 @@ class TorchAdapter(TensorMemory):
     def number(self, array: Any) -> float | int | None:
         return array.item() if array.is_cpu and torch_dispatch.has_memory((array,)) else None
 
+    def differentiates(self, scalar: Any) -> bool:
+        return self.watches((scalar,))
+
     def by_value(self, scalar: Any) -> bool:
         return isinstance(scalar, torch.Tensor) and scalar.is_cpu
 
@@ -40,7 +43,7 @@ class TorchAdapter(TensorMemory):
 
     def apply(self, function: Function, arrays: Sequence[Any], scalars: Sequence[float]) -> list[Any]:
         if arrays and arrays[0].is_cuda and torch_dispatch.traced():
-            function, arrays, scalars = torch_dispatch.with_scalars_on_device(function, arrays, scalars)
+            function, arrays, scalars = torch_scalars.on_device(function, arrays, scalars)
         return torch_autograd.apply(function, arrays, scalars, options.current())
 
     def vjp(
@@ -64,7 +67,7 @@ class TorchAdapter(TensorMemory):
             for array in arrays:
                 if getattr(array, "requires_grad", False):
                     return True
-        return torch_autograd.transformed() or not torch_dispatch.has_memory(arrays)
+        return torch_dispatch.transformed() or not torch_dispatch.has_memory(arrays)
 
     def assign(self, target: Any, source: Any) -> None:
         target.copy_(source)

@@ -4,29 +4,22 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from opgen import options
-from opgen.errors import ArgumentError
-from opgen.interop import torch_dispatch
-from opgen.interop.torch_dispatch import Job
+from opgen.interop import torch_dispatch, torch_scalars
+from opgen.interop.torch_dispatch import Job, transformed
 from opgen.interop.torch_memory import MEMORY
+from opgen.interop.torch_scalars import Call
 from opgen.ir.plan import Launch
-from opgen.ir.transforms import Batch, InMemory, Jvp, Vjp
+from opgen.ir.transforms import Batch, Jvp, Vjp
 from opgen.runtime.function import Function
-
-_FIRST = 2  # in both autograd Functions, the job and the scalars come before the arrays
-
-
-def transformed() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is at work."""
-    return torch_dispatch.transforms_active() or forward_ad._current_level >= 0
 
 
 def apply(function: Function, arrays: Sequence[Any], scalars: Sequence[Any], chosen: options.Options) -> list[Any]:
     if transformed():
-        return list(Composable.apply(Job(function, chosen), tuple(scalars), *arrays))
+        return list(Composable.apply(Job(function, chosen), *arrays, *scalars))
     if torch.is_grad_enabled():
+        function, arrays, scalars = torch_scalars.trained(function, arrays, scalars)
         wanted = [number for number, array in enumerate(arrays) if array.requires_grad]
         if wanted and (wrt := function.reached(wanted, function.floats)):
             return list(Saving.apply(Job(function, chosen, wrt), scalars, *arrays))
@@ -50,8 +43,8 @@ def gradients(
     return dict(zip(reached, apply(job.function.transformed(Vjp(reached, present)), given, scalars, job.options)))
 
 
-def _remember(ctx: Any, job: Job, scalars: Sequence[Any], outputs: Sequence[Any]) -> None:
-    ctx.job, ctx.scalars = job, scalars
+def _remember(ctx: Any, job: Job, outputs: Sequence[Any]) -> None:
+    ctx.job = job
     ctx.set_materialize_grads(False)
     if len(job.function.floats) < len(outputs):
         ctx.mark_non_differentiable(*(output for output in outputs if not output.is_floating_point()))
@@ -79,7 +72,8 @@ class Saving(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, job: Job, scalars: Sequence[Any], *arrays: Any) -> tuple[Any, ...]:
         results, count = torch_dispatch.run(job, arrays, scalars), len(job.function.outputs)
-        _remember(ctx, job, scalars, results[:count])
+        _remember(ctx, job, results[:count])
+        ctx.scalars = scalars
         ctx.unread = {number: MEMORY.describe(arrays[number]) for number in _unread_inputs(job, arrays[0])}
         ctx.save_for_backward(*(None if n in ctx.unread else x for n, x in enumerate(arrays)), *results[count:])
         return tuple(results[:count])
@@ -101,49 +95,63 @@ class Saving(torch.autograd.Function):
         return (None, None, *map(found.get, range(count)))
 
 
+def _with_inputs(function: Function, operands: Sequence[Any], chosen: Sequence[int]) -> tuple[Call, list[int]]:
+    """The call in which the `chosen` operands, in ascending order, are all inputs; and their numbers there."""
+    count = len(function.inputs)
+    moved = {number - count: operands[number] for number in chosen if number >= count}
+    numbers = [number for number in chosen if number < count] + list(range(count, count + len(moved)))
+    return torch_scalars.in_memory(function, operands[:count], operands[count:], moved), numbers
+
+
+def _operands(ctx: Any) -> list[Any]:
+    return [number if tensor is None else tensor for tensor, number in zip(ctx.saved_tensors, ctx.numbers)]
+
+
 class Composable(torch.autograd.Function):
-    """Under `torch.func` and forward mode: rules that nest in any order, with nothing saved but the inputs."""
+    """Under `torch.func` and forward mode: rules that nest in any order, with nothing saved but the inputs.
+
+    The operands are the arrays, then the scalars. A scalar is passed by value until a rule differentiates or maps it.
+    """
 
     @staticmethod
-    def forward(job: Job, scalars: Sequence[Any], *arrays: Any) -> tuple[Any, ...]:
-        return tuple(torch_dispatch.run(job, arrays, scalars))
+    def forward(job: Job, *operands: Any) -> tuple[Any, ...]:
+        count = len(job.function.inputs)
+        return tuple(torch_dispatch.run(job, operands[:count], operands[count:]))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        _remember(ctx, inputs[0], inputs[1], output)
-        ctx.save_for_backward(*inputs[_FIRST:])
-        ctx.save_for_forward(*inputs[_FIRST:])
+        job, *operands = inputs
+        _remember(ctx, job, output)
+        tensors = [x if isinstance(x, torch.Tensor) else None for x in operands]
+        ctx.numbers = [None if isinstance(x, torch.Tensor) else x for x in operands]
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
-        arrays = ctx.saved_tensors
-        wrt = [number for number, needed in enumerate(ctx.needs_input_grad[_FIRST:]) if needed]
-        return (None, None, *map(gradients(ctx.job, arrays, ctx.scalars, wrt, cotangents).get, range(len(arrays))))
+        operands, needed = _operands(ctx), [number for number, need in enumerate(ctx.needs_input_grad[1:]) if need]
+        (function, arrays, scalars), wrt = _with_inputs(ctx.job.function, operands, needed)
+        found = gradients(Job(function, ctx.job.options), arrays, scalars, wrt, cotangents)
+        placed = {old: found[new].to(operands[old].device) for old, new in zip(needed, wrt) if new in found}
+        return (None, *map(placed.get, range(len(operands))))
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> tuple[Any, ...]:
-        function, arrays, tangents = ctx.job.function, ctx.saved_tensors, tangents[_FIRST:]
-        wrt = function.reached([n for n, tangent in enumerate(tangents) if tangent is not None], function.floats)
-        if wrt:
-            given = [*arrays, *(tangents[number].to(arrays[number].dtype) for number in wrt)]
-            found = apply(function.transformed(Jvp(wrt)), given, ctx.scalars, ctx.job.options)
+        given = {number: tangent for number, tangent in enumerate(tangents[1:]) if tangent is not None}
+        (function, arrays, scalars), numbers = _with_inputs(ctx.job.function, _operands(ctx), list(given))
+        given = dict(zip(numbers, given.values()))
+        if wrt := function.reached(numbers, function.floats):
+            inputs = [*arrays, *(given[n].to(arrays[n].device, arrays[n].dtype) for n in wrt)]
+            found = apply(function.transformed(Jvp(wrt)), inputs, scalars, ctx.job.options)
         else:  # PyTorch wants a tangent for each float output
             shapes, device = function.output_shapes([x.shape for x in arrays]), MEMORY.describe(arrays[0])[2]
             found = [MEMORY.full(shapes[n], 0, function.outputs[n].dtype, device) for n in function.floats]
         return tuple(map(dict(zip(function.floats, found)).get, range(len(function.outputs))))
 
     @staticmethod
-    def vmap(info: Any, dims: tuple[Any, ...], job: Job, scalars: Sequence[Any], *arrays: Any) -> tuple[Any, Any]:
-        function, pairs = job.function, list(zip(arrays, dims[_FIRST:]))
-        varying = {name: (x, dim) for name, x, dim in zip(function.scalars, scalars, dims[1]) if dim is not None}
-        if varying:  # a scalar that differs along the mapped dimension is one more input
-            for name, (x, _) in varying.items():
-                if x.device != arrays[0].device:
-                    raise ArgumentError(f"vmap maps {name}, so it must be on {arrays[0].device} with the tensors.")
-            scalars = [x for name, x in zip(function.scalars, scalars) if name not in varying]
-            stored = tuple((name, MEMORY.describe(x)[0]) for name, (x, _) in varying.items())
-            function, pairs = function.transformed(InMemory(stored)), pairs + list(varying.values())
-        mapped = tuple(number for number, (_, dim) in enumerate(pairs) if dim is not None)
-        moved = [x if dim is None else x.movedim(dim, 0) for x, dim in pairs]
-        outputs = apply(function.transformed(Batch(mapped)), moved, scalars, job.options)
+    def vmap(info: Any, dims: tuple[Any, ...], job: Job, *operands: Any) -> tuple[Any, Any]:
+        moved = [x if dim is None else x.movedim(dim, 0) for x, dim in zip(operands, dims[1:])]
+        varying = [number for number, dim in enumerate(dims[1:]) if dim is not None]
+        (function, arrays, scalars), mapped = _with_inputs(job.function, moved, varying)
+        outputs = apply(function.transformed(Batch(tuple(mapped))), arrays, scalars, job.options)
         return tuple(outputs), (0,) * len(outputs)

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 
 from opgen import options
 from opgen.errors import BackendError
 from opgen.interop.torch_memory import DTYPES, MEMORY, META
 from opgen.ir.plan import Buffer, Program, resolve
-from opgen.ir.transforms import InMemory
 from opgen.runtime import backends, reference, store
 from opgen.runtime.function import Function
 
@@ -47,6 +47,11 @@ def traced() -> bool:
     return bool(_modes()) or torch._C._is_tracing()
 
 
+def transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    return transforms_active() or forward_ad._current_level >= 0
+
+
 def has_memory(values: Sequence[Any]) -> bool:
     """Whether each is a number, or a tensor whose memory a kernel can use as it lies."""
     if traced() or transforms_active():
@@ -63,33 +68,22 @@ def has_memory(values: Sequence[Any]) -> bool:
 def run(job: Job, arrays: Sequence[Any], scalars: Sequence[Any]) -> list[Any]:
     """A scalar is a number, a symbolic number, or a 0-d tensor on the host."""
     if has_memory((*arrays, *scalars)):
-        return _run(job, arrays, scalars)
-    held = list(map(_as_tensor, scalars))
+        return _run(job, arrays, as_numbers(scalars))
+    held = list(map(as_tensor, scalars))
     numbers = [scalar if tensor is None else 0 for scalar, tensor in zip(scalars, held)]
     return torch.ops.opgen.run.default(_name(job, arrays), list(arrays), numbers, held)
 
 
-def _as_tensor(scalar: Any) -> Any:
+def as_numbers(scalars: Sequence[Any]) -> list[Any]:
+    """The values of scalars that have memory."""
+    return [scalar if type(scalar) in _NUMBERS else scalar.item() for scalar in scalars]
+
+
+def as_tensor(scalar: Any) -> Any:
     """A scalar that a graph holds as a tensor, or else None. Only so is a changing float not baked into the graph."""
     if type(scalar) is torch.SymFloat:
         return torch.ones((), dtype=torch.float64, device="cpu") * scalar
     return scalar if isinstance(scalar, torch.Tensor) else None
-
-
-def with_scalars_on_device(
-    function: Function, arrays: Sequence[Any], scalars: Sequence[Any]
-) -> tuple[Function, Sequence[Any], Sequence[Any]]:
-    """The same call for a graph of CUDA tensors, with each scalar that the graph holds as a tensor on their device.
-
-    The graph may become a CUDA graph, whose replays repeat every kernel argument and read nothing on the host.
-    """
-    named = dict(zip(function.scalars, scalars))
-    held = {name: tensor for name, scalar in named.items() if (tensor := _as_tensor(scalar)) is not None}
-    if not held:
-        return function, arrays, scalars
-    stored = [torch.ops.opgen.scalar.default(tensor.detach(), arrays[0].device) for tensor in held.values()]
-    function = function.transformed(InMemory(tuple((name, MEMORY.describe(x)[0]) for name, x in held.items())))
-    return function, [*arrays, *stored], [named[name] for name in function.scalars]
 
 
 def detached(scalar: Any) -> Any:
@@ -154,14 +148,3 @@ def _allocate(name: str, arrays: list[Any], numbers: list[Any], held: list[Any])
 LIBRARY.define("run(str job, Tensor[] arrays, Scalar[] numbers, Tensor?[] held) -> Tensor[]")
 LIBRARY.impl("run", _execute, "CompositeExplicitAutograd")
 torch.library.register_fake("opgen::run", _allocate, lib=LIBRARY)
-
-
-def _store_scalar(held: Any, device: Any) -> Any:
-    """A fill takes its value as an argument. A copy from the host would make the host wait."""
-    return torch.full((), held.item(), dtype=held.dtype, device=device)
-
-
-# The tag makes Inductor run it at every call, ahead of the CUDA graph.
-LIBRARY.define("scalar(Tensor held, Device device) -> Tensor", tags=(torch.Tag.cudagraph_unsafe,))
-LIBRARY.impl("scalar", _store_scalar, "CompositeExplicitAutograd")
-torch.library.register_fake("opgen::scalar", lambda held, device: held.new_empty((), device=device), lib=LIBRARY)

@@ -25,6 +25,8 @@ from opgen.runtime.binding import Arguments
 from opgen.runtime.calls import Match
 from opgen.runtime.function import Function
 
+_SCALAR = Port("scalar", "float64", ())  # for the placement of a scalar's gradient, which is a 0-d weight's
+
 
 class Choice(NamedTuple):
     """What one dimension of the mesh shards."""
@@ -128,6 +130,9 @@ class DTensorAdapter(TorchAdapter):
         shapes = [tuple(shard.shape) for shard in shards]
         cuts, values = _cuts(choices, mesh, arguments.shapes)
         values |= {name: x.full_tensor() if isinstance(x, DTensor) else x for name, x in arguments.scalars.items()}
+        trained = {
+            name: DTensor.from_local(x, mesh) for name, x in values.items() if getattr(x, "requires_grad", False)
+        }
         values |= {name: random.key_of(values.get(name), LOCAL, shards) for name in trace.keys}
 
         ports, local = trace.port_shapes(shapes), match._replace(adapter=LOCAL)
@@ -137,7 +142,9 @@ class DTensorAdapter(TorchAdapter):
                 _local(array, _partial(choices, stage, port)) if number in stage.reads else array.detach().to_local()
                 for number, (array, port) in enumerate(zip(arrays, stage.function.inputs))
             ]
-            call = calls.with_scalars(local, stage.function, [x.reshape(s) for x, s in zip(inputs, ports)], values)
+            own = {name: _local(x, _partial(choices, stage, _SCALAR)) for name, x in trained.items()}
+            inputs = [x.reshape(shape) for x, shape in zip(inputs, ports)]
+            call = calls.with_scalars(local, stage.function, inputs, values | own)
             results = LOCAL.apply(call.function, call.arrays, call.scalars)
             outputs.update(zip(stage.outputs, results))
             for part, port in zip(results, () if stage.outputs else stage.function.outputs):

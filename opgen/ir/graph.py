@@ -159,7 +159,7 @@ def verify(graph: Graph) -> Graph:
     assert len(graph.outputs) == len(graph.values), "an output has no value"
     for port, value in zip(graph.outputs, graph.values):
         assert value.axes <= set(port.axes), f"output {port.name} lacks an axis of {value}"
-        assert value.dtype == dtypes.widened(port.dtype, graph.compute), f"output {port.name} is given {value.dtype}"
+        assert value.dtype == graph.read(port).dtype, f"output {port.name} is given {value.dtype}"
         assert not value.holes, f"output {port.name} depends on an unbound hole"
     assert all(condition.dtype == "bool" for condition in graph.requires), "a requirement is not a condition"
     for node in graph.nodes():

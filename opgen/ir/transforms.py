@@ -20,7 +20,7 @@ def _derived(ports: Iterable[Port], taken: Iterable[Port], pattern: str) -> Port
         while name in names:
             name += "_"
         names.add(name)
-        result.append(Port(name, port.dtype, port.dims))
+        result.append(Port(name, port.dtype, port.dims, scalar=port.scalar))
     return tuple(result)
 
 
@@ -77,12 +77,15 @@ class Batch:
 
 @dataclass(frozen=True)
 class InMemory:
-    """The op with some scalars, given as (name, stored dtype), read from 0-d arrays that follow its other inputs."""
+    """The op with some scalars, given as (name, stored dtype), read from 0-d arrays that follow its other inputs.
+
+    A float among them can be differentiated like any other input.
+    """
 
     scalars: tuple[tuple[str, str], ...]
 
     def ports(self, inputs: Ports, outputs: Ports) -> tuple[Ports, Ports]:
-        return (*inputs, *(Port(name, dtype, (), frozen=True, scalar=True) for name, dtype in self.scalars)), outputs
+        return (*inputs, *(Port(name, dtype, (), scalar=True) for name, dtype in self.scalars)), outputs
 
     def apply(self, graph: Graph) -> Graph:
         inputs, _ = self.ports(graph.inputs, graph.outputs)

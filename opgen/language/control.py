@@ -72,8 +72,8 @@ def _pair_gradients(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], gi
                 raise SpecError(
                     f"the pullback of {name} gives a gradient for argument {number}{path}, which is absent."
                 )
-            if _is_float(leaves[path]) and not leaves[path].node.on_host:
-                target, leaf = leaves[path], as_float(leaf)
+            if _is_float(leaves[path]) and not leaves[path]._is_comptime():
+                target, leaf = as_float(leaves[path]), as_float(leaf)
                 broadcast(target.dims, leaf.dims)
                 # The sweep sums along the axes that only the gradient's node has, after it has masked them.
                 extra = set(leaf.dims + target.dims) - target.node.axes - leaf.node.axes

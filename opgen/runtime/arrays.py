@@ -123,6 +123,10 @@ class Adapter:
         """The value of a 0-d array if it can be read without waiting for a device, and else None."""
         return array.item() if self.describe(array)[2] is None else None
 
+    def differentiates(self, scalar: Any) -> bool:
+        """Whether the framework may want a derivative by this 0-d array, which its `number` would lose."""
+        return False
+
     def by_value(self, scalar: Any) -> bool:
         """Whether `apply` takes this 0-d array among its scalars. A kernel reads any other from memory."""
         return False

@@ -4,7 +4,6 @@ import enum
 import numbers
 import reprlib
 import sys
-import warnings
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
@@ -16,7 +15,6 @@ from opgen.ir import dtypes
 from opgen.language import annotations
 from opgen.language.annotations import Accepts, TensorType
 from opgen.language.spec import ScalarLeaf, Spec, TensorLeaf
-from opgen.language.tracer import users_stack_level
 from opgen.runtime.arrays import SYMBOLIC, Adapter, Device, Shape, adapter_module, adapter_of
 
 MAX_TENSORS = 256
@@ -129,13 +127,7 @@ class Arguments:
             dtype, shape, _ = adapter.describe(value)
             if shape or not (dtype in dtypes.INTS or (kind == "float" and dtype in dtypes.FLOATS)):
                 return None
-            if getattr(value, "requires_grad", False):
-                warnings.warn(
-                    f"{self.spec.name}: {path} requires a gradient, and a float parameter gets none. To train it, "
-                    'annotate it as a tensor, Annotated[og.Float, ""]. Otherwise pass it detached.',
-                    stacklevel=users_stack_level(),
-                )
-            if (number := adapter.number(value)) is None:
+            if adapter.differentiates(value) or (number := adapter.number(value)) is None:
                 return value
             value = number
         if isinstance(value, bool) or not isinstance(value, numbers.Real if kind == "float" else numbers.Integral):

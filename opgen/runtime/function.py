@@ -69,8 +69,10 @@ class Function:
     def reached(self, wrt: Iterable[int], present: tuple[int, ...]) -> tuple[int, ...]:
         """Those of the inputs `wrt` whose gradient from the outputs `present` is not None."""
         if present not in self._reached:
-            if all(isinstance(transform, InMemory) for transform in self.transforms):
-                self._reached[present] = activity.reached_inputs(self.graph, present)
+            moves = [transform for transform in self.transforms if isinstance(transform, InMemory)]
+            if len(moves) == len(self.transforms):
+                graph = functools.reduce(lambda graph, move: move.apply(graph), moves, self.graph)
+                self._reached[present] = activity.reached_inputs(graph, present)
             else:
                 every = (number for number, port in enumerate(self.inputs) if port.differentiable)
                 self._reached[present] = frozenset(every if present else ())

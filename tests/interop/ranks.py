@@ -167,6 +167,24 @@ def placements_follow_the_axes(mesh):
         assert shared == ([Shard(1)], {})
 
 
+@og.op
+def tempered(
+    x: Annotated[og.Float, "... feature"], scale: float
+) -> tuple[Annotated[og.Float, "... feature"], Annotated[og.Float, "feature"]]:
+    mean = og.mean(og.sin(x * scale), ...)
+    return (x - mean) * scale, mean * scale
+
+
+@check
+def a_float_parameter_gets_the_gradient_of_all_shards(mesh):
+    with og.config(backend="reference"):
+        x, scale = draw(5, 4), draw()
+        compare(mesh, tempered, (x, Shard(0)), (scale, WHOLE))
+        sharded = sum(y.full_tensor().sum() for y in tempered(distribute_tensor(x.detach(), mesh, [Shard(0)]), scale))
+        whole = sum(y.sum() for y in tempered(x, scale))
+        assert_close(torch.autograd.grad(sharded, scale), torch.autograd.grad(whole, scale))
+
+
 @check
 def a_compiled_loss(mesh):
     def loss(x, weight, labels):

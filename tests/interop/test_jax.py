@@ -274,4 +274,4 @@ def test_a_python_float_that_jax_traces(wrap):
     assert jax.grad(wrap(lambda x: scaled(x, jnp.array(2.0)).sum()))(x).tolist() == [2, 2]
     assert jax.vmap(wrap(scaled), (0, None))(x[None], jnp.array(2.0)).tolist() == [[6, 8]]
     dx, deps = jax.grad(wrap(lambda x, eps: rms_norm(x, eps=eps)[0]), (0, 1))(x, 3.5)
-    np.testing.assert_allclose([*dx, deps], [1 / 4 - 9 / 128, -12 / 128, 0])
+    np.testing.assert_allclose([*dx, deps], [1 / 4 - 9 / 128, -12 / 128, -3 / 128])

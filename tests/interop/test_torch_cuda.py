@@ -157,6 +157,19 @@ class TestWithACudaBuild:
             assert_close(rms_norm(x.to(self.LAST)).cpu(), rms(x))
         assert [(launch.device, launch.stream) for launch in launches] == [(stream.device_index, stream.cuda_stream)]
 
+    @pytest.mark.parametrize("way", ["backward", "func", "compiled"])
+    def test_a_host_scalar_gets_its_gradient_on_the_host(self, way):
+        def slope(f, x, cotangent):
+            eps = torch.tensor(0.5, requires_grad=way != "func")
+            if way == "func":
+                return torch.func.vjp(lambda eps: f(x, eps), eps)[1](cotangent)
+            f = torch.compile(f, backend="aot_eager", fullgraph=True) if way == "compiled" else f
+            return torch.autograd.grad(f(x, eps), eps, cotangent)
+
+        x, cotangent = torch.randn(3, 8), torch.randn(3, 8)
+        wanted = slope(lambda x, eps: x * (x.square().mean(1, keepdim=True) + eps).rsqrt(), x, cotangent)
+        assert_close(slope(lambda x, eps: rms_norm(x, None, eps), x.cuda(), cotangent.cuda()), wanted)
+
     def test_a_half_precision_dense(self):
         x, weight = (torch.randn(64, 256, dtype=torch.bfloat16) for _ in range(2))
         assert_close(dense(x.cuda(), weight.cuda()).cpu(), (x.double() @ weight.double().T).bfloat16())

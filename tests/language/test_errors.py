@@ -167,9 +167,3 @@ def test_a_cycle_or_a_deep_container_in_place_of_an_array_is_refused(wrap):
     for value in (deep, cycle):
         with pytest.raises(og.ArgumentError, match=r"logits (contains itself|is nested more|must be)"):
             router_weights(value, IDS)
-
-
-def test_a_scalar_that_requires_a_gradient_is_told_that_it_gets_none():
-    with pytest.warns(UserWarning, match="scale requires a gradient") as caught:
-        router_weights(torch.tensor(X), torch.tensor(IDS), torch.nn.Parameter(torch.tensor(2.0)))
-    assert caught[0].filename == __file__
