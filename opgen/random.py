@@ -2,12 +2,13 @@
 
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from opgen.errors import ArgumentError
-from opgen.interop import compiling, new_handle
+from opgen.interop import compiling, eager, new_handle
 from opgen.ir import keys
 from opgen.ir.keys import Key
 from opgen.runtime.arrays import Adapter, adapter_of
@@ -29,7 +30,16 @@ class Generator:
         self._position = 0
         self._handle = None if compiling() else new_handle(self)  # one that compiled code makes stays out of graphs
 
+    @eager
     def next_key(self) -> Key:
+        """The next key. Where a PyTorch checkpoint recomputes, it is the key that the forward got."""
+        if "torch.utils.checkpoint" not in sys.modules:
+            return self._advance()
+        from opgen.interop import torch_checkpoints
+
+        return torch_checkpoints.direct_key(self._advance)
+
+    def _advance(self) -> Key:
         with _lock:
             root, position = self._root, self._position
             self._position = (position + 1) % 2**64

@@ -1,10 +1,8 @@
 """Random keys for tensors that stay right when PyTorch recomputes, maps, compiles or replays a call.
 
-A checkpoint restores PyTorch's generators before it recomputes, and no other. So every draw takes a ticket from
-PyTorch's generator and files its key under it. During a backward, a ticket that is on file gets the same key again.
+Every draw takes a ticket from PyTorch's generator. Without a Generator, the ticket is the key.
 """
 
-import collections
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +11,7 @@ import torch
 from torch._functorch import pyfunctorch
 
 from opgen import random
-from opgen.interop import torch_dispatch
+from opgen.interop import torch_checkpoints, torch_dispatch
 from opgen.interop.torch_dispatch import LIBRARY
 from opgen.interop.torch_memory import MEMORY, META, torch_device
 from opgen.ir import dtypes
@@ -23,10 +21,8 @@ from opgen.runtime.arrays import Device
 
 Draw = Callable[[], Key]
 
-REMEMBERED = 1 << 16  # draws between a forward and its recomputation
-
-_filed: collections.OrderedDict[int, Key] = collections.OrderedDict()
 _lock = threading.Lock()
+_operator = threading.local()  # whether `opgen::key` has run
 _generators: dict[str, Draw] = {}  # those that compiled graphs draw from
 
 
@@ -49,24 +45,28 @@ def _ticket(device: Device) -> int:
     return Key(generator.initial_seed()).fold(offset).bits
 
 
-def _recalled(draw: Draw | None, device: Device) -> Key:
-    ticket = _ticket(device)
-    in_backward = torch._C._current_graph_task_id() >= 0
-    key = (_filed.get(ticket) if in_backward else None) or (draw() if draw else Key(ticket))
-    if in_backward:
-        return key
-    with _lock:
-        _filed[ticket] = key
-        _filed.move_to_end(ticket)
-        if len(_filed) > REMEMBERED:
-            _filed.popitem(last=False)
+def _draw_now(draw: Draw | None, device: Device, *, mapped: bool = False, differentiated: bool = False) -> Any:
+    """In a capture, and where a vmap is `mapped` over the draw, further bits come from PyTorch's generator."""
+    captured = _capturing(device)
+    ticket = _ticket(None if captured else device)
+    drawn = torch_checkpoints.repeatable(
+        draw or (lambda: Key(ticket)), ticket, captured=captured, differentiated=differentiated and draw is not None
+    )
+    if drawn.captured != captured:
+        raise torch_checkpoints.refusal("a CUDA graph has captured only one of the two")
+    if drawn.ticket != ticket and (captured or mapped):
+        raise torch_checkpoints.refusal("under vmap or in a CUDA graph, it must restore PyTorch's generator")
+    # A replay repeats every argument, so there the key is in memory, where PyTorch redraws it.
+    return _random_bits(device) ^ random.signed(drawn.key) if captured else drawn.key
+
+
+def _draw_as_operator(draw: Draw | None, device: Device) -> Any:
+    _operator.ran = False
+    # Two operators with equal arguments would be merged into one draw. A fresh tensor equals no other.
+    key = torch.ops.opgen.key.default(torch.empty(0, device=torch_device(device)), _named(draw))
+    if not _operator.ran and type(key) is torch.Tensor:  # a selective checkpoint has kept this key
+        torch_checkpoints.skip()
     return key
-
-
-def _draw_now(draw: Draw | None, device: Device) -> Any:
-    if _capturing(device):  # a replay repeats every argument, so the key is in memory, where PyTorch redraws it
-        return _random_bits(device) ^ random.signed(_recalled(draw, None))
-    return _recalled(draw, device)
 
 
 def next_key(draw: Draw | None, arrays: Sequence[Any]) -> Any:
@@ -74,15 +74,14 @@ def next_key(draw: Draw | None, arrays: Sequence[Any]) -> Any:
     device = MEMORY.describe(arrays[0])[2] if arrays else None
     if device == META:
         return Key(0)
+    mapped = torch_dispatch.transforms_active() and _varies_under_vmap()
+    differentiated = torch.is_grad_enabled() and any(array.requires_grad for array in arrays)
     with torch._C._DisableFuncTorch():
         if torch_dispatch.traced():
-            # Two operators with equal arguments would be merged into one draw. A fresh tensor equals no other.
-            key = torch.ops.opgen.key.default(torch.empty(0, device=torch_device(device)), _named(draw))
+            key = _draw_as_operator(draw, device)
         else:
-            key = _draw_now(draw, device)
-    if torch_dispatch.transforms_active() and _varies_under_vmap():
-        key = _random_bits(device) ^ random.signed(key)
-    return key
+            key = _draw_now(draw, device, mapped=mapped, differentiated=differentiated)
+    return _random_bits(device) ^ random.signed(key) if mapped else key
 
 
 def _varies_under_vmap() -> bool:
@@ -114,6 +113,7 @@ def _named(draw: Draw | None) -> str:
 
 
 def _key(fresh: Any, generator: str) -> Any:
+    _operator.ran = True
     scope, device = random._scope.generator, MEMORY.describe(fresh)[2]
     key = _draw_now(_generators[generator] if generator else scope.next_key if scope else None, device)
     return MEMORY.full((), random.signed(key), "int64", device) if isinstance(key, Key) else key
