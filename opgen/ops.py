@@ -14,7 +14,7 @@ from opgen.language import tracer
 from opgen.language.calls import inline
 from opgen.language.spec import Spec
 from opgen.language.trace import Trace
-from opgen.runtime import calls, targets
+from opgen.runtime import calls, changes, targets
 from opgen.runtime.binding import Arguments
 from opgen.runtime.function import Function
 from opgen.runtime.warm import Known, WarmCalls
@@ -93,7 +93,7 @@ class Op(Generic[P]):
         """The outputs, and a function from their cotangents to the gradient of each parameter in `wrt`.
 
         `wrt` defaults to every float tensor. The pullback takes a tuple for several outputs, with None for zero. It
-        reads the arguments again, so leave them unchanged until then.
+        reads the arguments again, and raises if one that it needs was changed in place.
         """
         if compiling():
             return uncompiled(self.vjp)(*args, wrt=wrt, **kwargs)
@@ -103,10 +103,13 @@ class Op(Generic[P]):
         call, chosen = calls.ready(arguments, match, random.key_of), options.current()
         outputs, pull = match.adapter.vjp(call.function, call.arrays, call.scalars, numbers)
         shapes = [tuple(output.shape) for output in outputs]
+        check = changes.guard(call.function, [*arguments.arrays, *call.arrays[len(arguments.arrays) :]])
 
         def pulled(cotangents: Any) -> dict[str, Any]:
             with _UNCHANGED if options.current() is chosen else options.using(chosen):
-                found = pull(gradients.cotangents(arguments, match, cotangents, shapes))
+                given = gradients.cotangents(arguments, match, cotangents, shapes)
+                check(numbers, given)
+                found = pull(given)
             return gradients.assemble(arguments, match, names, dict(zip(numbers, found)))
 
         def pullback(cotangents: Any) -> dict[str, Any]:  # if it named itself, that cycle would keep the arrays alive

@@ -13,7 +13,8 @@ from autograd.tracer import getval, isbox
 
 from opgen import containers, options
 from opgen.ir.transforms import InMemory, Jvp, Vjp
-from opgen.runtime.arrays import Adapter, Device, Pullback, Shape, adapter_of
+from opgen.runtime import changes
+from opgen.runtime.arrays import Adapter, Changed, Device, Pullback, Shape, adapter_of
 from opgen.runtime.function import Function
 
 
@@ -155,14 +156,17 @@ def _gradients(
 
 def _vjp(places: Sequence[int], result: Any, args: Sequence[Any], kwargs: Any) -> Callable[[Any], list[Any]]:
     (call, *arrays), wrt = args, [place - 1 for place in places]
+    check = changes.guard(call.function, arrays)
 
     def pullback(cotangent: Any) -> list[Any]:
         given = {number: _like(x, call.outputs[number]) for number, x in call.unpacked(cotangent).items()}
+        cotangents = list(map(given.get, range(len(call.outputs))))
+        check(wrt, cotangents)
         with options.using(call.options):
             if any(map(isbox, (*arrays, *given.values()))):
                 found = _gradients(call.function, arrays, call.scalars, wrt, given)
             else:
-                bare, cotangents = list(map(_bare, arrays)), list(map(given.get, range(len(call.outputs))))
+                bare = list(map(_bare, arrays))
                 pulled = call.function.pullback(_owner(bare[0]), bare, call.scalars, call.wrt, call.saved, cotangents)
                 found = dict(zip(call.wrt, pulled))
         return [vspace(arrays[n]).zeros() if found.get(n) is None else found[n] for n in wrt]
@@ -212,6 +216,9 @@ class BoxAdapter(Adapter):
 
     def number(self, array: Any) -> float | int | None:
         return _owner(array).number(_bare(array))
+
+    def watch(self, array: Any) -> Changed | None:
+        return _owner(array).watch(_bare(array))
 
     def differentiates(self, scalar: Any) -> bool:
         return True

@@ -19,8 +19,8 @@ from opgen.interop.numpy import dtype_name, element_strides
 from opgen.ir import dtypes
 from opgen.language.annotations import Int64
 from opgen.ops import op
-from opgen.runtime import capture, devices
-from opgen.runtime.arrays import Adapter, Device, Shape
+from opgen.runtime import capture, changes, devices
+from opgen.runtime.arrays import Adapter, Changed, Device, Shape
 
 _dtype = functools.cache(dtypes.to_numpy)
 _new = ndarray.__new__  # as in NumPy, this does all the work, and `__init__` only takes time
@@ -95,6 +95,13 @@ class CuPyAdapter(Adapter):
 
     def memory(self, array: Any) -> tuple[int, Shape | None]:
         return array.data.ptr, element_strides(array)
+
+    def written(self, arrays: Sequence[Any]) -> None:
+        for array in arrays:
+            changes.note_write(self, array, array.data.mem.ptr)
+
+    def watch(self, array: Any) -> Changed | None:
+        return changes.by_own_writes(self, array, array.data.mem.ptr)
 
     def empty(self, shape: Shape, dtype: str, device: Device) -> Any:
         stream = get_current_stream()

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from opgen.ir import dtypes
-from opgen.runtime.arrays import Adapter, Device, Shape
+from opgen.runtime import changes
+from opgen.runtime.arrays import Adapter, Changed, Device, Shape
 
 
 @functools.cache
@@ -57,6 +58,9 @@ class NumPyAdapter(Adapter):
 
     def from_numpy(self, array: np.ndarray, device: Device) -> Any:
         return np.array(array, order="C")
+
+    def watch(self, array: Any) -> Changed | None:
+        return changes.by_checksum(array) if isinstance(array, np.ndarray) else None
 
 
 ADAPTER = NumPyAdapter()

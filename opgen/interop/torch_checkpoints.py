@@ -71,30 +71,29 @@ def _checkpoint_in(frame: types.FrameType) -> Any:
 
 def _context_of(frame: types.FrameType) -> Any:
     """The first argument of a call, if that is an autograd Function's context."""
-    names = frame.f_code.co_varnames
-    first = frame.f_locals.get(names[0]) if names else None
-    first = first[0] if type(first) is tuple and first else first  # the *args of a decorator
+    first = frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
     return first if isinstance(first, torch.autograd.function.BackwardCFunction) else None
 
 
 def _enclosing() -> Iterator[_Enclosing]:
-    """From the innermost outwards."""
-    called = sys._getframe()
-    while frame := called.f_back:
-        module = frame.f_globals.get("__name__")
-        if module == "torch.utils.checkpoint":
+    """From the innermost outwards. Reading a frame's locals keeps them alive, so names rule most frames out first."""
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame:
+        module, code = frame.f_globals.get("__name__"), frame.f_code
+        if code.co_name == "forward" and code.co_varnames[:1] != ("self",):
+            if (context := _context_of(frame)) is not None:
+                yield _Enclosing(context, frame, forward=True)
+        elif module == "torch.autograd.function" and code.co_name.startswith("apply"):
+            if (context := _context_of(frame)) is not None:
+                yield _Enclosing(context, frame, forward=False)
+        elif module == "torch.utils.checkpoint":
             if checkpoint := _checkpoint_in(frame):
                 yield _Enclosing(checkpoint, frame, forward=False)
             # While its forward runs, a checkpoint that is not reentrant waits in a generator.
             for waiting in [value for value in frame.f_locals.values() if isinstance(value, types.GeneratorType)]:
                 if (suspended := getattr(waiting, "gi_frame", None)) and (checkpoint := _checkpoint_in(suspended)):
                     yield _Enclosing(checkpoint, frame, forward=True)
-        elif module == "torch.autograd.function" and frame.f_code.co_name.startswith("apply"):
-            if (context := _context_of(frame)) is not None:
-                yield _Enclosing(context, frame, forward=False)
-            elif (context := _context_of(called)) is not None:
-                yield _Enclosing(context, frame, forward=True)
-        called = frame
+        frame = frame.f_back
 
 
 def _next_in_order(call: _Enclosing, ticket: int | None) -> Drawn | None:

@@ -10,7 +10,8 @@ import torch
 
 from opgen.errors import ArgumentError
 from opgen.ir import dtypes
-from opgen.runtime.arrays import Adapter, Device, Shape, host_view
+from opgen.runtime import changes
+from opgen.runtime.arrays import Adapter, Changed, Device, Shape, host_view
 
 META = -1  # the device of a tensor that has no data
 DTYPES = {name: getattr(torch, name) for name in dtypes.ALL}
@@ -29,6 +30,12 @@ def _device_of(tensor: Any) -> Device:
     if tensor.is_meta:
         return META
     raise ArgumentError(f"opgen runs on CUDA devices and on the host, and a tensor is on {tensor.device}. Move it.")
+
+
+def _lacks_counter(tensor: Any) -> bool:
+    """Whether a tensor has memory but no version counter, as one that `torch.inference_mode` has made."""
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return tensor.is_inference() and plain and torch._C._has_storage(tensor) and not tensor.is_meta
 
 
 class TensorMemory(Adapter):
@@ -96,6 +103,18 @@ class TensorMemory(Adapter):
 
     def written(self, arrays: Sequence[Any]) -> None:
         torch.autograd.graph.increment_version(list(arrays))  # else a backward would use the new values silently
+        for array in filter(_lacks_counter, arrays):
+            changes.note_write(self, array, array.untyped_storage().data_ptr())
+
+    def watch(self, array: Any) -> Changed | None:
+        if not array.is_inference():
+            version = array._version
+            return lambda: array._version != version
+        if not _lacks_counter(array):
+            return None
+        if array.is_cpu:
+            return changes.by_checksum(host_view(self, array))
+        return changes.by_own_writes(self, array, array.untyped_storage().data_ptr())
 
 
 MEMORY = TensorMemory()

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 Shape = tuple[int, ...]
 Device = int | None  # a CUDA device's number, or None for the host
 Pullback = Callable[[Sequence[Any]], list[Any]]
+Changed = Callable[[], bool]
 
 # A library's adapter is imported when one of its arrays first appears. Each module has `adapter_for(cls)`.
 _MODULES = {
@@ -192,6 +193,10 @@ class Adapter:
 
     def written(self, arrays: Sequence[Any]) -> None:
         """Called after opgen has written into the caller's own arrays."""
+
+    def watch(self, array: Any) -> Changed | None:
+        """A function that tells whether the array has been changed in place since now; None if it cannot change."""
+        return None
 
 
 @functools.cache
