@@ -142,5 +142,7 @@ def _execute(image: images.Image, launch: record.Launch) -> None:
             words = {int.from_bytes(data[start : start + 8], "little") for start in range(0, len(data), 8)}
             found = filter(None, (machine.find(word) for word in words if word >> 24))
             reached |= {a: f"argument {index}" for a in found if a.device == launch.device}
+    if launch.name.startswith("cupy_concatenate"):  # it reads its inputs' addresses from a table in device memory
+        reached = {a: "an input" for a in list(machine.allocations.values()) if a.device == launch.device} | reached
     buffers = [simulator.Buffer(name, a.address, a.nbytes, True, False) for a, name in reached.items()]
     kernel.launch_packed(launch.grid, launch.block, launch.args, buffers, launch.shared)
