@@ -30,9 +30,8 @@ def by_checksum(array: np.ndarray) -> Changed:
 
 def _checksum(array: np.ndarray) -> int:
     total = 0
-    pieces = np.nditer(array, ["external_loop", "buffered", "zerosize_ok"], [["readonly", "contig"]], buffersize=_CHUNK)
-    for piece in pieces:
-        total = zlib.crc32(np.asarray(piece).view(np.uint8).data, total)
+    for piece in np.nditer(array, ["external_loop", "buffered", "zerosize_ok"], buffersize=_CHUNK):
+        total = zlib.crc32(np.ascontiguousarray(piece).view(np.uint8).data, total)
     return total
 
 
