@@ -37,6 +37,21 @@ def _normalize(op: Any, shape: Sequence[int], x: Any, *parameters: Any, eps: flo
     return op(x.flatten(-len(shape)), *flat, eps=eps).reshape(x.shape)
 
 
+def _autocast(x: Any) -> Any:
+    """`x` as autocast gives it to a matrix product."""
+    if x is None or not x.is_floating_point() or x.dtype == torch.float64 or x.is_meta:
+        return x
+    return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
+
+
+def _drop(module: Any, x: Any, key: Any, dims: tuple[int, ...] | None = None) -> Any:
+    if not module.training:
+        return x
+    if module.inplace:  # autograd may keep the op's input, so that must not be the tensor that is overwritten
+        return x.copy_(dropout(x.clone(), module.p, key, dims=dims))
+    return dropout(x, module.p, key, dims=dims)
+
+
 class RMSNorm(torch.nn.RMSNorm):
     """As in PyTorch, `eps=None` is the epsilon of the dtype that the arithmetic runs in."""
 
@@ -51,10 +66,8 @@ class LayerNorm(torch.nn.LayerNorm):
 
 
 class Dropout(torch.nn.Dropout):
-    """Like every dropout here, it gives a new tensor whatever `inplace` says."""
-
     def forward(self, x: Any, key: Any = None) -> Any:
-        return dropout(x, self.p, key) if self.training else x
+        return _drop(self, x, key)
 
 
 class AlphaDropout(torch.nn.AlphaDropout):
@@ -68,7 +81,7 @@ def _drop_channels(module: Any, x: Any, key: Any, spatial: int) -> Any:
             f"{type(module).__name__} takes a batch axis or none, a channel axis and {spatial} more, "
             f"and x has shape {tuple(x.shape)}."
         )
-    return dropout(x, module.p, key, dims=tuple(range(x.ndim - spatial))) if module.training else x
+    return _drop(module, x, key, tuple(range(x.ndim - spatial)))
 
 
 class Dropout1d(torch.nn.Dropout1d):
@@ -103,7 +116,7 @@ class Dense(torch.nn.Linear):
         self.activation = activation
 
     def forward(self, x: Any) -> Any:
-        return dense(x, self.weight, self.bias, activation=self.activation)
+        return dense(_autocast(x), _autocast(self.weight), _autocast(self.bias), activation=self.activation)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, activation={self.activation!r}"
@@ -114,6 +127,7 @@ class _Recurrent(torch.nn.Module):
 
     _GATES: ClassVar[int]
     _STATES: ClassVar[tuple[str, ...]] = ("h0",)
+    proj_size = 0
 
     def __init__(
         self,
@@ -149,6 +163,17 @@ class _Recurrent(torch.nn.Module):
         for parameter in self.parameters():
             torch.nn.init.uniform_(parameter, -bound, bound)
 
+    def flatten_parameters(self) -> None:
+        """Does nothing: unlike cuDNN, the kernels do not need the weights in one buffer."""
+
+    @property
+    def all_weights(self) -> list[list[Any]]:
+        """The parameters of each layer and direction."""
+        names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")[: 4 if self.bias else 2]
+        suffixes = ("", "_reverse") if self.bidirectional else ("",)
+        layers = range(self.num_layers)
+        return [[getattr(self, f"{name}_l{n}{suffix}") for name in names] for n in layers for suffix in suffixes]
+
     def extra_repr(self) -> str:
         names = ("num_layers", "bias", "batch_first", "dropout", "bidirectional")
         return ", ".join([f"{self.input_size}, {self.hidden_size}", *(f"{n}={getattr(self, n)}" for n in names)])
@@ -167,6 +192,7 @@ class _Recurrent(torch.nn.Module):
         count = self.num_layers * len(directions)
         if hx is not None and (len(states) != len(self._STATES) or any(len(state) != count for state in states)):
             raise ArgumentError(f"hx must be {' and '.join(self._STATES)}, with a first axis of size {count}.")
+        x = _autocast(x)
         if not batched:
             x, states = x[None], [state[:, None] for state in states]
         elif not self.batch_first:

@@ -114,3 +114,37 @@ def test_alpha_dropout_takes_pytorchs_values_and_a_key():
 def test_dense_applies_its_activation():
     module, x = nn.Dense(4, 5, activation="gelu").double(), draw(3, 4)
     assert_close(module(x), torch.nn.functional.gelu(x @ module.weight.T + module.bias))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_dense_follows_autocast(dtype):
+    x = draw(3, 4).to(dtype)
+    with torch.autocast("cpu", torch.bfloat16):
+        ours, theirs = (run(module.to(dtype), x) for module in pair("Dense", "Linear", 4, 5))
+    assert ours[0][0].dtype == (torch.bfloat16 if dtype == torch.float32 else dtype)
+    assert_close(ours[0], theirs[0])
+    assert_close(ours[1], theirs[1], rtol=2**-7, atol=0)  # float32 gradients that were rounded to bfloat16
+
+
+def test_a_recurrent_module_follows_autocast():
+    (ours, theirs), x = pair("LSTM", None, 4, 2), draw(5, 3, 4).bfloat16()
+    with torch.autocast("cpu", torch.bfloat16):
+        y, _ = ours.float()(x.float())
+    assert_close(y, theirs(x.double())[0].bfloat16())
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_recurrent_module_has_what_models_use_of_pytorchs(bias):
+    ours, theirs = pair("LSTM", None, 4, 2, 2, bias, bidirectional=True)
+    ours.flatten_parameters()
+    assert_close((ours.all_weights, ours.proj_size), (theirs.all_weights, theirs.proj_size))
+
+
+@pytest.mark.parametrize("cls", [nn.Dropout, nn.Dropout1d])
+def test_inplace_dropout_overwrites_its_input(cls):
+    leaf = torch.ones(32, 2, requires_grad=True)
+    x, wanted = leaf * 1, cls(0.5)(leaf, og.key(0))
+    assert cls(0.5, inplace=True)(x, og.key(0)) is x and torch.equal(x, wanted)
+    assert torch.equal(torch.autograd.grad(x.sum(), leaf, retain_graph=True)[0], wanted)
+    (slope,) = torch.autograd.grad((x**2).sum(), leaf, create_graph=True)
+    assert torch.equal(torch.autograd.grad(slope.sum(), leaf)[0], 2 * wanted**2)
