@@ -1,61 +1,29 @@
-"""What the optimizers share: checking trees, keeping moments, grouping tensors into launches, and saved state."""
+"""What the optimizers share: checking trees, keeping moments, and grouping tensors into launches."""
 
-import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 
-from opgen import random
+from opgen import options, random
 from opgen.errors import ArgumentError
 from opgen.interop import eager
-from opgen.ir import dtypes
-from opgen.ir.keys import whole_number
-from opgen.ops import Op
 from opgen.optim import captured, memory
+from opgen.optim import state as saving
+from opgen.optim.state import State
+from opgen.optim.updates import Update
 from opgen.runtime import calls
-from opgen.runtime.arrays import Adapter, Device, Shape, adapter_of
-from opgen.tree.layout import Trainable, take_apart
-from opgen.tree.vectors import total
+from opgen.tree.layout import Number, Trainable, take_apart
+from opgen.tree.vectors import gradient_terms, owner, total
 
-_STATE_VERSION = 1
-
-
-class Update(NamedTuple):
-    """`op(param, grad, *moments, **arguments)` gives the new parameter and the new moments."""
-
-    op: Op[Any]
-    moments: tuple[str, ...]
-    arguments: dict[str, Any]
-
-    @property
-    def rates(self) -> dict[str, float]:
-        """The arguments that a kernel can read from memory."""
-        return {name: value for name, value in self.arguments.items() if isinstance(value, float)}
-
-    @property
-    def kernel(self) -> tuple[Any, ...]:
-        return self.op, *(value for value in self.arguments.values() if isinstance(value, bool))
+_State = State  # its name in pickled optimizers of format 1
 
 
-@dataclasses.dataclass
-class _State:
-    """One trainable's past. Its moments are made when they are first needed."""
-
-    step: int = 0
-    moments: dict[str, Any] = dataclasses.field(default_factory=dict)
-
-
-def _moment_dtype(trainable: Trainable) -> str:
-    return "float64" if trainable.dtype == "float64" else "float32"
-
-
-def _moment_shape(trainable: Trainable) -> Shape:
-    """A moment that is updated in place is kept as the vector that its kernel takes."""
-    return (math.prod(trainable.shape),) if trainable.adapter.mutable else trainable.shape
+def _as_trainable(path: str) -> Trainable:
+    """A Python float is trained as a float64 array on the host."""
+    return Trainable(path, owner(np.empty(0)), "float64", (), None)
 
 
 class Optimizer:
@@ -66,18 +34,17 @@ class Optimizer:
     _setting_names: ClassVar[tuple[str, ...]]
     _moment_names: ClassVar[tuple[str, ...]]
     _needs_moments: ClassVar[bool] = True  # every step makes them
-    _counters: Mapping[tuple[int, ...], captured.Counters] = {}  # by the trainables of one library and device
 
     def __init__(self, params: Any) -> None:
         self._settings()
-        layout, arrays = take_apart(params, "params")
+        layout, arrays = take_apart(params, "params", has_gradients=True)
         if not arrays:
             raise ArgumentError(
                 f"params, a {type(params).__name__}, has no float array to train. Pass arrays in dicts, lists, tuples, "
                 "dataclasses or NamedTuples."
             )
         self._trainables, _ = memory.local_parts(layout.trainables, arrays)
-        self._states = [_State() for _ in arrays]
+        self._states = [State() for _ in arrays]
         self._guard = memory.Guard()
 
     def _checked(self, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -90,43 +57,25 @@ class Optimizer:
     def _settings(self) -> dict[str, Any]:
         return self._checked({name: getattr(self, name) for name in self._setting_names})
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._setting_names and hasattr(self, "_states"):
-            self._move_captured_to_devices()
-            if self._counters:
-                self._write_settings(self._checked({**self._settings(), name: value}), assigned=name)
-        super().__setattr__(name, value)
+    def _first_update(self) -> Update:
+        return self._update(self._settings(), 1)
 
     @functools.cached_property
-    def _homes(self) -> list[tuple[int, ...]]:
-        """The numbers of the trainables that share a library and a CUDA device."""
-        homes: dict[tuple[Adapter, Device], list[int]] = {}
-        for number, t in enumerate(self._trainables):
-            if t.device is not None:
-                homes.setdefault((t.adapter, t.device), []).append(number)
-        return list(map(tuple, homes.values()))
+    def _captured(self) -> captured.Captured:
+        return captured.Captured(self._trainables)
 
-    def _move_captured_to_devices(self) -> None:
-        for home in self._homes:
-            _, adapter, _, _, device = self._trainables[home[0]]
-            if recording := captured.recording(adapter, device):
-                recording.keep(self)
-                if home not in self._counters:
-                    assert device is not None
-                    steps, rates = [past.step for past in self._states], self._update(self._settings(), 1).rates
-                    self._counters = {**self._counters, home: captured.Counters(adapter, device, steps, rates)}
+    @functools.cached_property
+    def _numbers(self) -> dict[str, State]:
+        """By path, the Python floats that have had a gradient other than zero."""
+        return {}
 
-    def _write_settings(self, settings: Mapping[str, Any], assigned: str = "") -> None:
-        """Has the graphs that captured a step follow these settings."""
-        old, new = self._update(self._settings(), 1), self._update(settings, 1)
-        if old.kernel != new.kernel:
-            raise ArgumentError(
-                "A CUDA graph has captured this optimizer's step, and these settings need another kernel. Make a new "
-                "optimizer, give it this one's state_dict(), change the settings, and capture its step."
-            )
-        changed = {name: value for name, value in new.rates.items() if name == assigned or value != old.rates[name]}
-        for home, counters in self._counters.items() if changed else ():
-            counters.write_settings(self._trainables[home[0]].adapter, changed)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._setting_names and hasattr(self, "_states"):
+            self._captured.notice(self, self._states, self._first_update)
+            if self._captured.counters:
+                settings = self._checked({**self._settings(), name: value})
+                self._captured.follow(self._first_update(), self._update(settings, 1), assigned=name)
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in self._setting_names)
@@ -137,24 +86,26 @@ class Optimizer:
         """The parameters after one step: the same arrays where they are mutable, and new ones where not.
 
         `grads` is a tree like `params`. A trainable whose gradient is None is left alone, and the gradients of a tied
-        one are summed. If the arguments are refused, nothing has changed.
+        one are summed. A Python float is trained once it has had a gradient other than zero. If the arguments are
+        refused, nothing has changed.
         """
         settings = self._settings()
-        layout, whole = take_apart(params, "params")
+        layout, whole = take_apart(params, "params", has_gradients=True)
         trainables, given = memory.local_parts(layout.trainables, whole)
         self._check_same(trainables)
-        found = layout.match(grads, "grads", same_home=True)
-        _refuse_tracers([*given, *(array for places in found for _, array in places)])
+        found, numbers = layout.gradients(grads, "grads")
+        _refuse_tracers([*given, *(array for places in found for _, array in places), *(n.gradient for n in numbers)])
+        numbers = [number for number in numbers if number.gradient.item() or number.path in self._numbers]
         active = [number for number, places in enumerate(found) if places]
         scattered = self._guard.check(self._trainables, given, active)
-        self._move_captured_to_devices()
-        counted = {number: counters for home, counters in self._counters.items() for number in home}
+        self._captured.notice(self, self._states, self._first_update)
+        counted = {number: counters for home, counters in self._captured.counters.items() for number in home}
 
         trained = {id(array) for array in given}
         groups: dict[tuple[Any, ...], dict[int, Any]] = {}
         for number in active:
             _, adapter, dtype, _, device = self._trainables[number]
-            grad = total([array for _, array in found[number]])
+            grad = total(gradient_terms(whole[number], found[number], "grads"))
             if given[number] is not whole[number]:
                 grad = memory.local_gradient(grad, whole[number])
             if adapter.mutable and id(grad) in trained:  # it would change while it is read
@@ -163,9 +114,10 @@ class Optimizer:
             key = (adapter, device, dtype, grad.dtype, counted.get(number), done)
             groups.setdefault(key, {})[number] = grad
 
+        self._apply_to_numbers(settings, numbers)
         arrays = list(given)
         for (adapter, *_, counters, done), group in groups.items():
-            update = self._update(settings, done + 1)
+            update = self._update(settings, done + 1).of(self._trainables[next(iter(group))])
             if adapter.mutable:
                 self._apply_in_place(update, arrays, group, scattered, counters)
             else:
@@ -173,7 +125,7 @@ class Optimizer:
             adapter.written([whole[number] for number in group])
             for number in group:
                 self._states[number].step += 1
-        if all(new is old for new, old in zip(arrays, given)):
+        if not numbers and all(new is old for new, old in zip(arrays, given)):
             return params
         return layout.build([kept if new is old else new for new, old, kept in zip(arrays, given, whole)])
 
@@ -198,7 +150,7 @@ class Optimizer:
         for name in names:
             if name not in moments:
                 with captured.uncaptured(t.adapter, t.device):  # or each replay would clear it
-                    moments[name] = t.adapter.full(_moment_shape(t), 0.0, _moment_dtype(t), t.device)
+                    moments[name] = t.adapter.full(saving.moment_shape(t), 0.0, saving.moment_dtype(t), t.device)
         return [moments[name] for name in names]
 
     def _apply_to_each(self, update: Update, arrays: list[Any], grads: Mapping[int, Any]) -> None:
@@ -240,18 +192,25 @@ class Optimizer:
         for number, copy in copies.items():
             adapter.copy_into(arrays[number], copy)
 
+    def _apply_to_numbers(self, settings: Mapping[str, Any], numbers: Sequence[Number]) -> None:
+        for path, place, gradient in numbers:
+            past = self._numbers.setdefault(path, State())
+            update = self._update(settings, past.step + 1)
+            moments = [past.moments.get(name, np.zeros(1)) for name in update.moments]
+            param, grad = np.array([place.value]), np.array([float(gradient.item())])
+            with options.config(backend="reference"):  # one number is not worth a kernel
+                outputs = update.op(param, grad, *moments, **update.arguments)
+            stepped, *moments = outputs if update.moments else (outputs,)
+            place.value, past.step = stepped.item(), past.step + 1
+            past.moments.update(zip(update.moments, moments))
+
     @eager
     def state_dict(self) -> dict[str, Any]:
         """The settings, and each trainable's step count and moments: dicts, numbers and NumPy arrays, all copies."""
-        for home, counters in self._counters.items():
-            steps = counters.read_steps(self._trainables[home[0]].adapter)
-            for number in home:
-                self._states[number].step = steps[number]
-        state = {}
-        for t, past in zip(self._trainables, self._states):
-            moments = {name: t.adapter.to_numpy(moment).reshape(t.shape) for name, moment in past.moments.items()}
-            state[f"params{t.path}"] = {"step": past.step, **moments}
-        return {"version": _STATE_VERSION, "optimizer": self._method, "settings": self._settings(), "state": state}
+        self._captured.read_steps(self._states)
+        arrays = {f"params{t.path}": saving.entry(t, past) for t, past in zip(self._trainables, self._states)}
+        numbers = {f"params{path}": saving.entry(_as_trainable(path), past) for path, past in self._numbers.items()}
+        return saving.saved(self._method, self._settings(), arrays, numbers)
 
     @eager
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -259,65 +218,20 @@ class Optimizer:
 
         If it is refused, nothing has changed.
         """
-        if not isinstance(state, Mapping) or "version" not in state:
-            raise ArgumentError("load_state_dict takes the dict that an og.optim optimizer's state_dict gave.")
-        if (version := whole_number(state["version"], "The state's version", 0)) > _STATE_VERSION:
-            raise ArgumentError(
-                f"This optimizer state has format version {version}, and this opgen reads up to version "
-                f"{_STATE_VERSION}. Upgrade opgen."
-            )
-        if state.get("optimizer") != self._method:
-            raise ArgumentError(f"This is the state of {state.get('optimizer')}, and the optimizer is {self._method}.")
-        settings = self._checked(_entries(state.get("settings"), self._setting_names, "The state's settings"))
-        entries = _entries(state.get("state"), [f"params{t.path}" for t in self._trainables], "The state's trainables")
-        states = [self._read(t, entries[f"params{t.path}"]) for t in self._trainables]
-        if self._counters:
-            self._write_settings(settings)
-        for home, counters in self._counters.items():
-            self._load_in_place(home, counters, states)
-        self._states = states
-        vars(self).update(settings)
-
-    def _load_in_place(self, home: Sequence[int], counters: captured.Counters, states: Sequence[_State]) -> None:
-        """A graph holds the addresses of the moments, so `states` take over those arrays."""
-        adapter = self._trainables[home[0]].adapter
-        with counters.between_replays(adapter):
-            counters.write_steps(adapter, [past.step for past in states])
-            for number in home:
-                loaded, t = states[number].moments, self._trainables[number]
-                for name, moment in self._states[number].moments.items():
-                    source = loaded[name] if name in loaded else adapter.full((), 0.0, _moment_dtype(t), t.device)
-                    adapter.copy_into(moment, source)
-                    loaded[name] = moment
-
-    def _read(self, t: Trainable, entry: Any) -> _State:
-        what = f"The state of params{t.path}"
-        step = whole_number(entry.get("step") if isinstance(entry, Mapping) else None, f"{what}: step", 0)
-        names = self._moment_names if len(entry) > 1 or (step and self._needs_moments) else ()
-        entry, past = _entries(entry, ("step", *names), f"The entries for params{t.path}"), _State(step)
-        for name in names:
-            adapter = adapter_of(entry[name])
-            try:
-                saved = adapter.to_numpy(entry[name]) if adapter else entry[name]
-                values = np.asarray(saved, dtypes.to_numpy(_moment_dtype(t)))
-            except (TypeError, ValueError):
-                raise ArgumentError(f"{what}: {name} is not an array of numbers.") from None
-            if values.shape != t.shape and (values.size or 0 not in t.shape):  # nested lists lose an empty shape
-                raise ArgumentError(f"{what}: {name} has shape {values.shape}, but the array has shape {t.shape}.")
-            past.moments[name] = t.adapter.from_numpy(values.reshape(_moment_shape(t)), t.device)
-        return past
-
-
-def _entries(saved: Any, names: Sequence[str], what: str) -> dict[str, Any]:
-    """`saved`, which must have exactly these keys."""
-    if not isinstance(saved, Mapping):
-        raise ArgumentError(f"{what} must be a dict, not {'missing' if saved is None else type(saved).__name__}.")
-    known = set(names)
-    for name in itertools.chain(names, saved):
-        if (name in known) != (name in saved):
-            fault = f"lack {name}" if name in known else f"have {name}, which this optimizer does not"
-            raise ArgumentError(f"{what} {fault}.")
-    return {name: saved[name] for name in names}
+        saving.check_header(state, self._method)
+        read = functools.partial(saving.read, moments=self._moment_names, required=self._needs_moments)
+        settings = self._checked(saving.entries(state.get("settings"), self._setting_names, "The state's settings"))
+        names = [f"params{t.path}" for t in self._trainables]
+        entries = saving.entries(state.get("state"), names, "The state's trainables")
+        states = [read(t, entries[name]) for t, name in zip(self._trainables, names)]
+        numbers = {}
+        for name, entry in saving.entries(state.get("numbers", {}), None, "The state's numbers").items():
+            path = str(name).removeprefix("params")
+            numbers[path] = read(_as_trainable(path), entry)
+        if self._captured.counters:
+            self._captured.follow(self._first_update(), self._update(settings, 1))
+            self._captured.load(self._states, states)
+        vars(self).update(settings, _states=states, _numbers=numbers)
 
 
 def _refuse_tracers(arrays: Sequence[Any]) -> None:

@@ -4,17 +4,21 @@ A replay repeats every kernel argument. So the step counts and the settings move
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 import numpy as np
 
 from opgen import random
+from opgen.errors import ArgumentError
 from opgen.language import indexing
 from opgen.language.annotations import Float64, Int64
 from opgen.ops import op
+from opgen.optim.state import State, moment_dtype
+from opgen.optim.updates import Update
 from opgen.runtime import calls, capture, devices
 from opgen.runtime.arrays import Adapter
+from opgen.tree.layout import Trainable
 
 
 @op
@@ -82,3 +86,61 @@ class Counters:
         devices.synchronize(self.device)
         yield
         devices.synchronize(self.device)
+
+
+class Captured:
+    """One optimizer's `Counters`, for each home on which a graph has captured a step.
+
+    A home is the numbers of the trainables that share a library and a CUDA device.
+    """
+
+    def __init__(self, trainables: Sequence[Trainable]) -> None:
+        homes: dict[tuple[Adapter, int], list[int]] = {}
+        for number, t in enumerate(trainables):
+            if t.device is not None:
+                homes.setdefault((t.adapter, t.device), []).append(number)
+        self._trainables, self._homes = trainables, list(map(tuple, homes.values()))
+        self.counters: dict[tuple[int, ...], Counters] = {}
+
+    def _adapter(self, home: Sequence[int]) -> Adapter:
+        return self._trainables[home[0]].adapter
+
+    def notice(self, optimizer: object, states: Sequence[State], update: Callable[[], Update]) -> None:
+        """Makes counters for each home whose stream is being captured. Its graph then keeps the optimizer alive."""
+        for home in self._homes:
+            _, adapter, _, _, device = self._trainables[home[0]]
+            if device is not None and (graph := recording(adapter, device)):
+                graph.keep(optimizer)
+                if home not in self.counters:
+                    self.counters[home] = Counters(adapter, device, [past.step for past in states], update().rates)
+
+    def follow(self, old: Update, new: Update, assigned: str = "") -> None:
+        """Has the graphs follow new settings."""
+        if old.kernel != new.kernel:
+            raise ArgumentError(
+                "A CUDA graph has captured this optimizer's step, and these settings need another kernel. Make a new "
+                "optimizer, give it this one's state_dict(), change the settings, and capture its step."
+            )
+        changed = {name: value for name, value in new.rates.items() if name == assigned or value != old.rates[name]}
+        for home, counters in self.counters.items() if changed else ():
+            counters.write_settings(self._adapter(home), changed)
+
+    def read_steps(self, states: Sequence[State]) -> None:
+        """Brings the step counts of `states` up to date with the replays."""
+        for home, counters in self.counters.items():
+            steps = counters.read_steps(self._adapter(home))
+            for number in home:
+                states[number].step = steps[number]
+
+    def load(self, old: Sequence[State], new: Sequence[State]) -> None:
+        """A graph holds the addresses of the `old` moments, so the `new` states take over those arrays."""
+        for home, counters in self.counters.items():
+            adapter = self._adapter(home)
+            with counters.between_replays(adapter):
+                counters.write_steps(adapter, [past.step for past in new])
+                for number in home:
+                    loaded, t = new[number].moments, self._trainables[number]
+                    for name, moment in old[number].moments.items():
+                        source = loaded[name] if name in loaded else adapter.full((), 0.0, moment_dtype(t), t.device)
+                        adapter.copy_into(moment, source)
+                        loaded[name] = moment

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from opgen.errors import ArgumentError
-from opgen.optim.base import Optimizer, Update
+from opgen.optim.base import Optimizer
+from opgen.optim.updates import Update
 from opgen.runtime.arrays import adapter_of
-from opgen.specs.optimizers import adam_update, momentum_update, sgd_update
+from opgen.specs import optimizers as specs
 
 
 def _number(value: Any, name: str, below: float = math.inf) -> float:
@@ -41,8 +42,9 @@ class SGD(Optimizer):
 
     def _update(self, settings: Mapping[str, Any], step: int) -> Update:
         if settings["momentum"]:
-            return Update(momentum_update, self._moment_names, dict(settings))
-        return Update(sgd_update, (), {name: settings[name] for name in ("lr", "weight_decay")})
+            return Update(specs.momentum_update, specs.half_momentum_update, self._moment_names, dict(settings))
+        arguments = {name: settings[name] for name in ("lr", "weight_decay")}
+        return Update(specs.sgd_update, specs.half_sgd_update, (), arguments)
 
 
 class Adam(Optimizer):
@@ -74,7 +76,7 @@ class Adam(Optimizer):
     def _update(self, settings: Mapping[str, Any], step: int) -> Update:
         arguments: dict[str, Any] = {**settings, "step": step, "decoupled": self._decoupled}
         arguments["beta1"], arguments["beta2"] = arguments.pop("betas")
-        return Update(adam_update, self._moment_names, arguments)
+        return Update(specs.adam_update, specs.half_adam_update, self._moment_names, arguments)
 
 
 class AdamW(Adam):

@@ -66,7 +66,7 @@ def inner(a: Any, b: Any, like: Any = None) -> Any:
 
     An array that is tied in one tree meets each of the different arrays that the other has in its places.
     """
-    layout, arrays = take_apart(a, "a")
+    layout, arrays = _to_measure(a, "a")
     rows = [
         [(f"a{trainable.path}", x), (f"b{path}", y)]
         for trainable, x, places in zip(layout.trainables, arrays, layout.match(b, "b"))
@@ -78,9 +78,20 @@ def inner(a: Any, b: Any, like: Any = None) -> Any:
 @eager
 def norm(tree: Any, like: Any = None) -> Any:
     """The Euclidean norm of all the trainables, as a 0-d array of at least float32."""
-    layout, arrays = take_apart(tree, "tree")
+    layout, arrays = _to_measure(tree, "tree")
     rows = [[(f"tree{trainable.path}", array)] for trainable, array in zip(layout.trainables, arrays)]
     return kernels.tree_root(_sum_over(kernels.tree_squares, rows, like))
+
+
+def _to_measure(tree: Any, name: str) -> tuple[Layout, list[Any]]:
+    """A leaf that cannot be measured would be missing from the result, with nothing to show it."""
+    layout, arrays = take_apart(tree, name)
+    for path, dtype in layout.others.items():
+        raise ArgumentError(
+            f"{name}{path} has dtype {dtype}, which og.tree cannot measure. Convert it to float32 or float64, put None "
+            "in its place, or mark its field og.Frozen."
+        )
+    return layout, arrays
 
 
 def _distinct(places: Sequence[Located]) -> list[Located]:

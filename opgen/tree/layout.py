@@ -2,16 +2,12 @@
 
 import functools
 import importlib
-import io
 import itertools
 import re
 import sys
 import types
-from collections import UserList, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from opgen import containers
 from opgen.errors import ArgumentError, SpecError
@@ -19,9 +15,9 @@ from opgen.ir import dtypes
 from opgen.language import annotations
 from opgen.language.annotations import Accepts, TensorType
 from opgen.runtime.arrays import Adapter, Device, Shape, adapter_of
+from opgen.tree import leaves
 
 _BOXES = ("DictBox", "SequenceBox")
-_COLLECTIONS = (Mapping, ValuesView, Set, deque, UserList)
 
 # For og.Frozen on something that is no tensor annotation, as in Annotated[Encoder, og.Frozen].
 _ALL_FROZEN = Accepts(tensor=TensorType(annotations.Float, ("...",), frozen=True))
@@ -54,12 +50,12 @@ def home(adapter: Adapter, device: Device) -> str:
 
 
 class _Place:
-    """A leaf's position. It holds the trainable `number`, or else `value`. A `fixed` place has no gradient."""
+    """A leaf's position. It holds the trainable `number`, or else `value`. A `fixed` one is frozen or a `scalar`."""
 
-    __slots__ = ("fixed", "number", "value")
+    __slots__ = ("fixed", "number", "scalar", "value")
 
-    def __init__(self, value: Any, number: int | None, fixed: bool) -> None:
-        self.value, self.number, self.fixed = value, number, fixed
+    def __init__(self, value: Any, number: int | None, fixed: bool, *, scalar: bool = False) -> None:
+        self.value, self.number, self.fixed, self.scalar = value, number, fixed, scalar
 
     def build(self, arrays: Sequence[Any]) -> Any:
         return self.value if self.number is None else arrays[self.number]
@@ -136,11 +132,20 @@ def _a(value: Any) -> str:
     return "None" if value is None else "an array" if adapter_of(value) else f"a {type(value).__name__}"
 
 
+class Number(NamedTuple):
+    """A Python float that has a gradient. To build the tree with another value, set `place.value`."""
+
+    path: str
+    place: _Place
+    gradient: Any
+
+
 class Layout:
     """A tree without its trainables' data. Make one with `take_apart`."""
 
-    def __init__(self, name: str, root: _Branch | _Place, trainables: list[Trainable]) -> None:
+    def __init__(self, name: str, root: _Branch | _Place, trainables: list[Trainable], others: dict[str, str]) -> None:
         self.name, self._root, self.trainables = name, root, trainables
+        self.others = others  # by path, the dtype of each array that is complex or of another float, and not frozen
 
     def build(self, arrays: Sequence[Any]) -> Any:
         """The tree, with these arrays as its trainables."""
@@ -150,11 +155,18 @@ class Layout:
         """For each trainable, the path and the array at each of its places in `tree`, but for those that hold None.
 
         Each is a float array of its trainable's shape, and with `same_home` of its library and on its device. None may
-        stand for a whole container.
+        stand for a whole container. A gradient for any other leaf is refused, unless it is zero or the leaf is fixed.
         """
-        matcher = _Matcher(self, name, same_home)
+        matcher = _Matcher(self, name, same_home, None)
         matcher.visit(self._root, tree, "", ())
         return matcher.found
+
+    def gradients(self, tree: Any, name: str) -> tuple[list[list[tuple[str, Any]]], list[Number]]:
+        """For an optimizer: `match` in the same home, and the Python floats that have a gradient."""
+        numbers: list[Number] = []
+        matcher = _Matcher(self, name, True, numbers)
+        matcher.visit(self._root, tree, "", ())
+        return matcher.found, numbers
 
 
 def same_library(a: Adapter, b: Adapter) -> bool:
@@ -178,51 +190,22 @@ def _unboxed(value: Any) -> Any:
     return opened(value, "")
 
 
-def _refuse_closed(value: Any, path: str) -> None:
-    """A collection that the walk does not open would pass for a leaf, and its arrays for none."""
-    if not _hides_arrays(value):
-        return
-    way_out = f"{'dict' if isinstance(value, Mapping) else 'list'}(...) of it"
-    raise ArgumentError(
-        f"{path} is a {type(value).__name__}. Only dicts, lists, tuples, dataclasses and NamedTuples are searched for "
-        f"arrays: pass {'dict(module.named_parameters())' if _is_module(value) else way_out}."
-    )
-
-
-def _is_module(value: Any) -> bool:
-    return hasattr(type(value), "named_parameters")
-
-
-def _hides_arrays(value: Any) -> bool:
-    """Whether a float array lies anywhere in it. An iterator cannot be looked into without using it up."""
-    pending, seen = [value], {}
-    while pending:
-        item = pending.pop()
-        if id(item) in seen or isinstance(item, np.generic | io.IOBase):
-            continue
-        seen[id(item)] = item  # kept alive, so that no other takes its id
-        adapter = adapter_of(item)
-        if isinstance(item, Iterator) or (adapter and dtypes.is_float(adapter.describe(item)[0])):
-            return True
-        if _is_module(item):
-            pending += item.parameters()
-        elif isinstance(item, _COLLECTIONS):
-            pending += item.values() if isinstance(item, Mapping) else item
-        elif opened := containers.children(item):
-            pending += opened[1]
-    return False
-
-
 # The walks are classes: a nested function that calls itself is a cycle, and would keep arrays until a collection.
 
 
 class _Matcher:
-    def __init__(self, layout: Layout, name: str, same_home: bool) -> None:
-        self.layout, self.name, self.same_home = layout, name, same_home
+    def __init__(self, layout: Layout, name: str, same_home: bool, numbers: list[Number] | None) -> None:
+        self.layout, self.name, self.same_home, self.numbers = layout, name, same_home, numbers
         self.found: list[list[tuple[str, Any]]] = [[] for _ in layout.trainables]
 
     def refuse(self, path: str, has: str, wanted: str) -> ArgumentError:
         return ArgumentError(f"{self.name}{path} {has}, but {self.layout.name}{path} {wanted}. The trees must match.")
+
+    def lost(self, path: str, leaf: str, way_out: str) -> ArgumentError:
+        return ArgumentError(
+            f"{self.name}{path} would be ignored, because {self.layout.name}{path} is {leaf}. To train it, {way_out}. "
+            f"To leave it alone, put None at {self.name}{path}."
+        )
 
     def visit(self, node: _Branch | _Place, value: Any, path: str, parents: tuple[Any, ...]) -> None:
         if value is None:
@@ -232,6 +215,8 @@ class _Matcher:
             containers.check_depth(value, self.name + path, parents)
         if isinstance(node, _Place):
             if node.fixed:
+                if node.scalar and getattr(node.value, "requires_grad", False) and value is not node.value:
+                    raise self.lost(path, "a run-time scalar", 'annotate its field as Annotated[og.Float, ""]')
                 return
             if opened is not None:
                 raise self.refuse(
@@ -257,6 +242,8 @@ class _Matcher:
         if place.number is None:
             if place.value is None and dtypes.is_float(dtype):
                 raise self.refuse(path, "is an array", "is None")
+            if value is not place.value:  # og.tree's results hold the very leaves that they have passed through
+                self.visit_other(place, value, path, dtype)
             return
         if adapter is None or not dtypes.is_float(dtype):
             raise self.refuse(path, f"has dtype {dtype}" if adapter else f"is {_a(value)}", "is a float array")
@@ -267,10 +254,29 @@ class _Matcher:
             raise self.refuse(path, f"is {home(adapter, device)}", f"is {wanted.home}")
         self.found[place.number].append((path, value))
 
+    def visit_other(self, place: _Place, value: Any, path: str, dtype: str) -> None:
+        """What stands against a leaf that is no trainable. `dtype` is empty if it is no array."""
+        leaf, owner = place.value, adapter_of(place.value)
+        if self.numbers is not None and isinstance(leaf, float) and dtypes.is_float(dtype):
+            if value.shape:
+                raise self.refuse(path, f"has shape {tuple(value.shape)}", "is a float")
+            self.numbers.append(Number(path, place, value))
+        elif leaves.is_inexact(dtype):
+            if not leaves.is_zero(value):
+                kind = f"of dtype {owner.describe(leaf)[0]}" if owner else _a(leaf)
+                raise self.lost(path, kind, "make it an array of float16, bfloat16, float32 or float64")
+        elif isinstance(value, float | complex):
+            # It may be a copy of an earlier value of the leaf, so it cannot be taken for a gradient.
+            if self.numbers is not None and value != 0 and repr(value) != repr(leaf):
+                raise self.lost(path, _a(leaf), "make it and its gradient float arrays")
+        else:
+            leaves.refuse_closed(value, self.name + path, objects=True)
+
 
 class _Reader:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, objects: bool) -> None:
+        self.name, self.objects = name, objects
+        self.others: dict[str, str] = {}
         self.trainables: list[Trainable] = []
         self.arrays: list[Any] = []
         self.numbers: dict[int, int] = {}  # by the array's id
@@ -287,13 +293,15 @@ class _Reader:
             ]
             return _Branch(value, keys, nodes)
         if accepts and _is_fixed(accepts, value):
-            self.fixed.append(_Place(value, None, True))
+            self.fixed.append(_Place(value, None, True, scalar=bool(accepts.scalar)))
             return self.fixed[-1]
         if id(value) not in self.numbers:
             adapter = adapter_of(value)
-            if adapter is None and not isinstance(value, int | float | str | None):
-                _refuse_closed(value, self.name + path)
-            if adapter is None or not dtypes.is_float((described := adapter.describe(value))[0]):
+            described = adapter.describe(value) if adapter else ("", (), None)
+            if adapter is None or not dtypes.is_float(described[0]):
+                leaves.refuse_closed(value, self.name + path, objects=self.objects)
+                if leaves.is_inexact(described[0]):
+                    self.others[path] = described[0]
                 return _Place(value, None, False)
             self.numbers[id(value)] = len(self.arrays)
             self.arrays.append(value)
@@ -301,11 +309,14 @@ class _Reader:
         return _Place(None, self.numbers[id(value)], False)
 
 
-def take_apart(tree: Any, name: str) -> tuple[Layout, list[Any]]:
-    """A tree's layout and its trainables. Messages call the tree `name`."""
-    reader = _Reader(name)
+def take_apart(tree: Any, name: str, *, has_gradients: bool = False) -> tuple[Layout, list[Any]]:
+    """A tree's layout and its trainables. Messages call the tree `name`.
+
+    An object that hides arrays is refused. If the tree `has_gradients` to match, only a gradient for it is.
+    """
+    reader = _Reader(name, objects=not has_gradients)
     root = reader.visit(tree, None, "", ())
     for place in reader.fixed:
         if id(place.value) in reader.numbers:  # frozen here and trained elsewhere: it stays tied
             place.number, place.value = reader.numbers[id(place.value)], None
-    return Layout(name, root, reader.trainables), reader.arrays
+    return Layout(name, root, reader.trainables, reader.others), reader.arrays

@@ -75,6 +75,22 @@ def total(arrays: Sequence[Any]) -> Any:
     return functools.reduce(kernels.tree_wide_add, arrays)
 
 
+def gradient_terms(param: Any, places: Sequence[tuple[str, Any]], name: str) -> list[Any]:
+    """The arrays that add up to a gradient: one for each place, but PyTorch's `.grad` is a total already."""
+    if len(places) < 2 or not getattr(param, "is_leaf", False) or param.grad is None:
+        return [array for _, array in places]
+    first: dict[int, tuple[str, Any]] = {}
+    for path, array in places:
+        if id(array) in first and array is not param.grad:
+            raise ArgumentError(
+                f"{name}{first[id(array)][0]} and {name}{path} are one array, for a tied parameter that has a .grad. "
+                "If it was made from .grad, which is a total already, put None in all places but one. To have it "
+                "count in each place, set .grad to None first."
+            )
+        first.setdefault(id(array), (path, array))
+    return [array for _, array in first.values()]
+
+
 def join(adapter: Adapter, device: Device, arrays: Sequence[Any], dtype: str) -> Any:
     return adapter.concatenate(arrays, dtype) if arrays else adapter.full((0,), 0.0, dtype, device)
 
@@ -96,8 +112,8 @@ def flatten(tree: Any, like: Any = None, *, tied_as: Any = None) -> tuple[Any, C
         else:
             leaf_dtypes = [trainable.dtype for trainable in layout.trainables]
     else:
-        layout, _ = take_apart(tied_as, "tied_as")
-        adapter, device, arrays = _gradients(layout, tree, like)
+        layout, params = take_apart(tied_as, "tied_as", has_gradients=True)
+        adapter, device, arrays = _gradients(layout, params, tree, like)
         leaf_dtypes = [trainable.dtype for trainable in layout.trainables]
     if adapter.sharded:
         raise ArgumentError(
@@ -110,13 +126,13 @@ def _homes(layout: Layout) -> list[tuple[str, Adapter, Device]]:
     return [(layout.name + t.path, t.adapter, t.device) for t in layout.trainables]
 
 
-def _gradients(layout: Layout, tree: Any, like: Any) -> tuple[Adapter, Device, list[Any]]:
+def _gradients(layout: Layout, params: Sequence[Any], tree: Any, like: Any) -> tuple[Adapter, Device, list[Any]]:
     found = layout.match(tree, "tree")
     given = [whereabouts(f"tree{path}", array) for places in found for path, array in places]
     adapter, device = common_home(given or _homes(layout), like)
     arrays = []
-    for trainable, places in zip(layout.trainables, found):
-        here = [moved(array, adapter, device) for _, array in places]
+    for trainable, param, places in zip(layout.trainables, params, found):
+        here = [moved(array, adapter, device) for array in gradient_terms(param, places, "tree")]
         arrays.append(total(here) if here else adapter.full(trainable.shape, 0.0, trainable.dtype, device))
     return adapter, device, arrays
 

@@ -146,3 +146,17 @@ def test_a_setting_that_a_graph_cannot_follow_is_refused():
     assert twins.ours.momentum == 0
     graph.launch()
     twins.assert_took_a_step()
+
+
+def test_small_steps_add_up_across_replays_in_half_precision():
+    params, grads = ([cupy.asarray(np.ones(3, np.float16))] for _ in range(2))
+    opt = og.optim.Adam(params, lr=1e-4)
+    fresh = opt.state_dict()
+    graph, _ = captured(lambda: opt.step(params, grads))
+    for _ in range(2):
+        for _ in range(20):
+            graph.launch()
+        np.testing.assert_array_equal(params[0].get(), np.float16(1 - 20e-4))
+        np.testing.assert_allclose(opt.state_dict()["state"]["params[0]"]["master"], 1 - 20e-4, rtol=1e-6)
+        opt.load_state_dict(fresh)
+        params[0].set(np.ones(3, np.float16))

@@ -161,6 +161,17 @@ def test_a_tied_array_takes_one_step_with_the_sum_of_its_gradients(convert):
     assert_same(g, floats(1, -1))
 
 
+def test_pytorchs_grad_of_a_tied_parameter_counts_once():
+    w = torch.ones(2, requires_grad=True)
+    params = {"embed": w, "head": w}
+    (params["embed"] + 2 * params["head"]).sum().backward()
+    opt, grads = og.optim.SGD(params, lr=0.25), og.tree.map(lambda p: p.grad, params)
+    assert og.tree.flatten(grads, tied_as=params)[0].tolist() == [3, 3]
+    with pytest.raises(og.ArgumentError, match="total already"):
+        opt.step(params, og.tree.scale(grads, 0.5))
+    assert opt.step(params, grads)["head"].tolist() == [0.25, 0.25]
+
+
 def test_custom_matrices_train_from_an_ops_gradients():
     numbers = np.random.default_rng(0)
     x, target = numbers.standard_normal((32, 4)), numbers.standard_normal((3, 4))

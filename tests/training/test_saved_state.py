@@ -1,12 +1,15 @@
 """An optimizer's `state_dict`."""
 
 import copy
+import io
 import json
 import pickle
+from pathlib import Path
 
 import cupy
 import numpy as np
 import pytest
+import torch
 from training.libraries import BFLOAT16, assert_same, every_library, floats, host
 
 import opgen as og
@@ -21,7 +24,8 @@ OPTIMIZERS = {
 def tree(seed, convert=np.array):
     numbers = np.random.default_rng(seed)
     shapes = {"matrix": (3, 5), "number": (), "empty": (0, 2), "late": (2,)}
-    return {name: convert(numbers.standard_normal(shape).astype(np.float32)) for name, shape in shapes.items()}
+    arrays = {name: numbers.standard_normal(shape).astype(np.float32) for name, shape in shapes.items()}
+    return {name: convert(array) for name, array in (arrays | {"half": arrays["matrix"].astype(BFLOAT16)}).items()}
 
 
 def run(opt, params, steps, convert=np.array):
@@ -53,6 +57,25 @@ def test_a_resumed_run_continues_bit_for_bit(method, convert):
 
 def test_the_state_is_plain_data_that_another_library_can_take():
     assert_resumes("Adam", cupy.asarray, np.array, lambda s: json.loads(json.dumps(s, default=np.ndarray.tolist)))
+
+
+def through_torch(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+@every_library
+def test_torch_load_opens_a_state_with_weights_only(convert):
+    assert_resumes("Adam", convert, convert, through_torch)
+
+
+def test_the_entries_are_numpy_arrays_also_after_a_pickle():
+    opt = og.optim.Adam([torch.ones(2)], betas=(0.5, 0.5))
+    opt.step([torch.ones(2)], [torch.ones(2)])
+    mean = opt.state_dict()["state"]["params[0]"]["mean"]
+    assert isinstance(mean, np.ndarray) and type(mean.sum()) is np.float32 and mean.sum() == 1
+    assert type(pickle.loads(pickle.dumps(mean))) is np.ndarray and b"opgen" not in pickle.dumps(mean)
+    assert torch.equal(through_torch(copy.deepcopy(2 * mean)[::-1]), torch.ones(2))
 
 
 def test_half_precision_resumes_with_float32_moments():
@@ -109,6 +132,29 @@ def test_version_1_is_written_and_opens(saved, moved):
     np.testing.assert_allclose(reader.step(small(), grads)["w"][0], moved, rtol=1e-6)
 
 
+@pytest.mark.parametrize("method", OPTIMIZERS)
+def test_what_the_first_release_saved_goes_on_as_it_did_there(method):
+    """format_1.pickle is from commit 6a69ebf: by method, an optimizer after three steps, its state_dict, its bfloat16
+    and float32 parameters, a gradient, and the parameters after one more step with that."""
+    opt, state, params, grads, wanted = pickle.loads((Path(__file__).parent / "format_1.pickle").read_bytes())[method]
+    np.testing.assert_equal(opt.state_dict(), state)
+    loaded = getattr(og.optim, method)(params)
+    loaded.load_state_dict(state)
+    for resumed in (opt, loaded):
+        stepped = resumed.step(copy.deepcopy(params), grads)
+        assert_same(stepped["half"], wanted["half"])
+        np.testing.assert_allclose(stepped["single"], wanted["single"], rtol=1e-6)
+        assert (state["version"], resumed.state_dict()["version"]) == (1, 2)
+
+
+def test_a_master_copy_is_dropped_for_a_parameter_that_has_become_float32():
+    params = [floats(1, dtype=BFLOAT16)]
+    half, single = og.optim.SGD(params), og.optim.SGD([floats(1)])
+    half.step(params, [floats(1)])
+    single.load_state_dict(half.state_dict())
+    assert single.state_dict()["state"] == {"params[0]": {"step": 1}} and single.state_dict()["version"] == 1
+
+
 def with_entry(**entry):
     return ADAM_1 | {"state": ADAM_1["state"] | {"params['w'][0]": entry}}
 
@@ -116,7 +162,7 @@ def with_entry(**entry):
 @pytest.mark.parametrize(
     "state, message",
     [
-        ({"version": 2}, "version 2.*Upgrade opgen"),
+        ({"version": 3}, "version 3.*Upgrade opgen"),
         ({"state": {}, "param_groups": []}, "state_dict gave"),
         (SGD_1, "state of SGD, and the optimizer is Adam"),
         (ADAM_1 | {"settings": {"lr": 0.1}}, "settings lack betas"),
