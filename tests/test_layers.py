@@ -9,7 +9,8 @@ import pytest
 import opgen
 
 PACKAGE = Path(opgen.__file__).parent
-LAYERS = ("errors", "options", "containers", "ir", "language", "autodiff", "schedule", "emit", "compiler", "runtime")
+COMPILER = ("ir", "language", "autodiff", "schedule", "emit", "compiler")
+LAYERS = ("errors", "forks", "scopes", "options", "containers", *COMPILER, "runtime")
 HOMES = {"sympy": "autodiff", "networkx": "schedule", "jinja2": "emit"}
 FILES = sorted(PACKAGE.rglob("*.py"))
 
@@ -41,6 +42,6 @@ def test_each_heavy_library_lives_in_one_layer(library, home):
 
 def test_the_compiler_names_no_library_op():
     ops = re.compile(r"rout(e|er)\b|router_|_norm\b|cross_entropy|dropout|\b(glu|rope|rnn|gru|lstm|adamw?)\b", re.I)
-    files = [file for file in FILES if layer_of(file) in LAYERS[3:9]]
+    files = [file for file in FILES if layer_of(file) in COMPILER]
     files += (PACKAGE.parent / "templates" / "cuda").iterdir()
     assert [(file.name, found[0]) for file in files if (found := ops.search(file.read_text("utf-8")))] == []

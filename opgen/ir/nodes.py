@@ -7,11 +7,12 @@ whatever else the process has compiled. Build them with `opgen.ir.build`, which 
 import enum
 import math
 import operator
-import threading
 import weakref
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
+
+from opgen import forks
 
 
 class Axis(NamedTuple):
@@ -157,7 +158,7 @@ class Node:
 
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
-_lock = threading.RLock()
+_lock = forks.lock()
 _NONE: frozenset[Any] = frozenset()
 
 

@@ -10,6 +10,7 @@ import threading
 from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
 from typing import Any, NamedTuple
 
+from opgen import forks
 from opgen.errors import BackendError
 from opgen.runtime import capture, devices
 from opgen.runtime.arrays import Adapter
@@ -22,7 +23,7 @@ _DEFAULT_ALGORITHM = -1
 
 class _Handle(NamedTuple):
     pointer: c_void_p
-    lock: threading.Lock  # held from setting the stream until the product is queued
+    lock: "threading.RLock"  # held from setting the stream until the product is queued
     workspace_bytes: int
 
 
@@ -63,7 +64,7 @@ def _handle(device: int) -> _Handle:
     with capture.aside(device):  # creating a handle allocates
         _call("cublasCreate_v2", byref(pointer))
     megabytes = 32 if devices.capability(device) >= 90 else 4  # what NVIDIA recommends
-    return _Handle(pointer, threading.Lock(), megabytes << 20)
+    return _Handle(pointer, forks.lock(), megabytes << 20)
 
 
 def _matrices(adapter: Adapter, array: Any, dtype: str) -> _Matrices:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
+from opgen import forks
 from opgen.errors import ArgumentError, BackendError, suggest
 from opgen.runtime import devices, nvrtc
 
@@ -44,7 +45,7 @@ class _Staging(threading.local):
 
 _staging = _Staging()
 _modules: dict[tuple[str, int], _Module] = {}
-_loading = threading.Lock()
+_loading = forks.lock()
 
 
 class Kernel:

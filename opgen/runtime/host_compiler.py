@@ -79,7 +79,8 @@ def build(compiler: Compiler, files: Mapping[str, str], arguments: Sequence[str]
 
 
 def _compile(compiler: Compiler, files: Mapping[str, str], arguments: Sequence[str], subject: str) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="opgen-") as folder:
+    folder = tempfile.mkdtemp(prefix="opgen-")  # a child that is forked meanwhile would remove a TemporaryDirectory
+    try:
         for name, text in files.items():
             Path(folder, name).write_text(text, encoding="utf-8")
         command = [*compiler.command, *arguments, "-o", "library.so"]
@@ -90,6 +91,8 @@ def _compile(compiler: Compiler, files: Mapping[str, str], arguments: Sequence[s
                 f"{compiler.command[0]} cannot compile {subject} (exit status {finished.returncode}):\n{diagnostics}"
             )
         return Path(folder, "library.so").read_bytes()
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _open(binary: bytes) -> ctypes.CDLL:

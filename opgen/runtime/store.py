@@ -9,14 +9,13 @@ import hashlib
 import os
 import re
 import struct
-import threading
 import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from opgen import options
+from opgen import forks, options
 
 # The folder may hold the user's own files: these names are the only ones that the store writes or removes.
 _ENTRY = re.compile(r"[0-9a-f]{64}\.opgen")
@@ -62,23 +61,13 @@ class _Request:
     """One key, for as long as some thread is fetching it."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = forks.lock()
         self.blob: bytes | None = None
 
 
 counters = Counters()
-_lock = threading.Lock()
+_lock = forks.lock()
 _requests: weakref.WeakValueDictionary[Path, _Request] = weakref.WeakValueDictionary()
-
-
-def _forget_other_threads() -> None:
-    """A forked child inherits the locks that other threads hold, but not the threads that would release them."""
-    global _lock, _requests
-    _lock, _requests = threading.Lock(), weakref.WeakValueDictionary()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 def digest(*parts: str | bytes) -> str:
