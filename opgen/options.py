@@ -1,14 +1,14 @@
-"""Options for the current thread, with defaults from `OPGEN_*` environment variables."""
+"""Options for the current thread or task, with defaults from `OPGEN_*` environment variables."""
 
 import contextlib
 import dataclasses
 import functools
 import os
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 from opgen.errors import ArgumentError, suggest
+from opgen.scopes import JIT_KEY, Scope, compiling
 
 BACKENDS = ("cuda", "sim", "reference")
 
@@ -36,13 +36,8 @@ class Options:
         return f"{self.backend} {self.sanitize} {self.batch_invariant}"
 
 
-class _Scope(threading.local):
-    # A thread-local attribute, not a ContextVar: torch.compile can trace and guard only the former.
-    def __init__(self) -> None:
-        self.options: Options | None = None  # torch.compile would mistake a default in the class for the value
-
-
-_scope = _Scope()
+SCOPE: Scope[Options] = Scope("opgen.config")
+_in_scope = SCOPE.get
 _SWITCHES = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
@@ -68,22 +63,32 @@ def _defaults() -> Options:
 
 
 def current() -> Options:
-    """The options in force on this thread."""
-    return _scope.options or _defaults()
+    """The options in force in this thread or asyncio task."""
+    return _in_scope() or _defaults()
+
+
+def using(options: Options) -> contextlib.AbstractContextManager[Options]:
+    """Puts `options` in force, whole: a pullback runs under its forward's."""
+    return SCOPE.holding(options)
+
+
+def jit_key(options: Options) -> str | None:
+    """What stands for `options` in the key of jax.jit's cache."""
+    return None if options.key == _defaults().key else options.key
 
 
 @contextlib.contextmanager
-def using(options: Options) -> Iterator[None]:
-    """Puts `options` in force, whole: a pullback runs under its forward's."""
-    outer, _scope.options = _scope.options, options
-    try:
-        yield
-    finally:
-        _scope.options = outer
+def _configured(options: Options) -> Iterator[None]:
+    if compiling():
+        with using(options):
+            yield
+    else:
+        with using(options), JIT_KEY.holding(jit_key(options)):
+            yield
 
 
 def config(**changes: Any) -> contextlib.AbstractContextManager[None]:
-    """Sets options for the current thread inside a `with` block.
+    """Sets options inside a `with` block, for the current thread or asyncio task.
 
     The options are `backend`, `sanitize`, `batch_invariant`, `cache_dir` and `cache_size`.
     """
@@ -93,4 +98,4 @@ def config(**changes: Any) -> contextlib.AbstractContextManager[None]:
             raise ArgumentError(f"config has no option {name!r}. {suggest(name, known, 'options')}")
     if changes.get("cache_dir") is not None:
         changes["cache_dir"] = os.fspath(changes["cache_dir"])
-    return using(dataclasses.replace(current(), **changes))
+    return _configured(dataclasses.replace(current(), **changes))

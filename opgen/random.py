@@ -1,23 +1,24 @@
-"""Where an op's random key comes from: its argument, the thread's scope, a framework, or the default generator."""
+"""Where an op's random key comes from: its argument, a scope, a framework, or the default generator."""
 
 import contextlib
 import os
 import sys
-import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from opgen import forks
 from opgen.errors import ArgumentError
 from opgen.interop import compiling, eager, new_handle
 from opgen.ir import keys
 from opgen.ir.keys import Key
 from opgen.runtime.arrays import Adapter, adapter_of
+from opgen.scopes import Scope
 
 __all__ = ["Generator", "rng", "seed"]
 
 _STATE_VERSION = 1
 
-_lock = threading.Lock()  # one for all generators, so that a forked child can replace it
+_lock = forks.lock()
 
 
 class Generator:
@@ -88,31 +89,18 @@ def _shown(value: Any) -> str:
     return f"a {type(value).__module__.partition('.')[0]}.{type(value).__name__}".replace("builtins.", "")
 
 
-class _Scope(threading.local):
-    # A thread-local attribute, not a ContextVar: torch.compile can trace and guard only the former.
-    def __init__(self) -> None:
-        self.generator: Generator | None = None  # torch.compile would mistake a default in the class for the value
-
-
-_scope = _Scope()
+SCOPE: Scope[Generator] = Scope("opgen.rng")
 _default = Generator(0)
 _seeded = False
 
 
 def rng(seed_or_generator: int | Key | Generator) -> contextlib.AbstractContextManager[Generator]:
-    """Inside a `with` block, this thread's ops that are given no key draw from this generator, or from a new one."""
-    return _drawing_from(
-        seed_or_generator if isinstance(seed_or_generator, Generator) else Generator(seed_or_generator)
-    )
+    """Inside a `with` block, ops that are given no key draw from this generator, or from a new one.
 
-
-@contextlib.contextmanager
-def _drawing_from(generator: Generator) -> Iterator[Generator]:
-    outer, _scope.generator = _scope.generator, generator
-    try:
-        yield generator
-    finally:
-        _scope.generator = outer
+    Other threads and asyncio tasks do not, except for the tasks that start inside the block.
+    """
+    given = seed_or_generator
+    return SCOPE.holding(given if isinstance(given, Generator) else Generator(given))
 
 
 def seed(n: int) -> None:
@@ -122,8 +110,6 @@ def seed(n: int) -> None:
 
 
 def _start_process() -> None:
-    global _lock
-    _lock = threading.Lock()  # a thread that held it at a fork does not exist in the child
     if not _seeded:
         _default.state = Generator(int.from_bytes(os.urandom(8))).state
 
@@ -136,7 +122,7 @@ if hasattr(os, "register_at_fork"):
 def key_of(given: Any, adapter: Adapter, arrays: Sequence[Any]) -> Any:
     """The 64 bits for one call's draws: a signed Python integer, or a 0-d integer array that a kernel reads."""
     if given is None:
-        source = _scope.generator or adapter.draw_key(arrays)
+        source = SCOPE.get() or adapter.draw_key(arrays)
         source = _default if source is None else source
     elif isinstance(given, Key | Generator):
         source = given

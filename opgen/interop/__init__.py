@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from opgen.scopes import compiling
+
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 HANDLES: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -19,11 +21,6 @@ def new_handle(value: Any) -> str:
     """
     HANDLES[handle := os.urandom(8).hex()] = value
     return handle
-
-
-def compiling() -> bool:
-    """Whether torch.compile is reading the caller's bytecode. Nothing is imported to find out."""
-    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
 def eager(function: _F) -> _F:

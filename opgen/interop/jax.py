@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from opgen import options
 from opgen.errors import ArgumentError
 from opgen.interop import jax_primitive
 from opgen.interop.jax_jobs import Job
@@ -16,6 +17,7 @@ from opgen.ir import dtypes
 from opgen.ir.keys import Key
 from opgen.runtime.arrays import Adapter, Device, Pullback, Shape, register
 from opgen.runtime.function import Function
+from opgen.scopes import JIT_KEY
 
 _PIECES_PER_CALL = 32  # few enough to compile quickly, and for repeated layers to share the compile
 
@@ -41,6 +43,11 @@ class _Bits:
 
 def _has(dtype: str) -> bool:
     return jax.dtypes.canonicalize_dtype(dtypes.to_numpy(dtype)) == dtypes.to_numpy(dtype)
+
+
+def _staging() -> bool:
+    """Whether JAX is recording a function that it may run many times, as under jit, scan or checkpoint."""
+    return isinstance(jax.lax.neg(np.int32(0)), jax.core.Tracer)
 
 
 def _whole(array: Any) -> Any:
@@ -111,7 +118,7 @@ class JaxAdapter(Adapter):
         raise ArgumentError("This op draws random numbers, and JAX arrays need a key: pass key=jax.random.key(seed).")
 
     def stateful_key(self, draw: Callable[[], Any], arrays: Sequence[Any]) -> Any:
-        if isinstance(jax.lax.neg(np.int32(0)), jax.core.Tracer):
+        if _staging():
             raise ArgumentError(
                 "Under jit, scan or checkpoint, a key from a Generator or from og.rng would be drawn once, and give "
                 "the same numbers on every run. Pass a JAX key as an argument."
@@ -129,6 +136,11 @@ class JaxAdapter(Adapter):
 
     def _ready(self, function: Function, arrays: Sequence[Any], scalars: Sequence[float]) -> tuple[Job, list[Any]]:
         """Checks now what can be checked: an error inside a callback reaches the caller as a JaxRuntimeError."""
+        if options.jit_key(options.current()) != JIT_KEY.settle() and _staging():
+            raise ArgumentError(
+                "JAX would keep this trace for other options than those in force, since the og.config block was opened "
+                "in another thread. Open it in this one, around the jitted call."
+            )
         given = [_whole(array.words if type(array) is _Bits else array) for array in arrays]
         for port in function.outputs:
             if not _has(port.dtype):
@@ -157,6 +169,7 @@ class JaxAdapter(Adapter):
 
 ADAPTER = JaxAdapter()
 register(_Bits, ADAPTER)
+JIT_KEY.update()  # JAX may have been imported inside a scope
 
 
 def adapter_for(cls: type) -> Adapter | None:

@@ -2,11 +2,17 @@
 
 Dynamo sees only `call` and `write`, which turn the arguments into tensors, numbers and strings, and guard on the rest.
 `_call` enters the graph whole. It rebuilds the arguments and makes an ordinary call, on fake tensors while compiling.
+
+Dynamo can read neither a context variable nor a `Watch`. But it guards on a module's attribute by getting it anew at
+each call, so the attributes of `_live` are computed from those.
 """
 
 import contextlib
 import dataclasses
 import enum
+import inspect
+import itertools
+import json
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -18,8 +24,10 @@ from opgen import containers, options, random
 from opgen.errors import ArgumentError
 from opgen.interop import HANDLES
 from opgen.ir.keys import Key
+from opgen.language.reads import Held, Survey, slots
 from opgen.ops import Op
-from opgen.runtime.arrays import Adapter, adapter_module, register
+from opgen.runtime.arrays import SYMBOLIC, Adapter, adapter_module, register
+from opgen.runtime.watch import Watch
 
 # The adapter refuses an old PyTorch, and registers the symbolic numbers, which may come before any tensor.
 torch_keys = adapter_module("torch").torch_keys
@@ -60,9 +68,60 @@ def _field_names(cls: type) -> str | None:
 
 
 @torch.compiler.assume_constant_result
-def _outer_scope() -> random.Generator | None:
-    """Dynamo runs this and does not read it, so it misses a scope that the compiled code opens."""
-    return random._scope.generator
+def _slots(cls: type) -> str:
+    return " ".join(sorted(slots(cls)))
+
+
+@torch.compiler.assume_constant_result
+def _has_dict(cls: type) -> bool:
+    return bool(cls.__dictoffset__)
+
+
+@torch.compiler.assume_constant_result
+def _settable(cls: type, attributes: str) -> str:
+    """Those of the attributes that an instance may come to have, and that no code runs to give."""
+    names = {*attributes.split(), *(dir(cls) if "*" in attributes else ())}
+    found = {name: inspect.getattr_static(cls, name, None) for name in sorted(names) if name[:2] not in ("__", "*")}
+    return " ".join(name for name, each in found.items() if inspect.isfunction(each) or not hasattr(each, "__get__"))
+
+
+def _held(handles: str) -> list[Held]:
+    return [Held(_pinned[handle], taken_apart=False) for handle in handles.split()]
+
+
+@torch.compiler.assume_constant_result
+def _attributes(op: str, handles: str) -> str:
+    """The attributes that an op may read when it is given these objects, between spaces."""
+    return " ".join(sorted(Survey(_pinned[op].__wrapped__, _held(handles)).names))
+
+
+@torch.compiler.assume_constant_result
+def _watch(op: str, handles: str) -> str:
+    """The name of an attribute of `_live` that is true while the values that the op reads stay as they are now."""
+    _watches[name := f"unchanged{next(_numbers)}"] = Watch(Survey(_pinned[op].__wrapped__, _held(handles)).reads)
+    return name
+
+
+def _now(name: str) -> Any:
+    if name == "options":
+        chosen = options.SCOPE.get()
+        return "" if chosen is None else json.dumps(_fields(chosen))
+    if name == "drawing":
+        return random.SCOPE.get() is not None
+    if name in _watches:
+        return not _watches[name].changed()
+    raise AttributeError(name)
+
+
+def _fields(chosen: options.Options) -> list[Any]:
+    return [getattr(chosen, name) for name in _OPTIONS]
+
+
+_OPTIONS = tuple(field.name for field in dataclasses.fields(options.Options))
+_numbers = itertools.count()
+_watches: dict[str, Watch] = {}
+_live: Any = types.ModuleType(f"{__name__}.live")
+_live.__getattr__ = _now
 
 
 @dataclasses.dataclass
@@ -80,45 +139,72 @@ class _SymbolicKeys(Adapter):
 register(_SymbolicKey, _SymbolicKeys())
 
 
-def _encode(value: Any, obstacles: list[Any], depth: int = 0) -> Encoded:
-    """Adds to `obstacles` whatever keeps the call out of the graph."""
-    cls = type(value)
+class _Encoder:
+    """Encodes, beside a structure's fields, those of its other attributes that are among `attributes`."""
 
-    def each(items: Any) -> Any:
-        return [_encode(item, obstacles, depth + 1) for item in items]
+    def __init__(self, attributes: str) -> None:
+        self.attributes = attributes.split()
+        self.obstacles: list[Any] = []  # whatever keeps the call out of the graph
+        self.handles: list[str] = []  # of the classes and objects, whose state the spec may read
+        self.in_attribute = False
 
-    if value is None or isinstance(value, torch.Tensor) or cls in (bool, int, float, str):
-        return ("plain", value)
-    if isinstance(value, (np.ndarray, np.generic)):  # Dynamo cannot read their union
-        if value.ndim:
-            obstacles.append(value)
-        return ("plain", torch.as_tensor(value))
-    if cls is Key:
-        return ("key", value.bits)
-    if isinstance(value, _CONSTANTS):
-        return ("object", _handle(value))
-    if depth > containers.MAX_DEPTH + 2:
-        obstacles.append(value)  # for the ordinary call to refuse
+    def _each(self, items: Any, depth: int) -> list[Encoded]:
+        return [self.encode(item, depth + 1) for item in items]
+
+    def _object(self, value: Any) -> str:
+        self.handles.append(handle := _handle(value))
+        return handle
+
+    def _structure(self, value: Any, names: str, depth: int) -> Encoded:
+        fields = names.split()
+        for name in _settable(type(value), " ".join(self.attributes)).split():
+            getattr(value, name, None)  # for its guard: Dynamo has none on the keys of `__dict__`
+        variables = [*(value.__dict__ if _has_dict(type(value)) else ()), *_slots(type(value)).split()]
+        wanted = [name for name in variables if name in self.attributes or "*" in self.attributes]
+        others = [name for name in wanted if name not in fields and hasattr(value, name)]
+        outer, self.in_attribute = self.in_attribute, True
+        attributes = self._each([getattr(value, name) for name in others], depth)
+        self.in_attribute = outer
+        items = self._each([getattr(value, name) for name in fields], depth)
+        return ("fields", self._object(type(value)), names, " ".join(others), attributes, items)
+
+    def encode(self, value: Any, depth: int = 0) -> Encoded:
+        cls = type(value)
+        if value is None or cls in (bool, int, float, str):
+            return ("constant" if self.in_attribute else "plain", value)
+        if isinstance(value, (torch.Tensor, np.ndarray, np.generic)):  # Dynamo cannot read their union
+            if self.in_attribute or (not isinstance(value, torch.Tensor) and value.ndim):
+                self.obstacles.append(value)
+            return ("plain", value if isinstance(value, torch.Tensor) else torch.as_tensor(value))
+        if cls is Key:
+            return ("key", value.bits)
+        if isinstance(value, _CONSTANTS):
+            return ("object", self._object(value))
+        if depth > containers.MAX_DEPTH + 2:
+            self.obstacles.append(value)  # for the ordinary call to refuse
+            return ("plain", None)
+        if (names := _field_names(cls)) is not None:
+            return self._structure(value, names, depth)
+        if isinstance(value, dict):
+            return ("dict", self._each(value.items(), depth))
+        if isinstance(value, list | tuple):
+            return ("list" if isinstance(value, list) else "tuple", self._each(value, depth))
+        if isinstance(value, (random.Generator, Op)):
+            if value._handle:
+                self.handles += [value._handle] if isinstance(value, Op) else []
+                return ("object", _pin(value._handle))
+        elif _PASSES_OBJECTS:
+            return ("object", self._object(value))
+        self.obstacles.append(value)
         return ("plain", None)
-    if (names := _field_names(cls)) is not None:
-        return ("fields", _handle(cls), names, each([getattr(value, name) for name in names.split()]))
-    if isinstance(value, dict):
-        return ("dict", each(value.items()))
-    if isinstance(value, list | tuple):
-        return ("list" if isinstance(value, list) else "tuple", each(value))
-    if isinstance(value, (random.Generator, Op)):
-        if value._handle:
-            return ("object", _pin(value._handle))
-    elif _PASSES_OBJECTS:
-        return ("object", _handle(value))
-    obstacles.append(value)
-    return ("plain", None)
 
 
 def _decode(encoded: Encoded) -> Any:
     kind, *parts = encoded
     if kind == "plain":
         return parts[0]
+    if kind == "constant":
+        return SYMBOLIC[type(parts[0])](parts[0]) if type(parts[0]) in SYMBOLIC else parts[0]
     if kind == "object":
         value = _pinned[parts[0]]
         return torch_keys.Pinned(value) if isinstance(value, random.Generator) else value
@@ -128,34 +214,50 @@ def _decode(encoded: Encoded) -> Any:
     if kind == "fields":
         cls = _pinned[parts[0]]
         blank = tuple.__new__(cls) if issubclass(cls, tuple) else object.__new__(cls)
-        return containers.rebuild(blank, parts[1].split(), items)
+        structure = containers.rebuild(blank, parts[1].split(), items)
+        for name, attribute in zip(parts[2].split(), parts[3]):
+            object.__setattr__(structure, name, _decode(attribute))
+        return structure
     return {"dict": dict, "list": list, "tuple": tuple}[kind](items)
 
 
 @torch.compiler.disable(
     reason="The op is given a NumPy array, a Generator that the compiled function makes, or, before PyTorch 2.13, "
-    "a comptime object of a class of your own."
+    "a comptime object of a class of your own. Or it reads an array in a structure's attribute that is no field."
 )
 def _outside(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return op(*args, **kwargs)
 
 
 @torch.compiler.allow_in_graph
-def _call(op: str, encoded: Encoded, chosen: Sequence[Any] | None) -> Any:
+def _call(op: str, encoded: Encoded, chosen: str | Sequence[Any]) -> Any:
     args, kwargs, scope = _decode(encoded)
     drawing = random.rng(scope) if scope else contextlib.nullcontext()
-    with drawing, options.using(options.Options(*chosen) if chosen else options.current()):
+    fields = json.loads(chosen) if chosen and isinstance(chosen, str) else chosen
+    with drawing, options.using(options.Options(*fields) if fields else options.current()):
         return _outside(_pinned[op], args, kwargs)
 
 
 def call(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    o = options._scope.options
-    chosen = None if o is None else (o.backend, o.sanitize, o.batch_invariant, o.cache_dir, o.cache_size)
-    scope = random._scope.generator
-    inner = None if scope is None or scope is _outer_scope() else scope
-    obstacles: list[Any] = []
-    encoded = _encode((args, kwargs, inner), obstacles)
-    return _outside(op, args, kwargs) if obstacles else _call(_pin(op._handle), encoded, chosen)
+    inner = options.SCOPE.compiled.value
+    chosen = _live.options if inner is None else _fields(inner)
+    scope = random.SCOPE.compiled.value
+    if scope is None and _live.drawing:  # read for its guard: the graph draws from the scope in which it runs
+        pass
+    handle, attributes = _pin(op._handle), ""
+    while True:  # an attribute may hold a function, which reads more of them
+        encoder = _Encoder(attributes)
+        encoded = encoder.encode((args, kwargs, scope))
+        handles = " ".join(encoder.handles)
+        if not handles or (found := _attributes(handle, handles)) == attributes:
+            break
+        attributes = found
+    if encoder.obstacles:
+        return _outside(op, args, kwargs)
+    results = _call(handle, encoded, chosen)
+    if not getattr(_live, _watch(handle, handles)):
+        raise ArgumentError(f"A value that {op.__name__} reads changed while it was compiled. Call it again.")
+    return results
 
 
 def write(op: Any, targets: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._functorch import pyfunctorch
 
-from opgen import random
+from opgen import forks, random
 from opgen.interop import torch_checkpoints, torch_dispatch
 from opgen.interop.torch_dispatch import LIBRARY
 from opgen.interop.torch_memory import MEMORY, META, torch_device
@@ -21,7 +21,7 @@ from opgen.runtime.arrays import Device
 
 Draw = Callable[[], Key]
 
-_lock = threading.Lock()
+_lock = forks.lock()
 _operator = threading.local()  # whether `opgen::key` has run
 _generators: dict[str, Draw] = {}  # those that compiled graphs draw from
 
@@ -106,7 +106,7 @@ def _named(draw: Draw | None) -> str:
     if isinstance(generator, Pinned):
         draw = generator.generator.next_key
         generator = generator.generator
-    elif draw is None or generator is random._scope.generator:
+    elif draw is None or generator is random.SCOPE.get():
         return ""
     _generators[name := f"generator:{id(generator):x}"] = draw
     return name
@@ -114,7 +114,7 @@ def _named(draw: Draw | None) -> str:
 
 def _key(fresh: Any, generator: str) -> Any:
     _operator.ran = True
-    scope, device = random._scope.generator, MEMORY.describe(fresh)[2]
+    scope, device = random.SCOPE.get(), MEMORY.describe(fresh)[2]
     key = _draw_now(_generators[generator] if generator else scope.next_key if scope else None, device)
     return MEMORY.full((), random.signed(key), "int64", device) if isinstance(key, Key) else key
 

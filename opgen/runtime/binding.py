@@ -1,10 +1,9 @@
 """Takes a call's arguments apart into arrays, scalars and a key for all the rest, and checks them against the spec."""
 
-import enum
 import numbers
 import reprlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import numpy as np
@@ -14,6 +13,7 @@ from opgen.errors import ArgumentError, suggest
 from opgen.ir import dtypes
 from opgen.language import annotations
 from opgen.language.annotations import Accepts, TensorType
+from opgen.language.reads import ATOMS, Held
 from opgen.language.spec import ScalarLeaf, Spec, TensorLeaf
 from opgen.runtime.arrays import SYMBOLIC, Adapter, Device, Shape, adapter_module, adapter_of
 
@@ -39,7 +39,7 @@ class _Boxed(Exception):
 
 
 class Arguments:
-    """One call's arguments. Calls with equal `key` differ only in their shapes, their data and their scalars."""
+    """One call's arguments. Calls with equal `key` differ only in shapes, data, scalars and the state of `held`."""
 
     def __init__(self, spec: Spec, values: dict[str, Any]) -> None:
         self.spec, self.values = spec, values
@@ -49,6 +49,7 @@ class Arguments:
         self.given: list[Given] = []
         self.scalars: dict[str, Any] = {}  # a number; a 0-d array that only a kernel can read; or whatever is a key
         self.flags: dict[str, Any] = {}
+        self.held: list[Held] = []  # the objects, which may hold more than the key says
         self._kinds: dict[str, str] = {}
         try:
             for name, accepts in spec.parameters.items():
@@ -92,7 +93,11 @@ class Arguments:
         elif isinstance(value, list | tuple | dict) and (accepts.item or object in accepts.structures):
             containers.check_depth(value, path, parents)
             keys, items = containers.children(value) or ((), ())
-            self.key.append((type(value), *keys))
+            self.key.append((type(value), *map(_exact, value if isinstance(value, dict) else keys)))  # in its own order
+            if type(value) not in (list, tuple):
+                self.held.append(Held(value, taken_apart=True))
+            if isinstance(value, dict):
+                self.held += [Held(key, taken_apart=False) for key in keys if not is_literal(key)]
             for key, item in zip(keys, items):
                 inner = containers.extend(path, value, key)
                 self._visit(accepts.item or _ANYTHING, item, inner, inner, (*parents, value))
@@ -106,6 +111,7 @@ class Arguments:
             raise self._refuse(path, accepts, value)
         containers.check_depth(value, path, parents)
         self.key.append(type(value))
+        self.held.append(Held(value, taken_apart=True))
         for name, field in annotations.fields(type(value)).items():  # type: ignore[arg-type]
             item = getattr(value, name)
             if item is None and not field.scalar:
@@ -149,8 +155,9 @@ class Arguments:
                 'comptime value. If it is an array, annotate it, as in Annotated[og.Float, "fan_out fan_in"].'
             )
         self.flags[path] = flag
-        plain = isinstance(flag, bool | int | float | str | tuple) and not isinstance(flag, enum.Enum)
-        self.key.append((repr(flag),) if plain else (type(flag), flag))
+        self.key.append((_exact(flag),))
+        if not is_literal(flag):
+            self.held.append(Held(flag, taken_apart=False))
 
     def check(self) -> None:
         """Checks what the key and the shapes decide, so that it is needed once for each."""
@@ -234,6 +241,20 @@ def _plain(value: Any, path: str, parents: tuple[Any, ...] = ()) -> Any:
     if type(value) in SYMBOLIC:
         return SYMBOLIC[type(value)](value)
     return value.item() if isinstance(value, np.generic) else value
+
+
+def is_literal(value: Any) -> bool:
+    """Whether its repr says all there is to it."""
+    return all(map(is_literal, value)) if type(value) is tuple else type(value) in ATOMS
+
+
+def _exact(value: Any) -> Any:
+    """A key for a flag or a dict's key, by which 1, 1.0 and True differ, as do 0.0 and -0.0."""
+    if is_literal(value):
+        return repr(value)
+    if isinstance(value, tuple):
+        return type(value), *map(_exact, value)
+    return type(value), value if isinstance(value, Hashable) else None  # the rest of a list is in `held`
 
 
 def _either(names: Sequence[str]) -> str:

@@ -1,11 +1,11 @@
 """From a call's arguments to the function that serves it, tracing the spec only for a new signature."""
 
 import copy
-import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from opgen import forks
 from opgen.errors import ArgumentError
 from opgen.ir.transforms import InMemory
 from opgen.language.spec import Spec
@@ -15,10 +15,12 @@ from opgen.runtime.arrays import Adapter, Device, Shape, adapter_of
 from opgen.runtime.binding import Arguments
 from opgen.runtime.function import Function
 from opgen.runtime.memo import kept
+from opgen.runtime.watch import Watch, state
 
 KeySource = Callable[[Any, Adapter, Sequence[Any]], Any]  # `opgen.random.key_of`
 
 MANY_SIZES = 8  # of one axis, each with its own kernels
+MOST_WATCHES = 8  # sets of values to which a spec's globals may return with no new trace
 
 
 class Match(NamedTuple):
@@ -31,6 +33,7 @@ class Match(NamedTuple):
     port_shapes: list[Shape]
     output_shapes: list[Shape]
     direct: bool  # the arrays are the adapter's own, and have their ports' shapes
+    watch: Watch  # it holds until this has changed
 
 
 class Call(NamedTuple):
@@ -64,50 +67,68 @@ class Signatures:
         self._traces: dict[tuple[Any, ...], list[tuple[Trace, Function]]] = {}
         self._functions: dict[str, Function] = {}
         self._sizes: dict[str, set[int]] = {}
-        self._lock = threading.RLock()
+        self._watches = [Watch()]  # the latest in use is first
+        self._lock = forks.lock()
+
+    def _watch(self) -> Watch:
+        """The watch whose values are the present ones."""
+        watches = self._watches
+        if not watches[0].changed():
+            return watches[0]
+        found = next((watch for watch in watches[1:] if not watch.changed()), None) or Watch()
+        self._watches = [found, *(watch for watch in watches if watch is not found)][:MOST_WATCHES]
+        return found
 
     def match(self, arguments: Arguments) -> Match:
-        key = (*arguments.key, *arguments.shapes, *map(type, arguments.scalars.values()))
+        watch = self._watch()
+        names = watch.names
+        held = state(arguments.held, names) if arguments.held else ()
+        key = (watch, held, *arguments.key, *arguments.shapes, *map(type, arguments.scalars.values()))
         try:
             found = self._matches.get(key)
         except TypeError:  # a symbolic size has no hash
-            return self._match_symbolic(arguments)
+            return self._match_symbolic(arguments, watch)
         if found is None:
             arguments.check()
             adapter, shapes = arguments.adapter(), arguments.shapes
-            traced, function = self._trace(arguments, adapter)
+            traced, function = self._trace(arguments, adapter, watch)
             ports = traced.port_shapes(shapes)
             direct = ports == shapes and all(given.adapter is adapter for given in arguments.given)
             device = arguments.given[0].device if arguments.given else None
-            found = Match(traced, function, adapter, device, ports, traced.output_shapes(shapes), direct)
-            kept(self._matches, key, found)
+            found = Match(traced, function, adapter, device, ports, traced.output_shapes(shapes), direct, watch)
+            if watch.names == names:  # or else the key may lack an attribute that the spec has now been seen to read
+                kept(self._matches, key, found)
         return found
 
-    def _match_symbolic(self, arguments: Arguments) -> Match:
+    def _match_symbolic(self, arguments: Arguments, watch: Watch) -> Match:
         """Traces at example sizes. The framework learns what the trace relies on from the comparisons made here."""
         arguments.check()
         adapter, shapes = arguments.adapter(), arguments.shapes
         example = copy.copy(arguments)
         example.shapes = [tuple(map(adapter.example_size, shape)) for shape in shapes]
-        traced, function = self._trace(example, adapter)
+        traced, function = self._trace(example, adapter, watch)
         if not traced.fits(shapes):
             raise ArgumentError(f"{self.spec.name}: an axis whose size is comptime has a size that depends on data.")
         ports, device = traced.port_shapes(shapes), arguments.given[0].device
-        return Match(traced, function, adapter, device, ports, traced.output_shapes(shapes), direct=False)
+        return Match(traced, function, adapter, device, ports, traced.output_shapes(shapes), direct=False, watch=watch)
 
-    def _trace(self, arguments: Arguments, adapter: Adapter) -> tuple[Trace, Function]:
+    def _trace(self, arguments: Arguments, adapter: Adapter, watch: Watch) -> tuple[Trace, Function]:
+        def key() -> tuple[Any, ...]:
+            return watch, state(arguments.held, watch.names), *arguments.key, adapter.default_int
+
         with self._lock:
-            known = self._traces.setdefault((*arguments.key, adapter.default_int), [])
-            for traced, function in known:
+            for traced, function in self._traces.get(key(), ()):
                 if traced.fits(arguments.shapes):
                     return traced, function
-            traced = trace(self.spec, *arguments.leaves(), adapter.default_int)
-            known.append((traced, self._own(arguments, traced) or self._shared(traced)))
+            with watch.tracing(self.spec.function, arguments.held):
+                traced = trace(self.spec, *arguments.leaves(), adapter.default_int)
+                found = traced, self._own(arguments, traced) or self._shared(traced)
+            kept(self._traces, key(), []).append(found)
             self._count_sizes(traced)
-            return known[-1]
+            return found
 
     def _shared(self, traced: Trace) -> Function:
-        return self._functions.setdefault(traced.graph.digest(), Function(traced.graph, traced.reasons))
+        return kept(self._functions, traced.graph.digest(), Function(traced.graph, traced.reasons))
 
     def _count_sizes(self, traced: Trace) -> None:
         for axis, size in traced.sizes.items():

@@ -2,7 +2,8 @@
 
 The first look-up is by the keywords and the arguments' types, which decide what each argument is. The second is by the
 options, the flags and the arrays' layouts, which decide all else but the addresses and the scalars. Calls with
-containers, with arrays of several libraries, or with an array that has no layout are never recognized.
+containers, with arrays of several libraries, or with an array that has no layout are never recognized. Nor is
+one after a change to a value that the spec has read.
 
 A call's `values` are its positional arguments, then its keywords', then the defaults of the other parameters.
 """
@@ -17,7 +18,7 @@ from opgen.ir.dtypes import INT64
 from opgen.language.trace import DRAW_OFFSET
 from opgen.runtime import backends, store
 from opgen.runtime.arrays import Adapter
-from opgen.runtime.binding import Arguments
+from opgen.runtime.binding import Arguments, is_literal
 from opgen.runtime.calls import Call, KeySource, Match, ready
 from opgen.runtime.memo import kept
 from opgen.runtime.prepared import Prepared, define, remembered
@@ -113,7 +114,8 @@ class WarmCalls:
     def find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Known | None:
         values = (*args, *kwargs.values())
         form = self.forms.get((*kwargs, *map(type, values)))
-        return None if form is None else form.known.get(form.key(*values))
+        known = None if form is None else form.known.get(form.key(*values))
+        return None if known is None or known.match.watch.changed() else known
 
     def remember(self, args: Sequence[Any], kwargs: dict[str, Any], arguments: Arguments, match: Match) -> Known | None:
         """Makes calls like this one, which has passed every check, known."""
@@ -124,6 +126,7 @@ class WarmCalls:
         form = kept(self.forms, (*kwargs, *map(type, values)), form)
         if (key := form.key(*values)) is None:
             return None
+        form.known.pop(key, None)  # one whose values have changed
         return kept(form.known, key, Known(form, arguments.holding(dict.fromkeys(form.names)), match))
 
 
@@ -153,7 +156,7 @@ def _form(arguments: Arguments, adapter: Adapter, given: Sequence[str]) -> Form 
         elif name in arguments.flags:
             if type(value) in (bool, int, str) or isinstance(value, enum.Enum):
                 key.append(variable)
-            elif type(value) in (float, tuple) and repr(value) == repr(arguments.flags[name]):
+            elif type(value) in (float, tuple) and is_literal(value):
                 key.append(f"repr({variable})")  # -0.0 equals 0.0, and (1,) equals (True,)
             else:
                 return None
@@ -163,7 +166,8 @@ def _form(arguments: Arguments, adapter: Adapter, given: Sequence[str]) -> Form 
     scope = {"current": options.current, "layout": adapter.layout, "find": known.get}
     running = [
         f"known = find({_tuple(key)})",
-        "if known is None or (run := known.run) is None: return known",
+        "if known is None or known.match.watch.changed(): return None",
+        "if (run := known.run) is None: return known",
         f"results = run{_tuple(variables)}",
         "return known if results is None else results",
     ]

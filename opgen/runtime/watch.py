@@ -1,0 +1,119 @@
+"""Notices when a value that a spec has read changes, so that no trace outlives the values that it was made from."""
+
+import contextlib
+import enum
+import types
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+from opgen import containers, forks
+from opgen.language import reads
+from opgen.language.reads import MISSING, Held, Read, Survey
+from opgen.runtime.prepared import define
+
+
+class Watch:
+    """The globals, closures and classes that some traces have read, with their values at the time.
+
+    `changed()` runs at every call, so it is straight-line code that compares by identity.
+    """
+
+    changed: Callable[[], bool]
+
+    def __init__(self, found: Iterable[Read] = ()) -> None:
+        self.names: frozenset[str] = frozenset()  # the attributes that the traces may have read, of any object
+        self._spoiled = False  # another thread changed a value during a trace
+        self._lock = forks.lock()
+        self._keep(found)
+
+    def _keep(self, found: Iterable[Read]) -> None:
+        self._reads = list({(read.get, id(read.owner), read.key): read for read in found if read.can_change}.values())
+        names: dict[str, Any] = {"same": reads.same, "differs": self._differs}
+        lines = ["try:", "    pass"]
+        for number, read in enumerate(self._reads):
+            get, owner, key, value = (f"{part}{number}" for part in ("get", "owner", "key", "value"))
+            names |= {get: read.get, owner: read.owner, key: read.key, value: read.value}
+            if read.get is reads.entry and type(read.owner) is dict:
+                test = f"{key} in {owner}" if read.value is MISSING else f"{owner}[{key}] is not {value}"
+            elif read.get is reads.attribute and read.key in ("cell_contents", "__code__", "__defaults__"):
+                test = f"{owner}.{read.key} is not {value}"
+            else:
+                test = f"(now := {get}({owner}, {key})) is not {value} and not same(now, {value})"
+            lines.append(f"    if {test}: return differs()")
+        lines += ["except Exception: return differs()", "return False"]
+        self.changed = define([], ["return True"] if self._spoiled else lines, names)
+
+    def _differs(self) -> bool:
+        """Some value is another object. If it is an equal number, the next check expects that one."""
+        with self._lock:
+            now = [read.again() for read in self._reads]
+            if not all(reads.same(new.value, old.value) for new, old in zip(now, self._reads)):
+                return True
+            self._keep(now)
+            return self._spoiled
+
+    @contextlib.contextmanager
+    def tracing(self, function: Callable[..., Any], held: Sequence[Held]) -> Iterator[None]:
+        """Adds the reads of a trace. What the spec's own code writes, such as a cache that it fills, is no change."""
+        before = Survey(function, held)
+        spoiled = self.changed()
+        yield
+        after = Survey(function, held)
+        with self._lock:
+            self._spoiled = spoiled or not all(after.may_write(read) or read.holds() for read in before.reads)
+            self.names |= after.names
+            earlier = [read.again() if after.may_write(read) else read for read in self._reads]
+            self._keep([*earlier, *(read for read in after.reads if read.shared)])
+
+
+class _Identity:
+    """Stands for an object in a key, and keeps it alive so that no other takes its address."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Identity and other.value is self.value
+
+
+def state(held: Sequence[Held], names: Collection[str]) -> Hashable:
+    """A key for what these objects hold, as far as code that reads the attributes `names` can tell."""
+    stateful = {place: each for place, each in enumerate(held) if _has_state(each, names)}
+    if not stateful:
+        return ()
+    numbers = {id(each.value): -1 - place for place, each in stateful.items()}
+
+    def token(value: Any) -> Hashable:
+        cls: type = type(value)
+        if reads.is_atom(value):
+            return cls, value if cls in (str, bytes) else repr(value)
+        number = numbers.setdefault(id(value), len(numbers))
+        if number < 0 or isinstance(value, _OPENED) or reads.is_array(value) or containers.field_names(cls) is not None:
+            return cls, number
+        return _Identity(value), number
+
+    key: list[Hashable] = [token(each.value) for each in stateful.values()]
+    for read in Survey(None, list(stateful.values()), names).reads:
+        key.append((numbers.setdefault(id(read.owner), len(numbers)), read.key))
+        if read.get is reads.contents:
+            key += map(token, read.value)
+        else:
+            key.append(read.value if read.get is reads.data else token(read.value))
+    return tuple(key)
+
+
+_OPENED = (*reads.COLLECTIONS, types.SimpleNamespace, types.MethodType)  # the survey reads all that these are
+
+
+def _has_state(held: Held, names: Collection[str]) -> bool:
+    value = held.value
+    cls: type = type(value)
+    if not held.taken_apart:
+        return not isinstance(value, enum.Enum | type)
+    others = reads.slots(cls).union(getattr(value, "__dict__", ())).difference(containers.field_names(cls) or ())
+    return hasattr(value, "default_factory") or bool(others and ("*" in names or not others.isdisjoint(names)))
