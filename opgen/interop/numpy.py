@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from opgen.errors import ArgumentError
 from opgen.ir import dtypes
 from opgen.runtime import changes
 from opgen.runtime.arrays import Adapter, Changed, Device, Shape
@@ -21,10 +22,38 @@ def element_strides(array: Any) -> Shape | None:
     return None if any(stride % size for stride in array.strides) else tuple([s // size for s in array.strides])
 
 
+# Their elements mean what an ndarray's do. A matrix differs in its operators alone, and a spec has its own.
+_PLAIN = (np.ndarray, np.memmap, np.matrix)
+_MEANINGS = ("__array_ufunc__", "__array_function__", "__getitem__", "__add__", "__mul__")
+
+
+def _check_meaning(array: np.ndarray) -> None:
+    """Refuses an array of a subclass that is more than its numbers."""
+    cls = type(array)
+    if cls is np.ma.MaskedArray or array is np.ma.masked:
+        if np.ma.is_masked(array):
+            raise ArgumentError(
+                "An array has masked elements, and opgen would compute with the numbers under the mask. Pass "
+                "array.filled(value), or pass the mask as an og.Bool tensor and use og.where."
+            )
+        return
+    members = [item for base in cls.__mro__ if base not in (*_PLAIN, object) for item in vars(base).items()]
+    extras = [name for name, value in members if name in _MEANINGS or not (name[:1] == "_" or callable(value))]
+    if not isinstance(array, np.memmap | np.matrix):
+        extras = [*getattr(array, "__dict__", ()), *extras]
+    if extras:
+        raise ArgumentError(
+            f"An array is a {cls.__name__}, a subclass of ndarray with its own {', '.join(extras[:3])}. opgen would "
+            "drop what that means, such as a unit or a mask. Pass np.asarray(array) if the bare numbers are meant."
+        )
+
+
 class NumPyAdapter(Adapter):
     name = "NumPy"
 
     def describe(self, array: Any) -> tuple[str, Shape, Device]:
+        if type(array) not in _PLAIN and isinstance(array, np.ndarray):
+            _check_meaning(array)
         return dtype_name(array.dtype), array.shape, None
 
     def memory(self, array: Any) -> tuple[int, Shape | None]:
@@ -36,7 +65,7 @@ class NumPyAdapter(Adapter):
         return array.ctypes.data
 
     def layout(self, array: Any) -> Hashable | None:
-        return (array.dtype, array.shape, array.strides) if isinstance(array, np.ndarray) else None
+        return (array.dtype, array.shape, array.strides) if type(array) in _PLAIN else None
 
     def empty(self, shape: Shape, dtype: str, device: Device) -> Any:
         return np.empty(shape, dtypes.to_numpy(dtype))

@@ -10,7 +10,7 @@ from opgen import options
 from opgen.interop import torch_autograd, torch_dispatch, torch_keys, torch_scalars
 from opgen.interop.torch_dispatch import Job
 from opgen.interop.torch_memory import TensorMemory
-from opgen.runtime.arrays import SYMBOLIC, Adapter, Pullback
+from opgen.runtime.arrays import SYMBOLIC, Adapter, Pullback, Shape
 from opgen.runtime.function import Function
 
 SYMBOLIC.update({torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool})
@@ -21,6 +21,16 @@ _ANY_SIZE = 7919  # for a size that depends on data; a prime, so that it passes 
 class TorchAdapter(TensorMemory):
     def layout(self, array: Any) -> Hashable | None:
         return (self.describe(array), array.stride()) if torch_dispatch.has_memory((array,)) else None
+
+    def placement(self, array: Any) -> tuple[Any, int | None, Shape | None]:
+        while torch._C._functorch.is_gradtrackingtensor(array):
+            array = torch._C._functorch.get_unwrapped(array)
+        if not torch._C._has_storage(array):
+            return None, None, array.stride()
+        storage = array.untyped_storage()
+        if type(array) in (torch.Tensor, torch.nn.Parameter) and storage.device.type != "meta":
+            return None, array.data_ptr(), array.stride()
+        return storage._cdata, array.storage_offset() * array.element_size(), array.stride()
 
     def number(self, array: Any) -> float | int | None:
         return array.item() if array.is_cpu and torch_dispatch.has_memory((array,)) else None

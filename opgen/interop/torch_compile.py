@@ -27,6 +27,7 @@ from opgen.ir.keys import Key
 from opgen.language.reads import Held, Survey, slots
 from opgen.ops import Op
 from opgen.runtime.arrays import SYMBOLIC, Adapter, adapter_module, register
+from opgen.runtime.targets import check_apart
 from opgen.runtime.watch import Watch
 
 # The adapter refuses an old PyTorch, and registers the symbolic numbers, which may come before any tensor.
@@ -260,12 +261,18 @@ def call(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return results
 
 
+@torch.compiler.allow_in_graph
+def _check_apart(targets: Sequence[torch.Tensor]) -> None:
+    check_apart(adapter_module("torch").ADAPTER, [("A target", target) for target in targets])
+
+
 def write(op: Any, targets: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`op.into(*targets)(*args, **kwargs)`, as a call and copies that the compiler can see."""
     outputs = call(op, args, kwargs)
     results = list(outputs) if isinstance(outputs, tuple) else [outputs]
     if len(targets) != len(results):
         raise ArgumentError(f"The op has {len(results)} outputs, and into is given {len(targets)}.")
+    _check_apart([target for target in targets if target is not None])
     for number, (target, result) in enumerate(zip(targets, results)):
         if target is not None:
             if (target.dtype, target.shape, target.device) != (result.dtype, result.shape, result.device):

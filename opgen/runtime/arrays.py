@@ -69,6 +69,10 @@ class Adapter:
         """The address of the first element, and the strides in elements, or None if they are not whole."""
         raise NotImplementedError
 
+    def placement(self, array: Any) -> tuple[Any, int | None, Shape | None]:
+        """Like `memory`, also for an array that a framework only traces: a storage, an address in it, and strides."""
+        return None, *self.memory(array)
+
     def address(self, array: Any) -> int:
         """The address alone, of an array that has a layout. It is 0 if the array has lost its memory."""
         return self.memory(array)[0]

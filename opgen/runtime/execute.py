@@ -14,6 +14,7 @@ from opgen.runtime.arrays import Adapter, Device, Region, Shape, contiguous_stri
 from opgen.runtime.backends import Backend
 from opgen.runtime.host_values import HostValues
 from opgen.runtime.memo import kept
+from opgen.runtime.overlap import Elements, overlap
 from opgen.runtime.prepared import Geometry, Prepared
 from opgen.runtime.reference import sizes_of
 
@@ -162,6 +163,9 @@ class _Run:
         shape = tuple(max(size, 1) for size in self.shapes[name])
         return extent(placed.address, shape, placed.strides, dtypes.itemsize(self.runner.buffers[name].dtype))
 
+    def _elements(self, buffer: Buffer, placed: Placed) -> Elements:
+        return Elements(placed.address, self.shapes[buffer.name], placed.strides, dtypes.itemsize(buffer.dtype))
+
     def write_into(self, buffer: Buffer, target: Any) -> bool:
         """Makes `target` an output's buffer. False if the output must be copied there afterwards."""
         plan, shape = self.runner.plan, self.shapes[buffer.name]
@@ -177,6 +181,8 @@ class _Run:
             other_low, other_size = self._span(other.name, given) if given.strides is not None else (0, 0)
             if low < other_low + other_size and other_low < low + size:
                 same = (low, size) == (other_low, other_size) and is_contiguous(shape, given.strides)
+                if not same and not overlap(self._elements(buffer, placed), self._elements(other, given)):
+                    continue  # it lies between the input's rows
                 if not same or (buffer.name, other.name) in plan.unsafe_in_place:
                     raise ArgumentError(
                         f"the target for {buffer.name} shares memory with {other.name}, which is still needed while "

@@ -6,8 +6,9 @@ from typing import Any
 
 from opgen.errors import ArgumentError
 from opgen.ir import dtypes
-from opgen.runtime.arrays import Shape, adapter_of, extent, is_contiguous
+from opgen.runtime.arrays import Adapter, Shape, adapter_of, is_contiguous
 from opgen.runtime.calls import Call, Match, reshaped
+from opgen.runtime.overlap import Elements, overlap, overlaps_itself
 
 
 def like(match: Match, array: Any, dtype: str, shape: Shape, what: str) -> Any:
@@ -29,25 +30,30 @@ def check(name: str, match: Match, targets: Sequence[Any]) -> None:
         raise ArgumentError(f"{name} has {len(ports)} outputs, and into is given {len(targets)}. Use None to skip one.")
     if not adapter.mutable:
         raise ArgumentError(f"{adapter.name} arrays cannot be written into. Call {name} without into.")
-    watched = adapter.watches([x for x in targets if (owner := adapter_of(x)) and owner.name == adapter.name])
-    spans = []
+    named = []
     for target, port, shape in zip(targets, ports, match.output_shapes):
         if target is not None:
             what = f"{name}: the target for {port.name}"
-            target = like(match, target, port.dtype, shape, what)
-            if watched:  # it may have no memory, and the framework checks the write
-                continue
-            address, strides = adapter.memory(target)
-            repeats = strides is None or any(stride == 0 and size > 1 for stride, size in zip(strides, shape))
-            if 0 not in shape and (repeats or not getattr(getattr(target, "flags", None), "writeable", True)):
-                raise ArgumentError(f"{what} is read-only or broadcast. Give an array of its own.")
-            if strides is not None and is_contiguous(shape, strides):
-                spans.append(extent(address, shape, strides, dtypes.itemsize(port.dtype)))
-            elif 0 not in shape:  # strided ones may interleave, so only their first elements are compared
-                spans.append((address, dtypes.itemsize(port.dtype)))
-    for (low, size), (following, _) in itertools.pairwise(sorted(span for span in spans if span[1])):
-        if low + size > following:
-            raise ArgumentError(f"{name}: two targets share memory. Give each output its own.")
+            named.append((what, like(match, target, port.dtype, shape, what)))
+    check_apart(adapter, named)
+
+
+def check_apart(adapter: Adapter, named: Sequence[tuple[str, Any]]) -> None:
+    """Refuses targets that are read-only, or of which two elements share memory. Each comes with what to call it."""
+    placed = []
+    for what, target in named:
+        (dtype, shape, _), (storage, address, strides) = adapter.describe(target), adapter.placement(target)
+        if (strides is None or not getattr(getattr(target, "flags", None), "writeable", True)) and 0 not in shape:
+            raise ArgumentError(f"{what} is read-only or broadcast. Give an array of its own.")
+        if address is not None and strides is not None:
+            placed.append((what, storage, Elements(address, shape, strides, dtypes.itemsize(dtype))))
+    for what, _, elements in placed:
+        known = all(type(number) is int for number in (*elements.shape, *elements.strides))  # and not symbolic
+        if known and not is_contiguous(elements.shape, elements.strides) and overlaps_itself(elements):
+            raise ArgumentError(f"{what} is read-only or broadcast, or overlaps itself. Give an array of its own.")
+    for (_, storage, first), (what, other, second) in itertools.combinations(placed, 2):
+        if storage == other and overlap(first, second):
+            raise ArgumentError(f"{what} overlaps another: two targets share memory. Give each output its own.")
 
 
 def run(call: Call, targets: Sequence[Any]) -> Any:
