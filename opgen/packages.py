@@ -16,14 +16,16 @@ from typing import Any
 
 from opgen import containers
 from opgen.errors import BackendError, OpgenError, suggest
+from opgen.fingerprints import fingerprint, without_address
 from opgen.ir.plan import Program
 from opgen.language.trace import Trace, trace
 from opgen.ops import Op
 from opgen.runtime.binding import Arguments
 from opgen.runtime.function import Function
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "opgen.json"
+UNFINISHED = "unfinished"  # in the manifest while its folder is being written: the old files and the new
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -45,6 +47,8 @@ class Package:
         self._module = sys.modules[name]
         self.name, self.folder = name, Path(str(self._module.__file__)).absolute().parent
         self._manifest = read_manifest(self.folder)
+        if UNFINISHED in self._manifest:
+            raise BackendError(f"`opgen generate` did not finish writing {self.folder}. Run it again.")
 
     def export(self, name: str) -> Any:
         """The package's `__getattr__`: an op or a class, whose spec is imported now."""
@@ -76,11 +80,27 @@ class _PackagedOp(Op[Any]):
     def _own_function(self, arguments: Arguments, trace: Trace) -> Function | None:
         function = Function(trace.graph, trace.reasons)
         signature = describe(arguments, function, self._specs)
-        for shipped in self._kernels:
-            if shipped["signature"] == signature and _traces_alike(arguments, trace, shipped["shapes"]):
+        fitting = [shipped for shipped in self._kernels if shipped["signature"] == signature]
+        for shipped in self._made_alike(fitting, arguments, trace):
+            if _traces_alike(arguments, trace, shipped["shapes"]) and self._is_current(shipped):
                 function.adopt(self._program(shipped), str(self._folder / shipped["source"]))
-                return function
+                return function if self._is_current(shipped) else None  # it may have changed while it was read
         return None
+
+    def _made_alike(self, kernels: Sequence[Any], arguments: Arguments, trace: Trace) -> Iterator[Any]:
+        """Those that were made from this call's graph, or by another release of opgen from this call's values.
+
+        Format 1 records neither, and its kernels run as they were shipped.
+        """
+        graph = trace.graph.digest()
+        yield from (shipped for shipped in kernels if shipped.get("graph", graph) == graph)
+        if kernels:
+            values = fingerprint(arguments, self._specs)
+            yield from (shipped for shipped in kernels if shipped.get("values") == values)
+
+    def _is_current(self, shipped: Mapping[str, Any]) -> bool:
+        """False if the package has been generated anew since it was imported, and the file is another kernel's."""
+        return shipped in read_manifest(self._folder).get("ops", {}).get(self.__name__, {}).get("kernels", ())
 
     def _program(self, shipped: Mapping[str, Any]) -> Program:
         source, plan = self._folder / shipped["source"], self._folder / shipped["plan"]
@@ -143,4 +163,4 @@ def _flag(value: Any, specs: str | None) -> str:
         if specs is None:
             return value.__qualname__
         return name.removeprefix(specs) if name.startswith(f"{specs}.") else name
-    return repr(value)
+    return repr(value) if isinstance(value, str) else without_address(repr(value)).replace(f"{specs}.", ".")

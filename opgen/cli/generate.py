@@ -57,7 +57,10 @@ def generate(
 def _signatures(request: words.Request, most: int) -> list[signatures.Bound]:
     found = request.found
     bound = [signatures.bind(found.op, signature) for signature in (*found.op.examples, *request.given)]
-    distinct = {describe(each.arguments, each.match.function, found.folder.package): each for each in reversed(bound)}
+    distinct = {
+        (describe(each.arguments, each.match.function, found.folder.package), each.match.trace.graph.digest()): each
+        for each in reversed(bound)
+    }
     if len(distinct) > most:
         raise ArgumentError(
             f"{found.name} has {len(distinct)} signatures, over the limit of {most}. Give fewer, or raise "

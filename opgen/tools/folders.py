@@ -1,18 +1,25 @@
 """Brings a package's folder up to date, all or nothing, touching only the files that opgen wrote there."""
 
 import contextlib
+import glob
 import hashlib
-import importlib.util
 import itertools
+import json
+import shutil
+import signal
 import tempfile
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from opgen.errors import ArgumentError, BackendError
-from opgen.packages import MANIFEST, read_manifest
+from opgen.packages import FORMAT, MANIFEST, UNFINISHED, read_manifest
 
 Files = Mapping[str, bytes]  # by path within the folder, with forward slashes
+
+_STAGING = ".opgen-unfinished-"  # starts the name of a folder that is removed afterwards, or else by the next run
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @dataclass(frozen=True)
@@ -34,19 +41,20 @@ def checksum(content: bytes) -> str:
     return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()[:16]
 
 
-def _written(folder: Path) -> dict[str, str | None]:
-    """What the last run wrote, with each file's checksum."""
+def _written(folder: Path) -> dict[str, list[str]]:
+    """What earlier runs wrote, with the checksums that each file may have."""
     if not (folder / MANIFEST).exists():
         return {}
-    listed = read_manifest(folder).get("files")
-    if not isinstance(listed, dict):
+    manifest = read_manifest(folder)
+    if not isinstance(manifest.get("files"), dict):
         raise BackendError(f"{folder / MANIFEST} lists no files. Restore it, or generate into a new folder.")
+    listed = manifest.get(UNFINISHED) or {name: [digest] for name, digest in manifest["files"].items()}
     inside = {
-        name: digest
-        for name, digest in listed.items()
+        name: digests
+        for name, digests in listed.items()
         if not PurePosixPath(name).is_absolute() and ".." not in PurePosixPath(name).parts
     }
-    return {**inside, MANIFEST: None}
+    return {**inside, MANIFEST: []}
 
 
 def compare(folder: Path, files: Files) -> Changes:
@@ -65,7 +73,7 @@ def compare(folder: Path, files: Files) -> Changes:
         missing=tuple(name for name in files if name not in present),
         different=tuple(different),
         unwanted=tuple(unwanted),
-        edited=tuple(name for name in different + unwanted if written.get(name) not in (None, present[name])),
+        edited=tuple(name for name in different + unwanted if written.get(name) and present[name] not in written[name]),
         foreign=tuple(name for name in different if name not in written or not present[name]),
     )
 
@@ -79,32 +87,68 @@ def update(folder: Path, files: Files, changes: Changes) -> list[Path]:
         )
     if not changes:
         return []
-    folder.mkdir(parents=True, exist_ok=True)
-    new = sorted(changes.missing + changes.different, key=lambda name: name == MANIFEST)
     kept = {name: _free_name(folder / name) for name in changes.edited}
-    with tempfile.TemporaryDirectory(prefix=".opgen-", dir=folder) as staging:
-        old = enumerate(changes.different + changes.unwanted)
-        moves = [(folder / name, kept.get(name) or Path(staging, f"old{n}")) for n, name in old if name != MANIFEST]
-        for number, name in enumerate(new):
-            Path(staging, str(number)).write_bytes(files[name])
-            moves.append((Path(staging, str(number)), folder / name))
-        _move_all(moves)
-    for name in changes.different + changes.unwanted:
-        if name.endswith(".py"):  # Python takes a file of the same size and second for the same file
-            Path(importlib.util.cache_from_source(str(folder / name))).unlink(missing_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    with _signals_deferred():
+        _write(folder, files, changes, kept)
+        for left in folder.glob(f"{_STAGING}*"):
+            shutil.rmtree(left)
     return list(kept.values())
+
+
+@contextlib.contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """Ctrl-C, SIGTERM and SIGHUP take effect when the block ends. A signal mask would not cover other threads."""
+    received: list[int] = []
+    numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    handlers = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for each in received:
+            signal.raise_signal(each)
+
+
+def _write(folder: Path, files: Files, changes: Changes, kept: Mapping[str, Path]) -> None:
+    """Until the last step the manifest says that the work is unfinished, and which files are opgen's."""
+    written = _written(folder)
+    coming = {name: [*written.get(name, ()), checksum(content)] for name, content in files.items()}
+    unfinished = json.dumps({"format": FORMAT, "files": {}, UNFINISHED: written | coming}).encode()
+    new = [name for name in changes.missing + changes.different if name != MANIFEST]
+    old = [name for name in changes.different + changes.unwanted if name != MANIFEST]
+    with tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder) as staging:
+        numbers = itertools.count()
+
+        def staged(content: bytes = b"") -> Path:
+            (path := Path(staging, str(next(numbers)))).write_bytes(content)
+            return path
+
+        manifest, last = folder / MANIFEST, staged(files[MANIFEST])
+        earlier = staged(manifest.read_bytes()) if written else None
+        moves = [(folder / name, kept.get(name) or staged()) for name in old]
+        moves += [(staged(files[name]), folder / name) for name in new]
+        staged(unfinished).replace(manifest)
+        done = []
+        try:
+            for path in (folder / name for name in old if name.endswith(".py")):
+                for cached in path.parent.glob(f"__pycache__/{glob.escape(path.stem)}.*.pyc"):
+                    cached.unlink()  # Python takes a file of the same size and second for the same file
+            for source, target in [*moves, (last, manifest)]:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                source.replace(target)
+                done.append((source, target))
+        except BaseException:
+            for source, target in reversed(done):
+                target.replace(source)
+            if earlier:
+                earlier.replace(manifest)
+            else:
+                manifest.unlink()
+            raise
 
 
 def _free_name(path: Path) -> Path:
     names = (path.with_name(f"{path.name}.edited{number or ''}") for number in itertools.count())
     return next(name for name in names if not name.exists())
-
-
-def _move_all(moves: list[tuple[Path, Path]]) -> None:
-    """Renames files in order, and back again if one fails. Only the last may replace a file."""
-    with contextlib.ExitStack() as undo:
-        for source, target in moves:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            source.replace(target)
-            undo.callback(target.replace, source)
-        undo.pop_all()

@@ -12,6 +12,7 @@ from typing import Any
 from opgen import containers
 from opgen.emit.package import render_init
 from opgen.errors import ArgumentError
+from opgen.fingerprints import fingerprint, without_address
 from opgen.ir.plan import Program
 from opgen.language import annotations
 from opgen.packages import FORMAT, MANIFEST, describe
@@ -35,6 +36,10 @@ class Kernels:
     def signature(self) -> str:
         return describe(self.bound.arguments, self.bound.match.function, self.found.folder.package)
 
+    @property
+    def values(self) -> str:
+        return fingerprint(self.bound.arguments, self.found.folder.package)
+
 
 def package_files(ops: Sequence[Found], compiled: Sequence[Kernels]) -> dict[str, bytes]:
     folders = list(dict.fromkeys(found.folder for found in ops))
@@ -53,6 +58,7 @@ def package_files(ops: Sequence[Found], compiled: Sequence[Kernels]) -> dict[str
         files[plan] = dataclasses.replace(kernels.program, source="").to_json().encode() + b"\n"
         shapes = [" ".join(map(str, shape)) for shape in kernels.bound.arguments.shapes]
         entry = {"signature": kernels.signature, "shapes": shapes, "source": source, "plan": plan}
+        entry |= {"values": kernels.values, "graph": kernels.bound.match.trace.graph.digest()}
         entries[kernels.found.name]["kernels"].append(entry)
 
     homes = {name: {"specs": copies[folder], "module": _module(cls)} for name, (cls, folder) in classes.items()}
@@ -105,11 +111,13 @@ def _stems(compiled: Sequence[Kernels]) -> list[str]:
     """File names that spell the signatures. Where that is too long or not unique, a hash of the signature ends it."""
     stems = ["-".join([kernels.found.name, *_words(kernels.bound)]) for kernels in compiled]
     folded = [stem.casefold() for stem in stems]
+    texts = [f"{kernels.found.name} {kernels.signature}" for kernels in compiled]
+    identities = [f"{text} {each.values}" if texts.count(text) > 1 else text for text, each in zip(texts, compiled)]
     return [
         stem
         if len(stem.encode()) <= _LONGEST_NAME and folded.count(stem.casefold()) == 1
         else f"{stem.encode()[: _LONGEST_NAME - 9].decode(errors='ignore')}-{checksum(identity.encode())[:8]}"
-        for stem, identity in zip(stems, (f"{kernels.found.name} {kernels.signature}" for kernels in compiled))
+        for stem, identity in zip(stems, identities)
     ]
 
 
@@ -118,5 +126,6 @@ def _words(bound: Bound) -> Iterator[str]:
         if value is ... or isinstance(value, bool):
             yield name if value else f"no_{name}"
         else:
-            plain = re.sub(r"\W+", "_", re.sub(r"(?<!\w)-", "minus", str(value))).strip("_")
+            text = re.sub(r"\b_opgen_specs_\d+\.", "", without_address(str(value)))
+            plain = re.sub(r"\W+", "_", re.sub(r"(?<!\w)-", "minus", text)).strip("_")
             yield f"{name}{plain}" if type(value) is int and value >= 0 else f"{name}_{plain}"

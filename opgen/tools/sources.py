@@ -167,6 +167,9 @@ class Folder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         is_package = holds_others or (source is not None and source.is_package)
         return importlib.machinery.ModuleSpec(fullname, self, is_package=is_package)
 
+    def get_source(self, fullname: str) -> str:
+        return self.sources[fullname.partition(".")[2]].text
+
     def exec_module(self, module: ModuleType) -> None:
         if source := self.sources.get(module.__name__.partition(".")[2]):
             module.__file__ = str(source.path)
