@@ -45,3 +45,7 @@ def test_the_compiler_names_no_library_op():
     files = [file for file in FILES if layer_of(file) in COMPILER]
     files += (PACKAGE.parent / "templates" / "cuda").iterdir()
     assert [(file.name, found[0]) for file in files if (found := ops.search(file.read_text("utf-8")))] == []
+
+
+def test_every_lock_is_freed_in_a_forked_child():
+    assert [file.name for file in FILES if re.search(r"threading\.R?Lock\(", file.read_text("utf-8"))] == ["forks.py"]

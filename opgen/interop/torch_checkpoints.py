@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from opgen import forks
 from opgen.errors import ArgumentError
 from opgen.ir.keys import Key
 
@@ -54,7 +55,7 @@ class _Enclosing(NamedTuple):
 
 
 _filed: collections.OrderedDict[int, _Filed] = collections.OrderedDict()
-_lock = threading.Lock()
+_lock = forks.lock()
 _drawing = threading.local()
 
 
