@@ -207,11 +207,14 @@ extern "C" __global__ void __launch_bounds__(128, 1) add_rms_norm_forward(
     float hidden[32];
     UNROLL for (int i = 0; i < 32; ++i) hidden[i] = x[i] + residual[i];
     float total = 0.0f;
-    UNROLL for (int i = 0; i < 32; ++i) total = fmaf(hidden[i], hidden[i], total);
+    float total_terms[32];
+    UNROLL for (int i = 0; i < 32; ++i) total_terms[i] = hidden[i] * hidden[i];
+    total += pairwise<32>(total_terms);
     total = across_warps<Sum, 0x7f>(total);
 
     // y = normed * weight
-    const float rstd = rsqrtf(fmaf(total, 0.00024414062f, eps));
+    const float mean_square = (total + (total - total)) * 0.00024414062f;
+    const float rstd = rsqrtf(mean_square + eps);
     float normed[32];
     UNROLL for (int i = 0; i < 32; ++i) normed[i] = hidden[i] * rstd;
     float weight[32];
@@ -236,7 +239,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) add_rms_norm_backward(
     const int part = blockIdx.x;
     const int feature = threadIdx.x % 128 * 8;
 
-    // partial_dweight = partial_sum(rstd * dy * hidden, ...)
+    // partial_dweight = partial_sum(dy * normed, ...)
     float partial_dweight[32] = {};
     float weight[32];
     UNROLL for (int i = 0; i < 32; i += 8) read_halves<8>(&weight[i], weight_ptr + feature + i * 128);
@@ -258,22 +261,26 @@ extern "C" __global__ void __launch_bounds__(256, 1) add_rms_norm_backward(
         }
         float hidden[32];
         UNROLL for (int i = 0; i < 32; ++i) hidden[i] = x[i] + residual[i];
-        UNROLL for (int i = 0; i < 32; ++i) partial_dweight[i] = fmaf(rstd * dy[i], hidden[i], partial_dweight[i]);
+        float normed[32];
+        UNROLL for (int i = 0; i < 32; ++i) normed[i] = hidden[i] * rstd;
+        UNROLL for (int i = 0; i < 32; ++i) partial_dweight[i] += dy[i] * normed[i];
 
         // sum_dy_hidden_weight = sum(factor * hidden, feature)
         float factor[32];
         UNROLL for (int i = 0; i < 32; ++i) factor[i] = weight[i] * dy[i];
         float sum_dy_hidden_weight = 0.0f;
-        UNROLL for (int i = 0; i < 32; ++i) sum_dy_hidden_weight = fmaf(factor[i], hidden[i], sum_dy_hidden_weight);
+        float sum_dy_hidden_weight_terms[32];
+        UNROLL for (int i = 0; i < 32; ++i) sum_dy_hidden_weight_terms[i] = factor[i] * hidden[i];
+        sum_dy_hidden_weight += pairwise<32>(sum_dy_hidden_weight_terms);
         sum_dy_hidden_weight = across_warps<Sum, 0x7f, 128>(sum_dy_hidden_weight);
 
-        // dx = rstd * (-(0.000244140625 * sum_dy_hidden_weight * rstd * rstd) * hidden + factor) + dhidden
-        const float factor2 = -(0.00024414062f * sum_dy_hidden_weight * rstd * rstd);
+        // dx = rstd * (factor - 0.000244140625 * sum_dy_hidden_weight * rstd * rstd * hidden) + dhidden
+        const float factor2 = 0.00024414062f * sum_dy_hidden_weight * rstd * rstd;
         float term[32];
-        UNROLL for (int i = 0; i < 32; ++i) term[i] = fmaf(rstd, fmaf(factor2, hidden[i], factor[i]), dhidden[i]);
+        UNROLL for (int i = 0; i < 32; ++i) term[i] = rstd * (factor[i] - factor2 * hidden[i]) + dhidden[i];
         UNROLL for (int i = 0; i < 32; i += 8) write<8>(dx_ptr + row * 4096 + feature + i * 128, &term[i]);
 
-        // dresidual = rstd * (-(0.000244140625 * sum_dy_hidden_weight * rstd * rstd) * hidden + factor) + dhidden
+        // dresidual = rstd * (factor - 0.000244140625 * sum_dy_hidden_weight * rstd * rstd * hidden) + dhidden
         UNROLL for (int i = 0; i < 32; i += 8) write<8>(dresidual_ptr + row * 4096 + feature + i * 128, &term[i]);
     }
     each_across_block<32, Sum, 0x80>(partial_dweight);

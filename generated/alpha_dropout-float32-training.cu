@@ -221,7 +221,7 @@ extern "C" __global__ void __launch_bounds__(128) alpha_dropout_forward(
     bool keep[16];
     UNROLL for (int i = 0; i < 16; ++i) keep[i] = threshold <= drawn[i];
     float out[16];
-    UNROLL for (int i = 0; i < 16; ++i) out[i] = fmaf(keep[i] ? x[i] : -1.7580993f, scale, shift);
+    UNROLL for (int i = 0; i < 16; ++i) out[i] = (keep[i] ? x[i] : -1.7580993f) * scale + shift;
     write_upto<4, 4>(out_ptr + row, out, row_left, stages);
 }
 

@@ -274,7 +274,7 @@ extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(
     // This thread's row, and its first element along each axis
     const int part = blockIdx.x;
 
-    // partial_valid = partial_all(valid, ...); partial_loss = partial_sum(row_loss, ...); partial_count = partial_sum(counted, ...)
+    // partial_valid = partial_all(holds | holds2, ...); partial_loss = partial_sum(row_loss, ...); partial_count = partial_sum(counted, ...)
     bool partial_valid = true;
     float partial_loss = 0.0f;
     long long partial_count = 0LL;
@@ -284,8 +284,7 @@ extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(
         const float logits_at = widen(load(logits_ptr + row * logits_stride + int(max(min(labels, 128255LL), 0LL))));
         const bool holds = labels == ignore_index;
         const bool holds2 = 0 <= labels && labels < 128256;
-        const bool valid = holds || holds2;
-        partial_valid &= valid;
+        partial_valid &= holds || holds2;
         const bool counted = !holds;
         partial_count += int(counted);
 

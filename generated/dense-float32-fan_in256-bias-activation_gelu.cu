@@ -12,23 +12,23 @@
 // dense_backward: (n_parts = min(ceil(rows / 128), 128)) * ceil(ceil(fan_out / 128) * 32 / 32) blocks of 512 threads
 //   fan_out: 4 per thread, in vectors of 4
 //   each block sums its share of row
-//     dy_ptr             float32[rows, fan_out]
-//     dy_stride          elements from one row to the next
-//     product_ptr        float32[rows, fan_out]
-//     bias_ptr           float32[fan_out]
-//     mul_ptr            float32[rows, fan_out], written
-//     partial_dbias_ptr  float32[parts(rows), fan_out], written
-//     n_parts            how many
-//     n_fan_out          how many
-//     n_rows             how many
+//     dy_ptr                float32[rows, fan_out]
+//     dy_stride             elements from one row to the next
+//     product_ptr           float32[rows, fan_out]
+//     bias_ptr              float32[fan_out]
+//     mul_ptr               float32[rows, fan_out], written
+//     partial_sum_dy_x_ptr  float32[parts(rows), fan_out], written
+//     n_parts               how many
+//     n_fan_out             how many
+//     n_rows                how many
 //
 // dense_backward2: ceil(ceil(fan_out / 32) * 8 / 8) blocks of 256 threads
 //   part: 32 threads x 2 per thread, looped
 //   fan_out: 4 per thread, in vectors of 4
-//     partial_dbias_ptr  float32[parts(rows), fan_out]
-//     dbias_ptr          float32[fan_out], written
-//     n_fan_out          how many
-//     n_parts            how many
+//     partial_sum_dy_x_ptr  float32[parts(rows), fan_out]
+//     dbias_ptr             float32[fan_out], written
+//     n_fan_out             how many
+//     n_parts               how many
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
@@ -245,17 +245,17 @@ extern "C" __global__ void __launch_bounds__(128) dense_forward(
     float bias[32];
     read_upto<4, 8>(bias, bias_ptr + fan_out, fan_out_left, stages);
 
-    // y = x * (0.5 * erf(x * 0.707106781) + 0.5)
+    // y = x * (0.5 * erfc(x * -0.707106781))
     float x[32];
     UNROLL for (int i = 0; i < 32; ++i) x[i] = product[i] + bias[i];
     float y[32];
-    UNROLL for (int i = 0; i < 32; ++i) y[i] = x[i] * fmaf(0.5f, erff(x[i] * 0.70710677f), 0.5f);
+    UNROLL for (int i = 0; i < 32; ++i) y[i] = x[i] * (0.5f * erfcf(x[i] * -0.70710677f));
     write_upto<4, 8>(y_ptr + row * n_fan_out + fan_out, y, fan_out_left, stages);
 }
 
 extern "C" __global__ void __launch_bounds__(512, 1) dense_backward(
         const float* __restrict__ dy_ptr, long long dy_stride, const float* __restrict__ product_ptr,
-        const float* __restrict__ bias_ptr, float* __restrict__ mul_ptr, float* __restrict__ partial_dbias_ptr,
+        const float* __restrict__ bias_ptr, float* __restrict__ mul_ptr, float* __restrict__ partial_sum_dy_x_ptr,
         long long n_parts, long long n_fan_out, long long n_rows) {
     __shared__ __align__(16) Stage<32, 16> stages[16];
 
@@ -267,8 +267,8 @@ extern "C" __global__ void __launch_bounds__(512, 1) dense_backward(
     const long long fan_out = (live ? item : threadIdx.x % 32) * 4;
     const int fan_out_left = min(n_fan_out - fan_out, 128LL);
 
-    // partial_dbias = partial_sum(factor2, ...)
-    float partial_dbias[4] = {};
+    // partial_sum_dy_x = partial_sum(dy * term, ...)
+    float partial_sum_dy_x[4] = {};
     float bias[4];
     read_upto<4, 1>(bias, bias_ptr + fan_out, fan_out_left, stages);
     for (long long run = part * 128; run < n_rows; run += n_parts * 128) {
@@ -279,31 +279,31 @@ extern "C" __global__ void __launch_bounds__(512, 1) dense_backward(
             float product[4];
             read_upto<4, 1>(product, product_ptr + row * n_fan_out + fan_out, fan_out_left, stages);
 
-            // mul = dy * (0.39894228 * x * exp(-(factor * factor)) + (0.5 * erf(factor) + 0.5))
+            // mul = 0.5 * dy * term
             float x[4];
             UNROLL for (int i = 0; i < 4; ++i) x[i] = product[i] + bias[i];
             float factor[4];
-            UNROLL for (int i = 0; i < 4; ++i) factor[i] = x[i] * 0.70710677f;
+            UNROLL for (int i = 0; i < 4; ++i) factor[i] = x[i] * -0.70710677f;
             float term[4];
             UNROLL for (int i = 0; i < 4; ++i) {
-                term[i] = fmaf(0.3989423f * x[i], expf(-(factor[i] * factor[i])), fmaf(0.5f, erff(factor[i]), 0.5f));
+                term[i] = erfcf(factor[i]) + 0.7978846f * x[i] * expf(-(factor[i] * factor[i]));
             }
-            float factor2[4];
-            UNROLL for (int i = 0; i < 4; ++i) factor2[i] = dy[i] * term[i];
-            UNROLL for (int i = 0; i < 4; ++i) if (live) partial_dbias[i] += factor2[i];
-            if (live) write_upto<4, 1>(mul_ptr + row * n_fan_out + fan_out, factor2, fan_out_left, stages);
+            UNROLL for (int i = 0; i < 4; ++i) if (live) partial_sum_dy_x[i] += dy[i] * term[i];
+            float mul[4];
+            UNROLL for (int i = 0; i < 4; ++i) mul[i] = 0.5f * dy[i] * term[i];
+            if (live) write_upto<4, 1>(mul_ptr + row * n_fan_out + fan_out, mul, fan_out_left, stages);
         }
     }
-    each_across_block<4, Sum, 0x1e0>(partial_dbias);
+    each_across_block<4, Sum, 0x1e0>(partial_sum_dy_x);
 
-    // Store partial_dbias
+    // Store partial_sum_dy_x
     if (live && (threadIdx.x & 0x1e0) == 0) {
-        write_upto<4, 1>(partial_dbias_ptr + part * n_fan_out + fan_out, partial_dbias, fan_out_left, stages);
+        write_upto<4, 1>(partial_sum_dy_x_ptr + part * n_fan_out + fan_out, partial_sum_dy_x, fan_out_left, stages);
     }
 }
 
 extern "C" __global__ void __launch_bounds__(256) dense_backward2(
-        const float* __restrict__ partial_dbias_ptr, float* __restrict__ dbias_ptr, long long n_fan_out,
+        const float* __restrict__ partial_sum_dy_x_ptr, float* __restrict__ dbias_ptr, long long n_fan_out,
         long long n_parts) {
     __shared__ __align__(16) Stage<8, 16> stages[32];
 
@@ -314,25 +314,27 @@ extern "C" __global__ void __launch_bounds__(256) dense_backward2(
     const long long fan_out = (live ? item : threadIdx.x % 8) * 4;
     const int fan_out_left = min(n_fan_out - fan_out, 32LL);
 
-    // dbias = sum(partial_dbias, ...part)
-    float dbias[4] = {};
+    // sum_dy_x = sum(partial_sum_dy_x, ...part)
+    float sum_dy_x[4] = {};
     next_pass();
     for (long long part_start = 0; part_start < n_parts; part_start += 64) {
         const long long part = part_start + threadIdx.x / 8;
         const int part_left = min(n_parts - part, 64LL);
-        float partial_dbias[2][4];
+        float partial_sum_dy_x[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            read_upto<4, 1>(&partial_dbias[i][0], partial_dbias_ptr + min(part + i * 32, n_parts - 1) * n_fan_out + fan_out, fan_out_left, stages);
+            read_upto<4, 1>(&partial_sum_dy_x[i][0], partial_sum_dy_x_ptr + min(part + i * 32, n_parts - 1) * n_fan_out + fan_out, fan_out_left, stages);
         }
-        float dbias_turn[4];
-        UNROLL for (int i = 0; i < 4; ++i) dbias_turn[i] = -0.0f;
+        float sum_dy_x_turn[4];
+        UNROLL for (int i = 0; i < 4; ++i) sum_dy_x_turn[i] = -0.0f;
         UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) dbias_turn[j] += partial_dbias[i][j];
+            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) sum_dy_x_turn[j] += partial_sum_dy_x[i][j];
         }
-        UNROLL for (int i = 0; i < 4; ++i) dbias[i] += dbias_turn[i];
+        UNROLL for (int i = 0; i < 4; ++i) sum_dy_x[i] += sum_dy_x_turn[i];
     }
-    each_across_block<4, Sum, 0xf8>(dbias);
+    each_across_block<4, Sum, 0xf8>(sum_dy_x);
 
-    // Store dbias
+    // dbias = 0.5 * sum_dy_x
+    float dbias[4];
+    UNROLL for (int i = 0; i < 4; ++i) dbias[i] = 0.5f * sum_dy_x[i];
     if (live && (threadIdx.x & 0xf8) == 0) write_upto<4, 1>(dbias_ptr + fan_out, dbias, fan_out_left, stages);
 }

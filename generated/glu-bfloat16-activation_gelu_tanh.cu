@@ -129,7 +129,7 @@ extern "C" __global__ void __launch_bounds__(128) glu_forward(
         // out = activated * up
         float activated[16];
         UNROLL for (int i = 0; i < 16; ++i) {
-            activated[i] = gate[i] * fast_logistic(gate[i] * fmaf(0.071354814f, gate[i] * gate[i], 1.5957692f));
+            activated[i] = gate[i] * fast_logistic(gate[i] * (1.5957692f + 0.071354814f * (gate[i] * gate[i])));
         }
         float out[16];
         UNROLL for (int i = 0; i < 16; ++i) out[i] = activated[i] * up[i];
@@ -161,7 +161,7 @@ extern "C" __global__ void __launch_bounds__(128) glu_forward(
         // out = activated * up
         float activated[8];
         UNROLL for (int i = 0; i < 8; ++i) {
-            activated[i] = gate[i] * fast_logistic(gate[i] * fmaf(0.071354814f, gate[i] * gate[i], 1.5957692f));
+            activated[i] = gate[i] * fast_logistic(gate[i] * (1.5957692f + 0.071354814f * (gate[i] * gate[i])));
         }
         float out[8];
         UNROLL for (int i = 0; i < 8; ++i) out[i] = activated[i] * up[i];
@@ -181,7 +181,7 @@ extern "C" __global__ void __launch_bounds__(128) glu_forward(
         // out = activated * up
         float activated[3];
         UNROLL for (int i = 0; i < 3; ++i) {
-            activated[i] = gate[i] * fast_logistic(gate[i] * fmaf(0.071354814f, gate[i] * gate[i], 1.5957692f));
+            activated[i] = gate[i] * fast_logistic(gate[i] * (1.5957692f + 0.071354814f * (gate[i] * gate[i])));
         }
         UNROLL for (int i = 0; i < 3; ++i) {
             if (i * 8 < feature_left - done) store(out_ptr + done + i * 8, narrow<bf16>(activated[i] * up[i]));
@@ -204,22 +204,26 @@ extern "C" __global__ void __launch_bounds__(128, 1) glu_backward(
         float up[16];
         UNROLL for (int i = 0; i < 16; i += 8) read_halves<8>(&up[i], up_ptr + first + i * 128);
 
-        // dgate = dout * (sigmoid * (1 - sigmoid) * (0.142709633 * gate * gate + term) * gate + sigmoid) * up
+        // dgate = dout * (sigmoid * sigmoid(-factor) * (term + 0.142709633 * gate * gate) * gate + sigmoid) * up
         float term[16];
-        UNROLL for (int i = 0; i < 16; ++i) term[i] = fmaf(0.071354814f, gate[i] * gate[i], 1.5957692f);
-        float sigmoid[16];
-        UNROLL for (int i = 0; i < 16; ++i) sigmoid[i] = fast_logistic(gate[i] * term[i]);
+        UNROLL for (int i = 0; i < 16; ++i) term[i] = 1.5957692f + 0.071354814f * (gate[i] * gate[i]);
         float factor[16];
+        UNROLL for (int i = 0; i < 16; ++i) factor[i] = gate[i] * term[i];
+        float sigmoid[16];
+        UNROLL for (int i = 0; i < 16; ++i) sigmoid[i] = fast_logistic(factor[i]);
+        float factor2[16];
         UNROLL for (int i = 0; i < 16; ++i) {
-            factor[i] = dout[i] * fmaf(sigmoid[i] * (1.0f - sigmoid[i]) * fmaf(0.14270963f * gate[i], gate[i], term[i]), gate[i], sigmoid[i]);
+            factor2[i] = sigmoid[i] * fast_logistic(-factor[i]) * (term[i] + 0.14270963f * gate[i] * gate[i]);
         }
+        float activated[16];
+        UNROLL for (int i = 0; i < 16; ++i) activated[i] = gate[i] * sigmoid[i];
         float dgate[16];
-        UNROLL for (int i = 0; i < 16; ++i) dgate[i] = factor[i] * up[i];
+        UNROLL for (int i = 0; i < 16; ++i) dgate[i] = dout[i] * (factor2[i] * gate[i] + sigmoid[i]) * up[i];
         UNROLL for (int i = 0; i < 16; i += 8) write<8>(dgate_ptr + first + i * 128, &dgate[i]);
 
-        // dup = dout * sigmoid * gate
+        // dup = dout * activated
         float dup[16];
-        UNROLL for (int i = 0; i < 16; ++i) dup[i] = dout[i] * sigmoid[i] * gate[i];
+        UNROLL for (int i = 0; i < 16; ++i) dup[i] = dout[i] * activated[i];
         UNROLL for (int i = 0; i < 16; i += 8) write<8>(dup_ptr + first + i * 128, &dup[i]);
         return;
     }
@@ -249,22 +253,26 @@ extern "C" __global__ void __launch_bounds__(128, 1) glu_backward(
         float up[8];
         read_halves<8>(up, up_ptr + done);
 
-        // dgate = dout * (sigmoid * (1 - sigmoid) * (0.142709633 * gate * gate + term) * gate + sigmoid) * up
+        // dgate = dout * (sigmoid * sigmoid(-factor) * (term + 0.142709633 * gate * gate) * gate + sigmoid) * up
         float term[8];
-        UNROLL for (int i = 0; i < 8; ++i) term[i] = fmaf(0.071354814f, gate[i] * gate[i], 1.5957692f);
-        float sigmoid[8];
-        UNROLL for (int i = 0; i < 8; ++i) sigmoid[i] = fast_logistic(gate[i] * term[i]);
+        UNROLL for (int i = 0; i < 8; ++i) term[i] = 1.5957692f + 0.071354814f * (gate[i] * gate[i]);
         float factor[8];
+        UNROLL for (int i = 0; i < 8; ++i) factor[i] = gate[i] * term[i];
+        float sigmoid[8];
+        UNROLL for (int i = 0; i < 8; ++i) sigmoid[i] = fast_logistic(factor[i]);
+        float factor2[8];
         UNROLL for (int i = 0; i < 8; ++i) {
-            factor[i] = dout[i] * fmaf(sigmoid[i] * (1.0f - sigmoid[i]) * fmaf(0.14270963f * gate[i], gate[i], term[i]), gate[i], sigmoid[i]);
+            factor2[i] = sigmoid[i] * fast_logistic(-factor[i]) * (term[i] + 0.14270963f * gate[i] * gate[i]);
         }
+        float activated[8];
+        UNROLL for (int i = 0; i < 8; ++i) activated[i] = gate[i] * sigmoid[i];
         float dgate[8];
-        UNROLL for (int i = 0; i < 8; ++i) dgate[i] = factor[i] * up[i];
+        UNROLL for (int i = 0; i < 8; ++i) dgate[i] = dout[i] * (factor2[i] * gate[i] + sigmoid[i]) * up[i];
         write<8>(dgate_ptr + done, dgate);
 
-        // dup = dout * sigmoid * gate
+        // dup = dout * activated
         float dup[8];
-        UNROLL for (int i = 0; i < 8; ++i) dup[i] = dout[i] * sigmoid[i] * gate[i];
+        UNROLL for (int i = 0; i < 8; ++i) dup[i] = dout[i] * activated[i];
         write<8>(dup_ptr + done, dup);
     }
 
@@ -282,22 +290,28 @@ extern "C" __global__ void __launch_bounds__(128, 1) glu_backward(
         float up[2];
         UNROLL for (int i = 0; i < 2; ++i) up[i] = i * 8 < feature_left - done ? widen(load(up_ptr + done + i * 8)) : 0;
 
-        // dgate = dout * (sigmoid * (1 - sigmoid) * (0.142709633 * gate * gate + term) * gate + sigmoid) * up
+        // dgate = dout * (sigmoid * sigmoid(-factor) * (term + 0.142709633 * gate * gate) * gate + sigmoid) * up
         float term[2];
-        UNROLL for (int i = 0; i < 2; ++i) term[i] = fmaf(0.071354814f, gate[i] * gate[i], 1.5957692f);
-        float sigmoid[2];
-        UNROLL for (int i = 0; i < 2; ++i) sigmoid[i] = fast_logistic(gate[i] * term[i]);
+        UNROLL for (int i = 0; i < 2; ++i) term[i] = 1.5957692f + 0.071354814f * (gate[i] * gate[i]);
         float factor[2];
+        UNROLL for (int i = 0; i < 2; ++i) factor[i] = gate[i] * term[i];
+        float sigmoid[2];
+        UNROLL for (int i = 0; i < 2; ++i) sigmoid[i] = fast_logistic(factor[i]);
+        float factor2[2];
         UNROLL for (int i = 0; i < 2; ++i) {
-            factor[i] = dout[i] * fmaf(sigmoid[i] * (1.0f - sigmoid[i]) * fmaf(0.14270963f * gate[i], gate[i], term[i]), gate[i], sigmoid[i]);
+            factor2[i] = sigmoid[i] * fast_logistic(-factor[i]) * (term[i] + 0.14270963f * gate[i] * gate[i]);
         }
+        float activated[2];
+        UNROLL for (int i = 0; i < 2; ++i) activated[i] = gate[i] * sigmoid[i];
         UNROLL for (int i = 0; i < 2; ++i) {
-            if (i * 8 < feature_left - done) store(dgate_ptr + done + i * 8, narrow<bf16>(factor[i] * up[i]));
+            if (i * 8 < feature_left - done) {
+                store(dgate_ptr + done + i * 8, narrow<bf16>(dout[i] * (factor2[i] * gate[i] + sigmoid[i]) * up[i]));
+            }
         }
 
-        // dup = dout * sigmoid * gate
+        // dup = dout * activated
         UNROLL for (int i = 0; i < 2; ++i) {
-            if (i * 8 < feature_left - done) store(dup_ptr + done + i * 8, narrow<bf16>(dout[i] * sigmoid[i] * gate[i]));
+            if (i * 8 < feature_left - done) store(dup_ptr + done + i * 8, narrow<bf16>(dout[i] * activated[i]));
         }
     }
 }

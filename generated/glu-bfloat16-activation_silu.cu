@@ -198,18 +198,20 @@ extern "C" __global__ void __launch_bounds__(128, 1) glu_backward(
         float up[16];
         UNROLL for (int i = 0; i < 16; i += 8) read_halves<8>(&up[i], up_ptr + first + i * 128);
 
-        // dgate = factor * ((1 - sigmoid) * gate + 1) * up
+        // dgate = dout * sigmoid * (1 + sigmoid(-gate) * gate) * up
         float sigmoid[16];
         UNROLL for (int i = 0; i < 16; ++i) sigmoid[i] = fast_logistic(gate[i]);
         float factor[16];
-        UNROLL for (int i = 0; i < 16; ++i) factor[i] = dout[i] * sigmoid[i];
-        float dgate[16];
-        UNROLL for (int i = 0; i < 16; ++i) dgate[i] = factor[i] * fmaf(1.0f - sigmoid[i], gate[i], 1.0f) * up[i];
-        UNROLL for (int i = 0; i < 16; i += 8) write<8>(dgate_ptr + first + i * 128, &dgate[i]);
+        UNROLL for (int i = 0; i < 16; ++i) {
+            factor[i] = dout[i] * sigmoid[i] * (1.0f + fast_logistic(-gate[i]) * gate[i]) * up[i];
+        }
+        float activated[16];
+        UNROLL for (int i = 0; i < 16; ++i) activated[i] = gate[i] * sigmoid[i];
+        UNROLL for (int i = 0; i < 16; i += 8) write<8>(dgate_ptr + first + i * 128, &factor[i]);
 
-        // dup = factor * gate
+        // dup = dout * activated
         float dup[16];
-        UNROLL for (int i = 0; i < 16; ++i) dup[i] = factor[i] * gate[i];
+        UNROLL for (int i = 0; i < 16; ++i) dup[i] = dout[i] * activated[i];
         UNROLL for (int i = 0; i < 16; i += 8) write<8>(dup_ptr + first + i * 128, &dup[i]);
         return;
     }
@@ -239,18 +241,20 @@ extern "C" __global__ void __launch_bounds__(128, 1) glu_backward(
         float up[8];
         read_halves<8>(up, up_ptr + done);
 
-        // dgate = factor * ((1 - sigmoid) * gate + 1) * up
+        // dgate = dout * sigmoid * (1 + sigmoid(-gate) * gate) * up
         float sigmoid[8];
         UNROLL for (int i = 0; i < 8; ++i) sigmoid[i] = fast_logistic(gate[i]);
         float factor[8];
-        UNROLL for (int i = 0; i < 8; ++i) factor[i] = dout[i] * sigmoid[i];
-        float dgate[8];
-        UNROLL for (int i = 0; i < 8; ++i) dgate[i] = factor[i] * fmaf(1.0f - sigmoid[i], gate[i], 1.0f) * up[i];
-        write<8>(dgate_ptr + done, dgate);
+        UNROLL for (int i = 0; i < 8; ++i) {
+            factor[i] = dout[i] * sigmoid[i] * (1.0f + fast_logistic(-gate[i]) * gate[i]) * up[i];
+        }
+        float activated[8];
+        UNROLL for (int i = 0; i < 8; ++i) activated[i] = gate[i] * sigmoid[i];
+        write<8>(dgate_ptr + done, factor);
 
-        // dup = factor * gate
+        // dup = dout * activated
         float dup[8];
-        UNROLL for (int i = 0; i < 8; ++i) dup[i] = factor[i] * gate[i];
+        UNROLL for (int i = 0; i < 8; ++i) dup[i] = dout[i] * activated[i];
         write<8>(dup_ptr + done, dup);
     }
 
@@ -268,20 +272,22 @@ extern "C" __global__ void __launch_bounds__(128, 1) glu_backward(
         float up[2];
         UNROLL for (int i = 0; i < 2; ++i) up[i] = i * 8 < feature_left - done ? widen(load(up_ptr + done + i * 8)) : 0;
 
-        // dgate = factor * ((1 - sigmoid) * gate + 1) * up
+        // dgate = dout * sigmoid * (1 + sigmoid(-gate) * gate) * up
         float sigmoid[2];
         UNROLL for (int i = 0; i < 2; ++i) sigmoid[i] = fast_logistic(gate[i]);
         float factor[2];
-        UNROLL for (int i = 0; i < 2; ++i) factor[i] = dout[i] * sigmoid[i];
         UNROLL for (int i = 0; i < 2; ++i) {
-            if (i * 8 < feature_left - done) {
-                store(dgate_ptr + done + i * 8, narrow<bf16>(factor[i] * fmaf(1.0f - sigmoid[i], gate[i], 1.0f) * up[i]));
-            }
+            factor[i] = dout[i] * sigmoid[i] * (1.0f + fast_logistic(-gate[i]) * gate[i]) * up[i];
+        }
+        float activated[2];
+        UNROLL for (int i = 0; i < 2; ++i) activated[i] = gate[i] * sigmoid[i];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            if (i * 8 < feature_left - done) store(dgate_ptr + done + i * 8, narrow<bf16>(factor[i]));
         }
 
-        // dup = factor * gate
+        // dup = dout * activated
         UNROLL for (int i = 0; i < 2; ++i) {
-            if (i * 8 < feature_left - done) store(dup_ptr + done + i * 8, narrow<bf16>(factor[i] * gate[i]));
+            if (i * 8 < feature_left - done) store(dup_ptr + done + i * 8, narrow<bf16>(dout[i] * activated[i]));
         }
     }
 }

@@ -14,10 +14,10 @@
 //     forward_w_hh_stride  elements from one gate to the next
 //     forward_b_hh_ptr     float32[192]
 //     y_ptr                float32[batch, time, 64], written
-//     update_ptr           float32[batch, time, 64], written, may be null
+//     saved_add_ptr        float32[batch, time, 64], written, may be null
 //     saved_sub_ptr        float32[batch, time, 64], written, may be null
-//     candidate_ptr        float32[batch, time, 64], written, may be null
-//     reset_ptr            float32[batch, time, 64], written, may be null
+//     saved_add_2_ptr      float32[batch, time, 64], written, may be null
+//     saved_add_3_ptr      float32[batch, time, 64], written, may be null
 //     h_new_ptr            float32[batch, time, 64], written, may be null
 //     previous_ptr         float32[batch, time, 64], aligned to 16 bytes, written, may be null
 //     h_ptr                float32[1, batch, 64], aligned to 16 bytes, written
@@ -31,18 +31,19 @@
 //     lengths_ptr          int64[batch]
 //     dh_ptr               float32[1, batch, 64]
 //     dh_stride1           elements from one batch to the next
-//     update_ptr           float32[batch, time, 64]
 //     dy_ptr               float32[batch, time, 64]
 //     dy_stride0           elements from one batch to the next
 //     dy_stride1           elements from one time to the next
+//     saved_add_ptr        float32[batch, time, 64]
 //     saved_sub_ptr        float32[batch, time, 64]
-//     candidate_ptr        float32[batch, time, 64]
-//     reset_ptr            float32[batch, time, 64]
+//     saved_add_2_ptr      float32[batch, time, 64]
+//     saved_add_3_ptr      float32[batch, time, 64]
 //     h_new_ptr            float32[batch, time, 64]
 //     forward_w_hh_ptr     float32[192, 64]
 //     forward_w_hh_stride  elements from one gate to the next
 //     dh_update_ptr        float32[batch, time, 64], written
 //     dh_reset_ptr         float32[batch, time, 64], written
+//     unmasked_ptr         bool[batch, time], written
 //     trace_ptr            float32[batch, time, 64], written
 //     dgates_ptr           float32[batch, time, 3, 64], written
 //     n_time               how many
@@ -53,6 +54,13 @@
 //   each block sums its share of batch, time
 //     dh_update_ptr           float32[batch, time, 64], aligned to 16 bytes
 //     dh_reset_ptr            float32[batch, time, 64], aligned to 16 bytes
+//     lengths_ptr             int64[batch]
+//     dy_ptr                  float32[batch, time, 64], aligned to 16 bytes
+//     dy_stride0              elements from one batch to the next
+//     dy_stride1              elements from one time to the next
+//     saved_add_ptr           float32[batch, time, 64], aligned to 16 bytes
+//     saved_add_2_ptr         float32[batch, time, 64], aligned to 16 bytes
+//     unmasked_ptr            bool[batch, time]
 //     trace_ptr               float32[batch, time, 64], aligned to 16 bytes
 //     dgates_ptr              float32[batch, time, 3, 64], aligned to 16 bytes
 //     add_ptr                 float32[batch, time, 3, 64], aligned to 16 bytes, written
@@ -261,6 +269,12 @@ DEVICE float logistic(float x) {
     return fmaf(estimate, fmaf(-divisor, estimate, 1.0f), estimate);
 }
 
+// The slope of tanh. 1 - tanh(x)^2 would cancel to 0 from x = 10 on.
+DEVICE float sech2(float x) {
+    const float e = expf(-2.0f * fabsf(x));
+    return 4.0f * e * rcp(fmaf(e, 2.0f + e, 1.0f));
+}
+
 struct Sum { template <class T> DEVICE static T of(T a, T b) { return a + b; } };
 struct Greatest { template <class T> DEVICE static T of(T a, T b) { return a < b ? b : a; } };
 
@@ -332,8 +346,8 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_forward(
         const long long* __restrict__ lengths_ptr, const float* __restrict__ projected_ptr,
         const float* __restrict__ forward_b_ih_ptr, const float* __restrict__ forward_w_hh_ptr,
         long long forward_w_hh_stride, const float* __restrict__ forward_b_hh_ptr, float* __restrict__ y_ptr,
-        float* __restrict__ update_ptr, float* __restrict__ saved_sub_ptr, float* __restrict__ candidate_ptr,
-        float* __restrict__ reset_ptr, float* __restrict__ h_new_ptr, float* __restrict__ previous_ptr,
+        float* __restrict__ saved_add_ptr, float* __restrict__ saved_sub_ptr, float* __restrict__ saved_add_2_ptr,
+        float* __restrict__ saved_add_3_ptr, float* __restrict__ h_new_ptr, float* __restrict__ previous_ptr,
         float* __restrict__ h_ptr, long long n_time) {
     // This thread's row, and its first element along each axis
     const long long batch = blockIdx.x;
@@ -367,7 +381,8 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_forward(
         // recurrent = sum(previous * forward_w_hh, hidden)
         float gates[3];
         UNROLL for (int i = 0; i < 3; ++i) gates[i] = projected[i] + forward_b_ih[i];
-        const float x_update = gates[1];
+        const float x_new = gates[2];
+        const float x_reset = gates[0];
         __shared__ __align__(16) float h_shared[64];
         __syncthreads();
         if (threadIdx.x % 4 == 0) store(h_shared + unit, h);
@@ -383,29 +398,35 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_forward(
         // One step
         float gates2[3];
         UNROLL for (int i = 0; i < 3; ++i) gates2[i] = recurrent[i] + forward_b_hh[i];
-        const float h_update = gates2[1];
-        const float update = logistic(x_update + h_update);
-        const float x_reset = gates[0];
         const float h_reset = gates2[0];
-        const float reset = logistic(x_reset + h_reset);
+        const float term = x_reset + h_reset;
+        const float reset = logistic(term);
         const float h_new = gates2[2];
-        const float x_new = gates[2];
-        const float candidate = tanhf(fmaf(reset, h_new, x_new));
-        const float term = h - candidate;
-        const float h2 = fmaf(update, term, candidate);
+        const float term2 = x_new + reset * h_new;
+        const float candidate = tanhf(term2);
+        const float x_update = gates[1];
+        const float h_update = gates2[1];
+        const float term3 = x_update + h_update;
+        const float update = logistic(term3);
+        const float term4 = h - candidate;
+        const float h2 = candidate + update * term4;
 
         // y = where(valid, steps(h2), nan)
         if (threadIdx.x % 4 == 0) store(y_ptr + batch * (64 * n_time) + time * 64LL + unit, valid ? h2 : NOT_A_NUMBER);
 
         // Save for the backward, if there is to be one
-        if (update_ptr && threadIdx.x % 4 == 0) store(update_ptr + batch * (64 * n_time) + time * 64LL + unit, update);
+        if (saved_add_ptr && threadIdx.x % 4 == 0) {
+            store(saved_add_ptr + batch * (64 * n_time) + time * 64LL + unit, term3);
+        }
         if (saved_sub_ptr && threadIdx.x % 4 == 0) {
-            store(saved_sub_ptr + batch * (64 * n_time) + time * 64LL + unit, term);
+            store(saved_sub_ptr + batch * (64 * n_time) + time * 64LL + unit, term4);
         }
-        if (candidate_ptr && threadIdx.x % 4 == 0) {
-            store(candidate_ptr + batch * (64 * n_time) + time * 64LL + unit, candidate);
+        if (saved_add_2_ptr && threadIdx.x % 4 == 0) {
+            store(saved_add_2_ptr + batch * (64 * n_time) + time * 64LL + unit, term2);
         }
-        if (reset_ptr && threadIdx.x % 4 == 0) store(reset_ptr + batch * (64 * n_time) + time * 64LL + unit, reset);
+        if (saved_add_3_ptr && threadIdx.x % 4 == 0) {
+            store(saved_add_3_ptr + batch * (64 * n_time) + time * 64LL + unit, term);
+        }
         if (h_new_ptr && threadIdx.x % 4 == 0) store(h_new_ptr + batch * (64 * n_time) + time * 64LL + unit, h_new);
         if (previous_ptr && (threadIdx.x & 0xfc) == 0) {
             UNROLL for (int i = 0; i < 16; i += 4) {
@@ -423,14 +444,18 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_forward(
         if (threadIdx.x % 4 == 0) {
             store(y_ptr + batch * (64 * n_time) + time2 * 64LL + unit, valid ? 0.0f : NOT_A_NUMBER);
         }
-        if (update_ptr && threadIdx.x % 4 == 0) store(update_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
+        if (saved_add_ptr && threadIdx.x % 4 == 0) {
+            store(saved_add_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
+        }
         if (saved_sub_ptr && threadIdx.x % 4 == 0) {
             store(saved_sub_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
         }
-        if (candidate_ptr && threadIdx.x % 4 == 0) {
-            store(candidate_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
+        if (saved_add_2_ptr && threadIdx.x % 4 == 0) {
+            store(saved_add_2_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
         }
-        if (reset_ptr && threadIdx.x % 4 == 0) store(reset_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
+        if (saved_add_3_ptr && threadIdx.x % 4 == 0) {
+            store(saved_add_3_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
+        }
         if (h_new_ptr && threadIdx.x % 4 == 0) store(h_new_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
         float previous2[16];
         UNROLL for (int i = 0; i < 16; ++i) previous2[i] = 0.0f;
@@ -456,11 +481,12 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_forward(
 
 extern "C" __global__ void __launch_bounds__(256, 1) gru_backward(
         const long long* __restrict__ lengths_ptr, const float* __restrict__ dh_ptr, long long dh_stride1,
-        const float* __restrict__ update_ptr, const float* __restrict__ dy_ptr, long long dy_stride0,
-        long long dy_stride1, const float* __restrict__ saved_sub_ptr, const float* __restrict__ candidate_ptr,
-        const float* __restrict__ reset_ptr, const float* __restrict__ h_new_ptr,
-        const float* __restrict__ forward_w_hh_ptr, long long forward_w_hh_stride, float* __restrict__ dh_update_ptr,
-        float* __restrict__ dh_reset_ptr, float* __restrict__ trace_ptr, float* __restrict__ dgates_ptr,
+        const float* __restrict__ dy_ptr, long long dy_stride0, long long dy_stride1,
+        const float* __restrict__ saved_add_ptr, const float* __restrict__ saved_sub_ptr,
+        const float* __restrict__ saved_add_2_ptr, const float* __restrict__ saved_add_3_ptr,
+        const float* __restrict__ h_new_ptr, const float* __restrict__ forward_w_hh_ptr,
+        long long forward_w_hh_stride, float* __restrict__ dh_update_ptr, float* __restrict__ dh_reset_ptr,
+        bool* __restrict__ unmasked_ptr, float* __restrict__ trace_ptr, float* __restrict__ dgates_ptr,
         long long n_time) {
     // This thread's row, and its first element along each axis
     const long long batch = blockIdx.x;
@@ -471,6 +497,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_backward(
     const long long lengths = load(lengths_ptr + batch);
     const float dh = load(dh_ptr + batch * dh_stride1 + unit);
     float dh2 = dh;
+    bool unmasked = true;
     const int length = max(min(lengths, n_time), 0LL);
 
     // Scan along time, in reverse, as far as the sequence's own length
@@ -489,20 +516,23 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_backward(
     for (int step = 0; step < length; ++step) {
         // total = sum(dgates_at * forward_w_hh, (gate, unit'))
         const int time = length - 1 - step;
-        const float update = load(update_ptr + batch * (64 * n_time) + time * 64LL + unit);
         const float dy = load(dy_ptr + batch * dy_stride0 + time * dy_stride1 + unit);
+        const float saved_add = load(saved_add_ptr + batch * (64 * n_time) + time * 64LL + unit);
         const float saved_sub = load(saved_sub_ptr + batch * (64 * n_time) + time * 64LL + unit);
-        const float candidate = load(candidate_ptr + batch * (64 * n_time) + time * 64LL + unit);
-        const float reset = load(reset_ptr + batch * (64 * n_time) + time * 64LL + unit);
+        const float saved_add_2 = load(saved_add_2_ptr + batch * (64 * n_time) + time * 64LL + unit);
+        const float saved_add_3 = load(saved_add_3_ptr + batch * (64 * n_time) + time * 64LL + unit);
         const float h_new = load(h_new_ptr + batch * (64 * n_time) + time * 64LL + unit);
-        const float dh3 = dh2 + dy;
+        const float update = logistic(saved_add);
+        const float sigmoid = logistic(-saved_add);
+        const float dh_update = dy * saved_sub * update * sigmoid + (unmasked ? dh2 * saved_sub * update * sigmoid : 0.0f);
         const float term = 1.0f - update;
-        const float dh_update = saved_sub * update * dh3 * term;
-        const float dcandidate = fmaf(dh2, term, dy * term);
-        const float factor = fmaf(-candidate, candidate, 1.0f) * dcandidate;
-        const float dh_new = factor * reset;
-        const float dreset = factor * h_new;
-        const float dh_reset = dreset * reset * (1.0f - reset);
+        const float slope = sech2(saved_add_2);
+        const float factor = dy * term * slope;
+        const float reset = logistic(saved_add_3);
+        const float factor2 = dh2 * term * slope;
+        const float dh_new = factor * reset + (unmasked ? factor2 * reset : 0.0f);
+        const float sigmoid2 = logistic(-saved_add_3);
+        const float dh_reset = factor * h_new * reset * sigmoid2 + (unmasked ? factor2 * h_new * reset * sigmoid2 : 0.0f);
         float dgates[3];
         UNROLL for (int i = 0; i < 3; ++i) {
             dgates[i] = (holds[i] ? dh_update : 0.0f) + (holds2[i] ? dh_new : 0.0f) + (holds3[i] ? dh_reset : 0.0f);
@@ -524,7 +554,8 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_backward(
         total = across_lanes<Sum, 0x3>(total);
 
         // One step
-        float next_dh = fmaf(update, dh3, total);
+        float next_dh = dy * update + total + (unmasked ? dh2 * update : 0.0f);
+        bool next_unmasked = true;
 
         // dh_update = steps(dh_update)
         if (threadIdx.x % 4 == 0) store(dh_update_ptr + batch * (64 * n_time) + time * 64LL + unit, dh_update);
@@ -532,8 +563,11 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_backward(
         // dh_reset = steps(dh_reset)
         if (threadIdx.x % 4 == 0) store(dh_reset_ptr + batch * (64 * n_time) + time * 64LL + unit, dh_reset);
 
-        // trace = steps(factor)
-        if (threadIdx.x % 4 == 0) store(trace_ptr + batch * (64 * n_time) + time * 64LL + unit, factor);
+        // unmasked = steps(unmasked)
+        if (threadIdx.x == 0) store(unmasked_ptr + batch * n_time + time, unmasked);
+
+        // trace = steps(factor2)
+        if (threadIdx.x % 4 == 0) store(trace_ptr + batch * (64 * n_time) + time * 64LL + unit, factor2);
 
         // dgates = steps(dgates)
         if (threadIdx.x % 4 == 0) {
@@ -544,6 +578,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_backward(
 
         // Carry on
         dh2 = next_dh;
+        unmasked = next_unmasked;
     }
 
     // Past its length, every step gives 0
@@ -554,7 +589,10 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_backward(
         // dh_reset = steps(dh_reset)
         if (threadIdx.x % 4 == 0) store(dh_reset_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
 
-        // trace = steps(factor)
+        // unmasked = steps(unmasked)
+        if (threadIdx.x == 0) store(unmasked_ptr + batch * n_time + time2, false);
+
+        // trace = steps(factor2)
         if (threadIdx.x % 4 == 0) store(trace_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
 
         // dgates = steps(dgates)
@@ -568,9 +606,11 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_backward(
 
 extern "C" __global__ void __launch_bounds__(512, 1) gru_backward2(
         const float* __restrict__ dh_update_ptr, const float* __restrict__ dh_reset_ptr,
-        const float* __restrict__ trace_ptr, const float* __restrict__ dgates_ptr, float* __restrict__ add_ptr,
-        float* __restrict__ partial_sum_ptr, float* __restrict__ partial_sum_dgates_ptr, long long n_parts,
-        long long n_batch, long long n_time) {
+        const long long* __restrict__ lengths_ptr, const float* __restrict__ dy_ptr, long long dy_stride0,
+        long long dy_stride1, const float* __restrict__ saved_add_ptr, const float* __restrict__ saved_add_2_ptr,
+        const bool* __restrict__ unmasked_ptr, const float* __restrict__ trace_ptr,
+        const float* __restrict__ dgates_ptr, float* __restrict__ add_ptr, float* __restrict__ partial_sum_ptr,
+        float* __restrict__ partial_sum_dgates_ptr, long long n_parts, long long n_batch, long long n_time) {
     // This thread's place
     const int part = blockIdx.x % n_parts;
     const long long item = blockIdx.x / n_parts * 16LL + threadIdx.x % 16;
@@ -597,16 +637,31 @@ extern "C" __global__ void __launch_bounds__(512, 1) gru_backward2(
             read<4>(dh_update, dh_update_ptr + batch * (64 * n_time) + time * 64 + unit);
             float dh_reset[4];
             read<4>(dh_reset, dh_reset_ptr + batch * (64 * n_time) + time * 64 + unit);
+            const long long lengths = load(lengths_ptr + batch);
+            float dy[4];
+            read<4>(dy, dy_ptr + batch * dy_stride0 + time * dy_stride1 + unit);
+            float saved_add[4];
+            read<4>(saved_add, saved_add_ptr + batch * (64 * n_time) + time * 64 + unit);
+            float saved_add_2[4];
+            read<4>(saved_add_2, saved_add_2_ptr + batch * (64 * n_time) + time * 64 + unit);
+            const bool unmasked = load(unmasked_ptr + batch * n_time + time);
             float trace[4];
             read<4>(trace, trace_ptr + batch * (64 * n_time) + time * 64 + unit);
             float dgates[3][4];
             UNROLL for (int i = 0; i < 3; ++i) {
                 read<4>(&dgates[i][0], dgates_ptr + batch * (192 * n_time) + time * 192 + i * 64 + unit);
             }
+            const bool holds4 = int(time) < min(lengths, n_time);
+            float update[4];
+            UNROLL for (int i = 0; i < 4; ++i) update[i] = logistic(saved_add[i]);
+            float chosen[4];
+            UNROLL for (int i = 0; i < 4; ++i) {
+                chosen[i] = holds4 ? dy[i] * (1.0f - update[i]) * sech2(saved_add_2[i]) + (unmasked ? trace[i] : 0.0f) : 0.0f;
+            }
             float term[3][4];
             UNROLL for (int i = 0; i < 3; ++i) {
                 UNROLL for (int j = 0; j < 4; ++j) {
-                    term[i][j] = (holds[i] ? dh_update[j] : 0.0f) + (holds2[i] ? dh_reset[j] : 0.0f) + (holds3[i] ? trace[j] : 0.0f);
+                    term[i][j] = (holds[i] ? dh_update[j] : 0.0f) + (holds2[i] ? dh_reset[j] : 0.0f) + (holds3[i] ? chosen[j] : 0.0f);
                 }
             }
             UNROLL for (int i = 0; i < 3; ++i) {

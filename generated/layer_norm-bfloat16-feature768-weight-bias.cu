@@ -197,20 +197,24 @@ extern "C" __global__ void __launch_bounds__(128) layer_norm_forward(
     float centered[24];
     UNROLL for (int i = 0; i < 24; ++i) centered[i] = x[i] - mean;
     float total2 = 0.0f;
-    UNROLL for (int i = 0; i < 24; ++i) total2 = fmaf(centered[i], centered[i], total2);
+    float total2_terms[24];
+    UNROLL for (int i = 0; i < 24; ++i) total2_terms[i] = centered[i] * centered[i];
+    total2 += pairwise<24>(total2_terms);
     total2 = across_lanes<Sum, 0x1f>(total2);
 
-    // y = normed * weight + bias
-    const float variance = total2 / 768.0f;
+    // y = scaled + bias
+    const float variance = (total2 + (total2 - total2)) / 768.0f;
     const float rstd = rsqrtf(variance + eps);
     float normed[24];
     UNROLL for (int i = 0; i < 24; ++i) normed[i] = centered[i] * rstd;
     float weight[24];
     UNROLL for (int i = 0; i < 24; i += 8) read_halves<8>(&weight[i], weight_ptr + feature + i * 32);
+    float scaled[24];
+    UNROLL for (int i = 0; i < 24; ++i) scaled[i] = normed[i] * weight[i];
     float bias[24];
     UNROLL for (int i = 0; i < 24; i += 8) read_halves<8>(&bias[i], bias_ptr + feature + i * 32);
     float y[24];
-    UNROLL for (int i = 0; i < 24; ++i) y[i] = fmaf(normed[i], weight[i], bias[i]);
+    UNROLL for (int i = 0; i < 24; ++i) y[i] = scaled[i] + bias[i];
     if (live) {
         UNROLL for (int i = 0; i < 24; i += 8) write<8>(y_ptr + row * 768 + feature + i * 32, &y[i]);
     }
@@ -229,7 +233,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_backward(
     const int part = blockIdx.x;
     const int feature = threadIdx.x % 32 * 8;
 
-    // partial_dweight = partial_sum(rstd * dy * centered, ...); partial_dbias = partial_sum(dy, ...)
+    // partial_dweight = partial_sum(dy * normed, ...); partial_dbias = partial_sum(dy, ...)
     float partial_dweight[24] = {};
     float partial_dbias[24] = {};
     float weight[24];
@@ -245,28 +249,30 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_backward(
         const float mean = load(mean_ptr + row);
         float centered[24];
         UNROLL for (int i = 0; i < 24; ++i) centered[i] = x[i] - mean;
-        UNROLL for (int i = 0; i < 24; ++i) partial_dweight[i] = fmaf(rstd * dy[i], centered[i], partial_dweight[i]);
+        float normed[24];
+        UNROLL for (int i = 0; i < 24; ++i) normed[i] = centered[i] * rstd;
+        UNROLL for (int i = 0; i < 24; ++i) partial_dweight[i] += dy[i] * normed[i];
         UNROLL for (int i = 0; i < 24; ++i) partial_dbias[i] += dy[i];
 
-        // sum_dy_centered_weight = sum(factor * centered, feature)
+        // sum_dy_weight = sum(factor, feature)
         float factor[24];
         UNROLL for (int i = 0; i < 24; ++i) factor[i] = weight[i] * dy[i];
-        float sum_dy_centered_weight = 0.0f;
-        UNROLL for (int i = 0; i < 24; ++i) {
-            sum_dy_centered_weight = fmaf(factor[i], centered[i], sum_dy_centered_weight);
-        }
-        sum_dy_centered_weight = across_lanes<Sum, 0x1f>(sum_dy_centered_weight);
-
-        // sum_dy_weight = sum(factor, feature)
-        const float factor2 = -(0.0013020834f * sum_dy_centered_weight * rstd * rstd);
         float sum_dy_weight = 0.0f;
         sum_dy_weight += pairwise<24>(factor);
         sum_dy_weight = across_lanes<Sum, 0x1f>(sum_dy_weight);
 
-        // dx = rstd * (-(0.00130208333 * sum_dy_centered_weight * rstd * rstd) * centered + (factor - 0.00130208333 ...
-        const float factor3 = 0.0013020834f * sum_dy_weight;
+        // sum_dy_centered_weight = sum(factor * centered, feature)
+        const float factor2 = 0.0013020834f * sum_dy_weight;
+        float sum_dy_centered_weight = 0.0f;
+        float sum_dy_centered_weight_terms[24];
+        UNROLL for (int i = 0; i < 24; ++i) sum_dy_centered_weight_terms[i] = factor[i] * centered[i];
+        sum_dy_centered_weight += pairwise<24>(sum_dy_centered_weight_terms);
+        sum_dy_centered_weight = across_lanes<Sum, 0x1f>(sum_dy_centered_weight);
+
+        // dx = rstd * (factor - 0.00130208333 * sum_dy_weight - 0.00130208333 * sum_dy_centered_weight * rstd * ...
+        const float factor3 = 0.0013020834f * sum_dy_centered_weight * rstd * rstd;
         float dx[24];
-        UNROLL for (int i = 0; i < 24; ++i) dx[i] = rstd * fmaf(factor2, centered[i], factor[i] - factor3);
+        UNROLL for (int i = 0; i < 24; ++i) dx[i] = rstd * (factor[i] - factor2 - factor3 * centered[i]);
         UNROLL for (int i = 0; i < 24; i += 8) write<8>(dx_ptr + row * 768 + feature + i * 32, &dx[i]);
     }
     each_across_block<24, Sum, 0xe0>(partial_dweight);

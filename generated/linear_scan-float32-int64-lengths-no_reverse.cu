@@ -66,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(128) linear_scan_forward(
         const float b = load(b_ptr + batch * b_stride0 + time * b_stride1 + feature);
 
         // One step
-        const float h2 = fmaf(a, h, b);
+        const float h2 = a * h + b;
 
         // states = where(valid, steps(h2), nan)
         store(states_ptr + batch * (n_time * n_feature) + time * n_feature + feature, valid ? h2 : NOT_A_NUMBER);

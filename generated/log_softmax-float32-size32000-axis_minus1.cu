@@ -195,12 +195,12 @@ extern "C" __global__ void __launch_bounds__(256) log_softmax_backward(
     }
     sum_dy = across_warps<Sum, 0xff>(sum_dy);
 
-    // dx = -(sum_dy * inv_total) * e + dy2
+    // dx = dy2 - sum_dy * inv_total * e
     next_pass();
     const float total = load(total_ptr + row);
     const float peak = load(peak_ptr + row);
     const float inv_total = rcp(total);
-    const float factor = -(sum_dy * inv_total);
+    const float factor = sum_dy * inv_total;
     for (int row1_start2 = 0; row1_start2 < 32000; row1_start2 += 4096) {
         const int row1_2 = row1_start2 + threadIdx.x * 4;
         float dy2[16];
@@ -212,7 +212,7 @@ extern "C" __global__ void __launch_bounds__(256) log_softmax_backward(
         float e[16];
         UNROLL for (int i = 0; i < 16; ++i) e[i] = fast_exp(x[i] - peak);
         float dx[16];
-        UNROLL for (int i = 0; i < 16; ++i) dx[i] = fmaf(factor, e[i], dy2[i]);
+        UNROLL for (int i = 0; i < 16; ++i) dx[i] = dy2[i] - factor * e[i];
         UNROLL for (int i = 0; i < 16; i += 4) {
             if (row1_2 + i * 256 < 32000) write<4>(dx_ptr + row * 32000 + row1_2 + i * 256, &dx[i]);
         }

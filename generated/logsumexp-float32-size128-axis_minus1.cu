@@ -71,6 +71,8 @@ DEVICE float rcp(float x) {
 
 DEVICE float fast_exp(float x) { return ex2(x * 1.442695f); }
 
+template <class T> DEVICE T or_else(T x, T otherwise) { return x != x ? otherwise : x; }
+
 #ifndef OPGEN_SIM
 DEVICE float max_nan(float a, float b) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -121,8 +123,8 @@ extern "C" __global__ void __launch_bounds__(128) logsumexp_forward(
     total += pairwise<16>(e);
     total = across_lanes<Sum, 0x7>(total);
 
-    // y = where(abs(peak) == inf, peak, peak + log(total))
-    const float y = fabsf(peak) == INF ? peak : peak + logf(total);
+    // y = where(peak == -inf, peak, or_else(peak + log(total), peak))
+    const float y = peak == -INF ? peak : or_else(peak + logf(total), peak);
     if (live && threadIdx.x % 8 == 0) store(y_ptr + row, y);
 
     // Save for the backward, if there is to be one
@@ -147,8 +149,8 @@ extern "C" __global__ void __launch_bounds__(128) logsumexp_backward(
     float x[16];
     UNROLL for (int i = 0; i < 16; i += 4) read<4>(&x[i], x_ptr + row * x_stride + row1 + i * 8);
 
-    // dx = where(abs(peak) == inf, 0, dy * inv_total * e)
-    const bool holds = fabsf(peak) == INF;
+    // dx = where(peak == -inf, 0, dy * inv_total * e)
+    const bool holds = peak == -INF;
     const float inv_total = rcp(total);
     const float factor = dy * inv_total;
     float e[16];

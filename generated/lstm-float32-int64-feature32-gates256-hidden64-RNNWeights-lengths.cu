@@ -14,12 +14,12 @@
 //     forward_w_hh_stride  elements from one gate to the next
 //     forward_b_hh_ptr     float32[256]
 //     y_ptr                float32[batch, time, 64], written
-//     admit_ptr            float32[batch, time, 64], written, may be null
-//     emit_ptr             float32[batch, time, 64], written, may be null
-//     saved_tanh_ptr       float32[batch, time, 64], written, may be null
-//     candidate_ptr        float32[batch, time, 64], written, may be null
+//     o_ptr                float32[batch, time, 64], written, may be null
 //     c_2_ptr              float32[batch, time, 64], written, may be null
-//     keep_ptr             float32[batch, time, 64], written, may be null
+//     i_ptr                float32[batch, time, 64], written, may be null
+//     g_ptr                float32[batch, time, 64], written, may be null
+//     c_3_ptr              float32[batch, time, 64], written, may be null
+//     f_ptr                float32[batch, time, 64], written, may be null
 //     previous_ptr         float32[batch, time, 64], aligned to 16 bytes, written, may be null
 //     h_ptr                float32[1, batch, 64], aligned to 16 bytes, written
 //     c_ptr                float32[1, batch, 64], aligned to 16 bytes, written
@@ -35,15 +35,15 @@
 //     dh_stride1           elements from one batch to the next
 //     dc_ptr               float32[1, batch, 64]
 //     dc_stride1           elements from one batch to the next
-//     admit_ptr            float32[batch, time, 64]
-//     emit_ptr             float32[batch, time, 64]
-//     saved_tanh_ptr       float32[batch, time, 64]
 //     dy_ptr               float32[batch, time, 64]
 //     dy_stride0           elements from one batch to the next
 //     dy_stride1           elements from one time to the next
-//     candidate_ptr        float32[batch, time, 64]
+//     o_ptr                float32[batch, time, 64]
 //     c_2_ptr              float32[batch, time, 64]
-//     keep_ptr             float32[batch, time, 64]
+//     i_ptr                float32[batch, time, 64]
+//     g_ptr                float32[batch, time, 64]
+//     c_3_ptr              float32[batch, time, 64]
+//     f_ptr                float32[batch, time, 64]
 //     forward_w_hh_ptr     float32[256, 64]
 //     forward_w_hh_stride  elements from one gate to the next
 //     dgates_ptr           float32[batch, time, 4, 64], written
@@ -256,6 +256,12 @@ DEVICE float logistic(float x) {
     return fmaf(estimate, fmaf(-divisor, estimate, 1.0f), estimate);
 }
 
+// The slope of tanh. 1 - tanh(x)^2 would cancel to 0 from x = 10 on.
+DEVICE float sech2(float x) {
+    const float e = expf(-2.0f * fabsf(x));
+    return 4.0f * e * rcp(fmaf(e, 2.0f + e, 1.0f));
+}
+
 struct Sum { template <class T> DEVICE static T of(T a, T b) { return a + b; } };
 struct Greatest { template <class T> DEVICE static T of(T a, T b) { return a < b ? b : a; } };
 
@@ -327,9 +333,9 @@ extern "C" __global__ void __launch_bounds__(256, 1) lstm_forward(
         const long long* __restrict__ lengths_ptr, const float* __restrict__ projected_ptr,
         const float* __restrict__ forward_b_ih_ptr, const float* __restrict__ forward_w_hh_ptr,
         long long forward_w_hh_stride, const float* __restrict__ forward_b_hh_ptr, float* __restrict__ y_ptr,
-        float* __restrict__ admit_ptr, float* __restrict__ emit_ptr, float* __restrict__ saved_tanh_ptr,
-        float* __restrict__ candidate_ptr, float* __restrict__ c_2_ptr, float* __restrict__ keep_ptr,
-        float* __restrict__ previous_ptr, float* __restrict__ h_ptr, float* __restrict__ c_ptr, long long n_time) {
+        float* __restrict__ o_ptr, float* __restrict__ c_2_ptr, float* __restrict__ i_ptr, float* __restrict__ g_ptr,
+        float* __restrict__ c_3_ptr, float* __restrict__ f_ptr, float* __restrict__ previous_ptr,
+        float* __restrict__ h_ptr, float* __restrict__ c_ptr, long long n_time) {
     // This thread's row, and its first element along each axis
     const long long batch = blockIdx.x;
     const int unit = threadIdx.x / 4;
@@ -378,30 +384,25 @@ extern "C" __global__ void __launch_bounds__(256, 1) lstm_forward(
         UNROLL for (int i = 0; i < 4; ++i) gates[i] = projected[i] + forward_b_ih[i] + (recurrent[i] + forward_b_hh[i]);
         const float o = gates[3];
         const float emit = logistic(o);
+        const float f = gates[1];
+        const float keep = logistic(f);
         const float i_ = gates[0];
         const float admit = logistic(i_);
         const float g = gates[2];
         const float candidate = tanhf(g);
-        const float f = gates[1];
-        const float keep = logistic(f);
-        const float c2 = fmaf(admit, candidate, keep * c);
-        const float tanh_ = tanhf(c2);
-        const float h2 = emit * tanh_;
+        const float c2 = keep * c + admit * candidate;
+        const float h2 = emit * tanhf(c2);
 
         // y = where(valid, steps(h2), nan)
         if (threadIdx.x % 4 == 0) store(y_ptr + batch * (64 * n_time) + time * 64LL + unit, valid ? h2 : NOT_A_NUMBER);
 
         // Save for the backward, if there is to be one
-        if (admit_ptr && threadIdx.x % 4 == 0) store(admit_ptr + batch * (64 * n_time) + time * 64LL + unit, admit);
-        if (emit_ptr && threadIdx.x % 4 == 0) store(emit_ptr + batch * (64 * n_time) + time * 64LL + unit, emit);
-        if (saved_tanh_ptr && threadIdx.x % 4 == 0) {
-            store(saved_tanh_ptr + batch * (64 * n_time) + time * 64LL + unit, tanh_);
-        }
-        if (candidate_ptr && threadIdx.x % 4 == 0) {
-            store(candidate_ptr + batch * (64 * n_time) + time * 64LL + unit, candidate);
-        }
-        if (c_2_ptr && threadIdx.x % 4 == 0) store(c_2_ptr + batch * (64 * n_time) + time * 64LL + unit, c);
-        if (keep_ptr && threadIdx.x % 4 == 0) store(keep_ptr + batch * (64 * n_time) + time * 64LL + unit, keep);
+        if (o_ptr && threadIdx.x % 4 == 0) store(o_ptr + batch * (64 * n_time) + time * 64LL + unit, o);
+        if (c_2_ptr && threadIdx.x % 4 == 0) store(c_2_ptr + batch * (64 * n_time) + time * 64LL + unit, c2);
+        if (i_ptr && threadIdx.x % 4 == 0) store(i_ptr + batch * (64 * n_time) + time * 64LL + unit, i_);
+        if (g_ptr && threadIdx.x % 4 == 0) store(g_ptr + batch * (64 * n_time) + time * 64LL + unit, g);
+        if (c_3_ptr && threadIdx.x % 4 == 0) store(c_3_ptr + batch * (64 * n_time) + time * 64LL + unit, c);
+        if (f_ptr && threadIdx.x % 4 == 0) store(f_ptr + batch * (64 * n_time) + time * 64LL + unit, f);
         if (previous_ptr && (threadIdx.x & 0xfc) == 0) {
             UNROLL for (int i = 0; i < 16; i += 4) {
                 write<4>(previous_ptr + batch * (64 * n_time) + time * 64LL + hidden + i * 4, &previous[i]);
@@ -419,16 +420,12 @@ extern "C" __global__ void __launch_bounds__(256, 1) lstm_forward(
         if (threadIdx.x % 4 == 0) {
             store(y_ptr + batch * (64 * n_time) + time2 * 64LL + unit, valid ? 0.0f : NOT_A_NUMBER);
         }
-        if (admit_ptr && threadIdx.x % 4 == 0) store(admit_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
-        if (emit_ptr && threadIdx.x % 4 == 0) store(emit_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
-        if (saved_tanh_ptr && threadIdx.x % 4 == 0) {
-            store(saved_tanh_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
-        }
-        if (candidate_ptr && threadIdx.x % 4 == 0) {
-            store(candidate_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
-        }
+        if (o_ptr && threadIdx.x % 4 == 0) store(o_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
         if (c_2_ptr && threadIdx.x % 4 == 0) store(c_2_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
-        if (keep_ptr && threadIdx.x % 4 == 0) store(keep_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
+        if (i_ptr && threadIdx.x % 4 == 0) store(i_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
+        if (g_ptr && threadIdx.x % 4 == 0) store(g_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
+        if (c_3_ptr && threadIdx.x % 4 == 0) store(c_3_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
+        if (f_ptr && threadIdx.x % 4 == 0) store(f_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
         float previous2[16];
         UNROLL for (int i = 0; i < 16; ++i) previous2[i] = 0.0f;
         if (previous_ptr && (threadIdx.x & 0xfc) == 0) {
@@ -465,12 +462,12 @@ extern "C" __global__ void __launch_bounds__(256, 1) lstm_forward(
 
 extern "C" __global__ void __launch_bounds__(512, 1) lstm_backward(
         const long long* __restrict__ lengths_ptr, const float* __restrict__ dh_ptr, long long dh_stride1,
-        const float* __restrict__ dc_ptr, long long dc_stride1, const float* __restrict__ admit_ptr,
-        const float* __restrict__ emit_ptr, const float* __restrict__ saved_tanh_ptr,
-        const float* __restrict__ dy_ptr, long long dy_stride0, long long dy_stride1,
-        const float* __restrict__ candidate_ptr, const float* __restrict__ c_2_ptr,
-        const float* __restrict__ keep_ptr, const float* __restrict__ forward_w_hh_ptr,
-        long long forward_w_hh_stride, float* __restrict__ dgates_ptr, long long n_time) {
+        const float* __restrict__ dc_ptr, long long dc_stride1, const float* __restrict__ dy_ptr,
+        long long dy_stride0, long long dy_stride1, const float* __restrict__ o_ptr,
+        const float* __restrict__ c_2_ptr, const float* __restrict__ i_ptr, const float* __restrict__ g_ptr,
+        const float* __restrict__ c_3_ptr, const float* __restrict__ f_ptr,
+        const float* __restrict__ forward_w_hh_ptr, long long forward_w_hh_stride, float* __restrict__ dgates_ptr,
+        long long n_time) {
     // This thread's row, and its first element along each axis
     const long long batch = blockIdx.x;
     const int unit = threadIdx.x / 8;
@@ -482,6 +479,8 @@ extern "C" __global__ void __launch_bounds__(512, 1) lstm_backward(
     const float dc = load(dc_ptr + batch * dc_stride1 + unit);
     float dh2 = dh;
     float dc2 = dc;
+    bool unmasked = true;
+    bool unmasked2 = true;
     const int length = max(min(lengths, n_time), 0LL);
 
     // Scan along time, in reverse, as far as the sequence's own length
@@ -502,21 +501,31 @@ extern "C" __global__ void __launch_bounds__(512, 1) lstm_backward(
     for (int step = 0; step < length; ++step) {
         // total = sum(dgates_at * forward_w_hh, (gate, unit'))
         const int time = length - 1 - step;
-        const float admit = load(admit_ptr + batch * (64 * n_time) + time * 64LL + unit);
-        const float emit = load(emit_ptr + batch * (64 * n_time) + time * 64LL + unit);
-        const float saved_tanh = load(saved_tanh_ptr + batch * (64 * n_time) + time * 64LL + unit);
         const float dy = load(dy_ptr + batch * dy_stride0 + time * dy_stride1 + unit);
-        const float candidate = load(candidate_ptr + batch * (64 * n_time) + time * 64LL + unit);
+        const float o = load(o_ptr + batch * (64 * n_time) + time * 64LL + unit);
         const float c_2 = load(c_2_ptr + batch * (64 * n_time) + time * 64LL + unit);
-        const float keep = load(keep_ptr + batch * (64 * n_time) + time * 64LL + unit);
-        const float dh3 = dh2 + dy;
-        const float dc3 = fmaf(emit * fmaf(-saved_tanh, saved_tanh, 1.0f), dh3, dc2);
-        const float dcandidate = admit * dc3;
-        const float dg = dcandidate * fmaf(-candidate, candidate, 1.0f);
-        const float di = candidate * admit * dc3 * (1.0f - admit);
-        const float dkeep = dc3 * c_2;
-        const float df = dkeep * keep * (1.0f - keep);
-        const float do_ = saved_tanh * emit * dh3 * (1.0f - emit);
+        const float i_ = load(i_ptr + batch * (64 * n_time) + time * 64LL + unit);
+        const float g = load(g_ptr + batch * (64 * n_time) + time * 64LL + unit);
+        const float c_3 = load(c_3_ptr + batch * (64 * n_time) + time * 64LL + unit);
+        const float f = load(f_ptr + batch * (64 * n_time) + time * 64LL + unit);
+        const float emit = logistic(o);
+        const float slope = sech2(c_2);
+        const float factor = dy * emit * slope;
+        const float admit = logistic(i_);
+        const float slope2 = sech2(g);
+        const float factor2 = dh2 * emit * slope;
+        const float dg = factor * admit * slope2 + (unmasked2 ? dc2 * admit * slope2 : 0.0f) + (unmasked ? factor2 * admit * slope2 : 0.0f);
+        const float candidate = tanhf(g);
+        const float sigmoid = logistic(-i_);
+        const float term = factor * candidate * admit * sigmoid + (unmasked2 ? dc2 * candidate * admit * sigmoid : 0.0f);
+        const float di = term + (unmasked ? factor2 * candidate * admit * sigmoid : 0.0f);
+        const float keep = logistic(f);
+        const float sigmoid2 = logistic(-f);
+        const float term2 = factor * c_3 * keep * sigmoid2 + (unmasked2 ? dc2 * c_3 * keep * sigmoid2 : 0.0f);
+        const float df = term2 + (unmasked ? factor2 * c_3 * keep * sigmoid2 : 0.0f);
+        const float tanh_ = tanhf(c_2);
+        const float sigmoid3 = logistic(-o);
+        const float do_ = dy * tanh_ * emit * sigmoid3 + (unmasked ? dh2 * tanh_ * emit * sigmoid3 : 0.0f);
         float dgates[4];
         UNROLL for (int i = 0; i < 4; ++i) {
             dgates[i] = (holds[i] ? dg : 0.0f) + (holds2[i] ? di : 0.0f) + (holds3[i] ? df : 0.0f) + (holds4[i] ? do_ : 0.0f);
@@ -538,7 +547,9 @@ extern "C" __global__ void __launch_bounds__(512, 1) lstm_backward(
         total = across_lanes<Sum, 0x7>(total);
 
         // One step
-        float next_dc = dc3 * keep;
+        const float term3 = factor * keep + (unmasked2 ? dc2 * keep : 0.0f) + (unmasked ? factor2 * keep : 0.0f);
+        bool next_unmasked = true;
+        bool next_unmasked2 = true;
 
         // dgates = steps(dgates)
         if (threadIdx.x % 8 == 0) {
@@ -549,7 +560,9 @@ extern "C" __global__ void __launch_bounds__(512, 1) lstm_backward(
 
         // Carry on
         dh2 = total;
-        dc2 = next_dc;
+        dc2 = term3;
+        unmasked = next_unmasked;
+        unmasked2 = next_unmasked2;
     }
 
     // Past its length, every step gives 0

@@ -193,11 +193,14 @@ extern "C" __global__ void __launch_bounds__(128, 1) rms_norm_forward(
 
     // total = sum(x * x, feature)
     float total = 0.0f;
-    UNROLL for (int i = 0; i < 32; ++i) total = fmaf(x[i], x[i], total);
+    float total_terms[32];
+    UNROLL for (int i = 0; i < 32; ++i) total_terms[i] = x[i] * x[i];
+    total += pairwise<32>(total_terms);
     total = across_warps<Sum, 0x7f>(total);
 
     // y = normed * weight
-    const float rstd = rsqrtf(fmaf(total, 0.00024414062f, eps));
+    const float mean_square = (total + (total - total)) * 0.00024414062f;
+    const float rstd = rsqrtf(mean_square + eps);
     float normed[32];
     UNROLL for (int i = 0; i < 32; ++i) normed[i] = x[i] * rstd;
     float weight[32];
@@ -218,7 +221,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) rms_norm_backward(
     const int part = blockIdx.x;
     const int feature = threadIdx.x % 128 * 8;
 
-    // partial_dweight = partial_sum(rstd * dy * x, ...)
+    // partial_dweight = partial_sum(dy * normed, ...)
     float partial_dweight[32] = {};
     float weight[32];
     UNROLL for (int i = 0; i < 32; i += 8) read_halves<8>(&weight[i], weight_ptr + feature + i * 128);
@@ -230,19 +233,23 @@ extern "C" __global__ void __launch_bounds__(256, 1) rms_norm_backward(
         UNROLL for (int i = 0; i < 32; i += 8) read_halves<8>(&dy[i], dy_ptr + row * dy_stride + feature + i * 128);
         float x[32];
         UNROLL for (int i = 0; i < 32; i += 8) read_halves<8>(&x[i], x_ptr + row * x_stride + feature + i * 128);
-        UNROLL for (int i = 0; i < 32; ++i) partial_dweight[i] = fmaf(rstd * dy[i], x[i], partial_dweight[i]);
+        float normed[32];
+        UNROLL for (int i = 0; i < 32; ++i) normed[i] = x[i] * rstd;
+        UNROLL for (int i = 0; i < 32; ++i) partial_dweight[i] += dy[i] * normed[i];
 
         // sum_dy_x_weight = sum(factor * x, feature)
         float factor[32];
         UNROLL for (int i = 0; i < 32; ++i) factor[i] = weight[i] * dy[i];
         float sum_dy_x_weight = 0.0f;
-        UNROLL for (int i = 0; i < 32; ++i) sum_dy_x_weight = fmaf(factor[i], x[i], sum_dy_x_weight);
+        float sum_dy_x_weight_terms[32];
+        UNROLL for (int i = 0; i < 32; ++i) sum_dy_x_weight_terms[i] = factor[i] * x[i];
+        sum_dy_x_weight += pairwise<32>(sum_dy_x_weight_terms);
         sum_dy_x_weight = across_warps<Sum, 0x7f, 128>(sum_dy_x_weight);
 
-        // dx = rstd * (-(0.000244140625 * sum_dy_x_weight * rstd * rstd) * x + factor)
-        const float factor2 = -(0.00024414062f * sum_dy_x_weight * rstd * rstd);
+        // dx = rstd * (factor - 0.000244140625 * sum_dy_x_weight * rstd * rstd * x)
+        const float factor2 = 0.00024414062f * sum_dy_x_weight * rstd * rstd;
         float dx[32];
-        UNROLL for (int i = 0; i < 32; ++i) dx[i] = rstd * fmaf(factor2, x[i], factor[i]);
+        UNROLL for (int i = 0; i < 32; ++i) dx[i] = rstd * (factor[i] - factor2 * x[i]);
         UNROLL for (int i = 0; i < 32; i += 8) write<8>(dx_ptr + row * 4096 + feature + i * 128, &dx[i]);
     }
     each_across_block<32, Sum, 0x80>(partial_dweight);

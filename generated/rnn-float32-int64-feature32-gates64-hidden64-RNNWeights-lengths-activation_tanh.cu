@@ -14,7 +14,7 @@
 //     forward_w_hh_stride  elements from one gate to the next
 //     forward_b_hh_ptr     float32[64]
 //     y_ptr                float32[batch, time, 64], written
-//     h_2_ptr              float32[batch, time, 64], written, may be null
+//     total_ptr            float32[batch, time, 64], written, may be null
 //     previous_ptr         float32[batch, time, 64], aligned to 16 bytes, written, may be null
 //     h_ptr                float32[1, batch, 64], aligned to 16 bytes, written
 //     n_time               how many
@@ -26,10 +26,10 @@
 //     lengths_ptr          int64[batch]
 //     dh_ptr               float32[1, batch, 64]
 //     dh_stride1           elements from one batch to the next
-//     h_2_ptr              float32[batch, time, 64]
 //     dy_ptr               float32[batch, time, 64]
 //     dy_stride0           elements from one batch to the next
 //     dy_stride1           elements from one time to the next
+//     total_ptr            float32[batch, time, 64]
 //     forward_w_hh_ptr     float32[64, 64]
 //     forward_w_hh_stride  elements from one gate to the next
 //     dtotal_ptr           float32[batch, time, 64], written
@@ -224,6 +224,20 @@ DEVICE void read_upto(T* to, const S* first, int left, Stages stages, int line =
 }
 
 #define NOT_A_NUMBER __int_as_float(0x7fffffff)
+
+#ifndef OPGEN_SIM
+DEVICE float rcp(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+#endif
+
+// The slope of tanh. 1 - tanh(x)^2 would cancel to 0 from x = 10 on.
+DEVICE float sech2(float x) {
+    const float e = expf(-2.0f * fabsf(x));
+    return 4.0f * e * rcp(fmaf(e, 2.0f + e, 1.0f));
+}
+
 struct Sum { template <class T> DEVICE static T of(T a, T b) { return a + b; } };
 struct Greatest { template <class T> DEVICE static T of(T a, T b) { return a < b ? b : a; } };
 
@@ -295,7 +309,7 @@ extern "C" __global__ void __launch_bounds__(128, 1) rnn_forward(
         const long long* __restrict__ lengths_ptr, const float* __restrict__ projected_ptr,
         const float* __restrict__ forward_b_ih_ptr, const float* __restrict__ forward_w_hh_ptr,
         long long forward_w_hh_stride, const float* __restrict__ forward_b_hh_ptr, float* __restrict__ y_ptr,
-        float* __restrict__ h_2_ptr, float* __restrict__ previous_ptr, float* __restrict__ h_ptr, long long n_time) {
+        float* __restrict__ total_ptr, float* __restrict__ previous_ptr, float* __restrict__ h_ptr, long long n_time) {
     // This thread's row, and its first element along each axis
     const long long batch = blockIdx.x;
     const int unit = threadIdx.x / 2;
@@ -338,7 +352,7 @@ extern "C" __global__ void __launch_bounds__(128, 1) rnn_forward(
         if (threadIdx.x % 2 == 0) store(y_ptr + batch * (64 * n_time) + time * 64LL + unit, valid ? h2 : NOT_A_NUMBER);
 
         // Save for the backward, if there is to be one
-        if (h_2_ptr && threadIdx.x % 2 == 0) store(h_2_ptr + batch * (64 * n_time) + time * 64LL + unit, h2);
+        if (total_ptr && threadIdx.x % 2 == 0) store(total_ptr + batch * (64 * n_time) + time * 64LL + unit, total);
         if (previous_ptr && (threadIdx.x & 0x7e) == 0) {
             UNROLL for (int i = 0; i < 32; i += 4) {
                 write<4>(previous_ptr + batch * (64 * n_time) + time * 64LL + hidden + i * 2, &previous[i]);
@@ -355,7 +369,7 @@ extern "C" __global__ void __launch_bounds__(128, 1) rnn_forward(
         if (threadIdx.x % 2 == 0) {
             store(y_ptr + batch * (64 * n_time) + time2 * 64LL + unit, valid ? 0.0f : NOT_A_NUMBER);
         }
-        if (h_2_ptr && threadIdx.x % 2 == 0) store(h_2_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
+        if (total_ptr && threadIdx.x % 2 == 0) store(total_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
         float previous2[32];
         UNROLL for (int i = 0; i < 32; ++i) previous2[i] = 0.0f;
         if (previous_ptr && (threadIdx.x & 0x7e) == 0) {
@@ -380,9 +394,9 @@ extern "C" __global__ void __launch_bounds__(128, 1) rnn_forward(
 
 extern "C" __global__ void __launch_bounds__(128, 1) rnn_backward(
         const long long* __restrict__ lengths_ptr, const float* __restrict__ dh_ptr, long long dh_stride1,
-        const float* __restrict__ h_2_ptr, const float* __restrict__ dy_ptr, long long dy_stride0,
-        long long dy_stride1, const float* __restrict__ forward_w_hh_ptr, long long forward_w_hh_stride,
-        float* __restrict__ dtotal_ptr, long long n_time) {
+        const float* __restrict__ dy_ptr, long long dy_stride0, long long dy_stride1,
+        const float* __restrict__ total_ptr, const float* __restrict__ forward_w_hh_ptr,
+        long long forward_w_hh_stride, float* __restrict__ dtotal_ptr, long long n_time) {
     // This thread's row, and its first element along each axis
     const long long batch = blockIdx.x;
     const int unit = threadIdx.x / 2;
@@ -392,6 +406,7 @@ extern "C" __global__ void __launch_bounds__(128, 1) rnn_backward(
     const long long lengths = load(lengths_ptr + batch);
     const float dh = load(dh_ptr + batch * dh_stride1 + unit);
     float dh2 = dh;
+    bool unmasked = true;
     const int length = max(min(lengths, n_time), 0LL);
 
     // Scan along time, in reverse, as far as the sequence's own length
@@ -400,27 +415,31 @@ extern "C" __global__ void __launch_bounds__(128, 1) rnn_backward(
         forward_w_hh[i] = load(forward_w_hh_ptr + (unit2 + i / 4 * 8 + i % 4) * forward_w_hh_stride + unit);
     }
     for (int step = 0; step < length; ++step) {
-        // total = sum(dtotal_at * forward_w_hh, unit')
+        // total2 = sum(dtotal_at * forward_w_hh, unit')
         const int time = length - 1 - step;
-        const float h_2 = load(h_2_ptr + batch * (64 * n_time) + time * 64LL + unit);
         const float dy = load(dy_ptr + batch * dy_stride0 + time * dy_stride1 + unit);
-        const float dh3 = dh2 + dy;
-        const float dtotal = fmaf(-h_2, h_2, 1.0f) * dh3;
+        const float total = load(total_ptr + batch * (64 * n_time) + time * 64LL + unit);
+        const float slope = sech2(total);
+        const float dtotal = dy * slope + (unmasked ? dh2 * slope : 0.0f);
         __shared__ __align__(16) float dtotal_shared[64];
         __syncthreads();
         if (threadIdx.x % 2 == 0) store(dtotal_shared + unit, dtotal);
         __syncthreads();
         float dtotal_at[32];
         UNROLL for (int i = 0; i < 32; i += 4) read<4>(&dtotal_at[i], dtotal_shared + unit2 + i * 2);
-        float total = 0.0f;
-        UNROLL for (int i = 0; i < 32; ++i) total = fmaf(dtotal_at[i], forward_w_hh[i], total);
-        total = across_lanes<Sum, 0x1>(total);
+        float total2 = 0.0f;
+        UNROLL for (int i = 0; i < 32; ++i) total2 = fmaf(dtotal_at[i], forward_w_hh[i], total2);
+        total2 = across_lanes<Sum, 0x1>(total2);
+
+        // One step
+        bool next_unmasked = true;
 
         // dtotal = steps(dtotal)
         if (threadIdx.x % 2 == 0) store(dtotal_ptr + batch * (64 * n_time) + time * 64LL + unit, dtotal);
 
         // Carry on
-        dh2 = total;
+        dh2 = total2;
+        unmasked = next_unmasked;
     }
 
     // Past its length, every step gives 0

@@ -8,10 +8,10 @@
 //     x_stride0   elements from one batch to the next
 //     x_stride1   elements from one time to the next
 //     x_stride2   elements from one head to the next
-//     sin_ptr     float32[time, 32], aligned to 16 bytes
-//     sin_stride  elements from one time to the next
 //     cos_ptr     float32[time, 32], aligned to 16 bytes
 //     cos_stride  elements from one time to the next
+//     sin_ptr     float32[time, 32], aligned to 16 bytes
+//     sin_stride  elements from one time to the next
 //     y_ptr       bfloat16[batch, time, head, 64], aligned to 16 bytes, written
 //     n_batch     how many
 //     n_time      how many
@@ -29,10 +29,10 @@
 //     dy_stride0        elements from one batch to the next
 //     dy_stride1        elements from one time to the next
 //     dy_stride2        elements from one head to the next
-//     sin_ptr           float32[time, 32], aligned to 16 bytes
-//     sin_stride        elements from one time to the next
 //     cos_ptr           float32[time, 32], aligned to 16 bytes
 //     cos_stride        elements from one time to the next
+//     sin_ptr           float32[time, 32], aligned to 16 bytes
+//     sin_stride        elements from one time to the next
 //     dx_ptr            bfloat16[batch, time, head, 64], aligned to 16 bytes, written
 //     partial_dcos_ptr  float32[parts(batch, head), time, 32], aligned to 16 bytes, written
 //     partial_dsin_ptr  float32[parts(batch, head), time, 32], aligned to 16 bytes, written
@@ -175,8 +175,8 @@ template <int N, class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE vo
 
 extern "C" __global__ void __launch_bounds__(128) rope_forward(
         const bf16* x_ptr, long long x_stride0, long long x_stride1, long long x_stride2,
-        const float* __restrict__ sin_ptr, long long sin_stride, const float* __restrict__ cos_ptr,
-        long long cos_stride, bf16* y_ptr, long long n_batch, long long n_time, long long n_head) {
+        const float* __restrict__ cos_ptr, long long cos_stride, const float* __restrict__ sin_ptr,
+        long long sin_stride, bf16* y_ptr, long long n_batch, long long n_time, long long n_head) {
     // This thread's place
     const long long item = blockIdx.x * 128LL + threadIdx.x;
     if (item >= n_batch * n_time * n_head * 8) return;
@@ -185,27 +185,27 @@ extern "C" __global__ void __launch_bounds__(128) rope_forward(
     const long long time = item / 8 / n_head % n_time;
     const long long batch = item / 8 / n_head / n_time;
 
-    // Load x, sin, cos
+    // Load x, cos, sin
     float x[4][2];
     read_halves<8>(&x[0][0], x_ptr + batch * x_stride0 + time * x_stride1 + head * x_stride2 + half * 2);
-    float sin_[4];
-    read<4>(sin_, sin_ptr + time * sin_stride + half);
     float cos_[4];
     read<4>(cos_, cos_ptr + time * cos_stride + half);
+    float sin_[4];
+    read<4>(sin_, sin_ptr + time * sin_stride + half);
 
-    // y = where(arange(pair) == 0, -imag * sin_ + real * cos_, where(arange(pair) == 1, imag * cos_ + real * ...
+    // y = where(arange(pair) == 0, real * cos_ - imag * sin_, where(arange(pair) == 1, real * sin_ + imag * ...
     bool holds[2];
     UNROLL for (int i = 0; i < 2; ++i) holds[i] = i == 0;
-    float imag[4];
-    UNROLL for (int i = 0; i < 4; ++i) imag[i] = x[i][1];
     float real[4];
     UNROLL for (int i = 0; i < 4; ++i) real[i] = x[i][0];
+    float imag[4];
+    UNROLL for (int i = 0; i < 4; ++i) imag[i] = x[i][1];
     float term[4];
-    UNROLL for (int i = 0; i < 4; ++i) term[i] = fmaf(-imag[i], sin_[i], real[i] * cos_[i]);
+    UNROLL for (int i = 0; i < 4; ++i) term[i] = real[i] * cos_[i] - imag[i] * sin_[i];
     bool holds2[2];
     UNROLL for (int i = 0; i < 2; ++i) holds2[i] = i == 1;
     float term2[4];
-    UNROLL for (int i = 0; i < 4; ++i) term2[i] = fmaf(imag[i], cos_[i], real[i] * sin_[i]);
+    UNROLL for (int i = 0; i < 4; ++i) term2[i] = real[i] * sin_[i] + imag[i] * cos_[i];
     float y[4][2];
     UNROLL for (int i = 0; i < 4; ++i) {
         UNROLL for (int j = 0; j < 2; ++j) y[i][j] = holds[j] ? term[i] : (holds2[j] ? term2[i] : 0.0f);
@@ -215,8 +215,8 @@ extern "C" __global__ void __launch_bounds__(128) rope_forward(
 
 extern "C" __global__ void __launch_bounds__(512, 1) rope_backward(
         const bf16* x_ptr, long long x_stride0, long long x_stride1, long long x_stride2, const bf16* dy_ptr,
-        long long dy_stride0, long long dy_stride1, long long dy_stride2, const float* __restrict__ sin_ptr,
-        long long sin_stride, const float* __restrict__ cos_ptr, long long cos_stride, bf16* dx_ptr,
+        long long dy_stride0, long long dy_stride1, long long dy_stride2, const float* __restrict__ cos_ptr,
+        long long cos_stride, const float* __restrict__ sin_ptr, long long sin_stride, bf16* dx_ptr,
         float* __restrict__ partial_dcos_ptr, float* __restrict__ partial_dsin_ptr, long long n_parts,
         long long n_time, long long n_batch, long long n_head) {
     // This thread's place
@@ -227,20 +227,20 @@ extern "C" __global__ void __launch_bounds__(512, 1) rope_backward(
     const int half = flat % 8 * 4;
     const long long time = flat / 8;
 
-    // partial_dcos = partial_sum(real * dy[0] + imag * dy[1], (batch, head)); partial_dsin = partial_sum(-imag * dy[0] + real * dy[1], (batch, head))
+    // partial_dcos = partial_sum(imag * dy[1] + real * dy[0], (batch, head)); partial_dsin = partial_sum(real * dy[1] - imag * dy[0], (batch, head))
     float partial_dcos[4] = {};
     float partial_dsin[4] = {};
-    float sin_[4];
-    read<4>(sin_, sin_ptr + time * sin_stride + half);
     float cos_[4];
     read<4>(cos_, cos_ptr + time * cos_stride + half);
+    float sin_[4];
+    read<4>(sin_, sin_ptr + time * sin_stride + half);
     bool holds[2];
     UNROLL for (int i = 0; i < 2; ++i) holds[i] = i == 1;
     bool holds2[2];
     UNROLL for (int i = 0; i < 2; ++i) holds2[i] = i == 0;
     for (long long run = part * 512; run < n_batch * n_head; run += n_parts * 512) {
         for (long long first = run; first < min(run + 512, n_batch * n_head); first += 64) {
-            // dx = where(arange(pair) == 1, -sin_ * dy[0] + cos_ * dy[1], 0) + where(arange(pair) == 0, cos_ * dy[0] + ...
+            // dx = where(arange(pair) == 1, cos_ * dy[1] - sin_ * dy[0], 0) + where(arange(pair) == 0, sin_ * dy[1] + ...
             const long long turn = first + threadIdx.x / 8;
             const bool present = turn < n_batch * n_head;
             const long long flat2 = present ? turn : first;
@@ -250,16 +250,16 @@ extern "C" __global__ void __launch_bounds__(512, 1) rope_backward(
             read_halves<8>(&x[0][0], x_ptr + batch * x_stride0 + time * x_stride1 + head * x_stride2 + half * 2);
             float dy[4][2];
             read_halves<8>(&dy[0][0], dy_ptr + batch * dy_stride0 + time * dy_stride1 + head * dy_stride2 + half * 2);
-            float real[4];
-            UNROLL for (int i = 0; i < 4; ++i) real[i] = x[i][0];
             float imag[4];
             UNROLL for (int i = 0; i < 4; ++i) imag[i] = x[i][1];
+            float real[4];
+            UNROLL for (int i = 0; i < 4; ++i) real[i] = x[i][0];
             float term[4];
-            UNROLL for (int i = 0; i < 4; ++i) term[i] = fmaf(-sin_[i], dy[i][0], cos_[i] * dy[i][1]);
+            UNROLL for (int i = 0; i < 4; ++i) term[i] = cos_[i] * dy[i][1] - sin_[i] * dy[i][0];
             float term2[4];
-            UNROLL for (int i = 0; i < 4; ++i) term2[i] = fmaf(cos_[i], dy[i][0], sin_[i] * dy[i][1]);
-            UNROLL for (int i = 0; i < 4; ++i) if (present) partial_dcos[i] += fmaf(real[i], dy[i][0], imag[i] * dy[i][1]);
-            UNROLL for (int i = 0; i < 4; ++i) if (present) partial_dsin[i] += fmaf(-imag[i], dy[i][0], real[i] * dy[i][1]);
+            UNROLL for (int i = 0; i < 4; ++i) term2[i] = sin_[i] * dy[i][1] + cos_[i] * dy[i][0];
+            UNROLL for (int i = 0; i < 4; ++i) if (present) partial_dcos[i] += imag[i] * dy[i][1] + real[i] * dy[i][0];
+            UNROLL for (int i = 0; i < 4; ++i) if (present) partial_dsin[i] += real[i] * dy[i][1] - imag[i] * dy[i][0];
             float dx[4][2];
             UNROLL for (int i = 0; i < 4; ++i) {
                 UNROLL for (int j = 0; j < 2; ++j) dx[i][j] = (holds[j] ? term[i] : 0.0f) + (holds2[j] ? term2[i] : 0.0f);

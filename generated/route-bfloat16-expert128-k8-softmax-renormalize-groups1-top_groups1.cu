@@ -96,17 +96,14 @@ template <int N> DEVICE void write(bf16* to, const float* from, int line = CALLE
 #define NOT_A_NUMBER __int_as_float(0x7fffffff)
 
 #ifndef OPGEN_SIM
-DEVICE float ex2(float x) {
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-}
 DEVICE float rcp(float x) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
 #endif
 
-DEVICE float fast_exp(float x) { return ex2(x * 1.442695f); }
+// Like fast_exp, but a result below 2^-126 is a denormal and not 0.
+DEVICE float small_exp(float x) { return exp2f(x * 1.442695f); }
 
 #ifndef OPGEN_SIM
 DEVICE float max_nan(float a, float b) {
@@ -212,7 +209,7 @@ extern "C" __global__ void __launch_bounds__(128) route_forward(
 
     // total = sum(e, slot)
     float e[2];
-    UNROLL for (int i = 0; i < 2; ++i) e[i] = fast_exp(score[i] - peak);
+    UNROLL for (int i = 0; i < 2; ++i) e[i] = small_exp(score[i] - peak);
     float total = 0.0f;
     UNROLL for (int i = 0; i < 2; ++i) total += e[i];
     total = across_lanes<Sum, 0x3>(total);
@@ -256,15 +253,16 @@ extern "C" __global__ void __launch_bounds__(128) route_backward(
     const float peak = across_lanes<Max, 0x7>(score);
 
     // total = sum(e, slot)
-    const float e = fast_exp(score - peak);
+    const float e = small_exp(score - peak);
     const float total = across_lanes<Sum, 0x7>(e);
 
-    // sum_dweights_e = sum(dweights * e, slot)
+    // sum_dweights_w = sum(dweights * w, slot)
     const float inv_total = rcp(total);
-    const float sum_dweights_e = across_lanes<Sum, 0x7>(dweights * e);
+    const float w = e * inv_total;
+    const float sum_dweights_w = across_lanes<Sum, 0x7>(dweights * w);
 
-    // scattered = scatter(scale * inv_total * e * (dweights - sum_dweights_e * inv_total), ids_2, slot, expert)
-    const float factor = scale * inv_total * e * (dweights - sum_dweights_e * inv_total);
+    // scattered = scatter(scale * inv_total * e * (dweights - sum_dweights_w), ids_2, slot, expert)
+    const float factor = scale * inv_total * e * (dweights - sum_dweights_w);
     __shared__ __align__(16) float scattered_shared[2048];
     float* const scattered_row = scattered_shared + threadIdx.x / 8 * 128;
     float zeros[16];

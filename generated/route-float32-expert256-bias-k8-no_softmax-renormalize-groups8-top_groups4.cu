@@ -5,7 +5,7 @@
 //   group: 1 thread x 8 per thread
 //   member: 8 threads x 4 per thread, in vectors of 4
 //   slot: 8 threads x 1 per thread
-//   leader: 2 threads x 1 per thread
+//   leader: 1 thread x 2 per thread, in vectors of 2
 //   rank: 4 threads x 1 per thread
 //     logits_ptr     float32[rows, 256], aligned to 16 bytes
 //     logits_stride  elements from one row to the next
@@ -78,7 +78,8 @@ DEVICE float rcp(float x) {
 }
 #endif
 
-DEVICE float fast_exp(float x) { return ex2(x * 1.442695f); }
+// Like fast_exp, but a result below 2^-126 is a denormal and not 0.
+DEVICE float small_exp(float x) { return exp2f(x * 1.442695f); }
 
 #ifndef OPGEN_SIM
 DEVICE float max_nan(float a, float b) {
@@ -165,7 +166,6 @@ extern "C" __global__ void __launch_bounds__(128) route_forward(
     const long long row = live ? item : 0;
     const int member = threadIdx.x % 8 * 4;
     const int slot = threadIdx.x % 8;
-    const int leader = threadIdx.x % 2;
     const int rank = threadIdx.x % 4;
 
     // Load logits
@@ -173,17 +173,17 @@ extern "C" __global__ void __launch_bounds__(128) route_forward(
     UNROLL for (int i = 0; i < 8; ++i) read<4>(&logits[i][0], logits_ptr + row * logits_stride + i * 32 + member);
 
     // best = top_k(grouped, member, leader)
-    float scores[8][4];
+    float p[8][4];
     UNROLL for (int i = 0; i < 8; ++i) {
-        UNROLL for (int j = 0; j < 4; ++j) scores[i][j] = logistic(logits[i][j]);
+        UNROLL for (int j = 0; j < 4; ++j) p[i][j] = logistic(logits[i][j]);
     }
     float bias[8][4];
     UNROLL for (int i = 0; i < 8; ++i) read<4>(&bias[i][0], bias_ptr + i * 32 + member);
     float grouped[8][4];
     UNROLL for (int i = 0; i < 8; ++i) {
-        UNROLL for (int j = 0; j < 4; ++j) grouped[i][j] = scores[i][j] + bias[i][j];
+        UNROLL for (int j = 0; j < 4; ++j) grouped[i][j] = logits[i][j] == -INF ? -INF : p[i][j] + bias[i][j];
     }
-    int best[8] = {};
+    int best[8][2] = {};
     unsigned long long winner[8] = {};
     UNROLL for (int round = 0; round < 2; ++round) {
         unsigned long long gap[8] = {};
@@ -194,21 +194,40 @@ extern "C" __global__ void __launch_bounds__(128) route_forward(
         }
         UNROLL for (int i = 0; i < 8; ++i) gap[i] = across_lanes<Greatest, 0x7>(gap[i]);
         UNROLL for (int i = 0; i < 8; ++i) winner[i] = winner[i] + gap[i];
-        UNROLL for (int i = 0; i < 8; ++i) if (leader == round) best[i] = ~unsigned(winner[i]);
+        UNROLL for (int i = 0; i < 8; ++i) {
+            UNROLL for (int j = 0; j < 2; ++j) if (j == round) best[i][j] = ~unsigned(winner[i]);
+        }
     }
 
-    // group_scores = sum(leaders, leader)
-    float logits_at[8];
-    UNROLL for (int i = 0; i < 8; ++i) logits_at[i] = load(logits_ptr + row * logits_stride + i * 32 + best[i]);
-    float scores_at[8];
-    UNROLL for (int i = 0; i < 8; ++i) scores_at[i] = logistic(logits_at[i]);
-    float bias_at[8];
-    UNROLL for (int i = 0; i < 8; ++i) bias_at[i] = load(bias_ptr + i * 32 + best[i]);
-    float leaders[8];
-    UNROLL for (int i = 0; i < 8; ++i) leaders[i] = scores_at[i] + bias_at[i];
+    // group_scores = sum(where(counted, leaders, 0), leader)
+    float logits_at[8][2];
+    UNROLL for (int i = 0; i < 8; ++i) {
+        UNROLL for (int j = 0; j < 2; ++j) {
+            logits_at[i][j] = load(logits_ptr + row * logits_stride + i * 32 + best[i][j]);
+        }
+    }
+    float p_at[8][2];
+    UNROLL for (int i = 0; i < 8; ++i) {
+        UNROLL for (int j = 0; j < 2; ++j) p_at[i][j] = logistic(logits_at[i][j]);
+    }
+    float bias_at[8][2];
+    UNROLL for (int i = 0; i < 8; ++i) {
+        UNROLL for (int j = 0; j < 2; ++j) bias_at[i][j] = load(bias_ptr + i * 32 + best[i][j]);
+    }
+    float leaders[8][2];
+    UNROLL for (int i = 0; i < 8; ++i) {
+        UNROLL for (int j = 0; j < 2; ++j) leaders[i][j] = logits_at[i][j] == -INF ? -INF : p_at[i][j] + bias_at[i][j];
+    }
+    bool holds[2];
+    UNROLL for (int i = 0; i < 2; ++i) holds[i] = i == 0;
+    bool counted[8][2];
+    UNROLL for (int i = 0; i < 8; ++i) {
+        UNROLL for (int j = 0; j < 2; ++j) counted[i][j] = !(leaders[i][j] == -INF) || holds[j];
+    }
     float group_scores[8] = {};
-    UNROLL for (int i = 0; i < 8; ++i) group_scores[i] += leaders[i];
-    UNROLL for (int i = 0; i < 8; ++i) group_scores[i] = across_lanes<Sum, 0x1>(group_scores[i]);
+    UNROLL for (int i = 0; i < 8; ++i) {
+        UNROLL for (int j = 0; j < 2; ++j) group_scores[i] += counted[i][j] ? leaders[i][j] : 0.0f;
+    }
 
     // best_groups = top_k(group_scores, group, rank)
     int best_groups = 0;
@@ -227,15 +246,15 @@ extern "C" __global__ void __launch_bounds__(128) route_forward(
     UNROLL for (int i = 0; i < 8; ++i) kept[i] |= i == best_groups;
     UNROLL for (int i = 0; i < 8; ++i) kept[i] = any_lane<0x3>(kept[i]);
 
-    // ids = top_k(scores2, (group, member), slot)
-    float scores2[8][4];
+    // ids = top_k(scores, (group, member), slot)
+    float scores[8][4];
     UNROLL for (int i = 0; i < 8; ++i) {
-        UNROLL for (int j = 0; j < 4; ++j) scores2[i][j] = kept[i] ? grouped[i][j] : -INF;
+        UNROLL for (int j = 0; j < 4; ++j) scores[i][j] = kept[i] ? max_nan(grouped[i][j], -3e+38f) : -INF;
     }
     int ids = 0;
     unsigned long long keys2[8][4] = {};
     UNROLL for (int i = 0; i < 8; ++i) {
-        UNROLL for (int j = 0; j < 4; ++j) keys2[i][j] = long_key(ranked(scores2[i][j]), i * 32 + member + j);
+        UNROLL for (int j = 0; j < 4; ++j) keys2[i][j] = long_key(ranked(scores[i][j]), i * 32 + member + j);
     }
     sort_keys<32>(&keys2[0][0]);
     UNROLL for (int round3 = 0; round3 < 8; ++round3) {
@@ -251,7 +270,7 @@ extern "C" __global__ void __launch_bounds__(128) route_forward(
     const float peak = across_lanes<Max, 0x7>(score);
 
     // total = sum(e, slot)
-    const float e = fast_exp(score - peak);
+    const float e = small_exp(score - peak);
     const float total = across_lanes<Sum, 0x7>(e);
 
     // weights = w * scale
@@ -288,15 +307,16 @@ extern "C" __global__ void __launch_bounds__(128) route_backward(
     const float peak = across_lanes<Max, 0x7>(score);
 
     // total = sum(e, slot)
-    const float e = fast_exp(score - peak);
+    const float e = small_exp(score - peak);
     const float total = across_lanes<Sum, 0x7>(e);
 
-    // sum_dweights_e = sum(dweights * e, slot)
+    // sum_dweights_w = sum(dweights * w, slot)
     const float inv_total = rcp(total);
-    const float sum_dweights_e = across_lanes<Sum, 0x7>(dweights * e);
+    const float w = e * inv_total;
+    const float sum_dweights_w = across_lanes<Sum, 0x7>(dweights * w);
 
-    // scattered = scatter(scale * inv_total * e * sigmoid(saved_neg) * (dweights - sum_dweights_e * inv_total), ...
-    const float factor = scale * inv_total * e * logistic(saved_neg) * (dweights - sum_dweights_e * inv_total);
+    // scattered = scatter(scale * inv_total * e * sigmoid(saved_neg) * (dweights - sum_dweights_w), ids_2, ...
+    const float factor = scale * inv_total * e * logistic(saved_neg) * (dweights - sum_dweights_w);
     __shared__ __align__(16) float scattered_shared[4096];
     float* const scattered_row = scattered_shared + threadIdx.x / 8 * 256;
     float zeros[8][4];

@@ -160,9 +160,9 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_backward(
     const float logits_at = widen(load(logits_ptr + row * logits_stride + index));
     const bool valid = !any_lane<0x7>(!(0 <= ids && ids < 128));
 
-    // scattered = scatter(scale * dout * w * (1 - w), index, slot, expert)
+    // scattered = scatter(scale * dout * w * sigmoid(-logits_at), index, slot, expert)
     const float w = logistic(logits_at);
-    const float factor = scale * dout * w * (1.0f - w);
+    const float factor = scale * dout * w * logistic(-logits_at);
     __shared__ __align__(16) float scattered_shared[2048];
     float* const scattered_row = scattered_shared + threadIdx.x / 8 * 128;
     float zeros[16];

@@ -93,7 +93,8 @@ DEVICE float rcp(float x) {
 }
 #endif
 
-DEVICE float fast_exp(float x) { return ex2(x * 1.442695f); }
+// Like fast_exp, but a result below 2^-126 is a denormal and not 0.
+DEVICE float small_exp(float x) { return exp2f(x * 1.442695f); }
 
 #ifndef OPGEN_SIM
 DEVICE float max_nan(float a, float b) {
@@ -165,7 +166,7 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_forward(
 
     // total = sum(e, slot)
     float e[8];
-    UNROLL for (int i = 0; i < 8; ++i) e[i] = fast_exp(score[i] - peak);
+    UNROLL for (int i = 0; i < 8; ++i) e[i] = small_exp(score[i] - peak);
     float total = 0.0f;
     total += pairwise<8>(e);
 
@@ -208,15 +209,16 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_backward(
     const float peak = across_lanes<Max, 0x7>(score);
 
     // total = sum(e, slot)
-    const float e = fast_exp(score - peak);
+    const float e = small_exp(score - peak);
     const float total = across_lanes<Sum, 0x7>(e);
 
-    // sum_dout_e = sum(dout * e, slot)
+    // sum_dout_w = sum(dout * w, slot)
     const float inv_total = rcp(total);
-    const float sum_dout_e = across_lanes<Sum, 0x7>(dout * e);
+    const float w = e * inv_total;
+    const float sum_dout_w = across_lanes<Sum, 0x7>(dout * w);
 
-    // scattered = scatter(scale * inv_total * e * sigmoid(-logits_at) * (dout - sum_dout_e * inv_total), index, ...
-    const float factor = scale * inv_total * e * logistic(-logits_at) * (dout - sum_dout_e * inv_total);
+    // scattered = scatter(scale * inv_total * e * sigmoid(-logits_at) * (dout - sum_dout_w), index, slot, expert)
+    const float factor = scale * inv_total * e * logistic(-logits_at) * (dout - sum_dout_w);
     __shared__ __align__(16) float scattered_shared[2048];
     float* const scattered_row = scattered_shared + threadIdx.x / 8 * 128;
     float zeros[16];

@@ -17,12 +17,12 @@
 // router_weights_backward: ceil(rows / 16) blocks of 128 threads
 //   expert: 8 threads x 16 per thread, in vectors of 8
 //   slot: 8 threads x 1 per thread
+//     inv_total_ptr  float32[rows]
+//     dout_ptr       float32[rows, 8]
+//     dout_stride    elements from one row to the next
 //     ids_ptr        int32[rows, 8]
 //     ids_stride     elements from one row to the next
 //     peak_ptr       float32[rows]
-//     dout_ptr       float32[rows, 8]
-//     dout_stride    elements from one row to the next
-//     inv_total_ptr  float32[rows]
 //     logits_ptr     bfloat16[rows, 128], aligned to 16 bytes
 //     logits_stride  elements from one row to the next
 //     dlogits_ptr    bfloat16[rows, 128], aligned to 16 bytes, written
@@ -111,6 +111,9 @@ DEVICE float rcp(float x) {
 
 DEVICE float fast_exp(float x) { return ex2(x * 1.442695f); }
 
+// Like fast_exp, but a result below 2^-126 is a denormal and not 0.
+DEVICE float small_exp(float x) { return exp2f(x * 1.442695f); }
+
 #ifndef OPGEN_SIM
 DEVICE float max_nan(float a, float b) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -168,7 +171,7 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_forward(
     peak = across_lanes<Max, 0x7>(peak);
 
     // total = sum(e, expert)
-    const float e_at = fast_exp(logits_at - peak);
+    const float e_at = small_exp(logits_at - peak);
     float e[16];
     UNROLL for (int i = 0; i < 16; ++i) e[i] = fast_exp(logits[i] - peak);
     float total = 0.0f;
@@ -190,8 +193,8 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_forward(
 }
 
 extern "C" __global__ void __launch_bounds__(128) router_weights_backward(
+        const float* __restrict__ inv_total_ptr, const float* __restrict__ dout_ptr, long long dout_stride,
         const int* __restrict__ ids_ptr, long long ids_stride, const float* __restrict__ peak_ptr,
-        const float* __restrict__ dout_ptr, long long dout_stride, const float* __restrict__ inv_total_ptr,
         const bf16* __restrict__ logits_ptr, long long logits_stride, bf16* __restrict__ dlogits_ptr,
         long long n_rows, float scale) {
     // This thread's row, and its first element along each axis
@@ -201,31 +204,21 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_backward(
     const int expert = threadIdx.x % 8 * 8;
     const int slot = threadIdx.x % 8;
 
-    // Load ids, peak, dout, inv_total, logits
+    // Load inv_total, dout, ids, peak, logits
+    const float inv_total = load(inv_total_ptr + row);
+    const float dout = load(dout_ptr + row * dout_stride + slot);
     const int ids = load(ids_ptr + row * ids_stride + slot);
     const float peak = load(peak_ptr + row);
-    const float dout = load(dout_ptr + row * dout_stride + slot);
-    const float inv_total = load(inv_total_ptr + row);
     float logits[16];
     UNROLL for (int i = 0; i < 16; i += 8) {
         read_halves<8>(&logits[i], logits_ptr + row * logits_stride + expert + i * 8);
     }
 
-    // every = all((0 <= ids) & (ids < 128), slot)
+    // scattered = scatter(scale * inv_total * dout * e_at, index, slot, expert)
     const int index = max(min(ids, 127), 0);
     const float logits_at = widen(load(logits_ptr + row * logits_stride + index));
-    const bool every = !any_lane<0x7>(!(0 <= ids && ids < 128));
-
-    // sum_dout_e_at = sum(dout * e_at, slot)
-    const bool valid = every && peak < INF;
-    const float e_at = fast_exp(logits_at - peak);
-    const float sum_dout_e_at = across_lanes<Sum, 0x7>(dout * e_at);
-
-    // scattered = scatter(scale * inv_total * dout * e_at, index, slot, expert)
-    const float factor = -(valid ? scale * sum_dout_e_at * inv_total * inv_total : NOT_A_NUMBER);
-    float e[16];
-    UNROLL for (int i = 0; i < 16; ++i) e[i] = fast_exp(logits[i] - peak);
-    const float factor2 = scale * inv_total * dout * e_at;
+    const float e_at = small_exp(logits_at - peak);
+    const float factor = scale * inv_total * dout * e_at;
     __shared__ __align__(16) float scattered_shared[2048];
     float* const scattered_row = scattered_shared + threadIdx.x / 8 * 128;
     float zeros[16];
@@ -233,15 +226,26 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_backward(
     UNROLL for (int i = 0; i < 16; i += 8) write<8>(scattered_row + expert + i * 8, &zeros[i]);
     __syncwarp();
     UNROLL for (int i = 0; i < 8; ++i) {
-        if (threadIdx.x % 8 == i) store(scattered_row + index, load(scattered_row + index) + factor2);
+        if (threadIdx.x % 8 == i) store(scattered_row + index, load(scattered_row + index) + factor);
         __syncwarp();
     }
     float scattered[16];
     UNROLL for (int i = 0; i < 16; i += 8) read<8>(&scattered[i], scattered_row + expert + i * 8);
 
-    // dlogits = -where(valid, scale * sum_dout_e_at * inv_total * inv_total, nan) * e + scattered
+    // every = all((0 <= ids) & (ids < 128), slot)
+    const bool every = !any_lane<0x7>(!(0 <= ids && ids < 128));
+
+    // sum_dout_w = sum(dout * w, slot)
+    const bool valid = every && peak < INF;
+    const float w = e_at * inv_total;
+    const float sum_dout_w = across_lanes<Sum, 0x7>(dout * w);
+
+    // dlogits = scattered - where(valid, scale, nan) * sum_dout_w * inv_total * e
+    const float factor2 = (valid ? scale : NOT_A_NUMBER) * sum_dout_w * inv_total;
+    float e[16];
+    UNROLL for (int i = 0; i < 16; ++i) e[i] = fast_exp(logits[i] - peak);
     float dlogits[16];
-    UNROLL for (int i = 0; i < 16; ++i) dlogits[i] = fmaf(factor, e[i], scattered[i]);
+    UNROLL for (int i = 0; i < 16; ++i) dlogits[i] = scattered[i] - factor2 * e[i];
     if (live) {
         UNROLL for (int i = 0; i < 16; i += 8) write<8>(dlogits_ptr + row * 128 + expert + i * 8, &dlogits[i]);
     }

@@ -97,17 +97,14 @@ template <int N> DEVICE void write(bf16* to, const float* from, int line = CALLE
 #define NOT_A_NUMBER __int_as_float(0x7fffffff)
 
 #ifndef OPGEN_SIM
-DEVICE float ex2(float x) {
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-}
 DEVICE float rcp(float x) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
 #endif
 
-DEVICE float fast_exp(float x) { return ex2(x * 1.442695f); }
+// Like fast_exp, but a result below 2^-126 is a denormal and not 0.
+DEVICE float small_exp(float x) { return exp2f(x * 1.442695f); }
 
 #ifndef OPGEN_SIM
 DEVICE float max_nan(float a, float b) {
@@ -157,7 +154,7 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_forward(
     const float peak = across_lanes<Max, 0x7>(score);
 
     // total = sum(e, slot)
-    const float e = fast_exp(score - peak);
+    const float e = small_exp(score - peak);
     const float total = across_lanes<Sum, 0x7>(e);
 
     // every = all((0 <= ids) & (ids < 128), slot)
@@ -199,12 +196,13 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_backward(
     // total = sum(e, slot)
     const float total = across_lanes<Sum, 0x7>(e);
 
-    // sum_dout_e = sum(dout * e, slot)
+    // sum_dout_w = sum(dout * w, slot)
     const float inv_total = rcp(total);
-    const float sum_dout_e = across_lanes<Sum, 0x7>(dout * e);
+    const float w = e * inv_total;
+    const float sum_dout_w = across_lanes<Sum, 0x7>(dout * w);
 
-    // scattered = scatter(scale * inv_total * e * (dout - sum_dout_e * inv_total), maximum(minimum(ids, 127), ...
-    const float factor = scale * inv_total * e * (dout - sum_dout_e * inv_total);
+    // scattered = scatter(scale * inv_total * e * (dout - sum_dout_w), maximum(minimum(ids, 127), 0), slot, expert)
+    const float factor = scale * inv_total * e * (dout - sum_dout_w);
     const int index = max(min(ids, 127), 0);
     __shared__ __align__(16) float scattered_shared[2048];
     float* const scattered_row = scattered_shared + threadIdx.x / 8 * 128;

@@ -78,17 +78,14 @@ template <int N> DEVICE void write(bf16* to, const float* from, int line = CALLE
 #define INF __int_as_float(0x7f800000)
 
 #ifndef OPGEN_SIM
-DEVICE float ex2(float x) {
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-}
 DEVICE float rcp(float x) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
 #endif
 
-DEVICE float fast_exp(float x) { return ex2(x * 1.442695f); }
+// Like fast_exp, but a result below 2^-126 is a denormal and not 0.
+DEVICE float small_exp(float x) { return exp2f(x * 1.442695f); }
 
 #ifndef OPGEN_SIM
 DEVICE float max_nan(float a, float b) {
@@ -161,7 +158,7 @@ extern "C" __global__ void __launch_bounds__(128) softmax_forward(
 
     // total = sum(e, ...1)
     float e[32];
-    UNROLL for (int i = 0; i < 32; ++i) e[i] = fast_exp(x[i] - peak);
+    UNROLL for (int i = 0; i < 32; ++i) e[i] = small_exp(x[i] - peak);
     float total = 0.0f;
     total += pairwise<32>(e);
     total = across_warps<Sum, 0x7f>(total);
@@ -192,16 +189,19 @@ extern "C" __global__ void __launch_bounds__(128, 1) softmax_backward(
     UNROLL for (int i = 0; i < 32; i += 8) read_halves<8>(&dy[i], dy_ptr + row * dy_stride + row1 + i * 128);
     const float inv_total = load(inv_total_ptr + row);
 
-    // sum_dy_e = sum(dy * e, ...1)
+    // sum_dy_y = sum(dy * y, ...1)
     float e[32];
-    UNROLL for (int i = 0; i < 32; ++i) e[i] = fast_exp(x[i] - peak);
-    float sum_dy_e = 0.0f;
-    UNROLL for (int i = 0; i < 32; ++i) sum_dy_e = fmaf(dy[i], e[i], sum_dy_e);
-    sum_dy_e = across_warps<Sum, 0x7f>(sum_dy_e);
+    UNROLL for (int i = 0; i < 32; ++i) e[i] = small_exp(x[i] - peak);
+    float y[32];
+    UNROLL for (int i = 0; i < 32; ++i) y[i] = e[i] * inv_total;
+    float sum_dy_y = 0.0f;
+    float sum_dy_y_terms[32];
+    UNROLL for (int i = 0; i < 32; ++i) sum_dy_y_terms[i] = dy[i] * y[i];
+    sum_dy_y += pairwise<32>(sum_dy_y_terms);
+    sum_dy_y = across_warps<Sum, 0x7f>(sum_dy_y);
 
-    // dx = e * (dy - sum_dy_e * inv_total) * inv_total
-    const float factor = sum_dy_e * inv_total;
+    // dx = e * (dy - sum_dy_y) * inv_total
     float dx[32];
-    UNROLL for (int i = 0; i < 32; ++i) dx[i] = e[i] * (dy[i] - factor) * inv_total;
+    UNROLL for (int i = 0; i < 32; ++i) dx[i] = e[i] * (dy[i] - sum_dy_y) * inv_total;
     UNROLL for (int i = 0; i < 32; i += 8) write<8>(dx_ptr + row * 4096 + row1 + i * 128, &dx[i]);
 }

@@ -19,11 +19,13 @@ from opgen.ir.transforms import Vjp
 from opgen.ops import Op
 from opgen.runtime import devices, nvrtc, reference
 from opgen.runtime.arrays import Adapter, Device, adapter_of
-from opgen.tools import differences, rounding, samples, signatures
+from opgen.tools import differences, extremes, rounding, samples, signatures
 
 _AWKWARD_SIZES = (37, 11, 45, 7, 3)  # for run-time axes: no multiple of a vector or a warp, and no two alike
 _SLACK = 1e-2  # the largest share of a result's size that a tolerance is taken to be
 _FEWEST, _MOST = 2**10, 2**16  # elements in the largest value, as far as run-time sizes decide that
+_MOST_EXTREME = 2**9
+_AS_WRITTEN = "the formula as written"
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,10 @@ def check(
     """Runs an op's kernels at one signature, and raises `CheckError` unless they and their gradients are right.
 
     Outputs and gradients are compared with the reference back end's, and those gradients with differences. `inputs`
-    gives arguments by name, and the rest are drawn. `wrt` limits the gradients that must agree with differences.
-    The kernels run in the sanitizing simulator, unless the back end is set or an input is on a device.
+    gives arguments by name, and the rest are drawn. Then the kernels run on equal operands, zeros, infinite masks,
+    constant rows and extreme magnitudes, against the formula as written. `wrt` limits the gradients that must agree
+    with differences. The kernels run in the sanitizing simulator, unless the back end is set or an input is on a
+    device.
     """
     if not isinstance(op, Op):
         raise ArgumentError(f"check takes an op, not {op!r}. Put the function under @og.op.")
@@ -92,10 +96,10 @@ class _Checker:
             self.notes.append(f"d{name} is not compared with differences: a custom gradient stands in for a flat one")
             self.differenced.remove(number)
 
-    def _sizes(self) -> dict[str, int]:
-        free = [name for name in samples.run_time_sizes(self.function.inputs) if name not in self.bound.sizes]
+    def _sizes(self, given: Mapping[str, int], most: int, least: int = 3) -> dict[str, int]:
+        free = [name for name in samples.run_time_sizes(self.function.inputs) if name not in given]
         sizes = {name: _AWKWARD_SIZES[min(n, len(_AWKWARD_SIZES) - 1)] for n, name in enumerate(free)}
-        sizes |= self.bound.sizes
+        sizes |= given
         shapes = {node.axes for node in self.function.graph.nodes()}
 
         def elements() -> int:
@@ -103,13 +107,13 @@ class _Checker:
 
         while free and elements() < _FEWEST and sizes[free[0]] < _FEWEST:
             sizes[free[0]] = 2 * sizes[free[0]] + 1
-        while free and elements() > _MOST and sizes[largest := max(free, key=sizes.__getitem__)] > 3:
-            sizes[largest] = sizes[largest] // 2 | 1
+        while free and elements() > most and sizes[largest := max(free, key=sizes.__getitem__)] > least:
+            sizes[largest] = max(sizes[largest] // 2 | 1, least)
         return sizes
 
     def run(self) -> list[str]:
         """What is wrong, in words."""
-        function, sizes, scalars = self.function, self._sizes(), samples.scalars(self.bound)
+        function, sizes, scalars = self.function, self._sizes(self.bound.sizes, _MOST), samples.scalars(self.bound)
         arrays = samples.arrays(function.graph, sizes, self.rng)
         for number, port in enumerate(function.inputs):
             if port.name in self.given:
@@ -131,16 +135,46 @@ class _Checker:
                 function.check([array.shape for array in arrays], list((scalars | moved).values()))
                 self._compare(arrays, scalars | moved, cotangents)
             settings = ", ".join(f"{name}={value:g}" for name, value in moved.items())
-            return [f"with {settings}: {failure}" for failure in self.failures.values()]
-        return list(self.failures.values())
+            self.failures = {key: f"with {settings}: {failure}" for key, failure in self.failures.items()}
+        return list(self.failures.values()) or ([] if self.backend == "reference" else self._try_extremes(scalars))
+
+    def _try_extremes(self, scalars: dict[str, float]) -> list[str]:
+        """What is wrong on inputs that random draws miss. It is judged against the formula as written."""
+        function, sizes = self.function, self._sizes({}, _MOST_EXTREME, least=2)
+        try:
+            function.check([samples.shape_of(port, sizes) for port in function.inputs], list(scalars.values()))
+        except ArgumentError:  # the spec requires something of its sizes
+            sizes = self._sizes(self.bound.sizes, _MOST)
+        cotangents = {number: samples.floats(function.outputs[number], sizes, self.rng) for number in function.floats}
+        drawn, failures = samples.arrays(function.graph, sizes, self.rng), dict[str, str]()
+        for kind, arrays in extremes.variations(drawn, function.graph.compute):
+            results = list(map(_on_host, self._launch(arrays, list(scalars.values()), cotangents, plain=False)[0]))
+            for pairs in (1, rounding.PAIRS):  # most results pass a tighter tolerance, which is found sooner
+                ports, expected = self._expect(arrays, scalars, cotangents, extreme=True, pairs=pairs)
+                for number, exact in enumerate(rounding.exact_outputs(function.reference_graph, arrays, scalars)):
+                    expected[number] = expected[number] if exact is None else (exact, None)
+                judged = zip(ports, results, expected)
+                complaints = {port.name: _complaint(port, x, *bounds, _AS_WRITTEN) for port, x, bounds in judged}
+                if not any(complaints.values()):
+                    break
+            failures = {name: f"with {kind}: {text}" for name, text in complaints.items() if text} | failures
+        return list(failures.values())
+
+    def _expect(
+        self, arrays: list[np.ndarray], scalars: dict[str, float], cotangents: dict[int, np.ndarray], **how: Any
+    ) -> tuple[tuple[Port, ...], list[tuple[Any, Any]]]:
+        """The outputs and then the gradients, each with its values and tolerances."""
+        function = self.function
+        ports, expected = function.outputs, rounding.expect(function.reference_graph, arrays, scalars, **how)
+        if self.wrt:
+            backward, given = function.transformed(Vjp(self.wrt, function.floats)), [*arrays, *cotangents.values()]
+            ports += backward.outputs
+            expected += rounding.expect(backward.reference_graph, given, scalars, **how)
+        return ports, expected
 
     def _compare(self, arrays: list[np.ndarray], scalars: dict[str, float], cotangents: dict[int, np.ndarray]) -> None:
         function = self.function
-        ports, expected = function.outputs, rounding.expect(function.reference_graph, arrays, scalars)
-        if self.wrt:
-            backward = function.transformed(Vjp(self.wrt, function.floats))
-            ports += backward.outputs
-            expected += rounding.expect(backward.reference_graph, [*arrays, *cotangents.values()], scalars)
+        ports, expected = self._expect(arrays, scalars, cotangents)
         for port, (values, _) in zip(ports, expected):
             if dtypes.is_float(port.dtype) and (share := np.isnan(values).sum() / max(values.size, 1)) > 0.5:
                 raise _MostlyNaNError(
@@ -156,14 +190,19 @@ class _Checker:
             self._against_differences(arrays, scalars, cotangents)
 
     def _launch(
-        self, arrays: Sequence[np.ndarray], scalars: Sequence[float], cotangents: Mapping[int, np.ndarray]
+        self,
+        arrays: Sequence[np.ndarray],
+        scalars: Sequence[float],
+        cotangents: Mapping[int, np.ndarray],
+        *,
+        plain: bool = True,
     ) -> list[list[Any]]:
         """The outputs of a plain call; then those of a call that saves for its backward, with the gradients."""
         function, adapter = self.function, self.adapter
         placed = [adapter.from_numpy(array, self.device) for array in arrays]
         given = {number: adapter.from_numpy(array, self.device) for number, array in cotangents.items()}
         with options.using(dataclasses.replace(options.current(), backend=self.backend, sanitize=True)):
-            results = [function.run(adapter, placed, scalars)]
+            results = [function.run(adapter, placed, scalars)] if plain or not self.wrt else []
             if self.wrt:
                 outputs, saved = function.call(adapter, placed, scalars, self.wrt)
                 seeds = [given.get(number) for number in range(len(outputs))]
@@ -181,9 +220,7 @@ class _Checker:
     def _against_reference(self, port: Port, result: np.ndarray, values: np.ndarray, tolerance: np.ndarray) -> None:
         if not values.size:
             return
-        stored = reference.rounded(values, port.dtype)
-        errors = rounding.distance(result, values if dtypes.is_float(port.dtype) else stored)
-        errors = np.where(np.isinf(errors) & (result == stored), 0, errors)  # too large for its dtype
+        errors = _errors(port, result, values)
         shares = _shares(errors, tolerance)
         at = np.unravel_index(np.argmax(shares), shares.shape)
         judged = np.isfinite(tolerance) & np.isfinite(values)
@@ -192,8 +229,7 @@ class _Checker:
         relative = errors.max(where=judged, initial=0) / (size or 1)
         self._record(
             Comparison(port.name, "reference", float(errors[at]), float(tolerance[at]), float(relative)),
-            f"{port.name} differs from the reference in {(shares > 1).sum():,} of {shares.size:,} elements. At "
-            f"{list(map(int, at))} it is {result[at].item():.9g}, not {values[at].item():.9g} ± {tolerance[at]:.2g}.",
+            _complaint(port, result, values, tolerance, "the reference"),
         )
 
     def _against_differences(
@@ -224,6 +260,29 @@ class _Checker:
 
 class _MostlyNaNError(CheckError):
     pass
+
+
+def _errors(port: Port, result: np.ndarray, values: np.ndarray) -> np.ndarray:
+    stored = reference.rounded(values, port.dtype)
+    errors = rounding.distance(result, values if dtypes.is_float(port.dtype) else stored)
+    return np.where(np.isinf(errors) & (result == stored), 0, errors)  # too large for its dtype
+
+
+def _complaint(port: Port, result: np.ndarray, values: np.ndarray, tolerance: np.ndarray | None, oracle: str) -> str:
+    """Empty if the result is right. With no tolerance, it must have the same bits, down to the sign of a zero."""
+    if tolerance is None:
+        same = (result == values) & (np.signbit(result.astype(float)) == np.signbit(values.astype(float)))
+        shares = np.where(same | ((result != result) & (values != values)), 0.0, np.inf)
+    else:
+        shares = _shares(_errors(port, result, values), tolerance)
+    if not (shares > 1).any():
+        return ""
+    at = np.unravel_index(np.argmax(shares), shares.shape)
+    return (
+        f"{port.name} differs from {oracle} in {(shares > 1).sum():,} of {shares.size:,} elements. At "
+        f"{list(map(int, at))} it is {result[at].item():.9g}, not {values[at].item():.9g}"
+        + ("." if tolerance is None else f" ± {tolerance[at]:.2g}.")
+    )
 
 
 def _shares(errors: np.ndarray, tolerances: np.ndarray) -> np.ndarray:

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import opgen as og
 
+LOWEST = -3e38  # below any score in float32, and still above -inf
+
 
 @og.op(
     examples=[
@@ -33,13 +35,17 @@ def router_weights(
 
 
 def within_best_groups(scores: og.Tensor, groups: int, top_groups: int) -> og.Tensor:
-    """`scores`, with -inf outside each token's `top_groups` best groups. A group scores the sum of its two best."""
+    """`scores`, with -inf outside each token's `top_groups` best groups, and nowhere else.
+
+    A group scores the sum of its two best, or its best alone if every other expert in it is masked.
+    """
     grouped = og.split(scores, "expert", group=groups, member=None)
     leaders, _ = og.top_k(grouped, "member", min(2, int(og.size("member", of=grouped))), into="leader")
-    group_scores = og.sum(leaders, "leader")
+    counted = (leaders != -inf) | (og.arange("leader", of=leaders) == 0)
+    group_scores = og.sum(og.where(counted, leaders, 0), "leader")
     _, best_groups = og.top_k(group_scores, "group", top_groups, into="rank")
     kept = og.any(og.arange("group", of=grouped) == best_groups, "rank")
-    return og.merge(og.where(kept, grouped, -inf), ("group", "member"), into="expert")
+    return og.merge(og.where(kept, og.maximum(grouped, LOWEST), -inf), ("group", "member"), into="expert")
 
 
 @og.op(
@@ -81,9 +87,8 @@ def route(
 
     scores = logits  # in the probabilities' order, without the ties that underflow makes
     if bias is not None or top_groups < groups:
-        scores = og.softmax(logits, "expert") if softmax else og.sigmoid(logits)
-    if bias is not None:
-        scores = scores + bias
+        p = og.softmax(logits, "expert") if softmax else og.sigmoid(logits)
+        scores = og.where(logits == -inf, -inf, p if bias is None else p + bias)
     if top_groups < groups:
         scores = within_best_groups(scores, groups, top_groups)
     _, ids = og.top_k(scores, "expert", k, into="slot")

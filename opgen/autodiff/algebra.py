@@ -1,17 +1,17 @@
 """Cotangents as sums of `rational * guards * product of atoms`, and the rules that reach hand-written forms.
 
-A forward product or quotient is opened into its factors; every other node is an atom, so `x - mean` is never
-expanded. Factors cancel, and sums along an axis lose whatever does not vary along it.
+The atoms are the forward's values, so `x - mean` is never expanded. Factors cancel, and sums along an axis lose
+whatever does not vary along it.
 """
 
-import math
 from collections import Counter
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container
 from fractions import Fraction
 
 from opgen.autodiff.cotangents import Masked, anywhere
 from opgen.autodiff.derivatives import Product
 from opgen.autodiff.horner import Factors, Horner, Monomial, Terms
+from opgen.autodiff.products import EXACT, Products, Scaled, degree, modest, multiply
 from opgen.ir import build, dtypes
 from opgen.ir.graph import Graph, Names, count_uses, inherit
 from opgen.ir.nodes import Axis, Node, Op, ordered, walk
@@ -23,23 +23,7 @@ MOST_FACTORS = 10
 MOST_GUARDS = 4
 MOST_SUMS = 2  # that one cotangent becomes; more would cost more reductions than hoisting saves
 
-_EXACT = 2**24  # a constant with a larger numerator or denominator stays an atom
 _NONE: frozenset[Node] = frozenset()
-
-
-def _multiply(left: Factors, right: Iterable[tuple[Node, int]], power: int = 1) -> Factors:
-    powers = dict(left)
-    for atom, own in right:
-        powers[atom] = powers.get(atom, 0) + own * power
-    return frozenset((atom, own) for atom, own in powers.items() if own)
-
-
-def _modest(number: Fraction, limit: int = _EXACT) -> bool:
-    return max(abs(number.numerator), number.denominator) <= limit
-
-
-def _degree(factors: Factors) -> int:
-    return sum(abs(power) for _, power in factors)
 
 
 def _accumulate(terms: Terms, monomial: Monomial, coefficient: Fraction) -> None:
@@ -52,33 +36,18 @@ class SumAlgebra:
     def __init__(self, graph: Graph, names: Names) -> None:
         self.names = names
         self.horner = Horner(graph.compute)
-        self._opened: dict[Node, tuple[Fraction, Factors]] = {}
-        self._sums: dict[tuple[Factors, frozenset[Axis]], tuple[Fraction, Node]] = {}
+        self.products = Products(self.horner.number)
+        self._sums: dict[tuple[Factors, frozenset[Axis]], tuple[Fraction, Node]] = {}  # the forward's, by their terms
         for node in graph.nodes():
             self.horner.number(node)
             if dtypes.is_float(node.dtype):
-                self._open(node)
+                self.products.note(node)
+                if _is_sum(node):
+                    coefficient, factors = self._expanded(node.args[0])
+                    self._sums[factors, frozenset(node.over)] = (1 / coefficient, node)
 
-    def _open(self, node: Node) -> None:
-        """Notes a forward product's factors, and what a forward sum is the sum of."""
-        if _is_sum(node):
-            coefficient, factors = self.factors(node.args[0])
-            self._sums[factors, frozenset(node.over)] = (1 / coefficient, node)
-        elif node.op is Op.NEG:
-            coefficient, factors = self.factors(node.args[0])
-            self._opened[node] = (-coefficient, factors)
-        elif node.op in (Op.MUL, Op.DIV) and not node.on_host:
-            (first, left), (second, right) = map(self.factors, node.args)
-            power = 1 if node.op is Op.MUL else -1
-            coefficient, factors = first * second**power, _multiply(left, right, power)
-            if _degree(factors) <= MOST_FACTORS // 2 and _modest(coefficient):
-                self._opened[node] = (coefficient, factors)
-
-    def factors(self, node: Node) -> tuple[Fraction, Factors]:
-        if node.op is Op.CONST and node.attr and math.isfinite(node.attr) and _modest(Fraction(node.attr)):
-            return Fraction(node.attr), frozenset()
-        self.horner.number(node)
-        return self._opened.get(node) or (Fraction(1), frozenset({(node, 1)}))
+    def _expanded(self, node: Node) -> Scaled:
+        return self.products.expand(self.products.factors(node))
 
     def of(self, masked: Masked) -> Terms:
         if build.is_const(masked.value, 0) or build.FALSE in masked.guards:
@@ -100,7 +69,7 @@ class SumAlgebra:
             for guard in guards:
                 alike.setdefault(guard.axes, []).append(guard)
             return self.of(Masked(value, tuple(map(build.all_of, alike.values()))))
-        large = any(_degree(m.factors) > MOST_FACTORS or not _modest(c, _EXACT**2) for m, c in terms.items())
+        large = any(degree(m.factors) > MOST_FACTORS or not modest(c, EXACT**2) for m, c in terms.items())
         return self.of(self.freeze(terms)) if large or len(terms) > MOST_TERMS else terms
 
     def add(self, left: Terms, right: Terms) -> Terms:
@@ -112,9 +81,13 @@ class SumAlgebra:
     def times(self, cotangent: Terms, product: Product) -> Terms:
         scale, extra = product.coefficient, Factors()
         for node, power in product.factors:
-            coefficient, factors = self.factors(node)
-            scale, extra = scale * coefficient**power, _multiply(extra, factors, power)
-        return self._bounded({Monomial(m.guards, _multiply(m.factors, extra)): c * scale for m, c in cotangent.items()})
+            coefficient, factors = self.products.factors(node)
+            scale, extra = scale * coefficient**power, multiply(extra, factors, power)
+        result: Terms = {}
+        for monomial, coefficient in cotangent.items():
+            cancelled, factors = self.products.cancel(multiply(monomial.factors, extra))
+            _accumulate(result, Monomial(monomial.guards, factors), coefficient * scale * cancelled)
+        return self._bounded(result)
 
     def guard(self, cotangent: Terms, condition: Node) -> Terms:
         conditions, pending = set(), [condition]
@@ -142,19 +115,19 @@ class SumAlgebra:
                 continue
             inner, outer = monomial.split(axes)
             over = inner.axes & axes
-            scale, count = self.factors(build.cast(build.size(ordered(axes - over)), self.horner.dtype))
-            outer, coefficient = Monomial(outer.guards, _multiply(outer.factors, count)), coefficient * scale
+            scale, count = self.products.factors(build.cast(build.size(ordered(axes - over)), self.horner.dtype))
+            outer, coefficient = Monomial(outer.guards, multiply(outer.factors, count)), coefficient * scale
             known = None if inner.guards else self._known_sum(inner.factors, over)
             if known is None:
                 _accumulate(pending.setdefault(over, {}).setdefault(outer, {}), inner, coefficient)
             elif known[0]:
-                _accumulate(result, Monomial(outer.guards, _multiply(outer.factors, known[1])), coefficient * known[0])
+                _accumulate(result, Monomial(outer.guards, multiply(outer.factors, known[1])), coefficient * known[0])
         for over, groups in pending.items():
             # Sums that differ only in constants and scalars outside them gain nothing by staying apart.
             distinct = {(outer.guards, frozenset(f for f in outer.factors if not f[0].on_host)) for outer in groups}
             for outer, inside in (groups if 1 < len(distinct) <= len(groups) <= MOST_SUMS else _as_one(groups)).items():
                 for monomial, coefficient in self._reduce(inside, over).items():
-                    whole = Monomial(outer.guards | monomial.guards, _multiply(outer.factors, monomial.factors))
+                    whole = Monomial(outer.guards | monomial.guards, multiply(outer.factors, monomial.factors))
                     _accumulate(result, whole, coefficient)
         return self._bounded(result)
 
@@ -168,7 +141,7 @@ class SumAlgebra:
                 for node in (*guards, *(atom for atom, _ in factors)):
                     self.horner.number(node)
                 return self._sift(
-                    Monomial(frozenset(guards) - {build.TRUE}, _multiply(Factors(), factors)), axes - {axis}
+                    Monomial(frozenset(guards) - {build.TRUE}, multiply(Factors(), factors)), axes - {axis}
                 )
         return monomial, axes
 
@@ -176,15 +149,17 @@ class SumAlgebra:
         """A sum that needs no new reduction: of nothing, one that the forward has, or sum(x - mean(x)), which is 0."""
         if not over:
             return Fraction(1), frozenset()
-        if (factors, over) in self._sums:
-            coefficient, node = self._sums[factors, over]
-            return coefficient, frozenset({(node, 1)})
+        scale, expanded = self.products.expand((Fraction(1), factors))
+        inner, outer = Monomial(_NONE, expanded).split(over)
+        if (inner.factors, over) in self._sums:
+            coefficient, node = self._sums[inner.factors, over]
+            return scale * coefficient, multiply(outer.factors, [(node, 1)])
         (atom, power), *others = factors
         if atom.op is Op.SUB and power == 1 and not others and not atom.args[1].axes & over:
-            (first, x), (second, mean) = map(self.factors, atom.args)
-            scale, count = self.factors(build.cast(build.size(ordered(over)), self.horner.dtype))
+            (first, x), (second, mean) = map(self._expanded, atom.args)
+            scale, count = self.products.factors(build.cast(build.size(ordered(over)), self.horner.dtype))
             coefficient, total = self._sums.get((x, over), (Fraction(0), atom))
-            if first * coefficient == second * scale and _multiply(mean, count) == {(total, 1)}:
+            if first * coefficient == second * scale and multiply(mean, count) == {(total, 1)}:
                 return Fraction(0), frozenset()
         return None
 
@@ -250,6 +225,6 @@ def _as_one(groups: dict[Monomial, Terms]) -> dict[Monomial, Terms]:
     inside: Terms = {}
     for outer, terms in groups.items():
         for inner, coefficient in terms.items():
-            factors = _multiply(inner.factors, outer.factors - shared.factors)
+            factors = multiply(inner.factors, outer.factors - shared.factors)
             _accumulate(inside, Monomial(inner.guards | (outer.guards - guards), factors), coefficient)
     return {shared: inside}

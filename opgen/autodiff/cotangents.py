@@ -54,7 +54,8 @@ class Plain:
     def add(self, left: Masked, right: Masked) -> Masked:
         shared = tuple(guard for guard in left.guards if guard in right.guards)
         either = build.any_of(build.all_of(g for g in side.guards if g not in shared) for side in (left, right))
-        return Masked(build.add(left.value, right.value), (*shared, either) if either is not build.TRUE else shared)
+        value = build.total([left.value, right.value], left.value.dtype)
+        return Masked(value, (*shared, either) if either is not build.TRUE else shared)
 
     def times(self, cotangent: Masked, product: Product) -> Masked:
         value = build.mul(cotangent.value, float(product.coefficient))

@@ -10,12 +10,13 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import sympy
-from sympy import cos, erf, exp, log, sin, sqrt, tanh
+from sympy import cos, erf, erfc, exp, log, sin, sqrt, tanh
 
 from opgen.ir import build
 from opgen.ir.nodes import Node, Op
 
-a, b, y, s = sympy.symbols("a b y s")  # the operands, the result, and sigmoid(a)
+a, b, y = sympy.symbols("a b y")  # the operands and the result
+s, r, t, q = sympy.symbols("s r t q")  # sigmoid(a), sigmoid(-a), tanh(a) and 1 - tanh(a)**2
 
 DEFINITIONS: dict[Op, Any] = {
     Op.NEG: -a,
@@ -33,19 +34,25 @@ DEFINITIONS: dict[Op, Any] = {
     Op.SQRT: sqrt(a),
     Op.RSQRT: 1 / sqrt(a),
     Op.TANH: tanh(a),
+    Op.SECH2: 1 - tanh(a) ** 2,
     Op.SIGMOID: 1 / (1 + exp(-a)),
     Op.SOFTPLUS: log(1 + exp(a)),
     Op.ERF: erf(a),
+    Op.ERFC: erfc(a),
     Op.SIN: sin(a),
     Op.COS: cos(a),
 }
 
 # How a derivative is rewritten in terms of the result, which the forward has already, and which cannot overflow
-# where an exponential would: exp(-a) / (1 + exp(-a))**2 is NaN at -100 in float32.
+# where an exponential would: exp(-a) / (1 + exp(-a))**2 is NaN at -100 in float32. It never subtracts from 1:
+# y * (1 - y) is 0 from 17 on, where y rounds to 1.
 _IN_TERMS_OF_RESULT: dict[Op, list[tuple[Any, Any]]] = {
-    **{op: [(DEFINITIONS[op], y)] for op in (Op.EXP, Op.EXP2, Op.TANH, Op.SQRT)},
+    **{op: [(DEFINITIONS[op], y)] for op in (Op.EXP, Op.EXP2, Op.SQRT)},
+    Op.DIV: [(a, y * b)],
+    Op.TANH: [(tanh(a) ** 2, 1 - q)],
+    Op.SECH2: [(tanh(a) ** 2, 1 - y), (tanh(a), t)],
     Op.RSQRT: [(sqrt(a), 1 / y)],
-    Op.SIGMOID: [(1 + exp(-a), 1 / y), (exp(-a), (1 - y) / y)],
+    Op.SIGMOID: [(1 + exp(-a), 1 / y), (exp(-a), r / y)],
     Op.SOFTPLUS: [(1 + exp(a), 1 / (1 - s)), (exp(a), s / (1 - s))],
 }
 _FUNCTIONS = {exp: Op.EXP, log: Op.LOG, sin: Op.SIN, cos: Op.COS}
@@ -64,12 +71,13 @@ def template(op: Op, operand: int) -> Any:
 
 def derivative(op: Op, operand: int, args: Sequence[Node], result: Node) -> Product:
     """The partial derivative of `result = op(*args)` by one operand."""
-    known = {**dict(zip((a, b), args)), y: result, s: build.apply(Op.SIGMOID, args[0])}
+    known = {**dict(zip((a, b), args)), y: result, r: build.apply(Op.SIGMOID, build.neg(args[0]))}
+    known |= {symbol: build.apply(op, args[0]) for symbol, op in ((s, Op.SIGMOID), (t, Op.TANH), (q, Op.SECH2))}
     return _product(template(op, operand), known, result.dtype)
 
 
 def _product(expression: Any, known: dict[Any, Node], dtype: str) -> Product:
-    number, rest = expression.as_independent(a, b, y, s, as_Add=False)
+    number, rest = expression.as_independent(a, b, y, s, r, t, q, as_Add=False)
     factors = [] if number.is_Rational else [(build.const(float(number), dtype), 1)]
     for factor in sympy.Mul.make_args(rest) if rest != 1 else ():
         base, power = factor.args if factor.is_Pow and factor.exp.is_Integer else (factor, 1)

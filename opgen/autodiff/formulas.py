@@ -84,6 +84,7 @@ _ELEMENTARY = {
     Op.SQRT: sympy.sqrt,
     Op.TANH: sympy.tanh,
     Op.ERF: sympy.erf,
+    Op.ERFC: sympy.erfc,
     Op.SIN: sympy.sin,
     Op.COS: sympy.cos,
     Op.ABS: sympy.Abs,
@@ -320,6 +321,10 @@ class _Writer:
                 return sympy.Pow(*args, -sympy.S.Half, evaluate=False)
             case Op.SIGMOID:
                 return _sigmoid(*args)
+            case Op.SECH2:
+                return sympy.Pow(sympy.sech(*args, evaluate=False), 2, evaluate=False)
+            case Op.OR_ELSE:
+                return _where(args[1], _call("isnan", args[0]), args[0])
             case Op.NOT:
                 return _unequal(*args[0].args) if isinstance(args[0], _INFIX[Op.EQ]) else _not(*args)
             case Op.WHERE:

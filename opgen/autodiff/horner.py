@@ -85,7 +85,7 @@ class Horner:
                 guard, under(guard), self._guarded({m: c for m, c in terms.items() if guard not in m.guards})
             )
         rest = {m: c for m, c in terms.items() if guard not in m.guards and opposite not in m.guards}
-        return build.add(self._guarded(rest), build.where(guard, under(guard), under(opposite)))
+        return build.total([self._guarded(rest), build.where(guard, under(guard), under(opposite))], self.dtype)
 
     def _polynomial(self, terms: list[tuple[dict[Node, int], Fraction]]) -> Node:
         counts = Counter((atom, 1 if power > 0 else -1) for factors, _ in terms for atom, power in factors.items())
@@ -113,7 +113,7 @@ class Horner:
         parts.sort(key=lambda part: (volume(part.axes), part.op is Op.NEG))
         if len(parts) > 1 and parts[0].op is Op.NEG:
             parts[:2] = parts[1], parts[0]
-        return functools.reduce(build.add, parts, build.const(0, self.dtype))
+        return build.total(parts, self.dtype)
 
     def _product(self, factors: dict[Node, int], coefficient: Fraction) -> Node:
         """Multiplies and divides in turn, which keeps magnitudes near the result's; `d**-2` divides twice."""

@@ -1,10 +1,11 @@
 """How a cotangent passes from a node to one of its operands. The sweep itself handles scans."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from fractions import Fraction
 from typing import Generic, NamedTuple
 
-from opgen.autodiff import derivatives
+from opgen.autodiff import derivatives, masks
 from opgen.autodiff.cotangents import Algebra, C, Masked, anywhere
 from opgen.autodiff.derivatives import Product
 from opgen.ir import build
@@ -28,8 +29,10 @@ def _by(*factors: tuple[Node, int], sign: int = 1) -> Product:
 
 
 class Rules(Generic[C]):
-    def __init__(self, algebra: Algebra[C], new_hole: Callable[[str, frozenset[Axis]], Node]) -> None:
-        self.algebra, self.new_hole = algebra, new_hole
+    def __init__(
+        self, algebra: Algebra[C], new_hole: Callable[[str, frozenset[Axis]], Node], forward: Sequence[Node]
+    ) -> None:
+        self.algebra, self.new_hole, self._scalings = algebra, new_hole, masks.scalings(forward)
 
     def pull(self, edge: Edge, cotangent: C) -> C:
         """The operand's share of the cotangent, summed over the axes along which the operand was broadcast."""
@@ -69,6 +72,10 @@ class Rules(Generic[C]):
         if node.op is Op.POW:  # x**0 and 0**y are constant
             other = build.negate(build.equal(args[1 - operand], 0))
             cotangent = algebra.guard(cotangent, other)
+        if (node, operand) in self._scalings:
+            infinite = build.equal(build.apply(Op.ABS, args[1 - operand]), math.inf)
+            masked = build.all_of([infinite, build.equal(algebra.freeze(cotangent).value, 0)])
+            cotangent = algebra.guard(cotangent, build.negate(masked))
         if node.op in derivatives.DEFINITIONS:
             return algebra.times(cotangent, derivatives.derivative(node.op, operand, args, result))
         match node.op:
@@ -86,7 +93,7 @@ class Rules(Generic[C]):
                 loses = build.less(mine, other) if node.op is Op.MAXIMUM else build.less(other, mine)
                 share = build.where(build.equal(*args), 0.5, 1.0, dtype=node.dtype)
                 return algebra.times(algebra.guard(cotangent, build.negate(loses)), _by((share, 1)))
-        assert node.op in (Op.MOD, Op.NARROW), f"{node} has no gradient rule"
+        assert node.op in (Op.MOD, Op.NARROW, Op.OR_ELSE), f"{node} has no gradient rule"
         return cotangent
 
     def _reduction(self, edge: Edge, cotangent: C) -> C:
@@ -140,11 +147,11 @@ def _scatter_back(edge: Edge, masked: Masked) -> Masked:
 def _through_dot(edge: Edge, masked: Masked) -> Masked:
     """A guard masks both operands, or a NaN in a masked row of one would reach the other's gradient.
 
-    An activation's guard is left out where it would cost a reduction: it is computed from the product itself.
+    That costs a reduction and a copy. It is left out for a guard that lets a NaN product through, as a ReLU's does.
     """
     mine, other = edge.node.args[edge.operand], edge.args[1 - edge.operand]
     over = edge.node.axes - mine.axes
-    given = [guard for guard in masked.guards if guard.axes and edge.result not in walk([guard])]
+    given = [guard for guard in masked.guards if guard.axes and not masks.holds_at_nan(guard, edge.result)]
     whole = [guard for guard in masked.guards if guard in given or guard.axes <= other.axes]
     for guard in whole:
         if guard.axes & over:

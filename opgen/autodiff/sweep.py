@@ -10,7 +10,7 @@ from opgen.autodiff.rules import Edge, Rules, through_custom
 from opgen.ir import activity, build, dtypes
 from opgen.ir.graph import Names, outside, substitute
 from opgen.ir.nodes import Axis, Node, Op, Scan, walk
-from opgen.ir.positions import settle
+from opgen.ir.positions import positional, settle
 
 Seed = tuple[Node, Node, frozenset[Axis]]  # a value, its cotangent, and all the axes that the value is given
 
@@ -18,10 +18,10 @@ Seed = tuple[Node, Node, frozenset[Axis]]  # a value, its cotangent, and all the
 class Sweep(Generic[C]):
     def __init__(self, algebra: Algebra[C], seeds: Sequence[Seed], leaves: Sequence[Node], names: Names) -> None:
         self.algebra, self.names = algebra, names
-        self.rules = Rules(algebra, self._new_hole)
         roots = [value for value, _, _ in seeds]
         self.active = activity.between(roots, leaves)
         order = walk(roots)
+        self.rules = Rules(algebra, self._new_hole, order)
         self._identities = itertools.count(1 + max((node.attr for node in order if node.op is Op.HOLE), default=0))
         self.cotangents: dict[Node, C] = {}
         self.results: dict[Node, list[tuple[Node, C]]] = {}  # of each scan, with their cotangents
@@ -69,15 +69,10 @@ class Sweep(Generic[C]):
         for operand in self._operands(node):
             self._add(node.args[operand], self.rules.pull(Edge(node, operand, node.args, node), cotangent))
 
-    def _reached(self, loop: Node, step: list[Node], results: list[tuple[Node, C]]) -> tuple[Node, Node, set[Axis]]:
-        """Where a scan's last carries and its steps have a cotangent, along the axes that no step mixes; and those."""
-        scan = Scan.of(loop)
-        rows = set.intersection(*(set(hole.axes) for hole in scan.holes)).difference(*(node.over for node in step))
-        found: dict[Op, list[Node]] = {Op.FINAL: [], Op.TRACE: []}
-        for result, cotangent in results:
-            guards = [guard for guard in self.algebra.freeze(cotangent).guards if guard is not build.active(loop)]
-            found[result.op].append(build.all_of(map(settle, anywhere(guards, result.axes - rows))))
-        return build.any_of(found[Op.FINAL]), build.any_of(found[Op.TRACE]), rows
+    def _anywhere(self, cotangent: C | None, loop: Node, mixed: frozenset[Axis]) -> Node:
+        """Where a cotangent in a scan is not masked, at any position of the axes `mixed`."""
+        guards = (build.FALSE,) if cotangent is None else self.algebra.freeze(cotangent).guards
+        return build.all_of(map(settle, anywhere((g for g in guards if g is not build.active(loop)), mixed)))
 
     def _scan(self, loop: Node) -> None:
         """Only what feeds a carry's cotangent stays in the backward's loop. The rest is work on whole sequences."""
@@ -88,6 +83,9 @@ class Sweep(Generic[C]):
         self.names.update({hole: f"d{self.names[old]}" for hole, old in named if old in self.names})
         step = scan.step(result.args[1] for result, _ in results if result.op is Op.TRACE)
         recorded = {node: build.trace(loop, node) for node in step}
+        for node in step:  # the slope of these needs their operand, from which they are cheaper to compute than to load
+            if node.op in (Op.SIGMOID, Op.TANH):
+                recorded[node] = build.rebuild(node, [recorded[node.args[0]]])
         self.names.update({recorded[node]: self.names[node] for node in step if node in self.names})
         leaving: list[tuple[Node, Masked, Callable[[C], C]]] = []
 
@@ -100,12 +98,15 @@ class Sweep(Generic[C]):
         def seed(value: Node, cotangent: C, axes: frozenset[Axis]) -> None:
             send(value, cotangent, functools.partial(self.rules.narrow, axes=axes - value.axes))
 
-        # Until a cotangent reaches a sequence, its steps are a branch not taken. One more carry says whether one has.
-        at_end, at_step, rows = self._reached(loop, step, results)
-        reached = at_end if at_end is build.TRUE or at_step is build.TRUE else self._new_hole("bool", rows)
-        live = build.any_of([reached, at_step])
-        for number, hole in zip(carried, holes):
-            seed(scan.following[number], self.algebra.of(Masked(hole, (live,))), hole.axes)
+        # A mask in one step must shield the step before it. So each carry's cotangent has a flag, which is carried too.
+        # It varies along the axes that no step mixes. If nothing masks, every flag would be true, and there are none.
+        rows = frozenset.intersection(*(hole.axes for hole in scan.holes)).difference(*(node.over for node in step))
+        unmasked = (self._anywhere(cotangent, loop, result.axes - rows) is build.TRUE for result, cotangent in results)
+        flagged = any(map(_masks, step)) or not any(unmasked)
+        flags = [self._new_hole("bool", rows) for _ in carried] if flagged else []
+        self.names.update(dict.fromkeys(flags, "unmasked"))
+        for place, (number, hole) in enumerate(zip(carried, holes)):
+            seed(scan.following[number], self.algebra.of(Masked(hole, tuple(flags[place : place + 1]))), hole.axes)
         for result, cotangent in results:
             if result.op is Op.TRACE:
                 seed(result.args[1], cotangent, result.axes)
@@ -122,16 +123,22 @@ class Sweep(Generic[C]):
                     edge = Edge(node, operand, args, recorded[node])
                     send(node.args[operand], cotangent, functools.partial(self.rules.pull, edge))
 
-        ends = {result.attr: self.algebra.freeze(c).value for result, c in results if result.op is Op.FINAL}
-        initial = [ends.get(number) or build.const(0, hole.dtype) for number, hole in zip(carried, holes)]
+        ends = {result.attr: cotangent for result, cotangent in results if result.op is Op.FINAL}
+        initial = [
+            self.algebra.freeze(ends[number]).value if number in ends else build.const(0, hole.dtype)
+            for number, hole in zip(carried, holes)
+        ]
         following = [self.gradient(scan.holes[number]) for number in carried]
-        if reached.op is Op.HOLE:
-            holes, initial, following = [*holes, reached], [*initial, at_end], [*following, live]
+        for number, flag in zip(carried, flags):
+            carry = scan.holes[number]
+            holes.append(flag)
+            initial.append(self._anywhere(ends.get(number), loop, carry.axes - rows))
+            following.append(self._anywhere(self.cotangents.get(carry), loop, carry.axes - rows))
         backward = build.scan(Scan(scan.time, not scan.reverse, scan.lengths, *map(tuple, (holes, initial, following))))
         for place, number in enumerate(carried):
             self.cotangents.pop(scan.holes[number], None)
             start, end = scan.initial[number], build.final(backward, place)
-            ever = build.final(backward, len(carried)) if reached.op is Op.HOLE else build.TRUE
+            ever = build.final(backward, len(carried) + place) if flags else build.TRUE
             self._add(start, self.rules.narrow(self.algebra.of(Masked(end, (ever,))), end.axes - start.axes))
         for target, (value, guards), pull in leaving:
             moved = outside(backward, (value, *guards), self.names)
@@ -141,6 +148,11 @@ class Sweep(Generic[C]):
             else:
                 cotangent = self.algebra.guard(self.algebra.of(Masked(value, guards)), build.active(loop))
             self._add(target, pull(cotangent))
+
+
+def _masks(node: Node) -> bool:
+    """Whether data decides which operand of a node gets a gradient."""
+    return node.op in (Op.MAXIMUM, Op.MINIMUM) or (node.op is Op.WHERE and not positional(node.args[0]))
 
 
 def _helper_outputs(order: list[Node]) -> dict[Node, list[Node]]:

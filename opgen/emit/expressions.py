@@ -48,9 +48,12 @@ _HELPERS = {
     Op.SIGN: "signum",
     Op.MAXIMUM: "max_nan",
     Op.MINIMUM: "min_nan",
+    Op.OR_ELSE: "or_else",
     Op.FLOORDIV: "real_floor_div",
     Op.MOD: "real_mod",
     Op.FAST_EXP: "fast_exp",
+    Op.SMALL_EXP: "small_exp",
+    Op.SECH2: "sech2",
     Op.FAST_SIGMOID: "fast_logistic",
     Op.FAST_RCP: "rcp",
 }

@@ -17,9 +17,9 @@ _KEYWORDS = """
 """
 # What kernels call, and the lower-case macros of the headers that nvcc and g++ include unasked.
 _BUILT_IN = """
-    threadIdx blockIdx blockDim gridDim warpSize min max abs fabs exp exp2 expm1 log log2 log1p sqrt rsqrt tanh erf sin
-    cos floor ceil rint pow fma simt main linux unix errno stdin stdout stderr assert offsetof alloca math_errhandling
-    i386 major minor
+    threadIdx blockIdx blockDim gridDim warpSize min max abs fabs exp exp2 expm1 log log2 log1p sqrt rsqrt tanh erf erfc
+    sin cos floor ceil rint pow fma simt main linux unix errno stdin stdout stderr assert offsetof alloca
+    math_errhandling i386 major minor
 """
 RESERVED = frozenset(f"{_KEYWORDS} {_BUILT_IN} {' '.join(f'{name}f' for name in _BUILT_IN.split())}".split())
 LOOP_VARIABLES = ("i", "j", "k", *(f"i{number}" for number in range(3, 32)))

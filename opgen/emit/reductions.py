@@ -201,7 +201,7 @@ class Reducer:
     def _fold(self, node: Node, whole: Array) -> None:
         frame, values, (x, *_), kind = self.frame, self.values, node.args, _kind(node)
         rounds = kind == "sum" and dtypes.is_float(x.dtype)
-        fused = rounds and x.op is Op.MUL and x in values.inlined and not x.on_host
+        fused = rounds and x.op is Op.MUL and x.attr == "term" and x in values.inlined and not x.on_host
         masked_loop = frame.loops_of(frozenset(node.over)) and self._over(node, {})  # a select for every term
         if rounds and not (fused or masked_loop) and frame.placement.registers(node.over) > 3:
             self._fold_pairwise(node, whole)

@@ -15,10 +15,11 @@ LONGEST_COMMENT = 110
 
 _NOUNS = {
     **dict.fromkeys((*COMPARISONS, Op.AND, Op.OR, Op.NOT), "holds"),
-    **dict.fromkeys((Op.ADD, Op.SUB, Op.FMA), "term"),
+    **dict.fromkeys((Op.ADD, Op.SUB), "term"),
     **dict.fromkeys((Op.MUL, Op.DIV, Op.NEG, Op.FAST_RCP), "factor"),
-    **dict.fromkeys((Op.EXP, Op.FAST_EXP), "e"),
+    **dict.fromkeys((Op.EXP, Op.FAST_EXP, Op.SMALL_EXP), "e"),
     Op.FAST_SIGMOID: "sigmoid",
+    Op.SECH2: "slope",
     Op.WHERE: "chosen",
     Op.SCATTER: "scattered",
     Op.PREFIX: "running",

@@ -148,17 +148,22 @@ def _fold_integers(op: Op, x: Node, y: Node) -> Node | None:
     return None
 
 
+def _is_zero(node: Node, *, negative: bool) -> bool:
+    """Whether it is the constant zero of this sign. x + -0.0 is x, but -0.0 + 0.0 is not -0.0."""
+    return is_const(node, 0) and (not dtypes.is_float(node.dtype) or (math.copysign(1, node.attr) < 0) == negative)
+
+
 def _fold(op: Op, args: Sequence[Node], dtype: str) -> Node | None:
-    """Identities that hold for every value, NaN included, but for the sign of a zero."""
+    """Identities that hold for every value, NaN and both zeros included."""
     x, y = args[0], args[-1]
     match op:
         case Op.CAST if x.dtype == dtype:
             return x
         case Op.NEG | Op.NOT if x.op is op:
             return x.args[0]
-        case Op.ADD | Op.SUB if is_const(y, 0):
+        case Op.ADD | Op.SUB if _is_zero(y, negative=op is Op.ADD):
             return x
-        case Op.ADD | Op.SUB if is_const(x, 0):
+        case Op.ADD | Op.SUB if _is_zero(x, negative=True):
             return y if op is Op.ADD else apply(Op.NEG, y)
         case Op.ADD | Op.SUB if y.op is Op.NEG:
             return apply(Op.SUB if op is Op.ADD else Op.ADD, x, y.args[0])
@@ -177,7 +182,7 @@ def _fold(op: Op, args: Sequence[Node], dtype: str) -> Node | None:
             return where(x.args[0], y, args[1])
         case Op.WHERE if args[1].op is Op.WHERE and args[1].args[0] is x:
             return where(x, args[1].args[1], y)
-        case Op.WHERE if args[1].op is Op.TRACE and is_const(y, 0) and x is active(args[1].args[0]):
+        case Op.WHERE if args[1].op is Op.TRACE and _is_zero(y, negative=False) and x is active(args[1].args[0]):
             return args[1]
     return _fold_integers(op, x, y) if len(args) == 2 and x.bounds and y.bounds else None
 
@@ -208,6 +213,12 @@ negate = functools.partial(apply, Op.NOT)
 
 def where(condition: Node, chosen: Operand, otherwise: Operand, dtype: str | None = None) -> Node:
     return apply(Op.WHERE, condition, chosen, otherwise, dtype=dtype)
+
+
+def total(terms: Iterable[Node], dtype: str) -> Node:
+    """A sum of derivatives, in order. A term that is the constant 0 stands for no term, and is left out."""
+    present = [term for term in terms if not is_const(term, 0)]
+    return functools.reduce(add, present) if present else const(0, dtype)
 
 
 def cast(x: Node, dtype: str) -> Node:

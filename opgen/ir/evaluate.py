@@ -121,7 +121,12 @@ class Evaluator:
             case Op.REDUCE:
                 start = build.identity(node.attr, node.dtype).attr
                 rows = np.ascontiguousarray(self._flattened(args[0], axes, node.over))  # so that a sum is pairwise
-                return Value(np.asarray(_REDUCERS[node.attr].reduce(rows, axis=-1, initial=start)), axes)
+                result = _REDUCERS[node.attr].reduce(rows, axis=-1, initial=start)
+                if node.attr in ("max", "peak", "min") and rows.dtype.kind == "f":  # +0 is above -0
+                    winner = -0.0 if node.attr == "min" else 0.0
+                    present = ((rows == 0) & (np.signbit(rows) == np.signbit(winner))).any(-1)
+                    result = np.where((result == 0) & present, winner, result)
+                return Value(np.asarray(result), axes)
             case Op.GATHER:
                 return self._gather(args[0], args[1], node.over, axes)
             case Op.SCATTER:

@@ -67,7 +67,7 @@ class Op(enum.Enum):
     NEG = "neg"
     ADD = "add"
     SUB = "sub"
-    MUL = "mul"
+    MUL = "mul"  # attr: "term" for a term of a dot, which need not be rounded before it is summed
     DIV = "div"
     FLOORDIV = "floordiv"
     MOD = "mod"
@@ -81,9 +81,11 @@ class Op(enum.Enum):
     SQRT = "sqrt"
     RSQRT = "rsqrt"
     TANH = "tanh"
+    SECH2 = "sech2"  # 1 - tanh(x)**2, without the cancellation
     SIGMOID = "sigmoid"
     SOFTPLUS = "softplus"
     ERF = "erf"
+    ERFC = "erfc"
     SIN = "sin"
     COS = "cos"
     ABS = "abs"
@@ -93,6 +95,7 @@ class Op(enum.Enum):
     ROUND = "round"
     MAXIMUM = "maximum"
     MINIMUM = "minimum"
+    OR_ELSE = "or_else"  # (x, y): x, or y where x is NaN. The whole gradient goes to x either way.
     LT = "lt"
     LE = "le"
     EQ = "eq"
@@ -106,8 +109,8 @@ class Op(enum.Enum):
     STOP = "stop_gradient"
     UNIFORM = "uniform"  # (key, index); attr: the draw's place in the spec
     # Pointwise, made by the scheduler
-    FMA = "fma"
-    FAST_EXP = "fast_exp"  # of a value that is at most 0
+    FAST_EXP = "fast_exp"  # of a value that is at most 0; a denormal result is flushed to 0
+    SMALL_EXP = "small_exp"  # the same, but it keeps denormals
     FAST_SIGMOID = "fast_sigmoid"  # for results in half precision
     FAST_RCP = "fast_rcp"  # of a value that is at least 1
 

@@ -9,12 +9,21 @@ import numpy as np
 from opgen.ir import dtypes, philox
 from opgen.ir.nodes import Op
 
-_erf = np.frompyfunc(math.erf, 1, 1)
+_erf, _erfc = np.frompyfunc(math.erf, 1, 1), np.frompyfunc(math.erfc, 1, 1)
 
 
 def _sigmoid(x: Any) -> Any:
     small = np.exp(-np.abs(x))
     return np.where(x >= 0, 1.0, small) / (1.0 + small)
+
+
+def _maximum(a: Any, b: Any) -> Any:
+    """As on a GPU, +0 is above -0. NumPy gives either."""
+    return np.where((a == 0) & (b == 0), a + b, np.maximum(a, b))
+
+
+def _minimum(a: Any, b: Any) -> Any:
+    return np.where((a == 0) & (b == 0), -(-a - b), np.minimum(a, b))
 
 
 _FUNCTIONS: dict[Op, Callable[..., Any]] = {
@@ -35,18 +44,21 @@ _FUNCTIONS: dict[Op, Callable[..., Any]] = {
     Op.SQRT: np.sqrt,
     Op.RSQRT: lambda x: 1.0 / np.sqrt(x),
     Op.TANH: np.tanh,
+    Op.SECH2: lambda x: 4.0 * _sigmoid(2.0 * x) * _sigmoid(-2.0 * x),
     Op.SIGMOID: _sigmoid,
     Op.SOFTPLUS: lambda x: np.logaddexp(x, 0.0),
     Op.ERF: lambda x: np.asarray(_erf(x), np.float64),
+    Op.ERFC: lambda x: np.asarray(_erfc(x), np.float64),
     Op.SIN: np.sin,
     Op.COS: np.cos,
     Op.ABS: np.abs,
-    Op.SIGN: np.sign,
+    Op.SIGN: lambda x: np.sign(x) + 0,
     Op.FLOOR: np.floor,
     Op.CEIL: np.ceil,
     Op.ROUND: np.rint,
-    Op.MAXIMUM: np.maximum,
-    Op.MINIMUM: np.minimum,
+    Op.MAXIMUM: _maximum,
+    Op.MINIMUM: _minimum,
+    Op.OR_ELSE: lambda x, y: np.where(np.isnan(x), y, x),
     Op.LT: np.less,
     Op.LE: np.less_equal,
     Op.EQ: np.equal,
@@ -56,8 +68,8 @@ _FUNCTIONS: dict[Op, Callable[..., Any]] = {
     Op.NOT: np.invert,
     Op.WHERE: np.where,
     Op.STOP: lambda x: x,
-    Op.FMA: lambda a, b, c: a * b + c,
     Op.FAST_EXP: np.exp,
+    Op.SMALL_EXP: np.exp,
     Op.FAST_SIGMOID: _sigmoid,
     Op.FAST_RCP: lambda x: 1.0 / x,
 }

@@ -22,7 +22,7 @@ _INFIX = {
 }
 _UNARY, _ATOM = 6, 7
 _LONGEST = 400
-_SPELLING = {Op.FAST_EXP: "exp", Op.FAST_SIGMOID: "sigmoid"}
+_SPELLING = {Op.FAST_EXP: "exp", Op.SMALL_EXP: "exp", Op.FAST_SIGMOID: "sigmoid"}
 
 
 def _axes(axes: Iterable[Axis]) -> str:
@@ -58,8 +58,6 @@ def _spell(node: Node, args: list[tuple[str, int]]) -> tuple[str, int]:
             return args[0]
         case Op.NEG | Op.NOT:
             return ("-" if node.op is Op.NEG else "~") + tight(0, _ATOM), _UNARY
-        case Op.FMA:
-            return f"{tight(0, 5)} * {tight(1, 6)} + {tight(2, 5)}".replace("+ -", "- "), 4
         case Op.FAST_RCP:
             return f"1 / {tight(0, 6)}", 5
         case Op.REDUCE | Op.PARTIAL:

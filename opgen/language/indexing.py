@@ -9,7 +9,7 @@ from typing import Any
 
 from opgen.errors import ArgumentError, SpecError
 from opgen.ir import build, dtypes
-from opgen.ir.nodes import Axes, Axis, fresh
+from opgen.ir.nodes import POINTWISE, Axes, Axis, Node, Op, fresh, walk
 from opgen.language import tracer
 from opgen.language.annotations import check_axis_name
 from opgen.language.pointwise import require, where
@@ -68,8 +68,35 @@ def gather(x: Value, axis: AxisLike, ids: Value, fill: Value = math.nan) -> Tens
     kept = tuple(dim for dim in x.dims if dim not in over)
     broadcast(kept, ids.dims)
     dims = _replace(x.dims, over, tuple(dim for dim in ids.dims if dim not in kept))
-    picked = Tensor(build.gather(x.node, over, build.clamp(ids.node, over)), dims)
-    return _filled(Tensor(build.in_range(ids.node, over), ids.dims), picked, fill)
+    places, inside = build.clamp(ids.node, over), _valid_ids(ids, over)
+    picked = _filled(Tensor(inside, ids.dims), Tensor(build.gather(x.node, over, places), dims), fill)
+    if x.node.dtype == "int64" and not isinstance(fill, Tensor) and fill != fill:
+        x.tracer.missing[picked.node] = build.negate(build.all_of([inside, build.gather(_present(x), over, places)]))
+    return picked
+
+
+def _valid_ids(ids: Tensor, over: Axes) -> Node:
+    return build.all_of([build.in_range(ids.node, over), _present(ids)])
+
+
+def _present(integers: Tensor) -> Node:
+    """Where integers do not stem from an id out of range. Such a gather gives 0, which must not pass for an id."""
+    missing = integers.tracer.missing
+
+    def operands(node: Node) -> list[Node]:
+        passes = node.op in POINTWISE or node.op in (Op.GATHER, Op.RESHAPE, Op.WINDOW)
+        return [arg for arg in node.args if arg.dtype == "int64"] if passes and node not in missing else []
+
+    found: dict[Node, Node] = {}
+    for node in walk([integers.node], operands) if missing else ():
+        parts = [found[arg] for arg in operands(node)]
+        if node.op is Op.WHERE and parts:
+            found[node] = build.where(node.args[0], parts[0], parts[1])
+        elif node.op in POINTWISE or not parts:
+            found[node] = missing.get(node) or build.any_of(parts)
+        else:
+            found[node] = build.any_of([build.rebuild(node, [parts[0], *node.args[1:]]), *parts[1:]])
+    return build.negate(found.get(integers.node, build.FALSE))
 
 
 def scatter_add(x: Value, ids: Value, over: AxisLike, into: AxisLike) -> Tensor:
@@ -78,7 +105,7 @@ def scatter_add(x: Value, ids: Value, over: AxisLike, into: AxisLike) -> Tensor:
     dims = broadcast(x.dims, ids.dims)
     summed = x.tracer.resolve(over, dims, consumed=True)
     target = x.tracer.resolve(into, None, consumed=True)
-    entries = build.where(build.in_range(ids.node, target), x.node, 0)
+    entries = build.where(_valid_ids(ids, target), x.node, 0)
     return Tensor(build.scatter(entries, build.clamp(ids.node, target), summed, target), _replace(dims, summed, target))
 
 

@@ -80,8 +80,8 @@ def silu(x: Value) -> Tensor:
 
 
 def gelu(x: Value) -> Tensor:
-    """The erf form."""
-    return x * (0.5 * erf(x * math.sqrt(0.5)) + 0.5)
+    """The erf form. 1 + erf(u) is written erfc(-u), which does not cancel where u < 0."""
+    return x * (0.5 * real(Op.ERFC, x * -math.sqrt(0.5)))
 
 
 def abs(x: Value) -> Tensor:
@@ -123,8 +123,9 @@ def minimum(a: Value, b: Value) -> Tensor:
 def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Tensor:
     """`x` held within the bounds that are given. On a bound the gradient goes to `x`."""
     x = lift(x)
-    x = x if low is None else where((x < low) | isnan(low), low, x)
-    return x if high is None else where((x > high) | isnan(high), high, x)
+    # Unlike `<`, these compare with a bound as it is given, so that the result never lies outside it.
+    x = x if low is None else where(arithmetic(Op.LT, x, low) | isnan(low), low, x)
+    return x if high is None else where(arithmetic(Op.LT, high, x) | isnan(high), high, x)
 
 
 def where(condition: Value, a: Value, b: Value) -> Tensor:

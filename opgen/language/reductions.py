@@ -4,10 +4,10 @@ import builtins
 import math
 
 from opgen.ir import build
-from opgen.ir.nodes import Axes
+from opgen.ir.nodes import Axes, Op
 from opgen.language import pointwise
 from opgen.language.pointwise import exp, log, where
-from opgen.language.tensor import Tensor, Value, as_float, as_number, broadcast, named, promote
+from opgen.language.tensor import Tensor, Value, as_float, as_number, broadcast, named, promote, real
 from opgen.language.tracer import AxisLike
 
 
@@ -98,9 +98,9 @@ def log_softmax(x: Value, axis: AxisLike) -> Tensor:
 
 
 def logsumexp(x: Value, axis: AxisLike) -> Tensor:
-    """A row that is all -inf gives -inf, with gradient 0."""
+    """A row that is all -inf gives -inf, with gradient 0. A row that holds +inf gives +inf, with gradient NaN."""
     peak, _, total = _exponentials(x, axis)
-    return where(pointwise.abs(peak) == math.inf, peak, peak + log(total))
+    return where(peak == -math.inf, peak, real(Op.OR_ELSE, peak + log(total), peak))
 
 
 def dot(a: Value, b: Value, axis: AxisLike) -> Tensor:

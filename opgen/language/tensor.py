@@ -13,6 +13,8 @@ from opgen.ir.nodes import Axes, Node, Op, walk
 from opgen.language import advice, tracer
 from opgen.language.tracer import PHANTOM, AxisName, actual_size
 
+_SELECTIONS = frozenset({Op.NEG, Op.ABS, Op.STOP, Op.MAXIMUM, Op.MINIMUM, Op.WHERE, Op.GATHER, Op.RESHAPE, Op.WINDOW})
+
 
 class Tensor:
     """A value inside a spec. It has named axes and no data."""
@@ -153,19 +155,19 @@ class Tensor:
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def __lt__(self, other: "Value") -> "Tensor":
-        return arithmetic(Op.LT, self, other)
+        return _compare(Op.LT, self, other)
 
     def __le__(self, other: "Value") -> "Tensor":
-        return arithmetic(Op.LE, self, other)
+        return _compare(Op.LE, self, other)
 
     def __gt__(self, other: "Value") -> "Tensor":
-        return arithmetic(Op.LT, other, self)
+        return _compare(Op.LT, other, self)
 
     def __ge__(self, other: "Value") -> "Tensor":
-        return arithmetic(Op.LE, other, self)
+        return _compare(Op.LE, other, self)
 
     def __eq__(self, other: "Value") -> "Tensor":  # type: ignore[override]
-        return arithmetic(Op.EQ, self, other)
+        return _compare(Op.EQ, self, other)
 
     def __ne__(self, other: "Value") -> "Tensor":  # type: ignore[override]
         return ~(self == other)
@@ -235,6 +237,31 @@ def arithmetic(op: Op, *values: Value) -> Tensor:
 def real(op: Op, *values: Value) -> Tensor:
     """An op whose result is a float."""
     return _pointwise(op, values, "float")
+
+
+def _compare(op: Op, left: Value, right: Value) -> Tensor:
+    """A scalar is first rounded to the dtype of a half-precision tensor, as in PyTorch, so that a sentinel is found."""
+    sides = [lift(left), lift(right)]
+    for place, (scalar, tensor) in enumerate((sides, sides[::-1])):
+        if scalar.node.on_host and not scalar.dims and not tensor.node.on_host and (half := _half(tensor.node)):
+            sides[place] = Tensor(build.apply(Op.NARROW, build.cast(scalar.node, "float64"), attr=half))
+    return arithmetic(op, *sides)
+
+
+def _half(node: Node) -> str | None:
+    """The half-precision dtype that holds every value of `node`, if it only selects among values of that dtype."""
+
+    def selected(part: Node) -> tuple[Node, ...]:
+        if part.op in _SELECTIONS or (part.op is Op.REDUCE and part.attr in ("max", "min", "peak")):
+            return tuple(arg for arg in part.args if arg.dtype == part.dtype)
+        return ()
+
+    sources = [part for part in walk([node], selected) if not selected(part)]
+    stored = {part.attr if part.op is Op.NARROW else build.storage(part) for part in sources if part.op is not Op.CONST}
+    if stored not in ({"float16"}, {"bfloat16"}):
+        return None
+    (half,) = stored
+    return half if all(build.apply(Op.NARROW, c, attr=half) is c for c in sources if c.op is Op.CONST) else None
 
 
 def _bitwise(op: Op, *values: Value) -> Tensor:

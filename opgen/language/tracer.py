@@ -110,6 +110,7 @@ class Tracer:
         self.renames: list[tuple[Axis, Axis]] = []
         self.requires: list[tuple[Node, str]] = []
         self.names: Names = {}
+        self.missing: dict[Node, Node] = {}  # each gather of integers, and where an id out of range made it 0
         self.keys: list[Node] = []
         self.draws = 0
         self.holes = 0

@@ -2,6 +2,9 @@
 
 A value that the backward recomputes must have the forward's bits, so these choices are nodes, made before the two
 are cut apart, and the CUDA compiler is told to make none of its own. The forward's never depend on a backward.
+
+No multiply is fused into an add, and no division becomes a multiplication that rounds differently: either would make
+equal things unequal. Only functions that are inexact anyway get approximate instructions.
 """
 
 import dataclasses
@@ -12,6 +15,7 @@ from collections.abc import Callable, Iterable, Sequence
 from opgen.ir import build, dtypes
 from opgen.ir.graph import Graph, Names, count_uses, drop_gradient_marks, inherit, poison
 from opgen.ir.nodes import COMPARISONS, Node, Op, volume, walk
+from opgen.schedule import statistics
 
 _JUMPS = COMPARISONS | {Op.FLOOR, Op.CEIL, Op.ROUND, Op.SIGN, Op.FLOORDIV, Op.MOD, Op.TOP_K, Op.NARROW}
 _KEEP_NAN = (Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.NEG)
@@ -23,9 +27,9 @@ def choose_instructions(graphs: Sequence[Graph], names: Names) -> list[Graph]:
     """The first graph is the forward. Requirements are turned into NaNs on the way."""
     graphs = [graph.rewrite(drop_gradient_marks, names) for graph in graphs]
     coarse = all(port.dtype != "float32" for port in graphs[0].outputs)  # any float that is stored is a half
-    graphs = _apply(graphs, lambda roots: _approximations(fragile(roots, maxima=False), coarse, names), names)
-    graphs = [_poison(dataclasses.replace(graph, names=names), names) for graph in graphs]
-    return _apply(graphs, lambda roots: _fusions(count_uses(roots)), names)
+    graphs = _apply(graphs, lambda roots: statistics.safeguards(roots, names), names)
+    graphs = _apply(graphs, lambda roots: _approximations(roots, coarse, names), names)
+    return [_poison(dataclasses.replace(graph, names=names), names) for graph in graphs]
 
 
 def fragile(roots: Iterable[Node], *, maxima: bool) -> set[Node]:
@@ -60,7 +64,9 @@ def _apply(graphs: Sequence[Graph], chooser: Callable[[list[Node]], Choice], nam
 def below_peak(node: Node) -> tuple[Node, Node] | None:
     """x and its peak, if `node` is exp(x - peak)."""
     match node:
-        case Node(op=Op.EXP | Op.FAST_EXP, args=(Node(op=Op.SUB, args=(x, Node(op=Op.REDUCE, attr="peak") as peak)),)):
+        case Node(op=Op.EXP | Op.FAST_EXP | Op.SMALL_EXP, args=(Node(op=Op.SUB, args=(x, peak)),)) if (
+            peak.attr == "peak"
+        ):
             return (x, peak) if peak.args[0] is x else None
     return None
 
@@ -71,52 +77,29 @@ def is_softmax_total(node: Node) -> bool:
     return found is not None and found[1].over == node.over
 
 
-def _approximations(exact: set[Node], coarse: bool, names: Names) -> Choice:
+def _approximations(roots: list[Node], coarse: bool, names: Names) -> Choice:
+    exact, nodes = fragile(roots, maxima=False), walk(roots)
+    # Beside a total of at least 1 a denormal term is lost anyway. Any other use, such as a logarithm, would miss it.
+    uses = count_uses(roots) - Counter(node.args[0] for node in nodes if is_softmax_total(node))
+
     def choose(node: Node, args: list[Node]) -> Node | None:
         if node.dtype != "float32":
             return None
         if node.op is Op.EXP and node.args[0].op is Op.SUB and node.args[0].args[1].attr == "peak":
-            return build.apply(Op.FAST_EXP, *args)
+            return build.apply(Op.SMALL_EXP if uses[node] else Op.FAST_EXP, *args)
         if node.op is Op.SIGMOID and coarse and node not in exact:
             return build.apply(Op.FAST_SIGMOID, *args)
         if node.op is not Op.DIV:
             return None
         top, bottom = args
         if bottom.op is Op.CONST and abs(math.frexp(bottom.attr)[0]) == 0.5 and 1e-30 < abs(bottom.attr) < 1e30:
-            return build.mul(top, 1 / bottom.attr)
-        if node in exact:
+            return build.mul(top, 1 / bottom.attr)  # exact, for a power of two
+        if node in exact or not is_softmax_total(node.args[1]):
             return None
-        if is_softmax_total(node.args[1]):
-            reciprocal = build.apply(Op.FAST_RCP, bottom)
-        elif bottom.axes < top.axes and top.op is not Op.REDUCE:  # so the mean of equal elements is exact
-            reciprocal = build.div(1, bottom)
-        else:
-            return None
+        reciprocal = build.apply(Op.FAST_RCP, bottom)  # exact at powers of two, so a sure outcome has probability 1
         if node.args[1] in names:
             names.setdefault(reciprocal, f"inv_{names[node.args[1]]}")
         return build.mul(top, reciprocal)
-
-    return choose
-
-
-def _fusions(uses: Counter[Node]) -> Choice:
-    def choose(node: Node, args: list[Node]) -> Node | None:
-        """A product that has another use stays rounded: x * s - max(x * s) must be exactly 0 at the maximum."""
-        if node.op not in (Op.ADD, Op.SUB) or not dtypes.is_float(node.dtype):
-            return None
-        for side in (1, 0):
-            product, other = args[side], args[1 - side]
-            if (
-                product.op is Op.MUL
-                and uses[node.args[side]] == 1
-                and product.axes == node.axes
-                and not product.on_host
-            ):
-                a, b = product.args
-                if node.op is Op.SUB:
-                    a, other = (build.neg(a), other) if side else (a, build.neg(other))
-                return build.apply(Op.FMA, a, b, other)
-        return None
 
     return choose
 

@@ -57,9 +57,9 @@ def schedule(graph: Graph, *, packed: int = 0, batch_invariant: bool = False) ->
 
     def multiply_and_reduce(node: Node) -> Node | None:
         in_kernel = node.op is Op.DOT and (batch_invariant or node.holes)
-        return build.reduce("sum", build.mul(*node.args), node.over) if in_kernel else None
+        return build.reduce("sum", build.mul(*node.args, attr="term"), node.over) if in_kernel else None
 
-    graph = graph.rewrite(functools.partial(as_prefix_sum, order=AxisOrder(graph)), names)
+    graph = graph.rewrite(functools.partial(as_prefix_sum, order=AxisOrder(graph), nodes=graph.nodes()), names)
     graph = graph.rewrite(lambda node: lower_indexing(node, spreader, names), names)
     graph = graph.rewrite(multiply_and_reduce, names).rewrite(spreader.split, names)
     planner = _Planner(graph, packed, batch_invariant)

@@ -3,13 +3,18 @@
 A thread for each row would read such an axis a whole row apart from its neighbours, and leave most of the device idle.
 """
 
+from collections.abc import Sequence
+
 from opgen.ir import build, dtypes
 from opgen.ir.nodes import Node, Op, Scan, make
 from opgen.schedule.memory import AxisOrder
 
 
-def as_prefix_sum(node: Node, order: AxisOrder) -> Node | None:
-    """A scan's result as sums that a row's threads can share, which changes only the order of the additions."""
+def as_prefix_sum(node: Node, order: AxisOrder, nodes: Sequence[Node]) -> Node | None:
+    """A scan's result as sums that a row's threads can share, which changes only the order of the additions.
+
+    `nodes` are those of the whole graph.
+    """
     if node.op not in (Op.TRACE, Op.FINAL):
         return None
     scan, active = Scan.of(node.args[0]), build.active(node.args[0])
@@ -24,10 +29,14 @@ def as_prefix_sum(node: Node, order: AxisOrder) -> Node | None:
     if scan.lengths is build.size((scan.time,)):
         active = build.TRUE
     term = build.where(active, term, 0)
-    if node.op is Op.FINAL:
-        return build.add(start, build.reduce("sum", term, [scan.time]))
     sums = make(Op.PREFIX, (term,), node.dtype, scan.reverse, (scan.time,), (), node.bounds and dtypes.INT64)
-    return build.where(active, build.add(start, sums), 0)
+    if node.op is Op.TRACE:
+        return build.where(active, build.add(start, sums), 0)
+    recorded = (Scan.of(other.args[0]).holes for other in nodes if other.op is Op.TRACE)
+    if scan.holes in recorded:  # the last carry must equal the last output
+        last = build.const(0, "int64") if scan.reverse else build.sub(build.size((scan.time,)), 1)
+        term = build.where(build.equal(build.iota(scan.time), last), sums, 0)
+    return build.add(start, build.reduce("sum", term, [scan.time]))
 
 
 def _term(carry: Node, following: Node) -> Node | None:
@@ -37,6 +46,4 @@ def _term(carry: Node, following: Node) -> Node | None:
         return None
     if following.op is Op.SUB and following.args[0] is carry:
         return build.neg(others[0])
-    if following.op is Op.FMA and following.args[2] is carry:
-        return build.mul(*others)
     return others[0] if following.op is Op.ADD else None

@@ -11,20 +11,20 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from opgen.ir import dtypes
+from opgen.ir import build, dtypes
 from opgen.ir.evaluate import Evaluator, Value
 from opgen.ir.graph import Graph
-from opgen.ir.nodes import Node, Op
+from opgen.ir.nodes import Node, Op, walk
 from opgen.runtime import reference
 
-_PAIRS = 4  # of runs with opposite errors, so that a near tie tips in one of the two
+PAIRS = 4  # of runs with opposite errors, so that a near tie tips in one of the two
 _ERROR = 16  # in epsilons of the compute dtype; the GPU's approximate instructions err by 2
 _FLUSHED = 2**10  # in smallest normal numbers: those instructions flush denormals, which later factors scale up
 
 _ARITHMETIC = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MOD})
 _FUNCTIONS = frozenset(
     Op(name)
-    for name in "pow exp exp2 expm1 log log2 log1p sqrt rsqrt tanh sigmoid softplus erf sin cos".split()  # noqa: SIM905
+    for name in "pow exp exp2 expm1 log log2 log1p sqrt rsqrt tanh sech2 sigmoid softplus erf erfc sin cos".split()  # noqa: SIM905
 )
 
 
@@ -45,7 +45,7 @@ class _Rounded(Evaluator):
         self.error, self.seed = error, seed
 
     def _off(self, value: Value, salt: int = 0) -> Value:
-        if value.array.dtype.kind != "f":
+        if value.array.dtype.kind != "f" or not self.error:
             return value
         return Value(np.asarray(value.array * (1 + self.error * _hashed(value.array, self.seed + salt))), value.axes)
 
@@ -57,25 +57,111 @@ class _Rounded(Evaluator):
         inexact = [node.op not in _ARITHMETIC or arg.on_host for arg in node.args]
         if node.op is Op.POW:
             inexact[1] = False  # a negative number has only whole powers
-        args = [self._off(arg, _PAIRS) if off else arg for arg, off in zip(args, inexact)]
+        args = [self._off(arg, PAIRS) if off else arg for arg, off in zip(args, inexact)]
         return self._off(super()._node(node, args))
 
 
-def expect(graph: Graph, arrays: Sequence[np.ndarray], scalars: Mapping[str, float]) -> list[tuple[Any, Any]]:
-    """For each output, the reference's values and how far each may be from what a correct kernel stores."""
+class _AsWritten(_Rounded):
+    """Also rounds each step to the compute dtype, so that it overflows and underflows where the formula does.
+
+    A sum or a product that may leave the range in some order of its terms is NaN. A mean of equal elements is exact.
+    """
+
+    def __init__(self, exact: Evaluator, error: float, seed: int) -> None:
+        super().__init__(exact, error, seed)
+        self._common: dict[Node, np.ndarray] = {}  # of each sum's terms where they are equal, and else NaN
+        self._means: set[Node] = set()
+        self.rankings: list[bytes] = []  # the ids that each top-k chose
+
+    def _node(self, node: Node, args: list[Value]) -> Value:
+        if node.on_host:
+            return super()._node(node, args)
+        args = [_stored(value, arg.dtype) for arg, value in zip(node.args, args)]
+        value = _stored(super()._node(node, args), node.dtype)
+        if not dtypes.is_float(node.dtype):
+            self.rankings += [value.array.tobytes()] * (node.op is Op.TOP_K)
+            return value
+        array, limits = value.array, np.finfo(node.dtype)
+        if node.op in (Op.DOT, Op.SCATTER) or (node.op is Op.REDUCE and node.attr in ("sum", "prod")):
+            sizes = [np.where(x == -np.inf, 0, np.abs(x)) if x.dtype.kind == "f" else x for x, _ in args]
+            if node.attr == "prod":
+                sizes = [np.maximum(sizes[0], 1 / np.maximum(sizes[0], limits.smallest_subnormal))]
+            reach = self._compute(node, [Value(x, arg.axes) for x, arg in zip(sizes, args)], value.axes)
+            array = np.where(reach.along(value.axes) < limits.max, array, np.nan)
+        if node.op is Op.REDUCE and node.attr == "sum":
+            terms = self._flattened(args[0], value.axes, node.over)
+            highest = terms.max(-1, initial=-np.inf)
+            self._common[node] = np.where(highest == terms.min(-1, initial=np.inf), highest, np.nan)
+        elif node.op is Op.DIV and node.args[0] in self._common and _counts(node.args[1], node.args[0]):
+            common = self._common[node.args[0]]
+            array = np.where(np.isnan(common) | np.isnan(array), array, common)
+            self._means.add(node)
+        elif node.op is Op.SUB and node.args[1] in self._means:
+            # The bare chain rule cancels a mean's rounding error out of a gradient. No kernel, or PyTorch, does.
+            array = array + (array != 0) * self.error * args[1].along(value.axes) * _hashed(array, self.seed)
+        if self.error and node.dtype == "float64" and node.op in (Op.MUL, Op.DIV):
+            # The reference has no more range than the formula here, so past that range nothing is known.
+            a, b = (np.abs(arg.along(value.axes)) for arg in args)
+            left = (np.minimum(a, b) > 0) & (np.maximum(a, b) < np.inf) & ~(np.abs(array) >= limits.tiny)
+            array = np.where(left | (np.isinf(array) & (np.maximum(a, b) < np.inf)), np.nan, array)
+        elif self.error > 0:  # a kernel's functions may flush a denormal, and its gradients underflow elsewhere
+            array = np.where(np.abs(array) < limits.tiny, array * 0, array)
+        return Value(np.asarray(array), value.axes)
+
+
+def _counts(divisor: Node, total: Node) -> bool:
+    return divisor is build.cast(build.size(total.over), total.dtype)
+
+
+def _stored(value: Value, dtype: str) -> Value:
+    return Value(value.array.astype(np.float32).astype(np.float64), value.axes) if dtype == "float32" else value
+
+
+def exact_outputs(graph: Graph, arrays: Sequence[np.ndarray], scalars: Mapping[str, float]) -> list[np.ndarray | None]:
+    """The very values that a kernel must store in each output that has only correctly rounded steps; else None."""
+
+    def inexact(node: Node) -> bool:
+        adds = node.op in (Op.DOT, Op.SCATTER, Op.SCAN) or (node.op is Op.REDUCE and node.attr in ("sum", "prod"))
+        return adds or (node.op in _FUNCTIONS - {Op.SQRT} and not node.on_host)
+
+    exact = [not any(map(inexact, walk([value]))) for value in graph.values]
+    if not any(exact):
+        return [None] * len(exact)
+    values = reference.outputs(graph, _AsWritten(reference.evaluator(graph, arrays, scalars), 0, 0))
+    computed = (reference.rounded(value, node.dtype) for value, node in zip(values, graph.values))
+    return [reference.rounded(x, port.dtype) if ok else None for x, port, ok in zip(computed, graph.outputs, exact)]
+
+
+def expect(
+    graph: Graph,
+    arrays: Sequence[np.ndarray],
+    scalars: Mapping[str, float],
+    *,
+    extreme: bool = False,
+    pairs: int = PAIRS,
+) -> list[tuple[Any, Any]]:
+    """For each output, the reference's values and how far each may be from what a correct kernel stores.
+
+    On `extreme` inputs a kernel need only be as good as the formula as written, and only where that is finite.
+    Fewer `pairs` of runs give tolerances sooner, and tighter ones.
+    """
     run = reference.evaluator(graph, arrays, scalars)
     exact, compute = reference.outputs(graph, run), np.finfo(graph.compute)
     spreads = [np.zeros(value.shape) for value in exact]
     with np.errstate(all="ignore"):
-        for seed in range(_PAIRS):
-            for sign in (1, -1):
-                moved = reference.outputs(graph, _Rounded(run, sign * _ERROR * float(compute.eps), seed))
-                spreads = [np.maximum(old, distance(a, b)) for old, a, b in zip(spreads, moved, exact)]
+        errors = [(sign * _ERROR * float(compute.eps), seed) for seed in range(pairs) for sign in (1, -1)]
+        trials = [(_AsWritten if extreme else _Rounded)(run, *how) for how in [(0.0, 0)] * extreme + errors]
+        for trial in trials:
+            moved = reference.outputs(graph, trial)
+            spreads = [np.maximum(old, distance(a, b)) for old, a, b in zip(spreads, moved, exact)]
+        if len({tuple(trial.rankings) for trial in trials if isinstance(trial, _AsWritten)}) > 1:
+            spreads = [spread + np.inf for spread in spreads]  # rounding decides a top-k, so no result is the right one
         tolerances = []
         for port, value, spread in zip(graph.outputs, exact, spreads):
             if not dtypes.is_float(port.dtype):
                 tolerances.append(np.where(spread > 0, np.inf, 0))
                 continue
+            spread = np.where(np.isfinite(value), spread, np.inf) if extreme else spread
             stored, moving = ml_dtypes.finfo(dtypes.to_numpy(port.dtype)), spread[(spread > 0) & (spread < np.inf)]
             typical = np.median(moving) if moving.size else 0.0  # a few runs may all happen to leave an element alone
             computed = np.maximum(2 * spread, typical) + _FLUSHED * float(compute.tiny)

@@ -25,6 +25,13 @@ DEVICE float rcp(float x) {
 //@ fast_exp
 DEVICE float fast_exp(float x) { return ex2(x * 1.442695f); }
 
+//@ small_exp
+// Like fast_exp, but a result below 2^-126 is a denormal and not 0.
+DEVICE float small_exp(float x) { return exp2f(x * 1.442695f); }
+
+//@ or_else
+template <class T> DEVICE T or_else(T x, T otherwise) { return x != x ? otherwise : x; }
+
 //@ max_nan & float
 #ifndef OPGEN_SIM
 DEVICE float max_nan(float a, float b) {
@@ -63,11 +70,24 @@ DEVICE float logistic(float x) {
 //@ logistic & double
 DEVICE double logistic(double x) { return 1.0 / (1.0 + exp(-x)); }
 
+//@ sech2 & float
+// The slope of tanh. 1 - tanh(x)^2 would cancel to 0 from x = 10 on.
+DEVICE float sech2(float x) {
+    const float e = expf(-2.0f * fabsf(x));
+    return 4.0f * e * rcp(fmaf(e, 2.0f + e, 1.0f));
+}
+
+//@ sech2 & double
+DEVICE double sech2(double x) {
+    const double e = exp(-2.0 * fabs(x));
+    return 4.0 * e / fma(e, 2.0 + e, 1.0);
+}
+
 //@ log1p_exp
 template <class T> DEVICE T log1p_exp(T x) { return fmax(x, T(0)) + log1p(exp(-fabs(x))); }
 
 //@ signum
-template <class T> DEVICE T signum(T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : x; }
+template <class T> DEVICE T signum(T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : x + T(0); }
 
 //@ wrapping_add
 // C++ may assume that signed integers never overflow. A spec's wrap around.
@@ -96,11 +116,12 @@ DEVICE long long floor_div(long long a, long long b) {
 //@ real_mod
 template <class T> DEVICE T real_mod(T a, T b) {
     const T rest = fmod(a, b);
-    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+    return rest == 0 ? copysign(T(0), b) : (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
 //@ real_floor_div
 template <class T> DEVICE T real_floor_div(T a, T b) {
     const T rest = fmod(a, b);
-    return b == 0 ? a / b : rint((a - rest) / b) - T(rest != 0 && (rest < 0) != (b < 0));
+    const T quotient = rint((a - rest) / b) - T(rest != 0 && (rest < 0) != (b < 0));
+    return b == 0 ? a / b : quotient == 0 ? copysign(T(0), a / b) : quotient;
 }

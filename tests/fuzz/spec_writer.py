@@ -51,12 +51,18 @@ BINARY = (
     "og.where({1} > 0.21, {0}, 0)",
     "og.where({0} < {1} + 0.43, {0}, og.tanh({1}))",
     "og.sigmoid({0}) ** og.tanh({1})",
+    "{0} * {0} - {1} * {1}",
+    "({0} / (2 + og.abs({1}))) ** 3",
+    "og.where({0} * {1} > 0.23, 0 - {0}, {1} + 0.0)",
 )
 REDUCTIONS = ("sum", "sum", "mean", "mean", "var", "max", "min", "logsumexp")
 ALONG_ROWS = (
     "og.softmax({0}, {1})",
     "og.log_softmax({0}, {1})",
     "{0} - og.mean({0}, {1})",
+    "({0} - og.mean({0}, {1})) * og.rsqrt(og.var({0}, {1}) + 0.01)",
+    "{0} / og.max(og.abs({0}) + 0.25, {1})",
+    "og.softmax({0} * scale, {1})",
     "{0} * og.rsqrt(og.mean({0} * {0}, {1}) + 0.1)",
     "og.sigmoid({0}) / og.sum(og.sigmoid({0}), {1})",
     "og.where(og.any({0} > 1.1, {1}), {0}, -{0})",
