@@ -26,15 +26,15 @@ ROOT = Path(__file__).resolve().parent.parent
 
 # A name, the modules that it needs beside pytest, and pytest's arguments.
 TESTS = [
-    ("driver and CuPy", [], ["tests/device"]),
-    ("PyTorch", ["torch"], ["tests/interop/test_torch_cuda.py"]),
+    ("driver and CuPy", [], ["tests/runtime/cuda"]),
+    ("PyTorch", ["torch"], ["tests/interop/torch/test_cuda.py"]),
     (
         "JAX",
         ["jax", "jax_plugins"],
         ["tests/interop/test_jax.py", "-k", "with_and_without_jit or traced_scalar or one_mask"],
     ),
     ("library", [], ["tests/library", "tests/language/test_dot.py", "tests/random", "-k", "cupy or device"]),
-    ("training", [], ["tests/training", "tests/interop/test_autograd.py", "-k", "cupy or device"]),
+    ("training", [], ["tests/optim", "tests/tree", "tests/interop/test_autograd.py", "-k", "cupy or device"]),
 ]
 # A tool of compute-sanitizer, and the ops that `opgen check` runs under it.
 SANITIZED = [

@@ -9,7 +9,8 @@ from opgen.bench import instructions
 from opgen.bench.cases import Case
 from opgen.bench.contenders import Contender
 from opgen.interop.numpy import ADAPTER
-from opgen.runtime import driver, nvrtc, simulator
+from opgen.runtime import simulator
+from opgen.runtime.cuda import driver, nvrtc
 
 _BLOCK, _TOKENS_PER_BLOCK = 128, 4
 _FORMATS = {"forward": "PPPqf", "backward": "PPPPqf"}

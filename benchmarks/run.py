@@ -13,7 +13,8 @@ import tables
 
 from opgen.bench import contenders, plot, records, timing
 from opgen.bench.cases import Case
-from opgen.runtime import nvrtc, simulator
+from opgen.runtime import simulator
+from opgen.runtime.cuda import nvrtc
 
 ARCHITECTURES = ("sm_80", "sm_90", "sm_100", "sm_120")
 FEW_TOKENS = (1, 256, 4096)  # at which a router is timed too

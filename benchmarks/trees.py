@@ -83,7 +83,8 @@ def count_launches(work: Callable[[], object], kernel: type) -> int:
 
 
 def main() -> None:
-    from opgen.runtime import driver, simulator
+    from opgen.runtime import simulator
+    from opgen.runtime.cuda import driver
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--leaves", type=int, nargs="+", default=[1000, 10000])

@@ -31,10 +31,10 @@
 //     lengths_ptr          int64[batch]
 //     dh_ptr               float32[1, batch, 64]
 //     dh_stride1           elements from one batch to the next
+//     saved_add_ptr        float32[batch, time, 64]
 //     dy_ptr               float32[batch, time, 64]
 //     dy_stride0           elements from one batch to the next
 //     dy_stride1           elements from one time to the next
-//     saved_add_ptr        float32[batch, time, 64]
 //     saved_sub_ptr        float32[batch, time, 64]
 //     saved_add_2_ptr      float32[batch, time, 64]
 //     saved_add_3_ptr      float32[batch, time, 64]
@@ -43,7 +43,6 @@
 //     forward_w_hh_stride  elements from one gate to the next
 //     dh_update_ptr        float32[batch, time, 64], written
 //     dh_reset_ptr         float32[batch, time, 64], written
-//     unmasked_ptr         bool[batch, time], written
 //     trace_ptr            float32[batch, time, 64], written
 //     dgates_ptr           float32[batch, time, 3, 64], written
 //     n_time               how many
@@ -54,13 +53,6 @@
 //   each block sums its share of batch, time
 //     dh_update_ptr           float32[batch, time, 64], aligned to 16 bytes
 //     dh_reset_ptr            float32[batch, time, 64], aligned to 16 bytes
-//     lengths_ptr             int64[batch]
-//     dy_ptr                  float32[batch, time, 64], aligned to 16 bytes
-//     dy_stride0              elements from one batch to the next
-//     dy_stride1              elements from one time to the next
-//     saved_add_ptr           float32[batch, time, 64], aligned to 16 bytes
-//     saved_add_2_ptr         float32[batch, time, 64], aligned to 16 bytes
-//     unmasked_ptr            bool[batch, time]
 //     trace_ptr               float32[batch, time, 64], aligned to 16 bytes
 //     dgates_ptr              float32[batch, time, 3, 64], aligned to 16 bytes
 //     add_ptr                 float32[batch, time, 3, 64], aligned to 16 bytes, written
@@ -481,12 +473,11 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_forward(
 
 extern "C" __global__ void __launch_bounds__(256, 1) gru_backward(
         const long long* __restrict__ lengths_ptr, const float* __restrict__ dh_ptr, long long dh_stride1,
-        const float* __restrict__ dy_ptr, long long dy_stride0, long long dy_stride1,
-        const float* __restrict__ saved_add_ptr, const float* __restrict__ saved_sub_ptr,
-        const float* __restrict__ saved_add_2_ptr, const float* __restrict__ saved_add_3_ptr,
-        const float* __restrict__ h_new_ptr, const float* __restrict__ forward_w_hh_ptr,
-        long long forward_w_hh_stride, float* __restrict__ dh_update_ptr, float* __restrict__ dh_reset_ptr,
-        bool* __restrict__ unmasked_ptr, float* __restrict__ trace_ptr, float* __restrict__ dgates_ptr,
+        const float* __restrict__ saved_add_ptr, const float* __restrict__ dy_ptr, long long dy_stride0,
+        long long dy_stride1, const float* __restrict__ saved_sub_ptr, const float* __restrict__ saved_add_2_ptr,
+        const float* __restrict__ saved_add_3_ptr, const float* __restrict__ h_new_ptr,
+        const float* __restrict__ forward_w_hh_ptr, long long forward_w_hh_stride, float* __restrict__ dh_update_ptr,
+        float* __restrict__ dh_reset_ptr, float* __restrict__ trace_ptr, float* __restrict__ dgates_ptr,
         long long n_time) {
     // This thread's row, and its first element along each axis
     const long long batch = blockIdx.x;
@@ -497,7 +488,6 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_backward(
     const long long lengths = load(lengths_ptr + batch);
     const float dh = load(dh_ptr + batch * dh_stride1 + unit);
     float dh2 = dh;
-    bool unmasked = true;
     const int length = max(min(lengths, n_time), 0LL);
 
     // Scan along time, in reverse, as far as the sequence's own length
@@ -516,23 +506,22 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_backward(
     for (int step = 0; step < length; ++step) {
         // total = sum(dgates_at * forward_w_hh, (gate, unit'))
         const int time = length - 1 - step;
-        const float dy = load(dy_ptr + batch * dy_stride0 + time * dy_stride1 + unit);
         const float saved_add = load(saved_add_ptr + batch * (64 * n_time) + time * 64LL + unit);
+        const float dy = load(dy_ptr + batch * dy_stride0 + time * dy_stride1 + unit);
         const float saved_sub = load(saved_sub_ptr + batch * (64 * n_time) + time * 64LL + unit);
         const float saved_add_2 = load(saved_add_2_ptr + batch * (64 * n_time) + time * 64LL + unit);
         const float saved_add_3 = load(saved_add_3_ptr + batch * (64 * n_time) + time * 64LL + unit);
         const float h_new = load(h_new_ptr + batch * (64 * n_time) + time * 64LL + unit);
         const float update = logistic(saved_add);
-        const float sigmoid = logistic(-saved_add);
-        const float dh_update = dy * saved_sub * update * sigmoid + (unmasked ? dh2 * saved_sub * update * sigmoid : 0.0f);
+        const float dh3 = dh2 + dy;
+        const float dh_update = saved_sub * update * dh3 * logistic(-saved_add);
         const float term = 1.0f - update;
-        const float slope = sech2(saved_add_2);
-        const float factor = dy * term * slope;
+        const float dcandidate = dy * term + dh2 * term;
+        const float factor = sech2(saved_add_2) * dcandidate;
         const float reset = logistic(saved_add_3);
-        const float factor2 = dh2 * term * slope;
-        const float dh_new = factor * reset + (unmasked ? factor2 * reset : 0.0f);
-        const float sigmoid2 = logistic(-saved_add_3);
-        const float dh_reset = factor * h_new * reset * sigmoid2 + (unmasked ? factor2 * h_new * reset * sigmoid2 : 0.0f);
+        const float dh_new = factor * reset;
+        const float dreset = factor * h_new;
+        const float dh_reset = dreset * reset * logistic(-saved_add_3);
         float dgates[3];
         UNROLL for (int i = 0; i < 3; ++i) {
             dgates[i] = (holds[i] ? dh_update : 0.0f) + (holds2[i] ? dh_new : 0.0f) + (holds3[i] ? dh_reset : 0.0f);
@@ -554,8 +543,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_backward(
         total = across_lanes<Sum, 0x3>(total);
 
         // One step
-        float next_dh = dy * update + total + (unmasked ? dh2 * update : 0.0f);
-        bool next_unmasked = true;
+        float next_dh = update * dh3 + total;
 
         // dh_update = steps(dh_update)
         if (threadIdx.x % 4 == 0) store(dh_update_ptr + batch * (64 * n_time) + time * 64LL + unit, dh_update);
@@ -563,11 +551,8 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_backward(
         // dh_reset = steps(dh_reset)
         if (threadIdx.x % 4 == 0) store(dh_reset_ptr + batch * (64 * n_time) + time * 64LL + unit, dh_reset);
 
-        // unmasked = steps(unmasked)
-        if (threadIdx.x == 0) store(unmasked_ptr + batch * n_time + time, unmasked);
-
-        // trace = steps(factor2)
-        if (threadIdx.x % 4 == 0) store(trace_ptr + batch * (64 * n_time) + time * 64LL + unit, factor2);
+        // trace = steps(factor)
+        if (threadIdx.x % 4 == 0) store(trace_ptr + batch * (64 * n_time) + time * 64LL + unit, factor);
 
         // dgates = steps(dgates)
         if (threadIdx.x % 4 == 0) {
@@ -578,7 +563,6 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_backward(
 
         // Carry on
         dh2 = next_dh;
-        unmasked = next_unmasked;
     }
 
     // Past its length, every step gives 0
@@ -589,10 +573,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_backward(
         // dh_reset = steps(dh_reset)
         if (threadIdx.x % 4 == 0) store(dh_reset_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
 
-        // unmasked = steps(unmasked)
-        if (threadIdx.x == 0) store(unmasked_ptr + batch * n_time + time2, false);
-
-        // trace = steps(factor2)
+        // trace = steps(factor)
         if (threadIdx.x % 4 == 0) store(trace_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
 
         // dgates = steps(dgates)
@@ -606,11 +587,9 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_backward(
 
 extern "C" __global__ void __launch_bounds__(512, 1) gru_backward2(
         const float* __restrict__ dh_update_ptr, const float* __restrict__ dh_reset_ptr,
-        const long long* __restrict__ lengths_ptr, const float* __restrict__ dy_ptr, long long dy_stride0,
-        long long dy_stride1, const float* __restrict__ saved_add_ptr, const float* __restrict__ saved_add_2_ptr,
-        const bool* __restrict__ unmasked_ptr, const float* __restrict__ trace_ptr,
-        const float* __restrict__ dgates_ptr, float* __restrict__ add_ptr, float* __restrict__ partial_sum_ptr,
-        float* __restrict__ partial_sum_dgates_ptr, long long n_parts, long long n_batch, long long n_time) {
+        const float* __restrict__ trace_ptr, const float* __restrict__ dgates_ptr, float* __restrict__ add_ptr,
+        float* __restrict__ partial_sum_ptr, float* __restrict__ partial_sum_dgates_ptr, long long n_parts,
+        long long n_batch, long long n_time) {
     // This thread's place
     const int part = blockIdx.x % n_parts;
     const long long item = blockIdx.x / n_parts * 16LL + threadIdx.x % 16;
@@ -637,31 +616,16 @@ extern "C" __global__ void __launch_bounds__(512, 1) gru_backward2(
             read<4>(dh_update, dh_update_ptr + batch * (64 * n_time) + time * 64 + unit);
             float dh_reset[4];
             read<4>(dh_reset, dh_reset_ptr + batch * (64 * n_time) + time * 64 + unit);
-            const long long lengths = load(lengths_ptr + batch);
-            float dy[4];
-            read<4>(dy, dy_ptr + batch * dy_stride0 + time * dy_stride1 + unit);
-            float saved_add[4];
-            read<4>(saved_add, saved_add_ptr + batch * (64 * n_time) + time * 64 + unit);
-            float saved_add_2[4];
-            read<4>(saved_add_2, saved_add_2_ptr + batch * (64 * n_time) + time * 64 + unit);
-            const bool unmasked = load(unmasked_ptr + batch * n_time + time);
             float trace[4];
             read<4>(trace, trace_ptr + batch * (64 * n_time) + time * 64 + unit);
             float dgates[3][4];
             UNROLL for (int i = 0; i < 3; ++i) {
                 read<4>(&dgates[i][0], dgates_ptr + batch * (192 * n_time) + time * 192 + i * 64 + unit);
             }
-            const bool holds4 = int(time) < min(lengths, n_time);
-            float update[4];
-            UNROLL for (int i = 0; i < 4; ++i) update[i] = logistic(saved_add[i]);
-            float chosen[4];
-            UNROLL for (int i = 0; i < 4; ++i) {
-                chosen[i] = holds4 ? dy[i] * (1.0f - update[i]) * sech2(saved_add_2[i]) + (unmasked ? trace[i] : 0.0f) : 0.0f;
-            }
             float term[3][4];
             UNROLL for (int i = 0; i < 3; ++i) {
                 UNROLL for (int j = 0; j < 4; ++j) {
-                    term[i][j] = (holds[i] ? dh_update[j] : 0.0f) + (holds2[i] ? dh_reset[j] : 0.0f) + (holds3[i] ? chosen[j] : 0.0f);
+                    term[i][j] = (holds[i] ? dh_update[j] : 0.0f) + (holds2[i] ? dh_reset[j] : 0.0f) + (holds3[i] ? trace[j] : 0.0f);
                 }
             }
             UNROLL for (int i = 0; i < 3; ++i) {

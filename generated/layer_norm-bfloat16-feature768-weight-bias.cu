@@ -121,6 +121,8 @@ template <class T> DEVICE T pinned(T x) {
     return x;
 }
 
+#define INF __int_as_float(0x7f800000)
+#define NOT_A_NUMBER __int_as_float(0x7fffffff)
 struct Sum { template <class T> DEVICE static T of(T a, T b) { return a + b; } };
 
 // Rounds less than a running sum does: 2^k equal terms add up exactly.
@@ -203,7 +205,7 @@ extern "C" __global__ void __launch_bounds__(128) layer_norm_forward(
     total2 = across_lanes<Sum, 0x1f>(total2);
 
     // y = scaled + bias
-    const float variance = (total2 + (total2 - total2)) / 768.0f;
+    const float variance = (total2 == INF ? NOT_A_NUMBER : total2) / 768.0f;
     const float rstd = rsqrtf(variance + eps);
     float normed[24];
     UNROLL for (int i = 0; i < 24; ++i) normed[i] = centered[i] * rstd;

@@ -14,9 +14,9 @@
 //     forward_w_hh_stride  elements from one gate to the next
 //     forward_b_hh_ptr     float32[256]
 //     y_ptr                float32[batch, time, 64], written
+//     i_ptr                float32[batch, time, 64], written, may be null
 //     o_ptr                float32[batch, time, 64], written, may be null
 //     c_2_ptr              float32[batch, time, 64], written, may be null
-//     i_ptr                float32[batch, time, 64], written, may be null
 //     g_ptr                float32[batch, time, 64], written, may be null
 //     c_3_ptr              float32[batch, time, 64], written, may be null
 //     f_ptr                float32[batch, time, 64], written, may be null
@@ -35,12 +35,12 @@
 //     dh_stride1           elements from one batch to the next
 //     dc_ptr               float32[1, batch, 64]
 //     dc_stride1           elements from one batch to the next
+//     i_ptr                float32[batch, time, 64]
+//     o_ptr                float32[batch, time, 64]
+//     c_2_ptr              float32[batch, time, 64]
 //     dy_ptr               float32[batch, time, 64]
 //     dy_stride0           elements from one batch to the next
 //     dy_stride1           elements from one time to the next
-//     o_ptr                float32[batch, time, 64]
-//     c_2_ptr              float32[batch, time, 64]
-//     i_ptr                float32[batch, time, 64]
 //     g_ptr                float32[batch, time, 64]
 //     c_3_ptr              float32[batch, time, 64]
 //     f_ptr                float32[batch, time, 64]
@@ -333,7 +333,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) lstm_forward(
         const long long* __restrict__ lengths_ptr, const float* __restrict__ projected_ptr,
         const float* __restrict__ forward_b_ih_ptr, const float* __restrict__ forward_w_hh_ptr,
         long long forward_w_hh_stride, const float* __restrict__ forward_b_hh_ptr, float* __restrict__ y_ptr,
-        float* __restrict__ o_ptr, float* __restrict__ c_2_ptr, float* __restrict__ i_ptr, float* __restrict__ g_ptr,
+        float* __restrict__ i_ptr, float* __restrict__ o_ptr, float* __restrict__ c_2_ptr, float* __restrict__ g_ptr,
         float* __restrict__ c_3_ptr, float* __restrict__ f_ptr, float* __restrict__ previous_ptr,
         float* __restrict__ h_ptr, float* __restrict__ c_ptr, long long n_time) {
     // This thread's row, and its first element along each axis
@@ -397,9 +397,9 @@ extern "C" __global__ void __launch_bounds__(256, 1) lstm_forward(
         if (threadIdx.x % 4 == 0) store(y_ptr + batch * (64 * n_time) + time * 64LL + unit, valid ? h2 : NOT_A_NUMBER);
 
         // Save for the backward, if there is to be one
+        if (i_ptr && threadIdx.x % 4 == 0) store(i_ptr + batch * (64 * n_time) + time * 64LL + unit, i_);
         if (o_ptr && threadIdx.x % 4 == 0) store(o_ptr + batch * (64 * n_time) + time * 64LL + unit, o);
         if (c_2_ptr && threadIdx.x % 4 == 0) store(c_2_ptr + batch * (64 * n_time) + time * 64LL + unit, c2);
-        if (i_ptr && threadIdx.x % 4 == 0) store(i_ptr + batch * (64 * n_time) + time * 64LL + unit, i_);
         if (g_ptr && threadIdx.x % 4 == 0) store(g_ptr + batch * (64 * n_time) + time * 64LL + unit, g);
         if (c_3_ptr && threadIdx.x % 4 == 0) store(c_3_ptr + batch * (64 * n_time) + time * 64LL + unit, c);
         if (f_ptr && threadIdx.x % 4 == 0) store(f_ptr + batch * (64 * n_time) + time * 64LL + unit, f);
@@ -420,9 +420,9 @@ extern "C" __global__ void __launch_bounds__(256, 1) lstm_forward(
         if (threadIdx.x % 4 == 0) {
             store(y_ptr + batch * (64 * n_time) + time2 * 64LL + unit, valid ? 0.0f : NOT_A_NUMBER);
         }
+        if (i_ptr && threadIdx.x % 4 == 0) store(i_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
         if (o_ptr && threadIdx.x % 4 == 0) store(o_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
         if (c_2_ptr && threadIdx.x % 4 == 0) store(c_2_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
-        if (i_ptr && threadIdx.x % 4 == 0) store(i_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
         if (g_ptr && threadIdx.x % 4 == 0) store(g_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
         if (c_3_ptr && threadIdx.x % 4 == 0) store(c_3_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
         if (f_ptr && threadIdx.x % 4 == 0) store(f_ptr + batch * (64 * n_time) + time2 * 64LL + unit, 0.0f);
@@ -462,9 +462,9 @@ extern "C" __global__ void __launch_bounds__(256, 1) lstm_forward(
 
 extern "C" __global__ void __launch_bounds__(512, 1) lstm_backward(
         const long long* __restrict__ lengths_ptr, const float* __restrict__ dh_ptr, long long dh_stride1,
-        const float* __restrict__ dc_ptr, long long dc_stride1, const float* __restrict__ dy_ptr,
-        long long dy_stride0, long long dy_stride1, const float* __restrict__ o_ptr,
-        const float* __restrict__ c_2_ptr, const float* __restrict__ i_ptr, const float* __restrict__ g_ptr,
+        const float* __restrict__ dc_ptr, long long dc_stride1, const float* __restrict__ i_ptr,
+        const float* __restrict__ o_ptr, const float* __restrict__ c_2_ptr, const float* __restrict__ dy_ptr,
+        long long dy_stride0, long long dy_stride1, const float* __restrict__ g_ptr,
         const float* __restrict__ c_3_ptr, const float* __restrict__ f_ptr,
         const float* __restrict__ forward_w_hh_ptr, long long forward_w_hh_stride, float* __restrict__ dgates_ptr,
         long long n_time) {
@@ -479,8 +479,6 @@ extern "C" __global__ void __launch_bounds__(512, 1) lstm_backward(
     const float dc = load(dc_ptr + batch * dc_stride1 + unit);
     float dh2 = dh;
     float dc2 = dc;
-    bool unmasked = true;
-    bool unmasked2 = true;
     const int length = max(min(lengths, n_time), 0LL);
 
     // Scan along time, in reverse, as far as the sequence's own length
@@ -501,31 +499,25 @@ extern "C" __global__ void __launch_bounds__(512, 1) lstm_backward(
     for (int step = 0; step < length; ++step) {
         // total = sum(dgates_at * forward_w_hh, (gate, unit'))
         const int time = length - 1 - step;
-        const float dy = load(dy_ptr + batch * dy_stride0 + time * dy_stride1 + unit);
+        const float i_ = load(i_ptr + batch * (64 * n_time) + time * 64LL + unit);
         const float o = load(o_ptr + batch * (64 * n_time) + time * 64LL + unit);
         const float c_2 = load(c_2_ptr + batch * (64 * n_time) + time * 64LL + unit);
-        const float i_ = load(i_ptr + batch * (64 * n_time) + time * 64LL + unit);
+        const float dy = load(dy_ptr + batch * dy_stride0 + time * dy_stride1 + unit);
         const float g = load(g_ptr + batch * (64 * n_time) + time * 64LL + unit);
         const float c_3 = load(c_3_ptr + batch * (64 * n_time) + time * 64LL + unit);
         const float f = load(f_ptr + batch * (64 * n_time) + time * 64LL + unit);
-        const float emit = logistic(o);
-        const float slope = sech2(c_2);
-        const float factor = dy * emit * slope;
         const float admit = logistic(i_);
-        const float slope2 = sech2(g);
-        const float factor2 = dh2 * emit * slope;
-        const float dg = factor * admit * slope2 + (unmasked2 ? dc2 * admit * slope2 : 0.0f) + (unmasked ? factor2 * admit * slope2 : 0.0f);
+        const float emit = logistic(o);
+        const float dh3 = dh2 + dy;
+        const float dc3 = emit * sech2(c_2) * dh3 + dc2;
+        const float dcandidate = admit * dc3;
+        const float dg = dcandidate * sech2(g);
         const float candidate = tanhf(g);
-        const float sigmoid = logistic(-i_);
-        const float term = factor * candidate * admit * sigmoid + (unmasked2 ? dc2 * candidate * admit * sigmoid : 0.0f);
-        const float di = term + (unmasked ? factor2 * candidate * admit * sigmoid : 0.0f);
+        const float di = candidate * admit * dc3 * logistic(-i_);
+        const float dkeep = dc3 * c_3;
         const float keep = logistic(f);
-        const float sigmoid2 = logistic(-f);
-        const float term2 = factor * c_3 * keep * sigmoid2 + (unmasked2 ? dc2 * c_3 * keep * sigmoid2 : 0.0f);
-        const float df = term2 + (unmasked ? factor2 * c_3 * keep * sigmoid2 : 0.0f);
-        const float tanh_ = tanhf(c_2);
-        const float sigmoid3 = logistic(-o);
-        const float do_ = dy * tanh_ * emit * sigmoid3 + (unmasked ? dh2 * tanh_ * emit * sigmoid3 : 0.0f);
+        const float df = dkeep * keep * logistic(-f);
+        const float do_ = tanhf(c_2) * emit * dh3 * logistic(-o);
         float dgates[4];
         UNROLL for (int i = 0; i < 4; ++i) {
             dgates[i] = (holds[i] ? dg : 0.0f) + (holds2[i] ? di : 0.0f) + (holds3[i] ? df : 0.0f) + (holds4[i] ? do_ : 0.0f);
@@ -547,9 +539,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) lstm_backward(
         total = across_lanes<Sum, 0x7>(total);
 
         // One step
-        const float term3 = factor * keep + (unmasked2 ? dc2 * keep : 0.0f) + (unmasked ? factor2 * keep : 0.0f);
-        bool next_unmasked = true;
-        bool next_unmasked2 = true;
+        float next_dc = dc3 * keep;
 
         // dgates = steps(dgates)
         if (threadIdx.x % 8 == 0) {
@@ -560,9 +550,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) lstm_backward(
 
         // Carry on
         dh2 = total;
-        dc2 = term3;
-        unmasked = next_unmasked;
-        unmasked2 = next_unmasked2;
+        dc2 = next_dc;
     }
 
     // Past its length, every step gives 0

@@ -114,6 +114,8 @@ template <class T> DEVICE T pinned(T x) {
     return x;
 }
 
+#define INF __int_as_float(0x7f800000)
+#define NOT_A_NUMBER __int_as_float(0x7fffffff)
 struct Sum { template <class T> DEVICE static T of(T a, T b) { return a + b; } };
 
 // Rounds less than a running sum does: 2^k equal terms add up exactly.
@@ -199,7 +201,7 @@ extern "C" __global__ void __launch_bounds__(128, 1) rms_norm_forward(
     total = across_warps<Sum, 0x7f>(total);
 
     // y = normed * weight
-    const float mean_square = (total + (total - total)) * 0.00024414062f;
+    const float mean_square = (total == INF ? NOT_A_NUMBER : total) * 0.00024414062f;
     const float rstd = rsqrtf(mean_square + eps);
     float normed[32];
     UNROLL for (int i = 0; i < 32; ++i) normed[i] = x[i] * rstd;

@@ -26,10 +26,10 @@
 //     lengths_ptr          int64[batch]
 //     dh_ptr               float32[1, batch, 64]
 //     dh_stride1           elements from one batch to the next
+//     total_ptr            float32[batch, time, 64]
 //     dy_ptr               float32[batch, time, 64]
 //     dy_stride0           elements from one batch to the next
 //     dy_stride1           elements from one time to the next
-//     total_ptr            float32[batch, time, 64]
 //     forward_w_hh_ptr     float32[64, 64]
 //     forward_w_hh_stride  elements from one gate to the next
 //     dtotal_ptr           float32[batch, time, 64], written
@@ -394,9 +394,9 @@ extern "C" __global__ void __launch_bounds__(128, 1) rnn_forward(
 
 extern "C" __global__ void __launch_bounds__(128, 1) rnn_backward(
         const long long* __restrict__ lengths_ptr, const float* __restrict__ dh_ptr, long long dh_stride1,
-        const float* __restrict__ dy_ptr, long long dy_stride0, long long dy_stride1,
-        const float* __restrict__ total_ptr, const float* __restrict__ forward_w_hh_ptr,
-        long long forward_w_hh_stride, float* __restrict__ dtotal_ptr, long long n_time) {
+        const float* __restrict__ total_ptr, const float* __restrict__ dy_ptr, long long dy_stride0,
+        long long dy_stride1, const float* __restrict__ forward_w_hh_ptr, long long forward_w_hh_stride,
+        float* __restrict__ dtotal_ptr, long long n_time) {
     // This thread's row, and its first element along each axis
     const long long batch = blockIdx.x;
     const int unit = threadIdx.x / 2;
@@ -406,7 +406,6 @@ extern "C" __global__ void __launch_bounds__(128, 1) rnn_backward(
     const long long lengths = load(lengths_ptr + batch);
     const float dh = load(dh_ptr + batch * dh_stride1 + unit);
     float dh2 = dh;
-    bool unmasked = true;
     const int length = max(min(lengths, n_time), 0LL);
 
     // Scan along time, in reverse, as far as the sequence's own length
@@ -417,10 +416,10 @@ extern "C" __global__ void __launch_bounds__(128, 1) rnn_backward(
     for (int step = 0; step < length; ++step) {
         // total2 = sum(dtotal_at * forward_w_hh, unit')
         const int time = length - 1 - step;
-        const float dy = load(dy_ptr + batch * dy_stride0 + time * dy_stride1 + unit);
         const float total = load(total_ptr + batch * (64 * n_time) + time * 64LL + unit);
-        const float slope = sech2(total);
-        const float dtotal = dy * slope + (unmasked ? dh2 * slope : 0.0f);
+        const float dy = load(dy_ptr + batch * dy_stride0 + time * dy_stride1 + unit);
+        const float dh3 = dh2 + dy;
+        const float dtotal = sech2(total) * dh3;
         __shared__ __align__(16) float dtotal_shared[64];
         __syncthreads();
         if (threadIdx.x % 2 == 0) store(dtotal_shared + unit, dtotal);
@@ -431,15 +430,11 @@ extern "C" __global__ void __launch_bounds__(128, 1) rnn_backward(
         UNROLL for (int i = 0; i < 32; ++i) total2 = fmaf(dtotal_at[i], forward_w_hh[i], total2);
         total2 = across_lanes<Sum, 0x1>(total2);
 
-        // One step
-        bool next_unmasked = true;
-
         // dtotal = steps(dtotal)
         if (threadIdx.x % 2 == 0) store(dtotal_ptr + batch * (64 * n_time) + time * 64LL + unit, dtotal);
 
         // Carry on
         dh2 = total2;
-        unmasked = next_unmasked;
     }
 
     // Past its length, every step gives 0

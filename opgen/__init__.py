@@ -105,12 +105,12 @@ from opgen.runtime.store import cache_info
 if _typing.TYPE_CHECKING:
     import opgen.optim as optim
     import opgen.tree as tree
-    from opgen.checking import check
+    from opgen.checking.check import check
 else:
 
     def __getattr__(name: str) -> object:
         if name == "check":
-            return _importlib.import_module("opgen.checking").check
+            return _importlib.import_module("opgen.checking.check").check
         if name in ("optim", "tree"):
             return _importlib.import_module(f"opgen.{name}")
         hint = _instead_of(name) or _suggest(name, __all__, "names").partition("Known")[0]

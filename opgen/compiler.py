@@ -4,14 +4,14 @@ import dataclasses
 
 from opgen.autodiff.derive import derive
 from opgen.autodiff.forward import simplify
-from opgen.emit.program import emit
 from opgen.ir import build
 from opgen.ir.graph import Graph, Port, substitute
 from opgen.ir.nodes import Node, Op
 from opgen.ir.plan import Program, Variant
-from opgen.schedule.arithmetic import choose_instructions
-from opgen.schedule.cut import choose_saved
-from opgen.schedule.factors import factor_reshapes
+from opgen.lower.plans import emit
+from opgen.passes.arithmetic import choose_instructions
+from opgen.passes.cut import choose_saved
+from opgen.passes.factors import factor_reshapes
 from opgen.schedule.memory import AxisOrder, unique
 from opgen.schedule.planner import schedule
 

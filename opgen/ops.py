@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, overload
 
-from opgen import gradients, options, random
+from opgen import options, random
 from opgen.errors import ArgumentError, SpecError
 from opgen.interop import compiling, new_handle, uncompiled
 from opgen.ir.transforms import Jvp
@@ -14,13 +14,13 @@ from opgen.language import tracer
 from opgen.language.calls import inline
 from opgen.language.spec import Spec
 from opgen.language.trace import Trace
-from opgen.runtime import calls, changes, targets
+from opgen.runtime import calls, changes, gradients, targets
 from opgen.runtime.binding import Arguments
 from opgen.runtime.function import Function
 from opgen.runtime.warm import Known, WarmCalls
 
 if TYPE_CHECKING:
-    from opgen.specialization import Specialization
+    from opgen.inspection.specialization import Specialization
 
 P = ParamSpec("P")
 Example = Mapping[str, Any]
@@ -70,7 +70,7 @@ class Op(Generic[P]):
         if tracer.active.tracer is not None:
             return inline(self._spec, args, kwargs)
         if compiling():
-            from opgen.interop import torch_compile
+            from opgen.interop.torch import compile as torch_compile
 
             return torch_compile.call(self, args, kwargs)
         values = (*args, *kwargs.values()) if kwargs else args
@@ -138,7 +138,7 @@ class Op(Generic[P]):
 
         def write(*args: "P.args", **kwargs: "P.kwargs") -> Any:  # quoted, or torch.compile guards on them
             if compiling():
-                from opgen.interop import torch_compile
+                from opgen.interop.torch import compile as torch_compile
 
                 return torch_compile.write(self, given, args, kwargs)
             arguments, match = self._bind(args, kwargs)
@@ -149,7 +149,7 @@ class Op(Generic[P]):
 
     def specialize(self, /, **signature: Any) -> "Specialization":
         """The op at one signature, to read and to measure: dtypes by parameter, sizes by axis, and flags."""
-        from opgen.specialization import specialize
+        from opgen.inspection.specialization import specialize
 
         return specialize(self, signature)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from opgen.errors import ArgumentError, suggest
-from opgen.scopes import JIT_KEY, Scope, compiling
+from opgen.support.scopes import JIT_KEY, Scope, compiling
 
 BACKENDS = ("cuda", "sim", "reference")
 

@@ -6,13 +6,13 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opgen import forks
 from opgen.errors import ArgumentError
 from opgen.interop import compiling, eager, new_handle
 from opgen.ir import keys
 from opgen.ir.keys import Key
 from opgen.runtime.arrays import Adapter, adapter_of
-from opgen.scopes import Scope
+from opgen.support import forks
+from opgen.support.scopes import Scope
 
 __all__ = ["Generator", "rng", "seed"]
 
@@ -36,7 +36,7 @@ class Generator:
         """The next key. Where a PyTorch checkpoint recomputes, it is the key that the forward got."""
         if "torch.utils.checkpoint" not in sys.modules:
             return self._advance()
-        from opgen.interop import torch_checkpoints
+        from opgen.interop.torch import checkpoints as torch_checkpoints
 
         return torch_checkpoints.direct_key(self._advance)
 

@@ -17,6 +17,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import pytest  # noqa: E402
 import standin  # noqa: E402
 
+pytest_plugins = ["commands"]
+
 
 def pytest_configure(config: pytest.Config) -> None:
     # pytest-xdist starts its workers after this, so they inherit the variables and share the folders.

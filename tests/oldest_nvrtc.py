@@ -10,7 +10,7 @@ from pathlib import Path
 from graphs import running_sum
 
 from opgen.ir.plan import Variant
-from opgen.runtime.nvrtc import FLAGS
+from opgen.runtime.cuda.nvrtc import FLAGS
 from opgen.specs.norms import layer_norm
 from opgen.specs.optimizers import adam_update
 from opgen.specs.router import route

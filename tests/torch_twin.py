@@ -5,7 +5,7 @@ import inspect
 import numpy as np
 import torch
 
-from opgen import containers
+from opgen.support import containers
 
 
 def leaves(value):

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from opgen.inspection import samples, signatures
 from opgen.ir.graph import Port
 from opgen.ir.plan import Plan, Variant
 from opgen.ops import Op
-from opgen.tools import samples, signatures
 
 ELEMENTS = 2**26  # of the largest array, where nothing gives the rows: several times an H100's L2 cache
 _DRAWN = 2**20  # elements; a larger array repeats them

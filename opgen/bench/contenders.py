@@ -8,12 +8,12 @@ import numpy as np
 
 from opgen.bench.cases import Case
 from opgen.bench.timing import Stopwatch
+from opgen.checking import rounding
 from opgen.errors import CheckError
 from opgen.interop.numpy import ADAPTER
 from opgen.ir import dtypes
 from opgen.ir.transforms import Vjp
 from opgen.runtime.arrays import Adapter, Device
-from opgen.tools import rounding
 
 _CHECKED = 2**15  # elements in the largest array that the reference sees
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from opgen.bench import integers
 from opgen.errors import BackendError
-from opgen.runtime import sass
+from opgen.runtime.cuda import sass
 
 ARCH = "sm_90"
 WARP = 32

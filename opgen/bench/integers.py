@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from opgen.runtime.sass import Instruction
+from opgen.runtime.cuda.sass import Instruction
 
 State = dict[str, int]
 Reader = Callable[[State], int]  # raises KeyError if the value is unknown

@@ -10,14 +10,15 @@ import numpy as np
 
 from opgen.bench import instructions
 from opgen.bench.cases import Case
+from opgen.inspection import samples
+from opgen.inspection.specialization import SectorAligned
 from opgen.interop.numpy import NumPyAdapter
 from opgen.ir import dtypes
 from opgen.ir.plan import Launch
-from opgen.runtime import backends, nvrtc
+from opgen.runtime import backends
 from opgen.runtime.arrays import Adapter, Device
+from opgen.runtime.cuda import nvrtc
 from opgen.runtime.execute import Runner
-from opgen.specialization import SectorAligned
-from opgen.tools import samples
 
 SIMULATED = 2**18  # elements in the largest array that the profiler sees
 _SECTOR = 32

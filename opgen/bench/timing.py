@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opgen.errors import BackendError
-from opgen.runtime import devices, driver, nvrtc
+from opgen.runtime.cuda import devices, driver, nvrtc
 
 REPEATS = 20
 _WARM_UPS = 2

@@ -8,10 +8,11 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
-from opgen import checking, options
+from opgen import options
+from opgen.checking import check as checking
 from opgen.cli import terminal, words
 from opgen.errors import CheckError
-from opgen.tools import signatures
+from opgen.inspection import signatures
 
 
 def check(

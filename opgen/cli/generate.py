@@ -10,9 +10,10 @@ import typer
 from opgen import options
 from opgen.cli import terminal, words
 from opgen.errors import ArgumentError
-from opgen.packages import describe
-from opgen.tools import folders, signatures
-from opgen.tools.sources import Found
+from opgen.inspection import signatures
+from opgen.packages import folders
+from opgen.packages.sources import Found
+from opgen.runtime.describe import describe
 
 
 def generate(
@@ -25,7 +26,7 @@ def generate(
 
     It has a .cu file for each example and each signature given. softmax=true,false gives several.
     """
-    from opgen.tools.packaging import Kernels, package_files
+    from opgen.packages.writing import Kernels, package_files
 
     requests, output = words.read(arguments, max_variants), output.expanduser()
     if any(request.found.folder.path.resolve() == output.resolve() for request in requests):

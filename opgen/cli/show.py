@@ -8,10 +8,10 @@ import typer
 
 from opgen.cli import terminal, words
 from opgen.errors import ArgumentError
+from opgen.inspection.drawing import to_dot
+from opgen.inspection.specialization import Specialization
 from opgen.ir.printer import listing
-from opgen.runtime import sass as disassembler
-from opgen.specialization import Specialization
-from opgen.tools.drawing import to_dot
+from opgen.runtime.cuda import sass as disassembler
 
 _LANGUAGES = {"cuda": "cuda", "math": "python", "plan": "text", "ir": "python", "sass": "text", "dot": "dot"}
 

@@ -10,7 +10,8 @@ from typing import Annotated, Any
 import typer
 
 from opgen.errors import ArgumentError, suggest
-from opgen.tools import signatures, sources
+from opgen.inspection import signatures
+from opgen.packages import sources
 
 MOST_VARIANTS = 64
 

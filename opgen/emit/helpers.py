@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from opgen.emit.statements import identifiers
+from opgen.lower.statements import identifiers
 
 # Each may use those before it.
 _FILES = ("memory.cuh", "ragged.cuh", "math.cuh", "collectives.cuh", "random.cuh")

@@ -8,9 +8,9 @@ import jinja2
 
 from opgen.emit import helpers
 from opgen.emit.identifiers import Namer, comment, identifier
-from opgen.emit.parameters import Parameter, readable
-from opgen.emit.statements import Loop, Statement, identifiers
 from opgen.ir.plan import Count, Launch
+from opgen.lower.parameters import Parameter, readable
+from opgen.lower.statements import Loop, Statement, identifiers
 
 WIDTH = 112  # of a line, before its kernel's indentation
 _FLAGS = "Compile with --fmad=false, so that a value which is computed twice has the same bits both times."

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from opgen.scopes import compiling
+from opgen.support.scopes import compiling
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 

@@ -20,8 +20,8 @@ from autograd.tracer import getval
 
 import opgen as og
 from opgen.ir import dtypes
-from opgen.runtime import devices
 from opgen.runtime.arrays import adapter_of
+from opgen.runtime.cuda import devices
 
 __all__: list[str] = []
 

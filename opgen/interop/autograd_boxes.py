@@ -11,11 +11,12 @@ from autograd.extend import defjvp, defvjp, primitive, vspace
 from autograd.numpy.numpy_boxes import ArrayBox
 from autograd.tracer import getval, isbox
 
-from opgen import containers, options
+from opgen import options
 from opgen.ir.transforms import InMemory, Jvp, Vjp
 from opgen.runtime import changes
 from opgen.runtime.arrays import Adapter, Changed, Device, Pullback, Shape, adapter_of
 from opgen.runtime.function import Function
+from opgen.support import containers
 
 
 def opened(value: Any, path: str) -> Any:

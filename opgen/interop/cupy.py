@@ -19,8 +19,9 @@ from opgen.interop.numpy import dtype_name, element_strides
 from opgen.ir import dtypes
 from opgen.language.annotations import Int64
 from opgen.ops import op
-from opgen.runtime import capture, changes, devices
+from opgen.runtime import changes
 from opgen.runtime.arrays import Adapter, Changed, Device, Shape
+from opgen.runtime.cuda import capture, devices
 
 _dtype = functools.cache(dtypes.to_numpy)
 _new = ndarray.__new__  # as in NumPy, this does all the work, and `__init__` only takes time

@@ -12,7 +12,7 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from opgen import forks
+from opgen.support import forks
 
 
 class Axis(NamedTuple):

@@ -10,9 +10,9 @@ import typing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
-from opgen import containers
 from opgen.errors import SpecError
 from opgen.ir import dtypes, keys
+from opgen.support import containers
 
 RESERVED = ("wrt", "tangents", "inputs")
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opgen import containers
 from opgen.errors import ArgumentError, SpecError
 from opgen.ir import build, dtypes
 from opgen.ir.nodes import Axes, Axis, Op
@@ -12,6 +11,7 @@ from opgen.language.annotations import TensorType
 from opgen.language.spec import Spec
 from opgen.language.tensor import Tensor, broadcast, lift, of_dtype, promote
 from opgen.language.tracer import PHANTOM, Frame, is_dots
+from opgen.support import containers
 
 
 def _describe(dims: Axes) -> str:

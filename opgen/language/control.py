@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from opgen import containers
 from opgen.errors import SpecError
 from opgen.ir import build, dtypes
 from opgen.ir.graph import outside
@@ -15,6 +14,7 @@ from opgen.language.indexing import alias
 from opgen.language.pointwise import cos, log, require, sqrt
 from opgen.language.tensor import Tensor, Value, as_float, as_number, broadcast, lift, of_dtype
 from opgen.language.tracer import AxisLike, Tracer
+from opgen.support import containers
 
 IMPLICIT_KEY = "implicit.key"  # drawn from when the op has no key parameter
 

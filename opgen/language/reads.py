@@ -21,9 +21,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opgen import containers
 from opgen.language import bytecode
 from opgen.language.bytecode import Step
+from opgen.support import containers
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...)})
 COLLECTIONS = (list, tuple, set, frozenset, collections.deque, Mapping, collections.UserList, array.array, bytearray)

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from opgen import containers
 from opgen.errors import SpecError
 from opgen.ir import build, dtypes
 from opgen.ir.graph import Graph, Port, rewrite, verify
@@ -18,6 +17,7 @@ from opgen.language.calls import match_outputs
 from opgen.language.spec import ScalarLeaf, Spec, TensorLeaf
 from opgen.language.tensor import Tensor
 from opgen.language.tracer import MAX_NODES, PHANTOM, Frame, Tracer, actual_size, is_dots, traced_axis
+from opgen.support import containers
 
 DRAW_OFFSET = "draw.offset"  # where the first input's first dimension starts in the whole of a sharded tensor
 

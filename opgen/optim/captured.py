@@ -16,8 +16,9 @@ from opgen.language.annotations import Float64, Int64
 from opgen.ops import op
 from opgen.optim.state import State, moment_dtype
 from opgen.optim.updates import Update
-from opgen.runtime import calls, capture, devices
+from opgen.runtime import calls
 from opgen.runtime.arrays import Adapter
+from opgen.runtime.cuda import capture, devices
 from opgen.tree.layout import Trainable
 
 

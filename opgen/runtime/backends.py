@@ -13,7 +13,8 @@ from opgen.ir.plan import Launch
 from opgen.runtime.arrays import Adapter, Device, Region, host_view
 
 if TYPE_CHECKING:  # each back end is imported when it is first used, which keeps `import opgen` quick
-    from opgen.runtime import driver, simulator
+    from opgen.runtime import simulator
+    from opgen.runtime.cuda import driver
 
 Buffers = Callable[[], list[Region]]
 Namer = Callable[[Any], str]  # gives a variable that holds the value
@@ -66,14 +67,14 @@ class Cuda:
 
     def _kernel(self, step: Launch) -> "driver.Kernel":
         if step.kernel not in self._kernels:
-            from opgen.runtime import driver
+            from opgen.runtime.cuda import driver
 
             formats = "".join(argument.format for argument in step.arguments)
             self._kernels[step.kernel] = driver.Kernel(self.source, step.kernel, formats, self.filename, step.shared)
         return self._kernels[step.kernel]
 
     def matmul(self, adapter: Adapter, left: Any, right: Any, out: Any) -> None:
-        from opgen.runtime import cublas
+        from opgen.runtime.cuda import cublas
 
         cublas.matmul(adapter, left, right, out)
 

@@ -8,7 +8,6 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import numpy as np
 
-from opgen import containers
 from opgen.errors import ArgumentError, suggest
 from opgen.ir import dtypes
 from opgen.language import annotations
@@ -16,6 +15,7 @@ from opgen.language.annotations import Accepts, TensorType
 from opgen.language.reads import ATOMS, Held
 from opgen.language.spec import ScalarLeaf, Spec, TensorLeaf
 from opgen.runtime.arrays import SYMBOLIC, Adapter, Device, Shape, adapter_module, adapter_of
+from opgen.support import containers
 
 MAX_TENSORS = 256
 MAX_AXIS = 2**31 - 1

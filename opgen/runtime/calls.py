@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from opgen import forks
 from opgen.errors import ArgumentError
 from opgen.ir.transforms import InMemory
 from opgen.language.spec import Spec
@@ -16,6 +15,7 @@ from opgen.runtime.binding import Arguments
 from opgen.runtime.function import Function
 from opgen.runtime.memo import kept
 from opgen.runtime.watch import Watch, state
+from opgen.support import forks
 
 KeySource = Callable[[Any, Adapter, Sequence[Any]], Any]  # `opgen.random.key_of`
 

@@ -1,4 +1,4 @@
-"""Runs an elementwise plan in place on many sets of arrays, with the table that `opgen.emit.grouped` describes."""
+"""Runs an elementwise plan in place on many sets of arrays, with the table that `opgen.lower.grouped` describes."""
 
 import dataclasses
 import itertools

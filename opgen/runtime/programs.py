@@ -1,6 +1,7 @@
 """Finds the program for a graph and a variant on disk, and calls the compiler only if it is not there."""
 
 import functools
+import importlib.resources
 from pathlib import Path
 
 from opgen.ir.graph import Graph
@@ -10,14 +11,10 @@ from opgen.runtime import store
 
 @functools.cache
 def _compiler_digest() -> str:
-    """Covers every file that the emitted text depends on, so that an upgrade or an edit never meets a stale entry."""
-    import importlib.resources
-
-    package = Path(__file__).parent.parent
-    files = [package / "compiler.py"]
-    files += [file for folder in ("ir", "autodiff", "schedule", "emit") for file in (package / folder).glob("*.py")]
-    files += (Path(str(importlib.resources.files("opgen.templates"))) / "cuda").glob("*")
-    return store.digest(*(file.read_bytes() for file in sorted(files) if file.is_file()))
+    """Covers every source file of the package, so that an upgrade or an edit never meets a stale entry."""
+    templates = Path(str(importlib.resources.files("opgen.templates")))
+    files = [*Path(__file__).parent.parent.rglob("*.py"), *(templates / "cuda").iterdir()]
+    return store.digest(*(file.read_bytes() for file in sorted(files)))
 
 
 def fetch(graph: Graph, variant: Variant) -> Program:

@@ -15,7 +15,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from opgen import forks, options
+from opgen import options
+from opgen.support import forks
 
 # The folder may hold the user's own files: these names are the only ones that the store writes or removes.
 _ENTRY = re.compile(r"[0-9a-f]{64}\.opgen")

@@ -6,10 +6,10 @@ import types
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
-from opgen import containers, forks
 from opgen.language import reads
 from opgen.language.reads import MISSING, Held, Read, Survey
 from opgen.runtime.prepared import define
+from opgen.support import containers, forks
 
 
 class Watch:

@@ -11,16 +11,16 @@ from opgen.ir.graph import Graph, substitute
 from opgen.ir.nodes import Node, Op, Scan, walk
 from opgen.ir.plan import Dot, Sort
 from opgen.ir.printer import formula
+from opgen.passes.indexing import lower_indexing
+from opgen.passes.prefixes import as_prefix_sum
+from opgen.passes.spread import Spreader
 from opgen.schedule import library
-from opgen.schedule.indexing import lower_indexing
 from opgen.schedule.kernel import Kernel
 from opgen.schedule.memory import AxisOrder, Memory, Store, unique
 from opgen.schedule.partition import Group, Task, find_anchors, partition, producer
 from opgen.schedule.placement import Placement, place
-from opgen.schedule.prefixes import as_prefix_sum
 from opgen.schedule.roles import Roles
 from opgen.schedule.rotation import as_dot, rotate
-from opgen.schedule.spread import Spreader
 
 
 @dataclass(frozen=True)

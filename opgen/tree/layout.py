@@ -9,12 +9,12 @@ import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from opgen import containers
 from opgen.errors import ArgumentError, SpecError
 from opgen.ir import dtypes
 from opgen.language import annotations
 from opgen.language.annotations import Accepts, TensorType
 from opgen.runtime.arrays import Adapter, Device, Shape, adapter_of
+from opgen.support import containers
 from opgen.tree import leaves
 
 _BOXES = ("DictBox", "SequenceBox")

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from opgen import containers
 from opgen.errors import ArgumentError
 from opgen.ir import dtypes
 from opgen.runtime.arrays import adapter_of
+from opgen.support import containers
 
 _COLLECTIONS = (Mapping, ValuesView, Set, deque, UserList)
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum)

@@ -1,4 +1,4 @@
-// What Python hands to the runtime and gets back. opgen/runtime/simulator.py mirrors these structs.
+// What Python hands to the runtime and gets back. opgen/runtime/simulator/__init__.py mirrors these structs.
 #pragma once
 
 #include <cstdarg>

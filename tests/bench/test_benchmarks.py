@@ -16,7 +16,7 @@ from opgen.bench import contenders, static, timing
 from opgen.cli import app
 from opgen.errors import CheckError
 from opgen.ir.plan import Launch
-from opgen.runtime import nvrtc
+from opgen.runtime.cuda import nvrtc
 
 TARGETS = {"8": (5.9, 7.5), "128": (49, 82), "256": (82, 127)}
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from opgen.bench import instructions
-from opgen.runtime import nvrtc
+from opgen.runtime.cuda import nvrtc
 
 SOURCE = """
 extern "C" __global__ void strided(volatile float* x, long long n, long long d) {

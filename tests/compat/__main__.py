@@ -15,7 +15,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
-TESTS = ["tests/device", "tests/interop", "tests/training"]
+TESTS = ["tests/runtime/cuda", "tests/interop", "tests/optim", "tests/tree"]
 
 # By name, which is also that of a requirements file here: what is installed after that file.
 ENVIRONMENTS = {

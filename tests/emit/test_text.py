@@ -9,9 +9,11 @@ import pytest
 from graphs import Rows, program_of
 
 import opgen as og
-from opgen.emit import expressions, helpers, identifiers, statements
+from opgen.emit import helpers, identifiers
 from opgen.interop.numpy import ADAPTER
-from opgen.runtime import backends, nvrtc
+from opgen.lower import expressions, statements
+from opgen.runtime import backends
+from opgen.runtime.cuda import nvrtc
 from opgen.runtime.execute import Runner
 from opgen.specs.norms import layer_norm
 from opgen.specs.router import router_weights

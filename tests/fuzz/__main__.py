@@ -10,7 +10,7 @@ import traceback
 import warnings
 from pathlib import Path
 
-from opgen.runtime import nvrtc
+from opgen.runtime.cuda import nvrtc
 
 sys.path[0] = str(Path(__file__).parent.parent)
 

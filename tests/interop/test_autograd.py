@@ -159,7 +159,7 @@ def test_no_framework_is_imported_before_its_arrays_appear():
         import torch
         dropout(torch.ones(4))
         assert loaded() == {"autograd", "torch"} and "torch._dynamo" not in sys.modules, loaded()
-        assert "opgen.interop.torch_compile" not in sys.modules
+        assert "opgen.interop.torch.compile" not in sys.modules
         torch.compile(lambda x: dropout(x), backend="eager", fullgraph=True)(torch.ones(4))
     """
     subprocess.run(

@@ -15,7 +15,8 @@ import pytest
 import standin
 
 import opgen as og
-from opgen.interop import jax_buffers, jax_primitive
+from opgen.interop.jax import buffers as jax_buffers
+from opgen.interop.jax import primitive as jax_primitive
 from opgen.specs.dense import LowRank, dense
 from opgen.specs.dropout import dropout
 from opgen.specs.losses import cross_entropy

@@ -1,6 +1,5 @@
 """The rule for rewrites: a kernel is finite, exact and in range wherever the formula as written is."""
 
-from math import inf
 from typing import Annotated
 
 import ml_dtypes

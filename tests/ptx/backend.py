@@ -9,7 +9,8 @@ from unittest import mock
 
 import opgen as og
 from opgen.ir.plan import Launch
-from opgen.runtime import backends, nvrtc
+from opgen.runtime import backends
+from opgen.runtime.cuda import nvrtc
 from ptx.module import load
 
 

@@ -4,7 +4,8 @@ import ctypes
 import functools
 from pathlib import Path
 
-from opgen.runtime import host_compiler, simulator
+from opgen.runtime import simulator
+from opgen.runtime.simulator import host_compiler
 from ptx.parse import parse
 from ptx.translate import translate
 

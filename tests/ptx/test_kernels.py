@@ -15,7 +15,8 @@ from fuzz.trial import try_spec
 
 import opgen as og
 import ptx
-from opgen import checking, generated
+from opgen import generated
+from opgen.checking import check as checking
 
 FOLDER = Path(generated.__file__).parent
 OPS = json.loads((FOLDER / "opgen.json").read_text())["ops"]

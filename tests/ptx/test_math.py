@@ -8,7 +8,7 @@ import pytest
 
 import ptx
 from opgen.emit import helpers
-from opgen.runtime import nvrtc
+from opgen.runtime.cuda import nvrtc
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

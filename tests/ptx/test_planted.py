@@ -9,7 +9,8 @@ import pytest
 import opgen as og
 import ptx
 from opgen import generated
-from opgen.runtime import backends, nvrtc, simulator
+from opgen.runtime import backends, simulator
+from opgen.runtime.cuda import nvrtc
 
 
 @og.op

@@ -9,7 +9,8 @@ import cupy
 import pytest
 
 from opgen.errors import BackendError
-from opgen.runtime import arrays, nvrtc, versions
+from opgen.runtime import arrays, versions
+from opgen.runtime.cuda import nvrtc
 
 ROOT = Path(__file__).parents[2]
 

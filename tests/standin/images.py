@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import ptx
 from ptx.parse import parse
 
-from opgen.runtime import nvrtc, simulator
+from opgen.runtime import simulator
+from opgen.runtime.cuda import nvrtc
 from standin.machine import StandinError
 
 _HEADER = struct.Struct("<8xB23xQQI2x5H")

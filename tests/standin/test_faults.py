@@ -10,8 +10,8 @@ from cupy.cuda.runtime import CUDARuntimeError
 
 import standin
 from opgen.errors import BackendError
-from opgen.runtime import nvrtc
-from opgen.runtime.driver import Kernel
+from opgen.runtime.cuda import nvrtc
+from opgen.runtime.cuda.driver import Kernel
 from standin import record
 from standin.kernels import AFFINE_FORMATS, REVERSE_FORMATS, SOURCE
 

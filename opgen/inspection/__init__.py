@@ -1,0 +1,1 @@
+"""`Op.specialize`: signatures, and what can be read and measured at one."""

@@ -1,0 +1,169 @@
+"""An op at one signature, to read and to measure. None of it needs a GPU."""
+
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from opgen.errors import ArgumentError, suggest
+from opgen.inspection import samples, signatures
+from opgen.interop.numpy import NumPyAdapter
+from opgen.ir import dtypes
+from opgen.ir.graph import Graph
+from opgen.ir.plan import Plan, Program
+from opgen.ops import Op
+from opgen.runtime import backends
+from opgen.runtime.arrays import Device, Shape
+from opgen.runtime.cuda import nvrtc
+from opgen.runtime.execute import Runner
+from opgen.runtime.simulator import Traffic
+
+if TYPE_CHECKING:
+    from opgen.autodiff.formulas import Formulas
+
+_OTHER_SIZES = 8
+
+
+@dataclass(frozen=True)
+class CompiledKernel:
+    """What one kernel takes of a GPU. The kernels of a specialization share one `cubin`."""
+
+    name: str
+    backward: bool
+    registers: int  # per thread
+    spill_bytes: int
+    shared_bytes: int  # per block, static and dynamic
+    cubin: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class ProfiledLaunch:
+    """The global memory that one launch moves in the simulator."""
+
+    name: str
+    backward: bool
+    threads: int  # of all its blocks
+    bytes_moved: int
+    bytes_ideal: int  # each of the op's own inputs and outputs that the launch touches, once
+    traffic: Traffic = field(repr=False)
+
+
+class _ReadablePlan(Program):
+    """Shows at a prompt what `print` shows."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+class Specialization:
+    """What `op.specialize(...)` gives. Each view is made when it is first read."""
+
+    def __init__(self, bound: signatures.Bound) -> None:
+        self._bound, self._function = bound, bound.match.function
+        self._variant = self._function.variant()
+
+    def __repr__(self) -> str:
+        return f"<{self._function.graph.name} at {self._bound}>"
+
+    def _repr_markdown_(self) -> str:
+        fence = "`" * 4  # longer than any that a comment holds
+        return f"`{repr(self)[1:-1]}`\n\n{self.formulas._repr_latex_()}\n\n{fence}cuda\n{self.source}\n{fence}\n"
+
+    @property
+    def source(self) -> str:
+        """One self-contained .cu text, with the forward and the backward kernels."""
+        return self.plan.source
+
+    @functools.cached_property
+    def plan(self) -> Program:
+        """Prints the launches, each one's placement, and what is saved for the backward."""
+        return _ReadablePlan(**vars(self._function.program(self._variant)))
+
+    @functools.cached_property
+    def _graphs(self) -> tuple[Graph, Graph | None]:
+        from opgen.compiler import differentiate
+
+        return differentiate(self._function.graph, self._variant)
+
+    def _titled(self) -> dict[str, Graph]:
+        return {title: graph for title, graph in zip(("forward", "backward"), self._graphs) if graph}
+
+    @functools.cached_property
+    def formulas(self) -> "Formulas":
+        """Each float tensor's gradient, as a SymPy expression. `.definitions` has the values that these name."""
+        from opgen.autodiff.formulas import write
+
+        return write(*self._graphs, self._variant.backward.wrt if self._variant.backward else ())
+
+    def compile(self, arch: str = "sm_90") -> list[CompiledKernel]:
+        """Compiles the source with NVRTC, and gives each kernel's resources, forward kernels first."""
+        binary = nvrtc.compile_source(self.source, arch, self._function.filename)
+        kernels: dict[str, CompiledKernel] = {}
+        for backward, plan in ((False, self.plan.forward), (True, self.plan.backward)):
+            for launch in plan.launches() if plan else ():
+                used = binary.kernels[launch.kernel]
+                resources = (used.registers, used.spill_bytes, used.shared_bytes + launch.shared)
+                kernels.setdefault(used.name, CompiledKernel(used.name, backward, *resources, binary.cubin))
+        return list(kernels.values())
+
+    def profile(self, /, rows: int = 4096, **sizes: int) -> list[ProfiledLaunch]:
+        """Runs the forward and the backward on random data in the simulator, and counts each launch's bytes.
+
+        `...`, or else the first run-time axis, has `rows` elements. Any other has 8, unless `sizes` names it.
+        """
+        function, rng = self._function, np.random.default_rng(0)
+        chosen, scalars = self._sizes(rows, sizes), samples.scalars(self._bound)
+        given = samples.arrays(function.graph, chosen, rng)
+        launches, saved = self._measure(self.plan.forward, given, [], scalars)
+        if self.plan.backward:
+            given += [samples.floats(function.outputs[number], chosen, rng) for number in function.floats]
+            launches += self._measure(self.plan.backward, given, saved, scalars)[0]
+        return launches
+
+    def _sizes(self, rows: int, named: Mapping[str, int]) -> dict[str, int]:
+        op, labels = self._function.graph.name, samples.run_time_sizes(self._function.inputs)
+        axes = {label: label.rpartition(".")[2] or label for label in labels}
+        for name, size in {"rows": rows, **named}.items():
+            if name != "rows" and name not in axes.values():
+                known = ["rows", *(axis for axis in axes.values() if axis.isidentifier())]
+                raise ArgumentError(f"{op} has no run-time axis {name!r}. {suggest(name, known, 'sizes')}")
+            if isinstance(size, bool) or not isinstance(size, int | np.integer) or size < 0:
+                raise ArgumentError(f"{op}: {name} must be a number of elements, not {size!r}.")
+        return {label: int(named.get(axes[label], _OTHER_SIZES if n else rows)) for n, label in enumerate(labels)}
+
+    def _measure(
+        self, plan: Plan, given: Sequence[np.ndarray], saved: Sequence[np.ndarray], scalars: Mapping[str, float]
+    ) -> tuple[list[ProfiledLaunch], list[np.ndarray]]:
+        log: list[Any] = []
+        runner = Runner(plan, backends.Simulated(self.source, self._function.filename, True, log))
+        adapter = SectorAligned()
+        given = [adapter.copy(array) for array in given]
+        outputs, saves = runner.run(adapter, None, [*given, *saved], scalars, save=True)
+        launches = []
+        for step, grid, buffers, traffic in log:
+            ideal = sum(buffer.nbytes for buffer in buffers if _within(buffer.address, (*given, *outputs)))
+            backward = plan is self.plan.backward
+            launches.append(
+                ProfiledLaunch(step.kernel, backward, grid * step.block, traffic.bytes_moved, ideal, traffic)
+            )
+        return launches, saves
+
+
+class SectorAligned(NumPyAdapter):
+    """Allocates as a device does, so that the count of sectors does not depend on where an array happens to lie."""
+
+    def empty(self, shape: Shape, dtype: str, device: Device) -> np.ndarray:
+        size = math.prod(shape) * dtypes.itemsize(dtype)
+        room = np.empty(size + 32, np.uint8)
+        return room[-room.ctypes.data % 32 :][:size].view(dtypes.to_numpy(dtype)).reshape(shape)
+
+
+def _within(address: int, arrays: Iterable[np.ndarray]) -> bool:
+    return any(0 <= address - array.ctypes.data < array.nbytes for array in arrays)
+
+
+def specialize(op: Op[Any], signature: Mapping[str, Any]) -> Specialization:
+    return Specialization(signatures.bind(op, signature))

@@ -1,0 +1,129 @@
+"""Turns every gather, reshape and window into a LOOKUP, pushed down to memory where it can be, and picks each
+scatter's method.
+"""
+
+import functools
+from collections.abc import Mapping
+
+from opgen.ir import build, dtypes
+from opgen.ir.graph import Names
+from opgen.ir.nodes import POINTWISE, Axes, Axis, Node, Op, fresh, make, ordered, volume, walk
+from opgen.passes.spread import Spreader
+from opgen.schedule import tuning
+
+_IN_MEMORY = (Op.INPUT, Op.DOT, Op.SORT, Op.RUN, Op.IOTA)
+
+
+def index(x: Node, indices: Mapping[Axis, Node]) -> Node:
+    """`x` at `indices`, which are in range. Pointwise work on loads is done at those places alone."""
+
+    def varies(node: Node) -> bool:
+        return not node.axes.isdisjoint(indices)
+
+    def operands(node: Node) -> tuple[Node, ...]:
+        return () if not varies(node) else node.args[1:] if node.op is Op.LOOKUP else node.args * (node.op in POINTWISE)
+
+    if x.holes:
+        return _rename_dot(x, indices) or build.lookup(x, indices)
+    region = walk([x], operands)
+    sources = [n.args[0] if n.op is Op.LOOKUP else n for n in region if varies(n) and n.op not in POINTWISE]
+    names_registers = all(a.static and a.length <= tuning.SHORT_AXIS and i.op is Op.CONST for a, i in indices.items())
+    if x.op in POINTWISE and (
+        len(region) > tuning.LARGEST_PUSHED
+        or any(source.op not in _IN_MEMORY for source in sources)
+        or (names_registers and x.op is not Op.WHERE and any(source.op is not Op.IOTA for source in sources))
+    ):
+        return build.lookup(x, indices)
+    done: dict[Node, Node] = {}
+    for node in region:
+        if not varies(node):
+            done[node] = node
+        elif node.op in POINTWISE:
+            done[node] = build.rebuild(node, [done[arg] for arg in node.args])
+        elif node.op is Op.LOOKUP:
+            done[node] = build.lookup(
+                node.args[0], {**indices, **{a: done[i] for a, i in zip(node.over, node.args[1:])}}
+            )
+        elif node.op is Op.IOTA:
+            done[node] = _flat({axis: indices.get(axis) or build.iota(axis) for axis in node.into})
+        else:
+            done[node] = build.lookup(node, indices)
+    return done[x]
+
+
+def _flat(indices: Mapping[Axis, Node]) -> Node:
+    flat = build.const(0, "int64")
+    for axis, position in indices.items():
+        flat = build.add(build.mul(flat, build.size((axis,))), position)
+    return flat
+
+
+def _rename_dot(x: Node, indices: Mapping[Axis, Node]) -> Node | None:
+    """Renames a step's dot through its operands, so that its result lies on the threads that use it."""
+    targets = [build.direct_axis(position) for position in indices.values()]
+    if x.op is not Op.DOT or None in targets:
+        return None
+    taken = x.axes.union(x.over, filter(None, targets))
+    twins = {axis: fresh(axis, taken) for axis in x.over if axis in targets}
+    moved = {**indices, **{axis: build.iota(twin) for axis, twin in twins.items()}}
+    left, right = (index(arg, moved) for arg in x.args)
+    return build.dot(left, right, [twins.get(axis, axis) for axis in x.over])
+
+
+def lower_indexing(node: Node, spreader: Spreader, names: Names) -> Node | None:
+    match node.op:
+        case Op.GATHER:
+            return index(node.args[0], build.unflatten(node.args[1], node.over))
+        case Op.RESHAPE:
+            return index(node.args[0], build.unflatten(build.iota(*node.into), node.over))
+        case Op.WINDOW:
+            (over,), (into,) = node.over, node.into
+            moved = index(node.args[0], {over: build.clamp(build.add(build.iota(into), node.attr), node.over)})
+            return build.where(build.inside_window(over, into, node.attr), moved, 0)
+        case Op.REDUCE if single := {axis: build.const(0, "int64") for axis in node.over if axis.size == 1}:
+            return build.reduce(node.attr, index(node.args[0], single), set(node.over) - set(single))
+        case Op.SCATTER:
+            return _scatter(node, spreader, names)
+    return None
+
+
+def _scatter(node: Node, spreader: Spreader, names: Names) -> Node:
+    (x, ids), into = node.args, node.into
+    across = () if node.holes else spreader.across(node.over, node.axes.difference(into))
+    within = tuple(axis for axis in node.over if axis not in across)
+    entries, targets = (volume(axes, run_time=2**31) for axes in (within, into))
+    carries_rows = bool(x.axes - ids.axes)  # each id moves a whole row, which shares one comparison
+    if across and (
+        targets > (tuning.SHORT_AXIS if carries_rows else tuning.WIDEST_HISTOGRAM) or set(across) & set(into)
+    ):
+        return _sorted_scatter(x, ids, node.over, into, names)
+    if not carries_rows and tuning.scatters_through_shared(entries, targets):
+        row = build.scatter(x, ids, within, into)  # stays a SCATTER, which goes through shared memory
+    elif entries <= tuning.SHORT_AXIS:
+        picks = [build.unflatten(build.const(number, "int64"), within) for number in range(entries)]
+        terms = (build.scatter(index(x, pick), index(ids, pick), (), into) for pick in picks)
+        row = functools.reduce(build.add, terms)
+    elif node.holes:
+        twins = {axis: fresh(axis, node.axes.union(within)) for axis in within}
+        x, ids = (index(arg, {axis: build.iota(twin) for axis, twin in twins.items()}) for arg in (x, ids))
+        row = build.reduce("sum", build.scatter(x, ids, (), into), twins.values())
+    else:
+        return _sorted_scatter(x, ids, node.over, into, names)
+    return build.reduce("sum", row, across)
+
+
+def _sorted_scatter(x: Node, ids: Node, over: Axes, into: Axes, names: Names) -> Node:
+    """Sorts the ids, then lets each target add up its own entries in their order: no atomics, and the same bits."""
+    batch, every = ordered(ids.axes.difference(over)), ordered(ids.axes)
+    keys = build.add(build.mul(build.iota(*batch), build.size(into)), ids)
+    total = volume(every) if all(axis.static for axis in every) else " * ".join(str(axis.size) for axis in every)
+    entry, member = Axis("...entry", total), Axis("...member", f"{total}")
+    order = make(Op.SORT, (keys,), "int64", batch + into, every, (entry,), (0, 2**62))
+    begin, end = (
+        make(Op.RUN, (order,), "int64", side, (entry,), batch + into, (0, 2**62)) for side in ("begin", "end")
+    )
+    place = build.lookup(order, {entry: build.add(begin, build.iota(member))})
+    count = build.sub(end, begin)
+    names.update({keys: "keys", order: "order", begin: "begin", end: "end", place: "entry", count: "count"})
+    entries = index(x, {axis: at for axis, at in build.unflatten(place, every).items() if axis in over})
+    return make(Op.SEGMENT_SUM, (entries, count), x.dtype, None, (member,), (), x.bounds and dtypes.INT64)
