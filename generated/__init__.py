@@ -24,6 +24,27 @@ if _typing.TYPE_CHECKING:
     ) -> Annotated[og.Float, "... feature"]:
         """`activation(gate) * up`. The two may be halves of one array."""
 
+    # attention-bfloat16-head4-dim64-kv_head2-causal.cu
+    @og.op
+    def attention(
+        q: Annotated[og.Float, "batch head time dim"],
+        k: Annotated[og.Float, "batch kv_head source dim"],
+        v: Annotated[og.Float, "batch kv_head source dim"],
+        scale: float | None = None,
+        softcap: float | None = None,
+        lengths: Annotated[og.Int, "batch"] | None = None,
+        offset: int = 0,
+        *,
+        causal: bool = False,
+        window: int | None = None,
+    ) -> Annotated[og.Float, "batch head time dim"]:
+        """`softmax(scale * q @ k.T) @ v` over the keys that each query sees, and 0 for a query that sees none.
+
+        `scale` defaults to 1 / sqrt(dim), and `softcap` bounds the scores by a tanh. `lengths` counts each sequence's keys.
+        Under `causal`, query i sees the keys up to i + `offset`, and of those the last `window`. Consecutive heads of `q`
+        share a head of `k` and `v`.
+        """
+
     # dense-float32-fan_in256-bias-activation_gelu.cu
     @og.op
     def dense(
@@ -61,6 +82,35 @@ if _typing.TYPE_CHECKING:
         training: bool = True,
     ) -> Annotated[og.Float, "..."]:
         """Dropout for SELU networks: sets elements to SELU's floor, then restores mean 0 and variance 1."""
+
+    # moe-bfloat16-int64-float32-feature32-slot2-expert4-hidden16-activation_silu.cu
+    @og.op
+    def moe(
+        x: Annotated[og.Float, "... feature"],
+        ids: Annotated[og.Int, "... slot"],
+        weights: Annotated[og.Float, "... slot"],
+        gate: Annotated[og.Float, "expert hidden feature"],
+        up: Annotated[og.Float, "expert hidden feature"],
+        down: Annotated[og.Float, "expert feature hidden"],
+        *,
+        activation: Literal["identity", "silu", "gelu", "gelu_tanh", "relu"] = "silu",
+    ) -> Annotated[og.Float, "... feature"]:
+        """Each token through the gated MLPs that `ids` selects, summed with `weights`."""
+
+    # linear_cross_entropy-bfloat16-int64-feature64-vocab1000-reduction_mean.cu
+    @og.op
+    def linear_cross_entropy(
+        x: Annotated[og.Float, "... feature"],
+        weight: Annotated[og.Float, "vocab feature"],
+        labels: Annotated[og.Int, "..."],
+        bias: Annotated[og.Float, "vocab"] | None = None,
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
+        softcap: float | None = None,
+        *,
+        reduction: Literal["mean", "sum", "none"] = "mean",
+    ) -> Annotated[og.WideFloat, "..."]:
+        """`cross_entropy` of the logits `x @ weight.T + bias`. With `softcap`, a tanh first bounds them by that value."""
 
     # cross_entropy-bfloat16-int64-vocab128256-reduction_mean.cu
     # cross_entropy-bfloat16-int64-vocab50257-reduction_none.cu
@@ -268,16 +318,19 @@ __all__ = [
     "SumMatrix",
     "add_rms_norm",
     "alpha_dropout",
+    "attention",
     "cross_entropy",
     "dense",
     "dropout",
     "glu",
     "gru",
     "layer_norm",
+    "linear_cross_entropy",
     "linear_scan",
     "log_softmax",
     "logsumexp",
     "lstm",
+    "moe",
     "rms_norm",
     "rnn",
     "rope",

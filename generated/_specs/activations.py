@@ -14,6 +14,12 @@ def gelu_tanh(x: og.Tensor) -> og.Tensor:
     return x * og.sigmoid(x * (slope + 0.044715 * slope * x**2))
 
 
+def soft_cap(x: og.Tensor, softcap: og.Tensor | float) -> og.Tensor:
+    """`x` where it is small, and never beyond `softcap` in magnitude."""
+    og.require(softcap > 0, "softcap must be above 0. Pass None for no cap.")
+    return softcap * og.tanh(x / softcap)
+
+
 def activate(x: og.Tensor, name: Activation) -> og.Tensor:
     """The activation function `name`, applied to `x`."""
     if name == "identity":

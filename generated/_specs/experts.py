@@ -1,0 +1,31 @@
+"""The experts of a mixture-of-experts layer."""
+
+from typing import Annotated
+
+import opgen as og
+
+from .activations import Activation, activate
+
+
+@og.op(
+    examples=[
+        {"expert": 4, "slot": 2, "feature": 32, "hidden": 16} | dict.fromkeys(["x", "gate", "up", "down"], "bfloat16")
+    ]
+)
+def moe(
+    x: Annotated[og.Float, "... feature"],
+    ids: Annotated[og.Int, "... slot"],
+    weights: Annotated[og.Float, "... slot"],
+    gate: Annotated[og.Float, "expert hidden feature"],
+    up: Annotated[og.Float, "expert hidden feature"],
+    down: Annotated[og.Float, "expert feature hidden"],
+    *,
+    activation: og.Comptime[Activation] = "silu",
+) -> Annotated[og.Float, "... feature"]:
+    """Each token through the gated MLPs that `ids` selects, summed with `weights`."""
+    og.require(og.all((ids >= 0) & (ids < og.size("expert")), "slot"))
+    gated = activate(og.dot(x, og.gather(gate, "expert", ids), "feature"), activation)
+    inner = gated * og.dot(x, og.gather(up, "expert", ids), "feature")
+    outputs = og.dot(inner, og.gather(down, "expert", ids), "hidden")
+    y = og.sum(weights * outputs, "slot")
+    return y
