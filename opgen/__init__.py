@@ -4,9 +4,8 @@ import importlib as _importlib
 import typing as _typing
 
 from opgen.errors import ArgumentError, BackendError, CheckError, OpgenError, SpecError
-from opgen.errors import suggest as _suggest
 from opgen.ir.keys import key
-from opgen.language.advice import instead_of as _instead_of
+from opgen.language.advice import for_word as _for_word
 from opgen.language.annotations import (
     BFloat16,
     Bool,
@@ -32,6 +31,7 @@ from opgen.language.annotations import (
 from opgen.language.control import cumsum, custom_gradient, normal, scan, uniform
 from opgen.language.indexing import (
     arange,
+    axis,
     concat,
     full,
     gather,
@@ -113,8 +113,7 @@ else:
             return _importlib.import_module("opgen.checking.check").check
         if name in ("optim", "tree"):
             return _importlib.import_module(f"opgen.{name}")
-        hint = _instead_of(name) or _suggest(name, __all__, "names").partition("Known")[0]
-        raise AttributeError(f"opgen has no {name!r}. {hint}")
+        raise AttributeError(f"opgen has no {name!r}. {_for_word(name) or ''}".strip())
 
 
 __all__ = [
@@ -151,6 +150,7 @@ __all__ = [
     "arange",
     "argmax",
     "argmin",
+    "axis",
     "cache_info",
     "cast",
     "ceil",

@@ -161,13 +161,25 @@ def _hashable(wrt: Iterable[str] | None) -> Iterable[str] | None:
 @overload
 def op(function: Callable[P, Any], /) -> Op[P]: ...
 @overload
-def op(*, examples: Sequence[Example] = (), dynamic: Sequence[str] = ()) -> Callable[[Callable[P, Any]], Op[P]]: ...
-def op(function: Any = None, /, *, examples: Sequence[Example] = (), dynamic: Sequence[str] = ()) -> Any:
-    """Makes a spec an op. `examples` are signatures to generate and check; `dynamic` axes get run-time sizes."""
+def op(
+    *, examples: Sequence[Example] = (), dynamic: Sequence[str] = (), static: Sequence[str] = ()
+) -> Callable[[Callable[P, Any]], Op[P]]: ...
+def op(
+    function: Any = None,
+    /,
+    *,
+    examples: Sequence[Example] = (),
+    dynamic: Sequence[str] = (),
+    static: Sequence[str] = (),
+) -> Any:
+    """Makes a spec an op. `examples` are signatures to generate and check.
+
+    The sizes of `dynamic` axes are run-time values, and those of `static` axes are in the signature.
+    """
     scope = dict(sys._getframe(1).f_locals)  # for annotations that are strings and name a local class
 
     def decorate(spec: Callable[P, Any]) -> Op[P]:
-        return Op(Spec(spec, dynamic, scope), examples)
+        return Op(Spec(spec, dynamic, scope, static), examples)
 
     return decorate if function is None else decorate(function)
 

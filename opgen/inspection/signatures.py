@@ -257,9 +257,12 @@ class _Reader:
             yield own, True
         yield self._keyword(self.given, tensor, axis), True
         yield from ((other.known().get(axis), True) for other in others if not other.from_example)
+        named_alike = (other for other in others if other.scope == tensor.scope)
+        yield from ((dict(other.type.sizes).get(axis), True) for other in named_alike)
         yield own, False
         yield self._keyword(self.example, tensor, axis), True
         yield from ((other.known().get(axis), False) for other in others)
+        yield from ((dict(output.sizes).get(axis), True) for output in self.spec.output_types)
 
     def size(self, tensor: _Tensor, axis: str) -> tuple[Any, bool]:
         size, asked = next((found for found in self._candidates(tensor, axis) if found[0] is not None), (None, False))

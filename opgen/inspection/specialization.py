@@ -24,7 +24,7 @@ from opgen.runtime.simulator import Traffic
 if TYPE_CHECKING:
     from opgen.autodiff.formulas import Formulas
 
-_OTHER_SIZES = 8
+_ROWS, _OTHER_SIZES = 4096, 8
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,14 @@ class ProfiledLaunch:
     traffic: Traffic = field(repr=False)
 
 
+@dataclass(frozen=True, repr=False)
 class _ReadablePlan(Program):
     """Shows at a prompt what `print` shows."""
+
+    notes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return "\n".join((super().__str__(), *self.notes))
 
     def __repr__(self) -> str:
         return str(self)
@@ -80,7 +86,17 @@ class Specialization:
     @functools.cached_property
     def plan(self) -> Program:
         """Prints the launches, each one's placement, and what is saved for the backward."""
-        return _ReadablePlan(**vars(self._function.program(self._variant)))
+        named = {label.rpartition(".")[2]: size for label, size in self._bound.sizes.items() if label[0] != "."}
+        notes = (
+            f"{axis}={size} stays a run-time size. To make it comptime, "
+            + (
+                "remove it from `dynamic`."
+                if axis in self._bound.arguments.spec.dynamic
+                else f'write "{axis}={size}" in an annotation, or use @og.op(static=["{axis}"]).'
+            )
+            for axis, size in named.items()
+        )
+        return _ReadablePlan(**vars(self._function.program(self._variant)), notes=tuple(notes))
 
     @functools.cached_property
     def _graphs(self) -> tuple[Graph, Graph | None]:
@@ -109,10 +125,11 @@ class Specialization:
                 kernels.setdefault(used.name, CompiledKernel(used.name, backward, *resources, binary.cubin))
         return list(kernels.values())
 
-    def profile(self, /, rows: int = 4096, **sizes: int) -> list[ProfiledLaunch]:
+    def profile(self, /, rows: int | None = None, **sizes: int) -> list[ProfiledLaunch]:
         """Runs the forward and the backward on random data in the simulator, and counts each launch's bytes.
 
-        `...`, or else the first run-time axis, has `rows` elements. Any other has 8, unless `sizes` names it.
+        `rows` sizes `...`, or else the first run-time axis, and `sizes` any by name. The rest have the sizes that the
+        signature gives them; failing that, 4,096 rows and 8 for any other axis.
         """
         function, rng = self._function, np.random.default_rng(0)
         chosen, scalars = self._sizes(rows, sizes), samples.scalars(self._bound)
@@ -123,16 +140,19 @@ class Specialization:
             launches += self._measure(self.plan.backward, given, saved, scalars)[0]
         return launches
 
-    def _sizes(self, rows: int, named: Mapping[str, int]) -> dict[str, int]:
+    def _sizes(self, rows: int | None, named: Mapping[str, int]) -> dict[str, int]:
+        """Every run-time size, by its name in the ports."""
         op, labels = self._function.graph.name, samples.run_time_sizes(self._function.inputs)
         axes = {label: label.rpartition(".")[2] or label for label in labels}
-        for name, size in {"rows": rows, **named}.items():
+        for name, size in {"rows": _ROWS if rows is None else rows, **named}.items():
             if name != "rows" and name not in axes.values():
                 known = ["rows", *(axis for axis in axes.values() if axis.isidentifier())]
                 raise ArgumentError(f"{op} has no run-time axis {name!r}. {suggest(name, known, 'sizes')}")
             if isinstance(size, bool) or not isinstance(size, int | np.integer) or size < 0:
                 raise ArgumentError(f"{op}: {name} must be a number of elements, not {size!r}.")
-        return {label: int(named.get(axes[label], _OTHER_SIZES if n else rows)) for n, label in enumerate(labels)}
+        sizes = {label: self._bound.sizes.get(label, _OTHER_SIZES if n else _ROWS) for n, label in enumerate(labels)}
+        sizes |= {} if rows is None else dict.fromkeys(labels[:1], rows)
+        return {label: int(named.get(axes[label], size)) for label, size in sizes.items()}
 
     def _measure(
         self, plan: Plan, given: Sequence[np.ndarray], saved: Sequence[np.ndarray], scalars: Mapping[str, float]

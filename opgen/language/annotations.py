@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import functools
 import keyword
+import re
 import types
 import typing
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from opgen.ir import dtypes, keys
 from opgen.support import containers
 
 RESERVED = ("wrt", "tangents", "inputs")
+MAX_AXIS = 2**31 - 1
 
 
 class Kind:
@@ -80,9 +82,12 @@ class TensorType:
     axes: tuple[str, ...]  # names, with at most one "..."
     frozen: bool = False
     like: str | None = None
+    sizes: tuple[tuple[str, int], ...] = ()  # of the axes that are written as in "xyz=3"
 
     def __str__(self) -> str:
-        return f'{self.kind.__name__} "{" ".join(self.axes)}"'
+        sizes = dict(self.sizes)
+        axes = (f"{axis}={sizes[axis]}" if axis in sizes else axis for axis in self.axes)
+        return f'{self.kind.__name__} "{" ".join(axes)}"'
 
     def names_for(self, rank: int) -> tuple[str, ...] | None:
         """A name for each dimension of an array, `...0` and so on for those of `...`; None if the rank cannot fit."""
@@ -139,11 +144,19 @@ def tensor_type(annotation: Any) -> TensorType | None:
         return None
     if not extras or not isinstance(extras[0], str):
         raise SpecError(f'og.{kind.__name__} needs its axes, as in Annotated[og.{kind.__name__}, "... feature"].')
-    axes = tuple(name if name == "..." else check_axis_name(name) for name in extras[0].split())
+    words = [word.partition("=") for word in re.sub(r"\s*=\s*", "=", extras[0]).split()]
+    axes = tuple(name if name == "..." else check_axis_name(name) for name, _, _ in words)
+    sizes = tuple((name, _declared_size(name, size)) for name, equals, size in words if equals)
     if len(set(axes)) < len(axes):
         raise SpecError(f"{extras[0]!r} names an axis twice. Give each dimension its own name.")
     source = next((extra.parameter for extra in extras if isinstance(extra, Like)), None)
-    return TensorType(kind, axes, Frozen in extras, source)
+    return TensorType(kind, axes, Frozen in extras, source, sizes)
+
+
+def _declared_size(name: str, text: str) -> int:
+    if name == "..." or not re.fullmatch(r"[0-9]{1,10}", text) or int(text) > MAX_AXIS:
+        raise SpecError(f'"{name}={text}" must be a name and a whole number under 2^31, as in "... xyz=3".')
+    return int(text)
 
 
 _SEQUENCES = (list, tuple, collections.abc.Sequence)

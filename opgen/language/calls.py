@@ -10,7 +10,7 @@ from opgen.language import annotations, tracer
 from opgen.language.annotations import TensorType
 from opgen.language.spec import Spec
 from opgen.language.tensor import Tensor, broadcast, lift, of_dtype, promote
-from opgen.language.tracer import PHANTOM, Frame, is_dots
+from opgen.language.tracer import PHANTOM, Frame, Tracer, actual_size, is_dots, traced_axis
 from opgen.support import containers
 
 
@@ -28,9 +28,37 @@ def _arrange(value: Tensor, declared: TensorType, dots: Axes) -> Axes | None:
     return dims if set(value.dims) - set(dims) <= {PHANTOM} else None
 
 
+def _wrong_size(declared: TensorType, dims: Axes) -> Axis | None:
+    sizes = dict(declared.sizes)
+    return next((axis for axis in dims if sizes.get(axis.name) not in (None, actual_size(axis))), None)
+
+
+def fix_sizes(state: Tracer, declared: TensorType, dims: Axes, what: str) -> None:
+    """Holds a tensor to the sizes that its annotation gives, which thereby join the signature."""
+    sizes = dict(declared.sizes)
+    if axis := _wrong_size(declared, dims):
+        raise ArgumentError(
+            f"axis {axis.name!r} of {what} has size {actual_size(axis)}, but its annotation says {sizes[axis.name]}."
+        )
+    state.needed.update(axis for axis in dims if axis.name in sizes)
+
+
+def declare_axes(state: Tracer, spec: Spec) -> None:
+    """Applies `static` to the op that is about to run, and makes the sized axes that only its outputs have."""
+    frame = state.frames[-1]
+    own = tuple(state.known) if len(state.frames) == 1 else (*frame.named.values(), *frame.dots)
+    static = [axis for axis in own if ("..." if is_dots(axis) else axis.name) in spec.static]
+    state.needed.update(axis for axis in static if not state.is_dynamic(axis))
+    for name, size in (pair for output in spec.output_types for pair in output.sizes):
+        if all(axis.name != name for axis in own):
+            state.known.setdefault(traced_axis(name, size), [])
+            state.needed.add(traced_axis(name, size))
+
+
 def _output(value: Any, options: Sequence[TensorType], dots: Axes, which: str) -> tuple[Tensor, TensorType]:
     tensor = lift(value)
     fitting = [(dims, option) for option in options if (dims := _arrange(tensor, option, dots)) is not None]
+    fitting.sort(key=lambda pair: _wrong_size(pair[1], pair[0]) is not None)
     if not fitting:
         declared = " or ".join(f'"{" ".join(option.axes)}"' for option in options)
         raise SpecError(
@@ -40,6 +68,7 @@ def _output(value: Any, options: Sequence[TensorType], dots: Axes, which: str) -
     has = tensor.node.dtype
     kind = dtypes.widened(has, "float")
     dims, option = next((f for f in fitting if dtypes.widened(f[1].kind.dtypes[0], "float") == kind), fitting[0])
+    fix_sizes(tensor.tracer, option, dims, which)
     dtype = dtypes.widened(option.kind.dtypes[0], tensor.tracer.compute)
     if has != dtype and has != "bool" and not dtypes.is_float(dtype):
         raise SpecError(f"{which} is {has}, but is annotated og.{option.kind.__name__}. Convert it with og.cast.")
@@ -103,6 +132,7 @@ def inline(spec: Spec, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
                     f'{spec.name} needs {name} to have axes "{" ".join(declared.axes)}", and this one has '
                     f'"{_describe(tensor.dims)}". Axes bind by name: use og.rename.'
                 )
+            fix_sizes(state, declared, tensor.dims, f"{spec.name}'s {name}")
             named = {axis.name: axis for axis in broadcast(tuple(named.values()), tuple(own.values()))}
             rests[name] = rest
     dots = broadcast(*rests.values())
@@ -118,6 +148,7 @@ def inline(spec: Spec, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         arguments[name] = Tensor(node, (a for n in declared.axes for a in (dots if n == "..." else [named[n]])))
     state.frames.append(Frame(named, dots))
     state.scanned.update(named[name] for name in spec.dynamic if name in named)
+    declare_axes(state, spec)
     try:
         outputs, single = match_outputs(spec, spec.run(arguments), dots)
     finally:

@@ -152,7 +152,7 @@ def scan(
     """Runs `carry, y = step(carry, x)` along `axis`, and gives the last carry and every `y`.
 
     With `lengths`, a step at or past a sequence's length keeps the carry and outputs zero, and `reverse`
-    starts at the sequence's own last element.
+    starts at the sequence's own last element. `xs` may be None, and each `x` then is.
     """
     state = tracer.current()
     if state.step:

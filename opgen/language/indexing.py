@@ -11,10 +11,10 @@ from opgen.errors import ArgumentError, SpecError
 from opgen.ir import build, dtypes
 from opgen.ir.nodes import POINTWISE, Axes, Axis, Node, Op, fresh, walk
 from opgen.language import tracer
-from opgen.language.annotations import check_axis_name
+from opgen.language.annotations import MAX_AXIS, check_axis_name
 from opgen.language.pointwise import require, where
 from opgen.language.tensor import Tensor, Value, as_float, as_number, broadcast, lift, of_dtype
-from opgen.language.tracer import PHANTOM, AxisLike, actual_size
+from opgen.language.tracer import PHANTOM, AxisLike, AxisName, actual_size
 
 
 def _axes(axis: AxisLike, of: Value | None) -> Axes:
@@ -35,6 +35,17 @@ def _replace(dims: Axes, old: Axes, new: Axes) -> Axes:
             raise SpecError(f"this tensor already has an axis {axis.name!r}. Choose another name.")
     place = next((place for place, axis in enumerate(dims) if axis in old), len(dims))
     return (*kept[:place], *new, *kept[place:])
+
+
+def axis(name: str, n: int) -> str:
+    """Declares an axis of the comptime size `n`, and gives its name."""
+    state, n = tracer.current(), _integer(n, f"the size of {name!r}")
+    if not 0 <= n <= MAX_AXIS:
+        raise ArgumentError(f"the size of axis {name!r} must be at least 0 and under 2^31, not {n}.")
+    taken = state.frames[-1].named.get(name)
+    if taken and actual_size(taken) != n:
+        raise SpecError(f"a parameter has an axis {name!r} already, of size {actual_size(taken)}. Choose another name.")
+    return AxisName(state.new_axis(name, n))
 
 
 def size(axis: AxisLike, of: Value | None = None) -> Tensor:

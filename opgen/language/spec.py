@@ -32,7 +32,13 @@ class ScalarLeaf:
 class Spec:
     """A function under `@og.op`."""
 
-    def __init__(self, function: Callable[..., Any], dynamic: Sequence[str], scope: dict[str, Any] | None) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        dynamic: Sequence[str],
+        scope: dict[str, Any] | None,
+        static: Sequence[str] = (),
+    ) -> None:
         if not inspect.isfunction(function):
             raise SpecError(f"@og.op goes on a Python function, not on {function!r}. Give options by keyword.")
         self.function = function
@@ -42,13 +48,14 @@ class Spec:
         self._positional = [p.name for p in declared if p.kind is not p.KEYWORD_ONLY]
         self._keywords = {p.name for p in declared if p.kind is not p.POSITIONAL_ONLY}
         self._defaults = {p.name: p.default for p in declared if p.default is not p.empty}
-        self.dynamic = (dynamic,) if isinstance(dynamic, str) else tuple(dynamic)
+        self.dynamic, self.static = ((axes,) if isinstance(axes, str) else tuple(axes) for axes in (dynamic, static))
         code = inspect.unwrap(function).__code__
         self.file, self.line = code.co_filename, code.co_firstlineno
         with self.citing():
             hints = annotations.hints(function, scope)
             self.parameters = {name: self._parameter(p, hints) for name, p in self.signature.parameters.items()}
             self.returns: tuple[Returns, ...] = annotations.parse_returns(hints.get("return"))
+            self.output_types = [option for shape in self.returns for member in shape.members for option in member]
             self._check_names()
 
     def _parameter(self, parameter: inspect.Parameter, hints: dict[str, Any]) -> Accepts:
@@ -68,7 +75,7 @@ class Spec:
             raise SpecError(f"parameter {name!r}: {error}") from None
 
     def _check_names(self) -> None:
-        outputs = [option for shape in self.returns for member in shape.members for option in member]
+        outputs = self.output_types
         tensors = [accepts.tensor for accepts in self.parameters.values() if accepts.tensor]
         axes = [axis for tensor in tensors + outputs for axis in tensor.axes]
         for axis in axes:
@@ -79,9 +86,18 @@ class Spec:
                 known = suggest(output.like, self.parameters, "parameters")
                 raise SpecError(f"og.like({output.like!r}) names no parameter. {known}")
         if not any(accepts.structures or accepts.item for accepts in self.parameters.values()):
-            for axis in self.dynamic:
-                if axis not in axes:
-                    raise SpecError(f"dynamic names {axis!r}, which is no axis. {suggest(axis, axes, 'axes')}")
+            for option, chosen in (("dynamic", self.dynamic), ("static", self.static)):
+                for axis in chosen:
+                    if axis not in axes:
+                        raise SpecError(f"{option} names {axis!r}, which is no axis. {suggest(axis, axes, 'axes')}")
+        sizes: dict[str, int] = {}
+        for axis, size in (pair for tensor in tensors for pair in tensor.sizes):
+            if sizes.setdefault(axis, size) != size:
+                raise SpecError(f"axis {axis!r} is given the sizes {sizes[axis]} and {size}. Use two names.")
+        for axis in self.dynamic:
+            if axis in self.static or any(axis in dict(tensor.sizes) for tensor in tensors + outputs):
+                fixed = "static" if axis in self.static else "given a size"
+                raise SpecError(f"axis {axis!r} is dynamic, and is also {fixed}. Choose one.")
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Each parameter's argument or default."""

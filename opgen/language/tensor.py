@@ -1,7 +1,7 @@
 """A traced tensor: its operators, and how operands broadcast and promote."""
 
 import numbers
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -11,7 +11,7 @@ from opgen.ir import build, dtypes
 from opgen.ir.evaluate import Evaluator
 from opgen.ir.nodes import Axes, Node, Op, walk
 from opgen.language import advice, tracer
-from opgen.language.tracer import PHANTOM, AxisName, actual_size
+from opgen.language.tracer import PHANTOM, AxisName, actual_size, written
 
 _SELECTIONS = frozenset({Op.NEG, Op.ABS, Op.STOP, Op.MAXIMUM, Op.MINIMUM, Op.WHERE, Op.GATHER, Op.RESHAPE, Op.WINDOW})
 
@@ -68,7 +68,10 @@ class Tensor:
         return float(self._now("A Python float", "Use opgen's functions, such as og.sqrt for math.sqrt."))
 
     def __getitem__(self, index: object) -> NoReturn:
-        raise SpecError("a traced tensor has no positions to index. Use og.gather, og.slice or og.unstack on an axis.")
+        raise SpecError(advice.for_index(index, written(self.dims)))
+
+    def __setitem__(self, index: object, value: object) -> NoReturn:
+        raise SpecError("a traced tensor cannot be changed. Make a new one with og.where, og.stack or og.scatter_add.")
 
     def __iter__(self) -> NoReturn:
         raise SpecError("a traced tensor cannot be iterated. Use og.unstack(x, axis), or og.scan.")
@@ -76,8 +79,19 @@ class Tensor:
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise SpecError("a traced tensor has no data for NumPy. Use opgen's functions, such as og.exp for np.exp.")
 
+    def __array_function__(self, function: Callable[..., Any], *details: object) -> NoReturn:
+        raise SpecError(advice.for_function("NumPy", function.__name__))
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], *details: object, **more: object) -> NoReturn:
+        raise SpecError(advice.for_function("PyTorch", function.__name__))
+
     def __matmul__(self, other: object) -> NoReturn:
-        raise SpecError("`@` does not say which axis to contract. Use og.dot(a, b, axis).")
+        shared = [name for name in written(self.dims) if isinstance(other, Tensor) and name in other.axes]
+        axis = f'"{shared[0]}"' if len(shared) == 1 else "axis"
+        raise SpecError(f"`@` does not say which axis to contract. Use og.dot(a, b, {axis}).")
+
+    __rmatmul__ = __matmul__
 
     def __lshift__(self, other: object) -> NoReturn:
         raise SpecError("a spec has no shifts. For a comptime n, x << n is x * 2**n, and x >> n is x // 2**n.")
@@ -87,7 +101,7 @@ class Tensor:
     if not TYPE_CHECKING:  # a type checker would take any attribute to exist
 
         def __getattr__(self, name: str) -> NoReturn:
-            raise AttributeError(advice.for_method(name))
+            raise AttributeError(advice.for_method(name, () if name in self.__slots__ else written(self.dims)))
 
     def __neg__(self) -> "Tensor":
         return arithmetic(Op.NEG, self)

@@ -13,7 +13,7 @@ from opgen.ir.graph import Graph, Port, rewrite, verify
 from opgen.ir.nodes import Axes, Axis, Node, Op, walk
 from opgen.language import tracer
 from opgen.language.annotations import TensorType
-from opgen.language.calls import match_outputs
+from opgen.language.calls import declare_axes, fix_sizes, match_outputs
 from opgen.language.spec import ScalarLeaf, Spec, TensorLeaf
 from opgen.language.tensor import Tensor
 from opgen.language.tracer import MAX_NODES, PHANTOM, Frame, Tracer, actual_size, is_dots, traced_axis
@@ -79,15 +79,17 @@ def _output_dtype(declared: TensorType, tensors: Sequence[TensorLeaf], compute: 
 def trace(spec: Spec, arguments: dict[str, Any], leaves: Sequence[Any], default_int: str = "int64") -> Trace:
     """`arguments` holds a TensorLeaf or ScalarLeaf in place of each run-time value; `leaves` lists them."""
     tensors = [leaf for leaf in leaves if isinstance(leaf, TensorLeaf)]
-    returned = [option.kind.dtypes for shape in spec.returns for member in shape.members for option in member]
+    returned = [output.kind.dtypes for output in spec.output_types]
     compute = "float64" if ("float64",) in returned or any(leaf.dtype == "float64" for leaf in tensors) else "float32"
     inputs = [Port(t.path, t.dtype, tuple((axis,) for axis in _dims(t)), t.type.frozen) for t in tensors]
     dots = next((tuple(filter(is_dots, port.axes)) for port in inputs if PHANTOM in port.axes), ())
     named = {axis.name: axis for leaf, port in zip(tensors, inputs) if not leaf.scope for axis in port.axes}
     state = Tracer(compute, Frame(named, dots), spec.dynamic)
-    for port in inputs:
+    for leaf, port in zip(tensors, inputs):
+        fix_sizes(state, leaf.type, port.axes, f"{spec.name}'s {leaf.path}")
         for axis in port.axes:
             state.known.setdefault(axis, []).append(port.name)
+    declare_axes(state, spec)
     scalars = {
         leaf: build.scalar(leaf.path, "float64" if leaf.kind == "float" else "int64")
         for leaf in leaves

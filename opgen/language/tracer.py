@@ -17,6 +17,7 @@ from types import EllipsisType, FrameType
 from opgen.errors import SpecError, suggest
 from opgen.ir.graph import Names
 from opgen.ir.nodes import Axes, Axis, Node
+from opgen.language import advice
 from opgen.language.annotations import check_axis_name
 
 MAX_NODES = 10_000
@@ -39,6 +40,11 @@ PHANTOM = traced_axis("...*", 1)
 
 def is_dots(axis: Axis) -> bool:
     return axis.name.startswith("...")
+
+
+def written(dims: Iterable[Axis]) -> list[str]:
+    """The names of the axes, as an annotation has them."""
+    return list(dict.fromkeys("..." if is_dots(axis) else axis.name for axis in dims))
 
 
 class AxisName(str):
@@ -179,6 +185,8 @@ class Tracer:
         """The axis that `name` means on a tensor with `dims`, or in the op at large if there is no tensor."""
         if name is Ellipsis or isinstance(name, tuple | list):
             raise SpecError("this needs one axis, and not `...` or a tuple. Name it, or pick it with x.axes[-1].")
+        if isinstance(name, int):
+            raise SpecError(advice.for_position(name, written(dims or ())))
         if not isinstance(name, str):
             raise SpecError(
                 f"an axis is a name, `...` or a tuple of them, not {name!r}. Pick by position with x.axes. To compare "
@@ -189,8 +197,7 @@ class Tracer:
                 if axis.name == name:
                     return axis
             if not self.probing:
-                names = dict.fromkeys("..." if is_dots(axis) else axis.name for axis in dims)
-                raise SpecError(f"this tensor has no axis {name!r}. {suggest(name, names, 'axes')}")
+                raise SpecError(f"this tensor has no axis {name!r}. {suggest(name, written(dims), 'axes')}")
         if isinstance(name, AxisName):
             return name.axis
         if name in self.frames[-1].named:
@@ -198,8 +205,7 @@ class Tracer:
         matches = [axis for axis in self.known if axis.name == name]
         matches = [axis for axis in matches if axis in self.frames[-1].made] or matches
         if not matches:
-            names = dict.fromkeys("..." if is_dots(axis) else axis.name for axis in self.known)
-            raise SpecError(f"there is no axis {name!r}. {suggest(name, names, 'axes')}")
+            raise SpecError(f"there is no axis {name!r}. {suggest(name, written(self.known), 'axes')}")
         if len(matches) > 1 and not self.probing:
             sizes = " and ".join(str(actual_size(axis)) for axis in matches)
             raise SpecError(f"axis {name!r} has sizes {sizes} here. Say whose you mean, with of=x or x.axes.")

@@ -38,10 +38,11 @@ def fingerprint(arguments: Arguments, specs: str) -> str:
 def _declarations(arguments: Arguments) -> Iterator[str]:
     """An annotation may come from another module, as any value may."""
     spec = arguments.spec
-    returned = [option for shape in spec.returns for member in shape.members for option in member]
-    declared: list[annotations.TensorType] = [*(given.type for given in arguments.given), *returned]
+    declared: list[annotations.TensorType] = [*(given.type for given in arguments.given), *spec.output_types]
     yield from (f"{each.kind.__name__} {each.axes} {each.frozen} {each.like}" for each in declared)
     yield " ".join(sorted(spec.dynamic))
+    yield from (f"static {axis}" for axis in sorted(spec.static))
+    yield from (f"{number} {each.sizes}" for number, each in enumerate(declared) if each.sizes)
 
 
 class _Writer:

@@ -11,14 +11,13 @@ import numpy as np
 from opgen.errors import ArgumentError, suggest
 from opgen.ir import dtypes
 from opgen.language import annotations
-from opgen.language.annotations import Accepts, TensorType
+from opgen.language.annotations import MAX_AXIS, Accepts, TensorType
 from opgen.language.reads import ATOMS, Held
 from opgen.language.spec import ScalarLeaf, Spec, TensorLeaf
 from opgen.runtime.arrays import SYMBOLIC, Adapter, Device, Shape, adapter_module, adapter_of
 from opgen.support import containers
 
 MAX_TENSORS = 256
-MAX_AXIS = 2**31 - 1
 
 _ANYTHING = annotations.parse(Any, field=True)
 
