@@ -13,7 +13,7 @@ _KEEP_INFINITY = frozenset(
     | {Op.CAST, Op.NARROW, Op.STOP, Op.GATHER, Op.RESHAPE, Op.WINDOW}
 )
 # These take an infinity to a finite value, where their slope is 0.
-_SATURATE = frozenset({Op.EXP, Op.EXP2, Op.EXPM1, Op.SIGMOID, Op.TANH, Op.SOFTPLUS, Op.ERF, Op.ERFC})
+_SATURATE = frozenset({Op.EXP, Op.EXP2, Op.EXPM1, Op.SIGMOID, Op.TANH, Op.SOFTPLUS, Op.ERF, Op.ERFC, Op.ATAN})
 _KEEP_NAN = frozenset({Op.NEG, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.ABS, Op.MAXIMUM, Op.MINIMUM})
 
 

@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple
 from opgen.autodiff import derivatives, masks
 from opgen.autodiff.cotangents import Algebra, C, Masked, anywhere
 from opgen.autodiff.derivatives import Product
-from opgen.ir import build
+from opgen.ir import build, permutations
 from opgen.ir.graph import substitute
 from opgen.ir.nodes import POINTWISE, Axis, Node, Op, Scan, fresh, walk
 
@@ -44,6 +44,8 @@ class Rules(Generic[C]):
             return self.narrow(self._reduction(edge, cotangent), frozenset(node.over) - target)
         masked = self.algebra.freeze(cotangent)
         match node.op:
+            case Op.GATHER if back := permutations.inverse(edge.args[1], node.over):
+                share, covers = _mapped(masked, lambda x: build.gather(x, node.over, back)), node.axes
             case Op.GATHER:
                 share, covers = _scatter_back(edge, masked), target.union(node.over)
             case Op.SCATTER:
@@ -72,6 +74,8 @@ class Rules(Generic[C]):
         if node.op is Op.POW:  # x**0 and 0**y are constant
             other = build.negate(build.equal(args[1 - operand], 0))
             cotangent = algebra.guard(cotangent, other)
+        if node.op in (Op.ATAN2, Op.HYPOT):  # at the origin they have no slope, and get none
+            cotangent = algebra.guard(cotangent, build.negate(build.all_of(build.equal(arg, 0) for arg in args)))
         if (node, operand) in self._scalings:
             infinite = build.equal(build.apply(Op.ABS, args[1 - operand]), math.inf)
             masked = build.all_of([infinite, build.equal(algebra.freeze(cotangent).value, 0)])

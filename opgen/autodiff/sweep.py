@@ -1,7 +1,6 @@
 """The reverse sweep. It knows no primitive but the scan, whose backward is a scan of its step's backward."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic
 
@@ -16,19 +15,22 @@ Seed = tuple[Node, Node, frozenset[Axis]]  # a value, its cotangent, and all the
 
 
 class Sweep(Generic[C]):
-    def __init__(self, algebra: Algebra[C], seeds: Sequence[Seed], leaves: Sequence[Node], names: Names) -> None:
+    def __init__(
+        self, algebra: Algebra[C], seeds: Sequence[Seed], leaves: Sequence[Node], names: Names, last_hole: int = 0
+    ) -> None:
+        """The holes that it makes are numbered after `last_hole`, and after those of the seeds' values."""
         self.algebra, self.names = algebra, names
         roots = [value for value, _, _ in seeds]
         self.active = activity.between(roots, leaves)
         order = walk(roots)
         self.rules = Rules(algebra, self._new_hole, order)
-        self._identities = itertools.count(1 + max((node.attr for node in order if node.op is Op.HOLE), default=0))
+        self.last_hole = max([last_hole, *(node.attr for node in order if node.op is Op.HOLE)])
         self.cotangents: dict[Node, C] = {}
         self.results: dict[Node, list[tuple[Node, C]]] = {}  # of each scan, with their cotangents
         for value, cotangent, axes in seeds:
             self._add(value, self.rules.narrow(algebra.of(Masked(cotangent)), axes - value.axes))
         order = _with_steps_first(order)
-        helpers = _helper_outputs(order)
+        helpers = _helper_outputs([node for node in order if node not in leaves])
         for node in reversed(order):
             if node in self.results:
                 self._scan(node)
@@ -44,7 +46,8 @@ class Sweep(Generic[C]):
         return self.algebra.freeze(self.cotangents[leaf]).value
 
     def _new_hole(self, dtype: str, axes: Iterable[Axis]) -> Node:
-        return build.hole(next(self._identities), dtype, axes)
+        self.last_hole += 1
+        return build.hole(self.last_hole, dtype, axes)
 
     def _add(self, node: Node, cotangent: C) -> None:
         if node in self.active:

@@ -24,7 +24,11 @@ _FLUSHED = 2**10  # in smallest normal numbers: those instructions flush denorma
 _ARITHMETIC = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MOD})
 _FUNCTIONS = frozenset(
     Op(name)
-    for name in "pow exp exp2 expm1 log log2 log1p sqrt rsqrt tanh sech2 sigmoid softplus erf erfc sin cos".split()  # noqa: SIM905
+    for names in (
+        "pow exp exp2 expm1 log log2 log1p sqrt rsqrt tanh sech2 sigmoid softplus erf erfc sin cos",
+        "tan asin acos atan atan2 hypot sinh cosh lgamma digamma polygamma",
+    )
+    for name in names.split()
 )
 
 
@@ -57,6 +61,8 @@ class _Rounded(Evaluator):
         inexact = [node.op not in _ARITHMETIC or arg.on_host for arg in node.args]
         if node.op is Op.POW:
             inexact[1] = False  # a negative number has only whole powers
+        if node.op is Op.POLYGAMMA:
+            inexact[0] = False  # its order
         args = [self._off(arg, PAIRS) if off else arg for arg, off in zip(args, inexact)]
         return self._off(super()._node(node, args))
 

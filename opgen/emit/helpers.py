@@ -12,7 +12,7 @@ from typing import NamedTuple
 from opgen.lower.statements import identifiers
 
 # Each may use those before it.
-_FILES = ("memory.cuh", "ragged.cuh", "math.cuh", "collectives.cuh", "random.cuh")
+_FILES = ("memory.cuh", "ragged.cuh", "math.cuh", "special.cuh", "collectives.cuh", "random.cuh")
 
 
 class _Helper(NamedTuple):

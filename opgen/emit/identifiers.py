@@ -19,7 +19,7 @@ _KEYWORDS = """
 _BUILT_IN = """
     threadIdx blockIdx blockDim gridDim warpSize min max abs fabs exp exp2 expm1 log log2 log1p sqrt rsqrt tanh erf erfc
     sin cos floor ceil rint pow fma simt main linux unix errno stdin stdout stderr assert offsetof alloca
-    math_errhandling i386 major minor
+    math_errhandling i386 major minor tan asin acos atan atan2 hypot sinh cosh lgamma
 """
 RESERVED = frozenset(f"{_KEYWORDS} {_BUILT_IN} {' '.join(f'{name}f' for name in _BUILT_IN.split())}".split())
 LOOP_VARIABLES = ("i", "j", "k", *(f"i{number}" for number in range(3, 32)))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opgen.ir import dtypes, philox
+from opgen.ir import dtypes, gamma, philox
 from opgen.ir.nodes import Op
 
 _erf, _erfc = np.frompyfunc(math.erf, 1, 1), np.frompyfunc(math.erfc, 1, 1)
@@ -51,6 +51,17 @@ _FUNCTIONS: dict[Op, Callable[..., Any]] = {
     Op.ERFC: lambda x: np.asarray(_erfc(x), np.float64),
     Op.SIN: np.sin,
     Op.COS: np.cos,
+    Op.TAN: np.tan,
+    Op.ASIN: np.arcsin,
+    Op.ACOS: np.arccos,
+    Op.ATAN: np.arctan,
+    Op.ATAN2: np.arctan2,
+    Op.HYPOT: np.hypot,
+    Op.SINH: np.sinh,
+    Op.COSH: np.cosh,
+    Op.LGAMMA: gamma.lgamma,
+    Op.DIGAMMA: lambda x: gamma.polygamma(0, x),
+    Op.POLYGAMMA: gamma.polygamma,
     Op.ABS: np.abs,
     Op.SIGN: lambda x: np.sign(x) + 0,
     Op.FLOOR: np.floor,

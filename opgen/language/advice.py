@@ -47,7 +47,7 @@ _INSTEAD = {
     "og.dot(a, b, axis)": "matmul einsum mm bmm tensordot linear",
     "-og.cummax(-x, axis)": "cummin",
     "og.sqrt(og.var(x, axis))": "std",
-    "og.norm(x, axis)": "vector_norm linalg",
+    "og.norm(x, axis)": "linalg",
     "og.uniform(key, axes)": "rand rand_like",
     "og.normal(key, axes)": "randn randn_like",
 }
@@ -90,7 +90,7 @@ def for_method(name: str, axes: Sequence[str]) -> str:
 
 
 def for_function(library: str, name: str) -> str:
-    advice = for_word(name.removeprefix("linalg_").removeprefix("special_")) or _WORDS_ARE_FUNCTIONS
+    advice = for_word(re.sub("^(linalg_|special_|vector_)+", "", name)) or _WORDS_ARE_FUNCTIONS
     return f"{library}'s {name} cannot take a traced tensor. {advice}"
 
 

@@ -11,7 +11,7 @@ from opgen.ir.graph import outside
 from opgen.ir.nodes import Axes, Axis, Node, Op, Scan, walk
 from opgen.language import tracer
 from opgen.language.indexing import alias
-from opgen.language.pointwise import cos, log, require, sqrt
+from opgen.language.pointwise import cos, isnan, log, require, sqrt, where
 from opgen.language.tensor import Tensor, Value, as_float, as_number, broadcast, lift, of_dtype
 from opgen.language.tracer import AxisLike, Tracer
 from opgen.support import containers
@@ -19,17 +19,17 @@ from opgen.support import containers
 IMPLICIT_KEY = "implicit.key"  # drawn from when the op has no key parameter
 
 
-def _leaves(value: Any) -> dict[str, Any]:
+def leaves_of(value: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     containers.map_leaves(found.setdefault, value, "")
     return {path: leaf for path, leaf in found.items() if leaf is not None}
 
 
-def _with_leaves(value: Any, leaves: dict[str, Tensor]) -> Any:
+def with_leaves(value: Any, leaves: dict[str, Tensor]) -> Any:
     return containers.map_leaves(lambda path, leaf: leaves.get(path, leaf), value, "")
 
 
-def _hole(state: Tracer, dtype: str, axes: Axes) -> Node:
+def new_hole(state: Tracer, dtype: str, axes: Axes) -> Node:
     state.holes += 1
     return build.hole(state.holes, dtype, axes)
 
@@ -48,12 +48,12 @@ def custom_gradient(helper: Callable[..., tuple[Any, Callable[..., Any]]]) -> Ca
         if not (isinstance(result, tuple) and len(result) == 2 and callable(result[1])):
             raise SpecError(f"{helper.__name__} is under @og.custom_gradient, so it must return (y, pullback).")
         y, pullback = result
-        outputs = {path: as_float(leaf) for path, leaf in _leaves(y).items() if _is_float(leaf)}
+        outputs = {path: as_float(leaf) for path, leaf in leaves_of(y).items() if _is_float(leaf)}
         step = (state.step,) if state.step else ()
-        seeds = {path: Tensor(_hole(state, state.compute, o.dims + step), o.dims) for path, o in outputs.items()}
-        pairs = _pair_gradients(helper.__name__, args, kwargs, pullback(_with_leaves(y, seeds))) if seeds else []
+        seeds = {path: Tensor(new_hole(state, state.compute, o.dims + step), o.dims) for path, o in outputs.items()}
+        pairs = _pair_gradients(helper.__name__, args, kwargs, pullback(with_leaves(y, seeds))) if seeds else []
         marked = build.custom([o.node for o in outputs.values()], [seed.node for seed in seeds.values()], pairs)
-        return _with_leaves(y, {path: Tensor(node, o.dims) for (path, o), node in zip(outputs.items(), marked)})
+        return with_leaves(y, {path: Tensor(node, o.dims) for (path, o), node in zip(outputs.items(), marked)})
 
     return call
 
@@ -66,8 +66,8 @@ def _pair_gradients(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], gi
         )
     pairs = []
     for number, (argument, gradient) in enumerate(zip(arguments, given)):
-        leaves = _leaves(argument)
-        for path, leaf in _leaves(gradient).items():
+        leaves = leaves_of(argument)
+        for path, leaf in leaves_of(gradient).items():
             if path not in leaves:
                 raise SpecError(
                     f"the pullback of {name} gives a gradient for argument {number}{path}, which is absent."
@@ -107,11 +107,11 @@ def _run_step(
 ) -> tuple[dict[str, Tensor], dict[str, Tensor], Any]:
     """Traces one step on carries like `shapes`. Gives those carries, the following ones, and the step's output."""
     assert state.step
-    holes = {p: Tensor(_hole(state, s.node.dtype, (*s.dims, state.step)), s.dims) for p, s in shapes.items()}
-    result = step(_with_leaves(carry, holes), x)
+    holes = {p: Tensor(new_hole(state, s.node.dtype, (*s.dims, state.step)), s.dims) for p, s in shapes.items()}
+    result = step(with_leaves(carry, holes), x)
     if not isinstance(result, tuple) or len(result) != 2:
         raise SpecError("a scan's step must return (carry, y).")
-    following = {path: lift(leaf) for path, leaf in _leaves(result[0]).items()}
+    following = {path: lift(leaf) for path, leaf in leaves_of(result[0]).items()}
     if following.keys() != holes.keys():
         raise SpecError(f"a scan's step must return a carry like the one it is given, which has {len(holes)} tensors.")
     return holes, following, result[1]
@@ -157,11 +157,11 @@ def scan(
     state = tracer.current()
     if state.step:
         raise SpecError("a scan cannot run inside another scan's step. Unroll the inner one with a Python loop.")
-    inputs = {path: lift(leaf) for path, leaf in _leaves(xs).items()}
+    inputs = {path: lift(leaf) for path, leaf in leaves_of(xs).items()}
     every = broadcast(*(tensor.dims for tensor in inputs.values()))
     time = state.find(axis, every if inputs else None)
     state.scanned.add(time)
-    start = {path: lift(leaf) for path, leaf in _leaves(carry).items()}
+    start = {path: lift(leaf) for path, leaf in leaves_of(carry).items()}
     limit = Tensor(build.size((time,))) if lengths is None else of_dtype(lengths, "int64", "a scan's lengths")
     if any(dim.name == time.name for tensor in (*start.values(), limit) for dim in tensor.dims):
         raise SpecError(f"a scan's carry and lengths cannot have its axis {axis!r}.")
@@ -170,12 +170,12 @@ def scan(
 
     # The step sees its own time axis, so a tensor that it closes over keeps the whole of the outer one.
     state.step = inner = alias(state, time, f"{time.name}'{state.holes}")
-    x = _with_leaves(xs, {p: _hide(tensor, time, inner) for p, tensor in inputs.items()})
+    x = with_leaves(xs, {p: _hide(tensor, time, inner) for p, tensor in inputs.items()})
     shapes = _settle_carries(state, step, carry, start, x, limit.dims)
     earlier = len(state.requires)
     holes, following, y = _run_step(state, step, carry, shapes, x)
     state.step = None
-    _refuse_mixing([*following.values(), *map(lift, _leaves(y).values())], inner, limit)
+    _refuse_mixing([*following.values(), *map(lift, leaves_of(y).values())], inner, limit)
 
     def nodes(tensors: dict[str, Tensor]) -> tuple[Node, ...]:
         return tuple(build.cast(tensors[path].node, hole.node.dtype) for path, hole in holes.items())
@@ -197,7 +197,7 @@ def scan(
         return Tensor(build.reshape(node, (inner,), (time,)), dict.fromkeys((*order, *dims)))
 
     finals = {path: Tensor(build.final(loop, number), shapes[path].dims) for number, path in enumerate(holes)}
-    return _with_leaves(carry, finals), _with_leaves(y, {p: over_time(leaf) for p, leaf in _leaves(y).items()})
+    return with_leaves(carry, finals), with_leaves(y, {p: over_time(leaf) for p, leaf in leaves_of(y).items()})
 
 
 def _refuse_mixing(results: list[Tensor], time: Axis, lengths: Tensor) -> None:
@@ -217,3 +217,19 @@ def _hide(x: Tensor, time: Axis, inner: Axis) -> Tensor:
 def cumsum(x: Value, axis: str) -> Tensor:
     """The running sum along `axis`."""
     return scan(lambda total, item: (total + item, total + item), 0, as_number(x), axis)[1]
+
+
+def cumprod(x: Value, axis: str) -> Tensor:
+    """The running product along `axis`. Its gradient divides by nothing, and so is right through zeros."""
+    return scan(lambda product, item: (product * item, product * item), 1, as_number(x), axis)[1]
+
+
+def cummax(x: Value, axis: str) -> Tensor:
+    """The running maximum along `axis`. It propagates NaN, and a tie's gradient goes to the latest element."""
+
+    def step(best: Tensor, item: Tensor) -> tuple[Tensor, Tensor]:
+        best = where((best <= item) | isnan(item), item, best)
+        return best, best
+
+    x = as_number(x)
+    return scan(step, Tensor(build.identity("max", x.node.dtype)), x, axis)[1]

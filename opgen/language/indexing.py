@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from opgen.errors import ArgumentError, SpecError
-from opgen.ir import build, dtypes
+from opgen.ir import build, dtypes, permutations
 from opgen.ir.nodes import POINTWISE, Axes, Axis, Node, Op, fresh, walk
 from opgen.language import tracer
 from opgen.language.annotations import MAX_AXIS, check_axis_name
@@ -147,6 +147,25 @@ def shift(x: Value, axis: str, n: int, fill: Value = 0) -> Tensor:
     if not isinstance(fill, Tensor) and fill == 0 and math.copysign(1, fill) > 0:
         return moved
     return _filled(Tensor(build.inside_window(along, along, -n), (along,)), moved, fill)
+
+
+def flip(x: Value, axis: AxisLike) -> Tensor:
+    """The elements in reverse order, along each of the axes."""
+    x = lift(x)
+    node = x.node
+    for along in x.tracer.resolve(axis, x.dims):
+        node = node if along == PHANTOM else build.gather(node, (along,), permutations.mirrored((along,)))
+    return Tensor(node, x.dims)
+
+
+def roll(x: Value, axis: str, n: Value) -> Tensor:
+    """Moves element i to i + n, and those that leave at one end come in at the other."""
+    x, n = lift(x), of_dtype(n, "int64", "roll's n")
+    along = x.tracer.find(axis, x.dims)
+    if any(dim.name == along.name for dim in n.dims):
+        raise SpecError(f"roll's n cannot have the axis {axis!r} that it rolls. Use og.gather.")
+    start = build.neg(build.apply(Op.MOD, n.node, build.size((along,))))
+    return Tensor(build.gather(x.node, (along,), permutations.rotated((along,), start)), broadcast(x.dims, n.dims))
 
 
 def slice(x: Value, axis: str, start: int | None, stop: int | None, into: str) -> Tensor:

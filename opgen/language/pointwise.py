@@ -70,6 +70,62 @@ def cos(x: Value) -> Tensor:
     return real(Op.COS, x)
 
 
+def tan(x: Value) -> Tensor:
+    return real(Op.TAN, x)
+
+
+def asin(x: Value) -> Tensor:
+    return real(Op.ASIN, x)
+
+
+def acos(x: Value) -> Tensor:
+    return real(Op.ACOS, x)
+
+
+def atan(x: Value) -> Tensor:
+    return real(Op.ATAN, x)
+
+
+def sinh(x: Value) -> Tensor:
+    return real(Op.SINH, x)
+
+
+def cosh(x: Value) -> Tensor:
+    return real(Op.COSH, x)
+
+
+def erfc(x: Value) -> Tensor:
+    return real(Op.ERFC, x)
+
+
+def lgamma(x: Value) -> Tensor:
+    """The logarithm of the gamma function's magnitude."""
+    return real(Op.LGAMMA, x)
+
+
+def digamma(x: Value) -> Tensor:
+    """The derivative of `lgamma`."""
+    return real(Op.DIGAMMA, x)
+
+
+def atan2(y: Value, x: Value) -> Tensor:
+    """The angle of the point (x, y). Its gradient at the origin is 0."""
+    return real(Op.ATAN2, y, x)
+
+
+def hypot(a: Value, b: Value) -> Tensor:
+    """sqrt(a**2 + b**2), with no overflow or underflow on the way. Its gradient at the origin is 0."""
+    return real(Op.HYPOT, a, b)
+
+
+def logaddexp(a: Value, b: Value) -> Tensor:
+    """log(exp(a) + exp(b)). Two equal infinities give that infinity, with gradient 0."""
+    a, b = real(Op.ADD, a, -0.0), real(Op.ADD, b, -0.0)  # as floats, before they are compared
+    swapped = arithmetic(Op.LT, a, b)
+    high, low = where(swapped, b, a), where(swapped, a, b)
+    return where(arithmetic(Op.EQ, a, b) & ~isfinite(a), stop_gradient(a), high + softplus(low - high))
+
+
 def relu(x: Value) -> Tensor:
     """Its gradient at 0 is 0."""
     return where(lift(x) <= 0, 0, x)
@@ -81,7 +137,7 @@ def silu(x: Value) -> Tensor:
 
 def gelu(x: Value) -> Tensor:
     """The erf form. 1 + erf(u) is written erfc(-u), which does not cancel where u < 0."""
-    return x * (0.5 * real(Op.ERFC, x * -math.sqrt(0.5)))
+    return x * (0.5 * erfc(x * -math.sqrt(0.5)))
 
 
 def abs(x: Value) -> Tensor:

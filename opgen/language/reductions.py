@@ -2,13 +2,20 @@
 
 import builtins
 import math
+from collections.abc import Callable
+from typing import Any
 
+from opgen.errors import ArgumentError
 from opgen.ir import build
 from opgen.ir.nodes import Axes, Op
 from opgen.language import pointwise
+from opgen.language.control import custom_gradient
 from opgen.language.pointwise import exp, log, where
-from opgen.language.tensor import Tensor, Value, as_float, as_number, broadcast, named, promote, real
+from opgen.language.tensor import Tensor, Value, as_float, as_number, broadcast, lift, named, promote, real
 from opgen.language.tracer import AxisLike
+
+# As exponents of 2: the largest magnitudes whose squares can be summed, and what scales any other to about that range.
+_RESCALING = {"float32": (-50, 44, -85, 94), "float64": (-400, 400, -600, 600)}
 
 
 def _consume(x: Tensor, axis: AxisLike) -> Axes:
@@ -61,6 +68,40 @@ def var(x: Value, axis: AxisLike) -> Tensor:
     """Divides by n."""
     centered = named(x - mean(x, axis), "centered")
     return mean(centered * centered, axis)
+
+
+def norm(x: Value, axis: AxisLike, p: float = 2) -> Tensor:
+    """The p-norm, for a comptime p. Nothing overflows or underflows on the way, and the gradient at 0 is 0.
+
+    As in NumPy, p = 0 counts the elements that are not 0, and p = inf or -inf gives the largest or least magnitude.
+    """
+    x, p = as_float(x), lift(p)._comptime()
+    if math.isnan(p):
+        raise ArgumentError("norm's p must be a number, not NaN.")
+    size = pointwise.abs(x)
+    if p in (0, 1):
+        return sum(size if p else as_float(x != 0), axis)
+    extreme = max(size, axis) if p > 0 else min(size, axis)
+    if math.isinf(p):
+        return where(extreme <= 0, 0, extreme)
+    return _scaled_length(x, axis, float(p), named(pointwise.stop_gradient(extreme), "largest" if p > 0 else "least"))
+
+
+@custom_gradient
+def _scaled_length(x: Tensor, axis: AxisLike, p: float, extreme: Tensor) -> tuple[Tensor, Callable[[Tensor], Any]]:
+    """The gradient is written in the scaled values. The chain rule would cancel the scale, and lose the range."""
+    if p == 2:  # a power of two scales exactly, so a row of ordinary sizes has the bits of the plain formula
+        low, high, down, up = _RESCALING[x.node.dtype]
+        scale = named(where(extreme > 2.0**high, 2.0**down, where(extreme < 2.0**low, 2.0**up, as_float(1))), "scale")
+        scaled = named(x * scale, "scaled")
+        root = named(pointwise.sqrt(sum(scaled * scaled, axis)), "root")
+        length, slope = root / scale, scaled / root
+    else:
+        unit = named(where(pointwise.isfinite(extreme), extreme, 1), "unit")
+        scaled = named(pointwise.abs(x) / unit, "scaled")
+        root = named(sum(where(x == 0, 0, scaled**p), axis) ** (1 / p), "root")
+        length, slope = root * unit, where(x == 0, 0, pointwise.sign(x) * (scaled / root) ** (p - 1))
+    return where(extreme <= 0, 0, length), lambda dy: (where(extreme <= 0, 0, dy * slope), None, None, None)
 
 
 def _first(kind: str, x: Value, axis: AxisLike) -> Tensor:
