@@ -28,6 +28,7 @@ from opgen.language.annotations import (
     UInt64,
     WideFloat,
     like,
+    when,
 )
 from opgen.language.control import cummax, cumprod, cumsum, custom_gradient, normal, scan, uniform
 from opgen.language.indexing import (
@@ -254,5 +255,6 @@ __all__ = [
     "unstack",
     "value_and_grad",
     "var",
+    "when",
     "where",
 ]

@@ -82,6 +82,7 @@ class _Tensor:
     dtype: str
     shape: Shape | None
     from_example: bool
+    accepts: Accepts
 
     def known(self) -> dict[str, Any]:
         """The size of each named axis, and the shape of `...`."""
@@ -126,6 +127,8 @@ class _Reader:
             parameter = self.spec.signature.parameters[name]
             default = _ABSENT if parameter.default is parameter.empty else parameter.default
             self.values[name] = self._read(accepts, name, "", _ABSENT, default, True, ())
+        for tensor in self.tensors.values():  # once the flags are known
+            tensor.type = tensor.accepts.tensor_for(None if tensor.shape is None else len(tensor.shape), self.values)
 
     def _error(self, message: str, kind: type[ArgumentError] = ArgumentError) -> ArgumentError:
         return kind(f"{self.spec.name}: {message}")
@@ -157,7 +160,7 @@ class _Reader:
         elif value is _ABSENT:
             value, weak = default, True
         if accepts.tensor:
-            axes = [axis for axis in accepts.tensor.axes if axis != "..."]
+            axes = [axis for tensor in accepts.tensors for axis in tensor.axes if axis != "..."]
             self.axes += axes + [f"{scope}.{axis}" for axis in axes if scope]
         if isinstance(value, Text):
             value = self._from_text(accepts, path, str(value))
@@ -180,7 +183,7 @@ class _Reader:
             return default if isinstance(default, numbers.Real) else _any_scalar(accepts)
         if accepts.tensor and not (accepts.scalar and isinstance(value, numbers.Real)) and not _is_flag(value, accepts):
             dtype, shape = self._dtype_and_shape(accepts.tensor, path, value)
-            self.tensors[path] = _Tensor(path, scope, accepts.tensor, dtype, shape, weak)
+            self.tensors[path] = _Tensor(path, scope, accepts.tensor, dtype, shape, weak, accepts)
             return None
         return value
 

@@ -4,10 +4,12 @@ import collections.abc
 import dataclasses
 import enum
 import functools
+import itertools
 import keyword
 import re
 import types
 import typing
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
@@ -77,12 +79,23 @@ def like(parameter: str) -> Like:
 
 
 @dataclass(frozen=True)
+class When:
+    flags: tuple[tuple[str, Any], ...]
+
+
+def when(**flags: Any) -> When:
+    """In one of a union's tensor annotations: it is the one that applies where these flags have these values."""
+    return When(tuple(flags.items()))
+
+
+@dataclass(frozen=True)
 class TensorType:
     kind: type[Kind]
     axes: tuple[str, ...]  # names, with at most one "..."
     frozen: bool = False
     like: str | None = None
     sizes: tuple[tuple[str, int], ...] = ()  # of the axes that are written as in "xyz=3"
+    when: tuple[tuple[str, Any], ...] = ()  # the flags under which it applies
 
     def __str__(self) -> str:
         sizes = dict(self.sizes)
@@ -98,19 +111,39 @@ class TensorType:
         return self.axes[:place] + dots + self.axes[place + 1 :] if count >= 0 else None
 
 
+def applying(options: Sequence[TensorType], arguments: Mapping[str, Any]) -> list[TensorType]:
+    """The options whose `when` holds for these arguments; or, if there is none, those that have no `when`."""
+
+    def holds(name: str, value: Any) -> bool:
+        return not getattr(arguments.get(name), "shape", ()) and bool(arguments.get(name) == value)
+
+    chosen = [option for option in options if option.when and all(holds(*pair) for pair in option.when)]
+    return chosen or [option for option in options if not option.when]
+
+
 @dataclass(frozen=True)
 class Accepts:
     """The alternatives of one annotation."""
 
     tensor: TensorType | None = None
+    other_tensors: tuple[TensorType, ...] = ()  # of the same kind, for other ranks or flags
     scalar: str | None = None  # float, int or key
     flag: tuple[Any, ...] = ()  # the types and literals that a comptime value may be
     structures: tuple[Any, ...] = ()  # classes and Protocols
     item: "Accepts | None" = None  # of a list, tuple or dict
     optional: bool = False
 
+    @property
+    def tensors(self) -> tuple[TensorType, ...]:
+        return (self.tensor, *self.other_tensors) if self.tensor else ()
+
+    def tensor_for(self, rank: int | None, arguments: Mapping[str, Any]) -> TensorType:
+        """The annotation for an array of this rank. If none fits, the first that applies."""
+        options = applying(self.tensors, arguments) if self.other_tensors else self.tensors
+        return next((each for each in options if rank is None or each.names_for(rank) is not None), options[0])
+
     def __str__(self) -> str:
-        words = [f"an array of {self.tensor}"] * (self.tensor is not None)
+        words = [f"an array of {tensor}" for tensor in self.tensors]
         words += [{"float": "a number", "int": "an integer", "key": "a key", None: ""}[self.scalar]]
         words += [option.__name__ if isinstance(option, type) else _plain(option) for option in self.flag]
         words += [f"a {cls.__name__}" for cls in self.structures]
@@ -150,7 +183,20 @@ def tensor_type(annotation: Any) -> TensorType | None:
     if len(set(axes)) < len(axes):
         raise SpecError(f"{extras[0]!r} names an axis twice. Give each dimension its own name.")
     source = next((extra.parameter for extra in extras if isinstance(extra, Like)), None)
-    return TensorType(kind, axes, Frozen in extras, source, sizes)
+    flags = tuple(pair for extra in extras if isinstance(extra, When) for pair in extra.flags)
+    return TensorType(kind, axes, Frozen in extras, source, sizes, flags)
+
+
+def _check_alternatives(tensors: Sequence[TensorType]) -> None:
+    if tensors and all(tensor.when for tensor in tensors):
+        raise SpecError("each of these tensor annotations has og.when. Add one with none, for all other cases.")
+    for a, b in itertools.combinations(tensors, 2):
+        same_rank = len(a.axes) == len(b.axes) or "..." in a.axes + b.axes
+        if (a.kind, a.frozen) != (b.kind, b.frozen) or (same_rank and a.when == b.when):
+            raise SpecError(
+                f"{a} and {b} cannot be alternatives. Tensor annotations in a union need one dtype, and must differ in "
+                "rank or in og.when. Use `...` for any rank."
+            )
 
 
 def _declared_size(name: str, text: str) -> int:
@@ -166,12 +212,11 @@ _MAPPINGS = (dict, collections.abc.Mapping)
 def parse(annotation: Any, *, field: bool = False) -> Accepts:
     """What a parameter accepts. In a structure, a `field` that is nothing else is a comptime value."""
     found: dict[str, Any] = {"flag": (), "structures": ()}
+    tensors = []
     for option in alternatives(annotation):
         origin, args = typing.get_origin(option), typing.get_args(option)
         if tensor := tensor_type(option):
-            if "tensor" in found:
-                raise SpecError("a parameter can have one tensor annotation. Use `...` for a rank that varies.")
-            found["tensor"] = tensor
+            tensors.append(tensor)
         elif origin is Annotated and _Marker.COMPTIME in args:
             found["flag"] += tuple(kind for kind in alternatives(args[0]) if kind is not type(None))
             found["optional"] = found.get("optional", False) or type(None) in alternatives(args[0])
@@ -198,7 +243,8 @@ def parse(annotation: Any, *, field: bool = False) -> Accepts:
                 f"{name} is not something an op can take. Use og.Comptime[{name}] for a flag, float or int for a "
                 'run-time scalar, or Annotated[og.Float, "... feature"] for a tensor.'
             )
-    return Accepts(**found)
+    _check_alternatives(tensors)
+    return Accepts(tensors[0] if tensors else None, tuple(tensors[1:]), **found)
 
 
 def hints(owner: Any, scope: dict[str, Any] | None = None) -> dict[str, Any]:

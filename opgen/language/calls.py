@@ -76,7 +76,9 @@ def _output(value: Any, options: Sequence[TensorType], dots: Axes, which: str) -
     return Tensor(build.cast(node, dtype), dims), option
 
 
-def match_outputs(spec: Spec, result: Any, dots: Axes) -> tuple[list[tuple[Tensor, TensorType]], bool]:
+def match_outputs(
+    spec: Spec, arguments: dict[str, Any], result: Any, dots: Axes
+) -> tuple[list[tuple[Tensor, TensorType]], bool]:
     """Each output with its axes in order and its annotation, and whether the spec returns one rather than a tuple."""
     single = not isinstance(result, tuple | list)
     if result is None:
@@ -89,7 +91,8 @@ def match_outputs(spec: Spec, result: Any, dots: Axes) -> tuple[list[tuple[Tenso
     for shape in shapes:
         names = ["the output"] if single else [f"output {number}" for number in range(len(values))]
         try:
-            return [_output(x, options, dots, name) for x, options, name in zip(values, shape.members, names)], single
+            members = [annotations.applying(options, arguments) or options for options in shape.members]
+            return [_output(x, options, dots, name) for x, options, name in zip(values, members, names)], single
         except SpecError:
             if shape is shapes[-1]:
                 raise
@@ -108,6 +111,7 @@ def inline(spec: Spec, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     arguments = spec.bind(args, kwargs)
     named: dict[str, Axis] = {}
     rests: dict[str, Axes] = {}
+    chosen: dict[str, TensorType] = {}
     for name, accepts in spec.parameters.items():
         value, declared = arguments[name], accepts.tensor
         if value is None or containers.children(value) is not None:
@@ -120,6 +124,7 @@ def inline(spec: Spec, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             arguments[name] = _scalar(value, accepts.scalar, f"{spec.name}'s {name}")
         elif declared:
             tensor = arguments[name] = lift(value)
+            declared = chosen[name] = accepts.tensor_for(len(tensor.axes), arguments)
             if not dtypes.is_float(declared.kind.dtypes[0]):
                 of_dtype(tensor, dtypes.widened(declared.kind.dtypes[0], state.compute), f"{spec.name}'s {name}")
             own = {axis.name: axis for axis in tensor.dims if axis.name in declared.axes}
@@ -139,9 +144,7 @@ def inline(spec: Spec, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     for axis in dots:
         if axis.name in named:
             raise SpecError(f"{spec.name} has an axis {axis.name!r}, so its `...` cannot take one too. Use og.rename.")
-    for name in rests:
-        declared = spec.parameters[name].tensor
-        assert declared
+    for name, declared in chosen.items():
         node = arguments[name].node
         node = build.cast(node, state.compute) if dtypes.is_float(declared.kind.dtypes[0]) else node
         node = build.apply(Op.STOP, node) if declared.frozen and dtypes.is_float(node.dtype) else node
@@ -150,7 +153,7 @@ def inline(spec: Spec, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     state.scanned.update(named[name] for name in spec.dynamic if name in named)
     declare_axes(state, spec)
     try:
-        outputs, single = match_outputs(spec, spec.run(arguments), dots)
+        outputs, single = match_outputs(spec, arguments, spec.run(arguments), dots)
     finally:
         state.frames.pop()
     return outputs[0][0] if single else tuple(tensor for tensor, _ in outputs)

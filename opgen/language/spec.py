@@ -76,7 +76,7 @@ class Spec:
 
     def _check_names(self) -> None:
         outputs = self.output_types
-        tensors = [accepts.tensor for accepts in self.parameters.values() if accepts.tensor]
+        tensors = [tensor for accepts in self.parameters.values() for tensor in accepts.tensors]
         axes = [axis for tensor in tensors + outputs for axis in tensor.axes]
         for axis in axes:
             if axis in self.parameters:
@@ -85,6 +85,10 @@ class Spec:
             if output.like and output.like not in self.parameters:
                 known = suggest(output.like, self.parameters, "parameters")
                 raise SpecError(f"og.like({output.like!r}) names no parameter. {known}")
+        flags = [name for name, accepts in self.parameters.items() if accepts.flag]
+        for name, _ in (pair for tensor in tensors + outputs for pair in tensor.when):
+            if name not in flags:
+                raise SpecError(f"og.when names {name!r}, which is no flag. {suggest(name, flags, 'flags')}")
         if not any(accepts.structures or accepts.item for accepts in self.parameters.values()):
             for option, chosen in (("dynamic", self.dynamic), ("static", self.static)):
                 for axis in chosen:

@@ -105,7 +105,7 @@ def trace(spec: Spec, arguments: dict[str, Any], leaves: Sequence[Any], default_
     with spec.citing():
         with state.running():
             result = spec.run({name: _replace_leaves(traced, value) for name, value in arguments.items()})
-            outputs, single = match_outputs(spec, result, dots)
+            outputs, single = match_outputs(spec, arguments, result, dots)
         taken = {leaf.path for leaf in leaves}
         ports = []
         for number, (tensor, declared) in enumerate(outputs):

@@ -56,7 +56,7 @@ def _tensor(declared: TensorType) -> str:
 
 
 def _accepted(accepts: Accepts, classes: Collection[type]) -> str:
-    options = [_tensor(accepts.tensor)] if accepts.tensor else []
+    options = [_tensor(tensor) for tensor in accepts.tensors]
     options += [{"key": "og.Key"}.get(accepts.scalar, accepts.scalar)] if accepts.scalar else []
     options += [_type(option, classes) for option in accepts.flag + accepts.structures]
     return _union(options + ["Any"] * (accepts.item is not None) + ["None"] * accepts.optional)

@@ -42,7 +42,7 @@ def _declarations(arguments: Arguments) -> Iterator[str]:
     yield from (f"{each.kind.__name__} {each.axes} {each.frozen} {each.like}" for each in declared)
     yield " ".join(sorted(spec.dynamic))
     yield from (f"static {axis}" for axis in sorted(spec.static))
-    yield from (f"{number} {each.sizes}" for number, each in enumerate(declared) if each.sizes)
+    yield from (f"{number} {each.sizes} {each.when}" for number, each in enumerate(declared) if each.sizes or each.when)
 
 
 class _Writer:

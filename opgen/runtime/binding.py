@@ -88,7 +88,7 @@ class Arguments:
             self.key.append((adapter, dtype, len(shape), device, adapter.default_int))
             self.arrays.append(value)
             self.shapes.append(shape)
-            self.given.append(Given(path, accepts.tensor, scope, adapter, dtype, device))
+            self.given.append(Given(path, accepts.tensor_for(len(shape), self.values), scope, adapter, dtype, device))
         elif isinstance(value, list | tuple | dict) and (accepts.item or object in accepts.structures):
             containers.check_depth(value, path, parents)
             keys, items = containers.children(value) or ((), ())
@@ -179,9 +179,10 @@ class Arguments:
                 )
             axes = declared.names_for(len(shape))
             if axes is None:
-                raise ArgumentError(
-                    f'{name}: {path} has shape {shape}, which does not fit its axes "{" ".join(declared.axes)}".'
-                )
+                others = self.spec.parameters[path].tensors if path in self.spec.parameters else ()
+                options = annotations.applying(others, self.values) or [declared]
+                written = " or ".join(f'"{" ".join(option.axes)}"' for option in options)
+                raise ArgumentError(f"{name}: {path} has shape {shape}, which does not fit its axes {written}.")
             found: dict[tuple[str, str], Any] = {(given.scope, a): n for a, n in zip(axes, shape) if a[0] != "."}
             if "..." in declared.axes:
                 found["", "..."] = tuple(n for a, n in zip(axes, shape) if a[0] == ".")

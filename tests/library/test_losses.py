@@ -135,3 +135,24 @@ def test_a_label_out_of_range_spoils_its_row_and_any_total(bad):
 def test_a_wrong_option_is_named(wrong):
     with pytest.raises(og.ArgumentError, match=next(iter(wrong))):
         cross_entropy(**batch([5], 3), **wrong)
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_class_weights(reduction):
+    arguments, weight = batch([3, 5], 7), np.float32([0.5, 2, 0, 1, 3, 0.25, 1.5])
+    arguments["labels"][0, :2] = -100, 2
+    for options in ({}, {"label_smoothing": 0.2}, {"label_smoothing": 0.2, "ignore_index": 4}):
+        if "ignore_index" in options:
+            arguments["labels"][0, 0] = 4
+        loss, pullback = cross_entropy.vjp(**arguments, weight=weight, reduction=reduction, **options)
+        logits, labels = torch.tensor(arguments["logits"]).double().requires_grad_(), torch.tensor(arguments["labels"])
+        expected = oracle(logits, labels, weight=torch.tensor(weight).double(), reduction=reduction, **options)
+        expected.sum().backward()
+        np.testing.assert_allclose(loss, expected.detach(), rtol=2e-6)
+        np.testing.assert_allclose(pullback(np.ones_like(loss))["logits"], logits.grad, atol=1e-6)
+
+
+def test_class_weights_have_a_gradient_and_may_total_zero():
+    og.check(cross_entropy, vocab=7, logits="float32", weight="float32")
+    loss, grads = run(cross_entropy, **batch([4], 7), weight=np.zeros(7, np.float32))
+    assert loss == 0 and not grads["logits"].any()

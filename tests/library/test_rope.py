@@ -11,7 +11,7 @@ from opgen.specs.rope import rope
 
 def oracle(x, cos, sin, interleaved=False):
     z = torch.complex(x[..., 0::2], x[..., 1::2]) if interleaved else torch.complex(*x.chunk(2, -1))
-    z = z * torch.complex(cos, sin)[:, None]
+    z = z * torch.complex(cos, sin)[..., None, :]
     return torch.view_as_real(z).flatten(-2) if interleaved else torch.cat([z.real, z.imag], -1)
 
 
@@ -50,3 +50,12 @@ def test_heads_before_time_in_memory():
 def test_tables_must_cover_half_of_the_features(dim, axis):
     with pytest.raises(og.ArgumentError, match=axis):
         rope(normal((1, 2, 1, dim)), normal((2, 3)), normal((2, 3)))
+
+
+def test_a_table_for_each_sequence():
+    x, angle = normal((3, 5, 2, 16)), normal((3, 5, 8), scale=3, seed=1)
+    assert_matches(rope, oracle, x=x, cos=np.cos(angle), sin=np.sin(angle), terms=1)
+    with pytest.raises(og.ArgumentError, match="'batch' has size 2 in cos"):
+        rope(x, angle[:2], angle[:2])
+    with pytest.raises(og.ArgumentError, match='its axes "time half" or "batch time half"'):
+        rope(x, angle[0, 0], angle[0, 0])

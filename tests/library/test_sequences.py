@@ -91,3 +91,18 @@ def test_a_new_length_of_time_compiles_nothing(op):
     before = og.cache_info()
     op(draw(time=19), LENGTHS)
     assert (og.cache_info().compiles, og.cache_info().disk_hits) == (before.compiles, before.disk_hits)
+
+
+@pytest.mark.parametrize(
+    ("op", "twin"),
+    [(sequence_mask, masked_in_torch), (sequence_reverse, reversed_in_torch), (sequence_last, last_in_torch)],
+)
+def test_time_first(op, twin):
+    def transposed(x, lengths, time_first):
+        y = twin(x.transpose(0, 1), lengths)
+        return y.transpose(0, 1) if y.ndim == 3 else y
+
+    for time in (6, 4):  # 4 is the size of the batch too, so only the flag tells the axes apart
+        x, lengths = draw(time).swapaxes(0, 1).copy(), np.minimum(LENGTHS, time)
+        assert_matches(op, transposed, x, lengths, time_first=True)
+        assert_matches(op, twin, draw(time), lengths)
