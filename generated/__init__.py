@@ -120,13 +120,15 @@ if _typing.TYPE_CHECKING:
         labels: Annotated[og.Int, "..."],
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
+        weight: Annotated[og.Float, "vocab"] | None = None,
         *,
         reduction: Literal["mean", "sum", "none"] = "mean",
     ) -> Annotated[og.WideFloat, "..."]:
         """The negative log-likelihood of `labels` under `softmax(logits)`.
 
         A row labelled `ignore_index` has loss and gradient 0, whatever its logits, and the mean does not count it.
-        `label_smoothing` is the share of the target that is spread evenly over the vocabulary.
+        `label_smoothing` is the share of the target that is spread evenly over the vocabulary. `weight` scales each
+        class's term, and the mean then divides by the total weight of the labels.
         """
 
     # rms_norm-bfloat16-feature4096-weight.cu
@@ -202,8 +204,8 @@ if _typing.TYPE_CHECKING:
     @og.op
     def rope(
         x: Annotated[og.Float, "batch time head dim"],
-        cos: Annotated[og.Float, "time half"],
-        sin: Annotated[og.Float, "time half"],
+        cos: Annotated[og.Float, "time half"] | Annotated[og.Float, "batch time half"],
+        sin: Annotated[og.Float, "time half"] | Annotated[og.Float, "batch time half"],
         *,
         interleaved: bool = False,
     ) -> Annotated[og.Float, "batch time head dim"]:
@@ -244,28 +246,34 @@ if _typing.TYPE_CHECKING:
         form that many equal runs, and a token chooses within its `top_groups` best runs.
         """
 
-    # sequence_mask-float32-int64.cu
+    # sequence_mask-float32-int64-no_time_first.cu
     @og.op
     def sequence_mask(
-        x: Annotated[og.Float, "batch time feature"],
+        x: Annotated[og.Float, "batch time feature"] | Annotated[og.Float, "time batch feature"],
         lengths: Annotated[og.Int, "batch"],
         value: float = 0.0,
-    ) -> Annotated[og.Float, "batch time feature"]:
+        *,
+        time_first: bool = False,
+    ) -> Annotated[og.Float, "batch time feature"] | Annotated[og.Float, "time batch feature"]:
         """`x` with `value` in place of its padding."""
 
-    # sequence_reverse-float32-int64.cu
+    # sequence_reverse-float32-int64-no_time_first.cu
     @og.op
     def sequence_reverse(
-        x: Annotated[og.Float, "batch time feature"],
+        x: Annotated[og.Float, "batch time feature"] | Annotated[og.Float, "time batch feature"],
         lengths: Annotated[og.Int, "batch"],
-    ) -> Annotated[og.Float, "batch time feature"]:
+        *,
+        time_first: bool = False,
+    ) -> Annotated[og.Float, "batch time feature"] | Annotated[og.Float, "time batch feature"]:
         """Each sequence back to front, with its padding left in place."""
 
-    # sequence_last-float32-int64.cu
+    # sequence_last-float32-int64-no_time_first.cu
     @og.op
     def sequence_last(
-        x: Annotated[og.Float, "batch time feature"],
+        x: Annotated[og.Float, "batch time feature"] | Annotated[og.Float, "time batch feature"],
         lengths: Annotated[og.Int, "batch"],
+        *,
+        time_first: bool = False,
     ) -> Annotated[og.Float, "batch feature"]:
         """The last element of each sequence, or 0 for an empty one."""
 

@@ -288,10 +288,10 @@ extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(
         const bool counted = !holds;
         partial_count += int(counted);
 
-        // peak = max(logits, vocab); total = sum(exp(logits - peak), vocab); total2 = sum(where(holds2, logits_at, nan) - logits, vocab)
+        // peak = max(logits, vocab); total = sum(exp(logits - peak), vocab); sum_lead = sum(lead, vocab)
         float peak = -INF;
         float total = 0.0f;
-        float total2 = 0.0f;
+        float sum_lead = 0.0f;
         next_pass();
         const float chosen = holds2 ? logits_at : NOT_A_NUMBER;
         for (int vocab_start = 0; vocab_start < 128256; vocab_start += 4096) {
@@ -300,6 +300,8 @@ extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(
             UNROLL for (int i = 0; i < 16; i += 8) {
                 read_halves<8>(&logits[i], logits_ptr + row * logits_stride + min(vocab + i * 256, 128248));
             }
+            float lead[16];
+            UNROLL for (int i = 0; i < 16; ++i) lead[i] = chosen - logits[i];
             const float peak_before = peak;
             UNROLL for (int i = 0; i < 16; ++i) if (vocab + i / 8 * 2048 < 128256) peak = max_nan(peak, logits[i]);
             total *= fast_exp(max_nan(peak_before, -3.4028235e+38f) - max_nan(peak, -3.4028235e+38f));
@@ -308,17 +310,17 @@ extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(
                 if (vocab + i / 8 * 2048 < 128256) total_turn += fast_exp(logits[i] - max_nan(peak, -3.4028235e+38f));
             }
             total += total_turn;
-            float total2_turn = -0.0f;
-            UNROLL for (int i = 0; i < 16; ++i) if (vocab + i / 8 * 2048 < 128256) total2_turn += chosen - logits[i];
-            total2 += total2_turn;
+            float sum_lead_turn = -0.0f;
+            UNROLL for (int i = 0; i < 16; ++i) if (vocab + i / 8 * 2048 < 128256) sum_lead_turn += lead[i];
+            sum_lead += sum_lead_turn;
         }
         const float peak_before2 = peak;
         peak = across_warps<Max, 0xff>(peak);
         total *= fast_exp(max_nan(peak_before2, -3.4028235e+38f) - peak);
         total = across_warps<Sum, 0xff>(total);
-        total2 = across_warps<Sum, 0xff>(total2);
+        sum_lead = across_warps<Sum, 0xff>(sum_lead);
         const float nll = -(holds2 ? logits_at - peak - logf(total) : NOT_A_NUMBER);
-        const float margin = total2 / 128256.0f;
+        const float margin = sum_lead / 128256.0f;
         const float smoothing = if_label_smoothing ? label_smoothing * margin : 0.0f;
         const float row_loss = holds ? 0.0f : nll + smoothing;
         partial_loss += row_loss;

@@ -138,10 +138,10 @@ extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(
     // This thread's row, and its first element along each axis
     const long long row = blockIdx.x;
 
-    // peak = max(logits, vocab); total = sum(exp(logits - peak), vocab); total2 = sum(where(holds, logits_at, nan) - logits, vocab)
+    // peak = max(logits, vocab); total = sum(exp(logits - peak), vocab); sum_lead = sum(lead, vocab)
     float peak = -INF;
     float total = 0.0f;
-    float total2 = 0.0f;
+    float sum_lead = 0.0f;
     next_pass();
     const long long labels = load(labels_ptr + row);
     const float logits_at = widen(load(logits_ptr + row * logits_stride + int(max(min(labels, 50256LL), 0LL))));
@@ -153,6 +153,8 @@ extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(
         UNROLL for (int i = 0; i < 16; ++i) {
             logits[i] = vocab + i * 256 < 50257 ? widen(load(logits_ptr + row * logits_stride + vocab + i * 256)) : 0;
         }
+        float lead[16];
+        UNROLL for (int i = 0; i < 16; ++i) lead[i] = chosen - logits[i];
         const float peak_before = peak;
         UNROLL for (int i = 0; i < 16; ++i) if (vocab + i * 256 < 50257) peak = max_nan(peak, logits[i]);
         total *= fast_exp(max_nan(peak_before, -3.4028235e+38f) - max_nan(peak, -3.4028235e+38f));
@@ -161,21 +163,21 @@ extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(
             if (vocab + i * 256 < 50257) total_turn += fast_exp(logits[i] - max_nan(peak, -3.4028235e+38f));
         }
         total += total_turn;
-        float total2_turn = -0.0f;
-        UNROLL for (int i = 0; i < 16; ++i) if (vocab + i * 256 < 50257) total2_turn += chosen - logits[i];
-        total2 += total2_turn;
+        float sum_lead_turn = -0.0f;
+        UNROLL for (int i = 0; i < 16; ++i) if (vocab + i * 256 < 50257) sum_lead_turn += lead[i];
+        sum_lead += sum_lead_turn;
     }
     const float peak_before2 = peak;
     peak = across_warps<Max, 0xff>(peak);
     total *= fast_exp(max_nan(peak_before2, -3.4028235e+38f) - peak);
     total = across_warps<Sum, 0xff>(total);
-    total2 = across_warps<Sum, 0xff>(total2);
+    sum_lead = across_warps<Sum, 0xff>(sum_lead);
 
     // row_loss = where(valid, row_loss, nan)
     const bool holds2 = labels == ignore_index;
     const bool valid = holds2 || holds;
     const float nll = -(holds ? logits_at - peak - logf(total) : NOT_A_NUMBER);
-    const float margin = total2 / 50257.0f;
+    const float margin = sum_lead / 50257.0f;
     const float smoothing = if_label_smoothing ? label_smoothing * margin : 0.0f;
     const float row_loss = holds2 ? 0.0f : nll + smoothing;
     if (threadIdx.x == 0) store(row_loss_ptr + row, valid ? row_loss : NOT_A_NUMBER);

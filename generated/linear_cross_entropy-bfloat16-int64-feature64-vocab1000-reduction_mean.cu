@@ -373,15 +373,17 @@ extern "C" __global__ void __launch_bounds__(256) linear_cross_entropy_forward(
         total += pairwise<32>(total_terms);
         total = across_lanes<Sum, 0x1f>(total);
 
-        // total2 = sum(where(holds2, logits_at, nan) - logits, vocab)
+        // sum_lead = sum(lead, vocab)
         const float nll = -(holds2 ? logits_at - peak - logf(total) : NOT_A_NUMBER);
         const float chosen = holds2 ? logits_at : NOT_A_NUMBER;
-        float total2 = 0.0f;
-        float total2_terms[32] = {};
-        UNROLL for (int i = 0; i < 32; ++i) if (vocab + i / 4 * 128 < 1000) total2_terms[i] = chosen - logits[i];
-        total2 += pairwise<32>(total2_terms);
-        total2 = across_lanes<Sum, 0x1f>(total2);
-        const float margin = total2 / 1000.0f;
+        float lead[32];
+        UNROLL for (int i = 0; i < 32; ++i) lead[i] = chosen - logits[i];
+        float sum_lead = 0.0f;
+        float sum_lead_terms[32] = {};
+        UNROLL for (int i = 0; i < 32; ++i) if (vocab + i / 4 * 128 < 1000) sum_lead_terms[i] = lead[i];
+        sum_lead += pairwise<32>(sum_lead_terms);
+        sum_lead = across_lanes<Sum, 0x1f>(sum_lead);
+        const float margin = sum_lead / 1000.0f;
         const float smoothing = if_label_smoothing ? label_smoothing * margin : 0.0f;
         const float row_loss = holds ? 0.0f : nll + smoothing;
         partial_loss += row_loss;

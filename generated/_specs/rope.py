@@ -4,6 +4,8 @@ from typing import Annotated
 
 import opgen as og
 
+Table = Annotated[og.Float, "time half"] | Annotated[og.Float, "batch time half"]
+
 
 @og.op(
     examples=[
@@ -13,8 +15,8 @@ import opgen as og
 )
 def rope(
     x: Annotated[og.Float, "batch time head dim"],
-    cos: Annotated[og.Float, "time half"],
-    sin: Annotated[og.Float, "time half"],
+    cos: Table,
+    sin: Table,
     *,
     interleaved: og.Comptime[bool] = False,
 ) -> Annotated[og.Float, "batch time head dim"]:

@@ -6,6 +6,7 @@ from typing import Annotated
 import opgen as og
 
 Sequences = Annotated[og.Float, "batch time feature"]
+EitherOrder = Sequences | Annotated[og.Float, "time batch feature", og.when(time_first=True)]
 Rows = Annotated[og.Float, "batch feature"]
 Lengths = Annotated[og.Int, "batch"]
 
@@ -15,7 +16,9 @@ def _require_lengths(lengths: og.Tensor) -> None:
 
 
 @og.op(examples=[{"x": "float32", "lengths": "int64"}], dynamic=["time"])
-def sequence_mask(x: Sequences, lengths: Lengths, value: float = 0.0) -> Sequences:
+def sequence_mask(
+    x: EitherOrder, lengths: Lengths, value: float = 0.0, *, time_first: og.Comptime[bool] = False
+) -> EitherOrder:
     """`x` with `value` in place of its padding."""
     _require_lengths(lengths)
     masked = og.where(og.arange("time") < lengths, x, value)
@@ -31,7 +34,7 @@ def _mirror(x: og.Tensor, lengths: og.Tensor) -> tuple[og.Tensor, Callable[[og.T
 
 
 @og.op(examples=[{"x": "float32", "lengths": "int64"}], dynamic=["time"])
-def sequence_reverse(x: Sequences, lengths: Lengths) -> Sequences:
+def sequence_reverse(x: EitherOrder, lengths: Lengths, *, time_first: og.Comptime[bool] = False) -> EitherOrder:
     """Each sequence back to front, with its padding left in place."""
     _require_lengths(lengths)
     mirrored = _mirror(x, lengths)
@@ -39,7 +42,7 @@ def sequence_reverse(x: Sequences, lengths: Lengths) -> Sequences:
 
 
 @og.op(examples=[{"x": "float32", "lengths": "int64"}], dynamic=["time"])
-def sequence_last(x: Sequences, lengths: Lengths) -> Rows:
+def sequence_last(x: EitherOrder, lengths: Lengths, *, time_first: og.Comptime[bool] = False) -> Rows:
     """The last element of each sequence, or 0 for an empty one."""
     _require_lengths(lengths)
     last = og.gather(x, "time", lengths - 1, fill=0.0)
