@@ -104,7 +104,7 @@ def _accepts(annotation: Any) -> Accepts:
     return _ALL_FROZEN if marked and accepts.tensor is None else accepts
 
 
-def _declared(container: Any, keys: Sequence[Any], accepts: Accepts | None) -> Iterable[Accepts | None]:
+def declared_items(container: Any, keys: Sequence[Any], accepts: Accepts | None) -> Iterable[Accepts | None]:
     """What each item of a container accepts, given what the container itself does."""
     cls: type = type(container)
     if accepts is _ALL_FROZEN:
@@ -114,7 +114,7 @@ def _declared(container: Any, keys: Sequence[Any], accepts: Accepts | None) -> I
     return itertools.repeat(accepts and accepts.item)
 
 
-def _is_fixed(accepts: Accepts, value: Any) -> bool:
+def is_fixed(accepts: Accepts, value: Any) -> bool:
     """Whether an op gives this leaf no gradient: it is frozen, or it is a run-time scalar."""
     if accepts.scalar and not getattr(value, "shape", ()):
         return True
@@ -289,10 +289,10 @@ class _Reader:
             (keys, items), inner = opened, (*parents, value)
             nodes = [
                 self.visit(item, declared, containers.extend(path, value, key), inner)
-                for key, item, declared in zip(keys, items, _declared(value, keys, accepts))
+                for key, item, declared in zip(keys, items, declared_items(value, keys, accepts))
             ]
             return _Branch(value, keys, nodes)
-        if accepts and _is_fixed(accepts, value):
+        if accepts and is_fixed(accepts, value):
             self.fixed.append(_Place(value, None, True, scalar=bool(accepts.scalar)))
             return self.fixed[-1]
         if id(value) not in self.numbers:

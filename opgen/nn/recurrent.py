@@ -1,125 +1,13 @@
-"""PyTorch modules over the library's ops. Each loads the `state_dict` of its namesake in `torch.nn`, and the reverse.
-
-Importing this imports PyTorch.
-"""
+"""Stacked recurrent layers."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 import torch
 
 from opgen.errors import ArgumentError
-from opgen.generated import RNNWeights, alpha_dropout, dense, dropout, gru, layer_norm, lstm, rms_norm, rnn
-
-__all__ = [
-    "GRU",
-    "LSTM",
-    "RNN",
-    "AlphaDropout",
-    "Dense",
-    "Dropout",
-    "Dropout1d",
-    "Dropout2d",
-    "Dropout3d",
-    "LayerNorm",
-    "RMSNorm",
-]
-
-
-def _normalize(op: Any, shape: Sequence[int], x: Any, *parameters: Any, eps: float) -> Any:
-    """A norm over several axes is the op over them as one."""
-    if tuple(x.shape[-len(shape) :]) != tuple(shape):
-        raise ArgumentError(f"x has shape {tuple(x.shape)}, which must end in normalized_shape, {tuple(shape)}.")
-    if len(shape) == 1:
-        return op(x, *parameters, eps=eps)
-    flat = [None if parameter is None else parameter.flatten() for parameter in parameters]
-    return op(x.flatten(-len(shape)), *flat, eps=eps).reshape(x.shape)
-
-
-def _autocast(x: Any) -> Any:
-    """`x` as autocast gives it to a matrix product."""
-    if x is None or not x.is_floating_point() or x.dtype == torch.float64 or x.is_meta:
-        return x
-    return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
-
-
-def _drop(module: Any, x: Any, key: Any, dims: tuple[int, ...] | None = None) -> Any:
-    if not module.training:
-        return x
-    if module.inplace:  # autograd may keep the op's input, so that must not be the tensor that is overwritten
-        return x.copy_(dropout(x.clone(), module.p, key, dims=dims))
-    return dropout(x, module.p, key, dims=dims)
-
-
-class RMSNorm(torch.nn.RMSNorm):
-    """As in PyTorch, `eps=None` is the epsilon of the dtype that the arithmetic runs in."""
-
-    def forward(self, x: Any) -> Any:
-        eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if self.eps is None else self.eps
-        return _normalize(rms_norm, self.normalized_shape, x, self.weight, eps=eps)
-
-
-class LayerNorm(torch.nn.LayerNorm):
-    def forward(self, x: Any) -> Any:
-        return _normalize(layer_norm, self.normalized_shape, x, self.weight, self.bias, eps=self.eps)
-
-
-class Dropout(torch.nn.Dropout):
-    def forward(self, x: Any, key: Any = None) -> Any:
-        return _drop(self, x, key)
-
-
-class AlphaDropout(torch.nn.AlphaDropout):
-    def forward(self, x: Any, key: Any = None) -> Any:
-        return alpha_dropout(x, self.p, key) if self.training else x
-
-
-def _drop_channels(module: Any, x: Any, key: Any, spatial: int) -> Any:
-    if x.ndim - spatial not in (1, 2):
-        raise ArgumentError(
-            f"{type(module).__name__} takes a batch axis or none, a channel axis and {spatial} more, "
-            f"and x has shape {tuple(x.shape)}."
-        )
-    return _drop(module, x, key, tuple(range(x.ndim - spatial)))
-
-
-class Dropout1d(torch.nn.Dropout1d):
-    def forward(self, x: Any, key: Any = None) -> Any:
-        return _drop_channels(self, x, key, 1)
-
-
-class Dropout2d(torch.nn.Dropout2d):
-    def forward(self, x: Any, key: Any = None) -> Any:
-        return _drop_channels(self, x, key, 1 if x.ndim == 3 else 2)  # PyTorch reads three axes as a batch too
-
-
-class Dropout3d(torch.nn.Dropout3d):
-    def forward(self, x: Any, key: Any = None) -> Any:
-        return _drop_channels(self, x, key, 3)
-
-
-class Dense(torch.nn.Linear):
-    """`torch.nn.Linear`, with an activation in the kernel that adds the bias."""
-
-    def __init__(
-        self,
-        in_features: int,
-        out_features: int,
-        bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
-        *,
-        activation: Literal["identity", "silu", "gelu", "gelu_tanh", "relu"] = "identity",
-    ) -> None:
-        super().__init__(in_features, out_features, bias, device, dtype)
-        self.activation = activation
-
-    def forward(self, x: Any) -> Any:
-        return dense(_autocast(x), _autocast(self.weight), _autocast(self.bias), activation=self.activation)
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, activation={self.activation!r}"
+from opgen.generated import RNNWeights, dropout, gru, lstm, rnn
+from opgen.nn.casting import autocast
 
 
 class _Recurrent(torch.nn.Module):
@@ -192,7 +80,7 @@ class _Recurrent(torch.nn.Module):
         count = self.num_layers * len(directions)
         if hx is not None and (len(states) != len(self._STATES) or any(len(state) != count for state in states)):
             raise ArgumentError(f"hx must be {' and '.join(self._STATES)}, with a first axis of size {count}.")
-        x = _autocast(x)
+        x = autocast(x)
         if not batched:
             x, states = x[None], [state[:, None] for state in states]
         elif not self.batch_first:

@@ -8,13 +8,6 @@ import opgen as og
 from opgen import nn
 
 
-@pytest.fixture(autouse=True)
-def reference_backend():
-    """These tests are about how modules arrange an op's arguments. The ops' kernels have their own."""
-    with og.config(backend="reference"):
-        yield
-
-
 def draw(*shape):
     return torch.randn(shape, dtype=torch.float64)
 
