@@ -1,94 +1,61 @@
-"""Swaps opgen's RMSNorm, SwiGLU, RoPE and cross entropy into a pretrained Llama, and compares it with the original.
+"""Fine-tunes a pretrained Llama for a few steps through `patch`, until it gives a new answer.
 
 It needs PyTorch and transformers, and downloads the model (270 MB) from the Hugging Face hub.
 """
 
-import contextlib
 import sys
-from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.models.llama import modeling_llama as llama
 
-from opgen.generated import cross_entropy, glu, rms_norm, rope
+from opgen.transformers import patch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-QUESTION = "Why is the sky blue?"
-NEW_TOKENS = 20
+QUESTION, ANSWER = "What does opgen do?", "It derives CUDA kernels from Python."
+STEPS = 6
 TOLERANCE = 1e-3
 
 
-def norm(self: Any, x: torch.Tensor) -> torch.Tensor:
-    return rms_norm(x, self.weight, self.variance_epsilon)
+def answer(model: Any, tokenizer: Any, prompt: torch.Tensor) -> str:
+    tokens = model.eval().generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=12, do_sample=False)
+    return tokenizer.decode(tokens[0, prompt.shape[1] :], skip_special_tokens=True)
 
 
-def mlp(self: Any, x: torch.Tensor) -> torch.Tensor:
-    return self.down_proj(glu(self.gate_proj(x), self.up_proj(x)))
-
-
-def rotate(q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> list[torch.Tensor]:
-    """transformers has heads before time, and each angle twice. Without padding, all sequences share their angles."""
-    half = cos.shape[-1] // 2
-    return [rope(x.transpose(1, 2), cos[0, :, :half], sin[0, :, :half]).transpose(1, 2) for x in (q, k)]
-
-
-def next_token_loss(logits: torch.Tensor, labels: torch.Tensor, **_: Any) -> torch.Tensor:
-    return cross_entropy(logits, torch.nn.functional.pad(labels[:, 1:], (0, 1), value=-100))
-
-
-@contextlib.contextmanager
-def swapped(model: Any) -> Iterator[None]:
-    """Inside the block, the model runs opgen's ops on its own parameters."""
-    with (
-        mock.patch.object(llama.LlamaRMSNorm, "forward", norm),
-        mock.patch.object(llama.LlamaMLP, "forward", mlp),
-        mock.patch.object(llama, "apply_rotary_pos_emb", rotate),
-        mock.patch.object(type(model), "loss_function", staticmethod(next_token_loss)),
-    ):
-        yield
-
-
-def run(model: Any, prompt: torch.Tensor) -> dict[str, Any]:
-    """Decodes greedily, then differentiates the loss of the prompt."""
-    settings = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "do_sample": False}
-    tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), **settings)[0, prompt.shape[1] :]
-    result = model(prompt, labels=prompt)
-    gradients = torch.autograd.grad(result.loss, list(model.parameters()))
-    return {"tokens": tokens, "logits": result.logits.detach(), "loss": result.loss.detach(), "gradients": gradients}
-
-
-def relative(found: torch.Tensor, expected: torch.Tensor) -> float:
-    """The largest difference, over the largest expected magnitude."""
-    return float((found - expected).abs().max() / expected.abs().max())
+def loss_and_gradients(model: Any, batch: dict[str, torch.Tensor]) -> list[torch.Tensor]:
+    loss = model.train()(**batch).loss
+    return [loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))]
 
 
 def main() -> int:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer: Any = AutoTokenizer.from_pretrained(MODEL)
-    model: Any = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, attn_implementation="sdpa")
-    text = tokenizer.apply_chat_template(
-        [{"role": "user", "content": QUESTION}], add_generation_prompt=True, tokenize=False
-    )
-    prompt = tokenizer(text, return_tensors="pt").input_ids.to(device)
+    model: Any = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device)
+    chat = [{"role": "user", "content": QUESTION}]
+    text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    texts = (text, ANSWER + tokenizer.eos_token)
+    prompt, reply = (tokenizer(part, return_tensors="pt").input_ids.to(device) for part in texts)
+    labels = torch.cat([torch.full_like(prompt, -100), reply], 1)  # only the reply is learnt
+    batch = {"input_ids": torch.cat([prompt, reply], 1), "labels": labels}
 
-    expected = run(model.to(device), prompt)
-    with swapped(model):
-        found = run(model, prompt)
+    expected = loss_and_gradients(model, batch)
+    print(patch(model))
+    found = loss_and_gradients(model, batch)
+    errors = [float((ours - theirs).abs().max() / theirs.abs().max()) for ours, theirs in zip(found, expected)]
+    print(f"\nRelative to the original on {device}, the loss differs by {errors[0]:.1e},", end=" ")
+    print(f"and the worst of {len(errors) - 1} gradients by {max(errors[1:]):.1e}.")
 
-    errors = {
-        "logits": relative(found["logits"], expected["logits"]),
-        "loss": relative(found["loss"], expected["loss"]),
-        f"worst of {len(found['gradients'])} gradients": max(map(relative, found["gradients"], expected["gradients"])),
-    }
-    same = int((found["tokens"] == expected["tokens"]).sum())
-    print(f"{MODEL} in float32 on {device}, with a prompt of {prompt.shape[1]} tokens")
-    for name, error in errors.items():
-        print(f"{name}: relative error {error:.1e}")
-    print(f"{same} of {NEW_TOKENS} greedy tokens agree: {tokenizer.decode(found['tokens'])!r}")
-    return 0 if same == NEW_TOKENS and all(error < TOLERANCE for error in errors.values()) else 1
+    print(f"\n{QUESTION} {answer(model, tokenizer, prompt)!r}")
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-4)
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        loss = model(**batch).loss
+        loss.backward()
+        optimizer.step()
+        print(f"step {step}: loss {loss.item():.3f}")
+    learnt = answer(model, tokenizer, prompt)
+    print(f"{QUESTION} {learnt!r}")
+    return 0 if max(errors) < TOLERANCE and learnt == ANSWER else 1
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ FLOORS = {
     "jax": ("JAX", "0.10", '`pip install "jax>=0.10"`, or on a GPU `pip install "jax[cuda13]>=0.10"`'),
     "cupy": ("CuPy", "14.2", '`pip install ".[cuda13]"` in opgen\'s folder, or `".[cuda12]"` for CUDA 12'),
     "autograd": ("HIPS autograd", "1.9", '`pip install "autograd>=1.9"`'),
+    "transformers": ("transformers", "5.27", '`pip install "transformers>=5.27"`'),
 }
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
-TESTS = ["tests/runtime/cuda", "tests/interop", "tests/optim", "tests/tree"]
+TESTS = ["tests/runtime/cuda", "tests/interop", "tests/nn", "tests/optim", "tests/transformers", "tests/tree"]
 
 # By name, which is also that of a requirements file here: what is installed after that file.
 ENVIRONMENTS = {
