@@ -9,9 +9,8 @@ if _typing.TYPE_CHECKING:
     from typing import Annotated, Any, Literal
 
     import opgen as og
-
-    from ._specs.dense import LowRank, SumMatrix
-    from ._specs.recurrent import RNNWeights
+    from opgen.specs.dense import LowRank, SumMatrix
+    from opgen.specs.recurrent import RNNWeights
 
     # glu-bfloat16-activation_silu.cu
     # glu-bfloat16-activation_gelu_tanh.cu

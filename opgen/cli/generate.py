@@ -37,7 +37,7 @@ def generate(
         for found, bound in terminal.progress(cases, "compiling", lambda case: case[0].name):
             function = bound.match.function
             compiled.append(Kernels(found, bound, function.program(function.variant())))
-    files = package_files([request.found for request in requests], compiled)
+    files = package_files([request.found for request in requests], compiled, output)
     changes = folders.compare(output, files)
     summary = f"{terminal.count(len(requests), 'op')}, {terminal.count(len(compiled), '.cu file')}"
     if not changes:

@@ -30,4 +30,6 @@ def render_init(ops: Sequence[Declaration], classes: Mapping[str, str]) -> str:
     imports = {module: [n for n in names if classes.get(n) == module] for module in sorted(classes.values())}
     used = " ".join(line for op in ops for line in (*op.parameters, op.returns))
     typing = [name for name in ("Annotated", "Any", "Literal") if re.search(rf"\b{name}\b", used)]
-    return environment.get_template("init.py.j2").render(typing=typing, imports=imports.items(), ops=ops, names=names)
+    relative = any(module.startswith(".") for module in imports)
+    template = environment.get_template("init.py.j2")
+    return template.render(typing=typing, imports=imports.items(), relative=relative, ops=ops, names=names)

@@ -7,6 +7,7 @@ and the text of `describe` change only under a new `FORMAT`, with the earlier on
 import copy
 import dataclasses
 import importlib
+import importlib.util
 import json
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,6 +25,7 @@ from opgen.runtime.function import Function
 
 FORMAT = 2
 MANIFEST = "opgen.json"
+LIBRARY = "opgen.specs"
 UNFINISHED = "unfinished"  # in the manifest while its folder is being written: the old files and the new
 
 
@@ -37,6 +39,11 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     if later:
         raise BackendError(f"{folder} has format {manifest['format']}, from a later opgen. Upgrade opgen to use it.")
     return manifest
+
+
+def specs_package(entry: Mapping[str, Any]) -> str:
+    """Where an op's or a class's module is, as a generated package imports it."""
+    return LIBRARY if entry["specs"] == LIBRARY else f".{entry['specs']}"
 
 
 class Package:
@@ -55,8 +62,7 @@ class Package:
         entry = ops.get(name) or classes.get(name)
         if entry is None:
             raise AttributeError(f"{self.name} has no {name!r}. {suggest(name, [*ops, *classes], 'names')}")
-        # The library ships with its own specs, and shares their classes.
-        specs = "opgen.specs" if self.name == "opgen.generated" else f"{self.name}.{entry['specs']}"
+        specs = importlib.util.resolve_name(specs_package(entry), self.name)
         found = getattr(importlib.import_module(f"{specs}.{entry['module']}".rstrip(".")), name)
         if name in ops:
             found = _PackagedOp(found, self, name, specs, entry["kernels"])

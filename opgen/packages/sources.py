@@ -9,6 +9,7 @@ import importlib
 import importlib.abc
 import importlib.machinery
 import importlib.resources
+import importlib.util
 import itertools
 import re
 import sys
@@ -23,32 +24,36 @@ from typing import Any
 from opgen.errors import ArgumentError, OpgenError, SpecError, suggest
 from opgen.language.tracer import cite
 from opgen.ops import Op
-from opgen.packages.opening import MANIFEST
+from opgen.packages.opening import LIBRARY, MANIFEST
 
 _PACKAGE_NUMBERS = itertools.count()
 _NEVER_SIBLINGS = frozenset({*sys.stdlib_module_names, "opgen"})
 
 
 @dataclass(frozen=True)
-class Source:
+class Source(importlib.abc.SourceLoader):
     """A module's text, with its imports of siblings made relative. Every line keeps its number."""
 
     path: Path
-    text: str
-    encoding: str
+    content: bytes
     imports: tuple[str, ...]  # the folder's modules that it needs
 
-    @property
-    def is_package(self) -> bool:
-        return self.path.name == "__init__.py"
+    def get_filename(self, fullname: str) -> str:
+        return str(self.path)
+
+    def get_data(self, path: str) -> bytes:
+        return self.content
 
 
-class Folder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+class Folder(importlib.abc.MetaPathFinder):
     """Spec files that may import each other. Modules have dotted names within it; "" is its `__init__.py`."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.package = path, f"_opgen_specs_{next(_PACKAGE_NUMBERS)}"
         self.sources: dict[str, Source] = {}
+        root = importlib.machinery.ModuleSpec(self.package, None)
+        root.submodule_search_locations = [str(path)]
+        sys.modules[self.package] = importlib.util.module_from_spec(root)
         sys.meta_path.insert(0, self)
         sys.path.append(str(path))  # for generated packages, and imports by a computed name
 
@@ -69,28 +74,30 @@ class Folder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         name = "" if file.name == "__init__.py" else re.sub(r"\W|^(?=\d)", "_", file.stem)
         while name in self.sources and self.sources[name].path != file:
             name += "_"
-        pending = [(name, file)]
-        while pending:
-            module, path = pending.pop()
-            if module not in self.sources:
-                self.sources[module] = self._read(module, path)
-                pending += [(other, found) for other in self.sources[module].imports if (found := self._file(other))]
-                if not module and self.package in sys.modules:
-                    self._run(file, self.exec_module, sys.modules[self.package])
-        return name, self._run(file, importlib.import_module, f"{self.package}.{name}".rstrip("."))
-
-    def _run(self, file: Path, function: Any, argument: Any) -> Any:
+        had_init = "" in self.sources
+        self._collect(name, file)
         try:
-            return function(argument)
+            if "" in self.sources and not had_init:  # it runs only for a spec that imports a name from it
+                root = sys.modules[self.package]
+                root.__file__, root.__loader__ = str(self.sources[""].path), self.sources[""]
+                self.sources[""].exec_module(root)
+            return name, importlib.import_module(f"{self.package}.{name}".rstrip("."))
+        except SpecError:
+            raise
         except (Exception, SystemExit) as error:
-            if isinstance(error, SpecError):
-                raise
             own = {str(source.path) for source in self.sources.values()}
             places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
             place = next((place for place in reversed(places) if place[0] in own), (str(file), 1))
             text = str(error).replace(f"{self.package}.", "")
             message = text if isinstance(error, OpgenError) else f"importing it raised {type(error).__name__}: {text}"
             raise SpecError(cite(*place, message)) from error
+
+    def _collect(self, module: str, file: Path | None) -> None:
+        """Reads a module, and all that it imports from the folder, inside functions too."""
+        if file and module not in self.sources:
+            self.sources[module] = self._read(module, file)
+            for other in self.sources[module].imports:
+                self._collect(other, self._file(other))
 
     def _read(self, module: str, path: Path) -> Source:
         try:
@@ -115,7 +122,7 @@ class Folder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 first, last = node.lineno - 1, (node.end_lineno or node.lineno) - 1
                 line = lines[first][: node.col_offset] + relative.encode() + lines[last][node.end_col_offset :]
                 lines[first : last + 1] = [line, *[b"\n"] * (last - first)]
-        return Source(path, b"".join(lines).decode(), encoding, tuple(imports))
+        return Source(path, b"".join(lines).decode().encode(encoding), tuple(imports))
 
     def _needed(self, node: ast.Import | ast.ImportFrom, home: list[str]) -> Iterator[str]:
         if isinstance(node, ast.Import):
@@ -152,28 +159,16 @@ class Folder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             module = pending.pop()
             if source := self.sources.get(module):
                 base = PurePosixPath(*module.split("."))
-                path = base / "__init__.py" if source.is_package else base.with_suffix(".py")
+                path = base / "__init__.py" if source.path.name == "__init__.py" else base.with_suffix(".py")
                 if path not in files:
-                    files[path] = source.text.encode(source.encoding)
+                    files[path] = source.content
                     pending += source.imports
         return files
 
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
         package, _, module = fullname.partition(".")
-        source = self.sources.get(module)
-        holds_others = not module or any(other.startswith(f"{module}.") for other in self.sources)
-        if package != self.package or not (source or holds_others):
-            return None
-        is_package = holds_others or (source is not None and source.is_package)
-        return importlib.machinery.ModuleSpec(fullname, self, is_package=is_package)
-
-    def get_source(self, fullname: str) -> str:
-        return self.sources[fullname.partition(".")[2]].text
-
-    def exec_module(self, module: ModuleType) -> None:
-        if source := self.sources.get(module.__name__.partition(".")[2]):
-            module.__file__ = str(source.path)
-            exec(compile(source.text, module.__file__, "exec", dont_inherit=True), vars(module))
+        source = self.sources.get(module) if package == self.package else None
+        return importlib.util.spec_from_loader(fullname, source) if source else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -208,7 +203,7 @@ def find(targets: Sequence[str]) -> list[Found]:
         file, _, name = target.rpartition(":")
         path, name = (Path(file), name) if file.lower().endswith(".py") else (Path(target), "")
         path = Path(path).expanduser()
-        library = ops_under(_library()) if target.isidentifier() and not _holds_specs(path) else []
+        library = ops_under(library_folder()) if target.isidentifier() and not _holds_specs(path) else []
         found = [each for each in library if each.name == target]
         if not found and not path.exists():
             raise _not_found(path, library)
@@ -228,8 +223,8 @@ def find(targets: Sequence[str]) -> list[Found]:
     return list(chosen.values())
 
 
-def _library() -> Path:
-    return Path(str(importlib.resources.files("opgen.specs")))
+def library_folder() -> Path:
+    return Path(str(importlib.resources.files(LIBRARY))).resolve()
 
 
 def _holds_specs(path: Path) -> bool:

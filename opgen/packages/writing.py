@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from opgen.emit.package import render_init
@@ -17,8 +18,9 @@ from opgen.language import annotations
 from opgen.packages.declarations import declare
 from opgen.packages.fingerprints import fingerprint, without_address
 from opgen.packages.folders import checksum
-from opgen.packages.opening import FORMAT, MANIFEST
-from opgen.packages.sources import Folder, Found
+from opgen.packages.imports import Folder
+from opgen.packages.opening import FORMAT, LIBRARY, MANIFEST, specs_package
+from opgen.packages.sources import Found, library_folder
 from opgen.runtime.describe import describe
 from opgen.support import containers
 
@@ -42,12 +44,16 @@ class Kernels:
         return fingerprint(self.bound.arguments, self.found.folder.package)
 
 
-def package_files(ops: Sequence[Found], compiled: Sequence[Kernels]) -> dict[str, bytes]:
+def package_files(ops: Sequence[Found], compiled: Sequence[Kernels], output: Path) -> dict[str, bytes]:
+    """A package holds a copy of its specs. Only the library's own, which ships beside them, refers to them."""
     folders = list(dict.fromkeys(found.folder for found in ops))
     copies = {folder: f"_specs{number + 1 if number else ''}" for number, folder in enumerate(folders)}
     classes = _classes(ops)
     files: dict[str, bytes] = {}
     for folder, copy in copies.items():
+        if (folder.path.resolve(), output.resolve()) == (library_folder(), library_folder().with_name("generated")):
+            copies[folder] = LIBRARY
+            continue
         files[f"{copy}/__init__.py"] = b'"""The specs as they were when this package was generated."""\n'
         needed = (found.module for found in ops if found.folder is folder)
         files |= {f"{copy}/{path}": content for path, content in folder.copy(needed).items()}
@@ -65,7 +71,7 @@ def package_files(ops: Sequence[Found], compiled: Sequence[Kernels]) -> dict[str
     homes = {name: {"specs": copies[folder], "module": _module(cls)} for name, (cls, folder) in classes.items()}
     known = [cls for cls, _ in classes.values()]
     declared = [declare(f.name, f.op, known, [k["source"] for k in entries[f.name]["kernels"]]) for f in ops]
-    modules = {name: f".{home['specs']}.{home['module']}".rstrip(".") for name, home in homes.items()}
+    modules = {name: f"{specs_package(home)}.{home['module']}".rstrip(".") for name, home in homes.items()}
     files["__init__.py"] = render_init(declared, modules).encode()
     files["py.typed"] = b""
     listed = {name: checksum(files[name]) for name in sorted(files)}

@@ -114,7 +114,7 @@ def test_the_printed_formulas_compute_the_op_and_its_gradients():
 
 
 def test_every_library_formula_defines_its_symbols_and_typesets(scratch):
-    for found in sources.find([str(sources._library())]):
+    for found in sources.find([str(sources.library_folder())]):
         specialization = found.op.specialize()
         formulas, (forward, backward) = specialization.formulas, specialization._graphs
         given = {port.name for port in backward.inputs} | {node.attr for node in forward.scalars}

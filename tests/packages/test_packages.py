@@ -132,6 +132,25 @@ def test_siblings_are_copied_and_two_packages_do_not_share_them(opgen, write, lo
     assert not list(scratch.glob("out100/**/unrelated.py"))
 
 
+def test_a_folders_init_runs_only_for_a_spec_that_imports_from_it(opgen, write, load):
+    write("specs/__init__.py", "print('init')\nfrom .helpers import BASE")
+    write("specs/helpers.py", "BASE = 7")
+    write("specs/plain.py")
+    write("specs/uses.py", "from . import BASE\n@og.op\ndef raised(x: Row) -> Row:\n    return x + BASE")
+    assert "init" not in opgen("show", "specs/plain.py").stderr
+    assert opgen("generate", "specs", "-o", "out").output.count("init\n") == 1
+    shutil.rmtree("specs")
+    assert load("out").raised(X)[0, 0] == 8
+
+
+def test_only_the_librarys_own_package_holds_no_copy_of_its_specs(opgen, load, scratch):
+    from opgen import generated
+
+    opgen("generate", "dense", "-o", "generated")
+    assert load("generated").LowRank.__module__.endswith("._specs.dense")
+    assert not list(Path(generated.__file__).parent.glob("_specs/*.py"))
+
+
 def test_a_spec_may_build_on_a_generated_package_beside_it(opgen, write, load):
     opgen("generate", write(), "-o", "earlier_package")
     body = "from earlier_package import scaled\n@og.op\ndef negated(x: Row) -> Row:\n    return -scaled(x)"
