@@ -18,9 +18,8 @@ from opgen.language import annotations
 from opgen.packages.declarations import declare
 from opgen.packages.fingerprints import fingerprint, without_address
 from opgen.packages.folders import checksum
-from opgen.packages.imports import Folder
 from opgen.packages.opening import FORMAT, LIBRARY, MANIFEST, specs_package
-from opgen.packages.sources import Found, library_folder
+from opgen.packages.sources import Folder, Found, library_folder
 from opgen.runtime.describe import describe
 from opgen.support import containers
 
