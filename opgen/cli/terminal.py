@@ -32,7 +32,8 @@ def progress(items: Sequence[T], verb: str, name: Callable[[T], str]) -> Iterato
         return
     from rich import progress as bars
 
-    columns = (bars.BarColumn(), bars.MofNCompleteColumn(), bars.TextColumn("{task.description}", markup=False))
+    text = bars.TextColumn("{task.description}", markup=False)
+    columns = (bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn(), text)
     with bars.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(verb, total=len(items))
         for item in items:

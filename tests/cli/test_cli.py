@@ -43,6 +43,7 @@ def test_show_prints_the_source_plain_in_a_pipe_and_highlighted_on_a_terminal(op
 def test_long_commands_show_progress_on_a_terminal_only(opgen, write):
     assert "compiling scaled" in on_terminal("generate", write(), "-o", "out")
     assert "checking scaled" in on_terminal("check", "spec.py")
+    assert re.search(r"0/1.* \S*0:00:0\d\S* measuring scaled", on_terminal("bench", "spec.py", "--rows", 8))
     assert opgen("check", "spec.py").stderr == opgen("generate", "spec.py", "-o", "other").stderr == ""
 
 
