@@ -32,7 +32,7 @@ def _series(n: int, x: Any) -> Any:
         b / math.factorial(2 * k) * _pole(n + 2 * k - 1, far) for k, b in enumerate(_BERNOULLI, 1)
     )
     total = total + (_pole(n - 1, far) if n else -np.log(far))
-    return sum((_pole(n, x + k) for k in reversed(range(_STEPS + n))), total)
+    return sum((_pole(n, x + k) for k in reversed(range(1, _STEPS + n))), total) + _pole(n, x)
 
 
 def polygamma(order: Any, x: Any) -> np.ndarray:

@@ -39,6 +39,16 @@ UNARY = (
     "{0} / 3 - (scale + 1) ** 2",
     "og.tanh({0}) ** 3",
     "halved({0})",
+    "og.tan(og.tanh({0}))",
+    "og.asin(0.9 * og.tanh({0}))",
+    "og.acos(0.9 * og.tanh({0}))",
+    "og.atan({0})",
+    "og.sinh(og.tanh({0}))",
+    "og.cosh(og.tanh({0}))",
+    "og.erfc({0})",
+    "og.lgamma(3.5 + og.tanh({0}))",
+    "og.digamma(3 + 2.5 * og.tanh({0}))",
+    "og.grad(lambda u: og.sigmoid(u) * {0})({0})",
 )
 BINARY = (
     "{0} + {1}",
@@ -54,8 +64,11 @@ BINARY = (
     "{0} * {0} - {1} * {1}",
     "({0} / (2 + og.abs({1}))) ** 3",
     "og.where({0} * {1} > 0.23, 0 - {0}, {1} + 0.0)",
+    "og.atan2({0}, 1.5 + og.tanh({1}))",
+    "og.hypot({0}, 1.5 + og.tanh({1}))",
+    "og.logaddexp({0}, {1})",
 )
-REDUCTIONS = ("sum", "sum", "mean", "mean", "var", "max", "min", "logsumexp")
+REDUCTIONS = ("sum", "sum", "mean", "mean", "var", "max", "min", "logsumexp", "norm")
 ALONG_ROWS = (
     "og.softmax({0}, {1})",
     "og.log_softmax({0}, {1})",
@@ -66,6 +79,8 @@ ALONG_ROWS = (
     "{0} * og.rsqrt(og.mean({0} * {0}, {1}) + 0.1)",
     "og.sigmoid({0}) / og.sum(og.sigmoid({0}), {1})",
     "og.where(og.any({0} > 1.1, {1}), {0}, -{0})",
+    "og.flip({0}, {1})",
+    "og.grad(lambda u: og.logsumexp(u, {1}))({0})",
 )
 PRELUDE = """from typing import Annotated
 
@@ -117,6 +132,8 @@ class SpecWriter:
             self.product,
             self.require,
             self.argmax,
+            self.roll,
+            self.running,
         ]
         for _ in range(random.randint(1, 8)):
             random.choice(moves)(self.pick())
@@ -253,6 +270,17 @@ class SpecWriter:
             self.define(
                 f"og.shift({x.name}, {axis!r}, {self.random.randint(-4, 4)}, {self.random.choice((0, 1.5))})", x.axes
             )
+
+    def roll(self, x):
+        if axis := self.axis_of(x):
+            by_row = self.random.random() < 0.3
+            n = self.int_input(self.some(self.without(x, axis)), -9, 9).name if by_row else self.random.randint(-9, 9)
+            self.define(f"og.roll({x.name}, {axis!r}, {n})", x.axes)
+
+    def running(self, x):
+        if axis := self.axis_of(x, most=130):
+            words = ("og.cumprod(1 + 0.2 * og.tanh({0}), {1!r})", "og.cummax({0}, {1!r})")
+            self.define(self.random.choice(words).format(x.name, axis), x.axes)
 
     def split(self, x):
         if axis := self.axis_of(x, static=True):

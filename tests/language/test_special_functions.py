@@ -49,7 +49,21 @@ def columns(values, dtype):
 def ends(dtype):
     """Zeros, poles and their neighbours, the ends of [-1, 1], and the largest and least magnitudes."""
     limits = np.finfo(dtype)
-    sizes = [0, limits.tiny * 4, 1e-20, 1e-4, 0.3, 0.5, 1 - limits.epsneg, 1, 1 + limits.eps, 1.5707963, 2, 2.999, 7.25]
+    sizes = [
+        0.0,
+        limits.tiny * 4,
+        1e-20,
+        1e-4,
+        0.3,
+        0.5,
+        1 - limits.epsneg,
+        1,
+        1 + limits.eps,
+        1.5707963,
+        2,
+        2.999,
+        7.25,
+    ]
     sizes += [9.5, 30.1, 88, 1e4 + 0.25, 1e20, limits.max / 2, math.inf]
     return [sign * size for size in sizes for sign in (1, -1)] + [math.nan]
 
