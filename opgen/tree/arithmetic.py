@@ -72,7 +72,8 @@ def inner(a: Any, b: Any, like: Any = None) -> Any:
         for trainable, x, places in zip(layout.trainables, arrays, layout.match(b, "b"))
         for path, y in _distinct(places)
     ]
-    return _sum_over(kernels.tree_inner, rows, like if rows or like is not None else next(iter(arrays), None))
+    batches = _Batches(rows, like if rows or like is not None else next(iter(arrays), None))
+    return batches.total([kernels.tree_inner(*row) for row in batches.rows])
 
 
 @eager
@@ -80,7 +81,10 @@ def norm(tree: Any, like: Any = None) -> Any:
     """The Euclidean norm of all the trainables, as a 0-d array of at least float32."""
     layout, arrays = _to_measure(tree, "tree")
     rows = [[(f"tree{trainable.path}", array)] for trainable, array in zip(layout.trainables, arrays)]
-    return kernels.tree_root(_sum_over(kernels.tree_squares, rows, like))
+    batches = _Batches(rows, like)
+    span = kernels.SPANS[batches.dtype]
+    parts = [kernels.tree_squares(batches.widened(array), span=span) for (array,) in batches.rows]
+    return kernels.tree_root(*(batches.total([sums[which] for sums in parts]) for which in range(3)), span=span)
 
 
 def _to_measure(tree: Any, name: str) -> tuple[Layout, list[Any]]:
@@ -111,17 +115,30 @@ def _one_each(layout: Layout, found: Sequence[Sequence[Located]], name: str) -> 
     return [places[0][1] if places else None for places in found]
 
 
-def _sum_over(reduction: Callable[..., Any], rows: Sequence[Sequence[Located]], like: Any) -> Any:
-    """The total of `reduction`, a sum over elements, on each row of arrays."""
-    adapter, device = common_home((whereabouts(*leaf) for row in rows for leaf in row), like)
-    here = [[moved(array, adapter, device) for _, array in row] for row in rows]
-    if adapter.sharded and here:  # shards cannot be joined
-        return total([reduction(*row) for row in here])
-    dtype = common_dtype(["float32", *(owner(array).describe(array)[0] for row in here for array in row)])
-    small = [row for row in here if math.prod(row[0].shape) <= _SMALL]
-    large = [row for row in here if math.prod(row[0].shape) > _SMALL]
-    joined = [[join(adapter, device, column, dtype) for column in zip(*small)]] if small else []
-    parts = [reduction(*row) for row in joined + large]
-    if len(parts) == 1:
-        return parts[0]
-    return kernels.tree_total(join(adapter, device, parts, dtype)) if parts else adapter.full((), 0.0, dtype, device)
+class _Batches:
+    """Rows of arrays to sum over, in one library and on one device, with the small ones joined."""
+
+    def __init__(self, rows: Sequence[Sequence[Located]], like: Any) -> None:
+        self.adapter, self.device = common_home((whereabouts(*leaf) for row in rows for leaf in row), like)
+        self.rows = [[moved(array, self.adapter, self.device) for _, array in row] for row in rows]
+        self.dtype = common_dtype(["float32", *(_dtype(array) for row in self.rows for array in row)])
+        small = [row for row in self.rows if math.prod(row[0].shape) <= _SMALL]
+        if small and not self.adapter.sharded:  # shards cannot be joined
+            large = [row for row in self.rows if math.prod(row[0].shape) > _SMALL]
+            self.rows = [[join(self.adapter, self.device, column, self.dtype) for column in zip(*small)], *large]
+
+    def widened(self, array: Any) -> Any:
+        """`array`, such that an op on it computes in the batches' dtype."""
+        return owner(array).astype(array, self.dtype) if self.dtype == "float64" != _dtype(array) else array
+
+    def total(self, parts: Sequence[Any]) -> Any:
+        """The sum of a 0-d array for each row."""
+        if not parts:
+            return self.adapter.full((), 0.0, self.dtype, self.device)
+        if len(parts) == 1 or self.adapter.sharded:
+            return total(parts)
+        return kernels.tree_total(join(self.adapter, self.device, parts, self.dtype))
+
+
+def _dtype(array: Any) -> str:
+    return owner(array).describe(array)[0]

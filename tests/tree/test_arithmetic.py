@@ -61,6 +61,25 @@ def test_the_norm_of_half_precision_does_not_overflow():
     assert_same(og.tree.norm([floats(3000, dtype=np.float16), floats(4000, dtype=np.float16)]), np.float32(5000))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_norm_and_its_gradient_span_the_whole_range(dtype):
+    info = np.finfo(dtype)
+    for exponent in [*range(info.minexp - info.nmant, info.maxexp - 4, info.maxexp // 16), info.maxexp - 4]:
+        leaves = [torch.from_numpy(np.ldexp(floats(*row, dtype=dtype), exponent)) for row in ([3, -4], [0], [12])]
+        found = og.tree.norm([leaf.requires_grad_() for leaf in leaves])
+        assert found.item() == np.ldexp(13.0, exponent)
+        slopes = torch.cat(torch.autograd.grad(found, leaves))
+        np.testing.assert_allclose(slopes, np.array([3, -4, 0, 12]) / 13, rtol=4 * info.eps)
+    assert og.tree.norm([floats(np.inf, 1, dtype=dtype)]) == np.inf
+    assert np.isnan(og.tree.norm([floats(np.inf, np.nan, dtype=dtype)]))
+    assert not jax.grad(og.tree.norm)(jax.numpy.zeros(2)).any()
+
+
+def test_the_norm_of_large_leaves_of_two_dtypes_keeps_its_range():
+    tree = [np.full(2**18, 2.0**100, np.float32), np.zeros(2**18)]
+    assert_same(og.tree.norm(tree), np.float64(2.0**109))
+
+
 def test_a_tied_array_counts_once_and_meets_each_of_its_gradients():
     w = floats(3, 4)
     params, grads = [w, w], [floats(1, 0), floats(0, 10)]
