@@ -30,6 +30,8 @@ _MEANINGS = ("__array_ufunc__", "__array_function__", "__getitem__", "__add__", 
 def _check_meaning(array: np.ndarray) -> None:
     """Refuses an array of a subclass that is more than its numbers."""
     cls = type(array)
+    if cls.__module__.startswith("jax."):  # JAX's constants and gradients on the host add only a type of its own
+        return
     if cls is np.ma.MaskedArray or array is np.ma.masked:
         if np.ma.is_masked(array):
             raise ArgumentError(

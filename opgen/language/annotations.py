@@ -205,6 +205,7 @@ def _declared_size(name: str, text: str) -> int:
     return int(text)
 
 
+_FROZEN_SCALARS = (Annotated[float, Frozen], Annotated[int, Frozen])  # the mark is for og.tree and og.optim
 _SEQUENCES = (list, tuple, collections.abc.Sequence)
 _MAPPINGS = (dict, collections.abc.Mapping)
 
@@ -214,6 +215,8 @@ def parse(annotation: Any, *, field: bool = False) -> Accepts:
     found: dict[str, Any] = {"flag": (), "structures": ()}
     tensors = []
     for option in alternatives(annotation):
+        if option in _FROZEN_SCALARS:
+            option = typing.get_args(option)[0]
         origin, args = typing.get_origin(option), typing.get_args(option)
         if tensor := tensor_type(option):
             tensors.append(tensor)

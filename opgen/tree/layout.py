@@ -215,8 +215,8 @@ class _Matcher:
             containers.check_depth(value, self.name + path, parents)
         if isinstance(node, _Place):
             if node.fixed:
-                if node.scalar and getattr(node.value, "requires_grad", False) and value is not node.value:
-                    raise self.lost(path, "a run-time scalar", 'annotate its field as Annotated[og.Float, ""]')
+                if node.scalar and value is not node.value:
+                    self.visit_scalar(node.value, value, path)
                 return
             if opened is not None:
                 raise self.refuse(
@@ -235,6 +235,19 @@ class _Matcher:
         inner = (*parents, value)
         for key, item, other in zip(keys, node.items, values):
             self.visit(item, other, containers.extend(path, value, key), inner)
+
+    def visit_scalar(self, scalar: Any, value: Any, path: str) -> None:
+        """JAX differentiates by every float, so a gradient does not tell a setting from what is to be learned."""
+        if self.numbers is None and not getattr(scalar, "requires_grad", False):
+            return
+        adapter = adapter_of(value)
+        inexact = leaves.is_inexact(adapter.describe(value)[0]) if adapter else isinstance(value, float)
+        if inexact and not leaves.is_zero(value) and (adapter or repr(value) != repr(scalar)):  # or else it is a copy
+            raise ArgumentError(
+                f"{self.name}{path} would be ignored, because {self.layout.name}{path} is a run-time scalar. To train "
+                'it, make it a 0-d array in a field annotated Annotated[og.Float, ""]. To keep it fixed, annotate the '
+                "field as Annotated[float, og.Frozen]."
+            )
 
     def visit_leaf(self, place: _Place, value: Any, path: str) -> None:
         adapter = adapter_of(value)

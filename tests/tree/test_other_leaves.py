@@ -106,14 +106,26 @@ def test_tree_arithmetic_does_not_drop_a_python_floats_gradient():
         og.tree.add({"rate": 1.0}, {"rate": np.float32(2)})
 
 
-def test_a_run_time_scalar_is_a_setting_unless_it_requires_a_gradient():
+def test_a_gradient_for_a_run_time_scalar_is_refused_unless_its_field_is_frozen():
     class Norm(NamedTuple):
         weight: Annotated[og.Float, "feature"]
         eps: float
 
-    params = Norm(jax.numpy.ones(2), 0.5)
-    grads = jax.grad(lambda p: rms_norm(jax.numpy.ones(2), *p).sum())(params)
-    assert grads.eps != 0 and og.optim.SGD(params).step(params, grads).eps == 0.5
-    params = Norm(torch.ones(2), torch.tensor(0.5, requires_grad=True))
-    with pytest.raises(og.ArgumentError, match=r"params\.eps is a run-time scalar"):
-        og.optim.SGD(params).step(params, Norm(torch.ones(2), torch.tensor(1.0)))
+    class Fixed(NamedTuple):
+        weight: Annotated[og.Float, "feature"]
+        eps: Annotated[float, og.Frozen]
+
+    @og.op
+    def normed(x: Annotated[og.Float, "feature"], layer: Norm | Fixed) -> Annotated[og.Float, ""]:
+        return og.sum(rms_norm(x, layer.weight, layer.eps), "feature")
+
+    ones = jax.numpy.ones(2)
+    params, fixed = Norm(ones, 0.5), Fixed(ones, 0.5)
+    with og.config(backend="reference"):
+        grads, fixed_grads = (jax.grad(normed, 1)(ones, layer) for layer in (params, fixed))
+    assert fixed_grads.eps != 0 and og.optim.SGD(fixed).step(fixed, fixed_grads).eps == 0.5
+    for gradient in (grads.eps, 2.0):
+        with pytest.raises(og.ArgumentError, match=r"params\.eps is a run-time scalar.*Annotated\[float, og.Frozen\]"):
+            og.optim.SGD(params).step(params, Norm(ones, gradient))
+    for placeholder in (None, jax.numpy.zeros(()), float("0.5")):
+        assert og.optim.SGD(params).step(params, Norm(ones, placeholder)).eps == 0.5
