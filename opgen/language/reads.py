@@ -14,6 +14,7 @@ import importlib.util
 import inspect
 import operator
 import os
+import random
 import sys
 import types
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -30,6 +31,7 @@ COLLECTIONS = (list, tuple, set, frozenset, collections.deque, Mapping, collecti
 
 _ARRAY_LIBRARIES = ("numpy", "torch", "cupy")  # whose arrays can change in place
 _LIBRARIES = frozenset({*_ARRAY_LIBRARIES, "jax", "jaxlib", "autograd", "ml_dtypes", "scipy", "sympy", "opgen"})
+_TORCH_DRAWS = ("rand", "normal", "bernoulli", "multinomial", "poisson")
 _STANDARD_FOLDER = os.path.dirname(inspect.__file__)
 
 # What Python and its libraries call without the spec's code naming it.
@@ -132,6 +134,15 @@ def _is_array_class(cls: type) -> bool:
     return any(c.__name__ in ("ndarray", "Tensor") and c.__module__ in _ARRAY_LIBRARIES for c in cls.__mro__)
 
 
+def _generator_of(value: Any) -> Any:
+    """The random generator that `value` is, or that it draws from as a function of PyTorch's; else None."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, types.BuiltinFunctionType) and value.__module__ == "torch":
+        return torch.default_generator if value.__name__.startswith(_TORCH_DRAWS) else None
+    kinds = (random.Random, np.random.RandomState, np.random.Generator, getattr(torch, "Generator", ()))
+    return value if isinstance(value, kinds) and not isinstance(value, random.SystemRandom) else None
+
+
 def same(a: Any, b: Any) -> bool:
     """Whether a spec cannot tell two values apart: 1 is not 1.0, 0.0 is not -0.0, and NaN is NaN."""
     if a is b or type(a) is not type(b):
@@ -177,7 +188,7 @@ class Held(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_library(module: str, specs: str) -> bool:
+def is_library_module(module: str, specs: str = "opgen.specs") -> bool:
     top = module.partition(".")[0]
     if top in sys.stdlib_module_names:  # unless a module of the user's has taken the name
         return (getattr(sys.modules.get(top), "__file__", None) or _STANDARD_FOLDER).startswith(_STANDARD_FOLDER)
@@ -202,6 +213,7 @@ class Survey:
 
     def _start(self, function: Any, held: Sequence[Held]) -> None:
         self.reads: list[Read] = []
+        self.generators: list[Any] = []
         self.stored: set[str] = set()
         self.mutates = False
         self._seen: dict[tuple[Any, ...], Any] = {}
@@ -224,7 +236,7 @@ class Survey:
             module = value.__globals__.get("__name__")
         else:
             module = value.__module__ if isinstance(value, type) else _variables(value).get("__name__")
-        return _is_library(str(module), self._specs)
+        return is_library_module(str(module), self._specs)
 
     def may_write(self, read: Read) -> bool:
         """Whether the surveyed code may itself change what `read` gives."""
@@ -252,6 +264,8 @@ class Survey:
                 self._pending.append((value, shared))
 
     def _open(self, value: Any) -> None:
+        if (generator := _generator_of(value)) is not None:
+            self.generators.append(generator)
         if wrapped := next((names for cls, names in _WRAPPERS.items() if isinstance(value, cls)), None):
             for name in wrapped:
                 self._visit(self._read(attribute, value, name, name))

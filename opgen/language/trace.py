@@ -11,7 +11,7 @@ from opgen.errors import SpecError
 from opgen.ir import build, dtypes
 from opgen.ir.graph import Graph, Port, rewrite, verify
 from opgen.ir.nodes import Axes, Axis, Node, Op, walk
-from opgen.language import tracer
+from opgen.language import outside, tracer
 from opgen.language.annotations import TensorType
 from opgen.language.calls import declare_axes, fix_sizes, match_outputs
 from opgen.language.spec import ScalarLeaf, Spec, TensorLeaf
@@ -103,7 +103,7 @@ def trace(spec: Spec, arguments: dict[str, Any], leaves: Sequence[Any], default_
         return Tensor(scalars[leaf]) if isinstance(leaf, ScalarLeaf) else leaf
 
     with spec.citing():
-        with state.running():
+        with state.running(), outside.refusing_sources():
             result = spec.run({name: _replace_leaves(traced, value) for name, value in arguments.items()})
             outputs, single = match_outputs(spec, arguments, result, dots)
         taken = {leaf.path for leaf in leaves}

@@ -6,7 +6,7 @@ import types
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
-from opgen.language import reads
+from opgen.language import outside, reads
 from opgen.language.reads import MISSING, Held, Read, Survey
 from opgen.runtime.prepared import define
 from opgen.support import containers, forks
@@ -57,7 +57,8 @@ class Watch:
         """Adds the reads of a trace. What the spec's own code writes, such as a cache that it fills, is no change."""
         before = Survey(function, held)
         spoiled = self.changed()
-        yield
+        with outside.refusing_draws(function.__name__, before.generators):
+            yield
         after = Survey(function, held)
         with self._lock:
             self._spoiled = spoiled or not all(after.may_write(read) or read.holds() for read in before.reads)

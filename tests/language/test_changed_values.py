@@ -102,6 +102,45 @@ def test_a_change_is_seen_and_only_a_change_traces_again(case, monkeypatch):
     assert [made.op(ONE)[0] for _ in range(3)] == [3, 3, 3] and len(made.runs) == 2
 
 
+# What the module defines, an expression that no call could watch, and the words that refuse it.
+UNWATCHED = [
+    ("", "np.random.rand()", "numpy's RandomState"),
+    ("rng = np.random.default_rng(0)\ndef f(): return rng.normal()", "f()", "numpy's Generator"),
+    ("import random", "(random.uniform(0, 1) < 0.5)", "random's Random"),
+    ("import torch", "torch.randn(()).item()", "torch's Generator"),
+    ("", "np.random.default_rng().random()", "the system's entropy"),
+    ("from time import perf_counter", "perf_counter()", "the clock through perf_counter"),
+    ("from datetime import datetime", "datetime.now().second", "the clock through datetime.now"),
+    ("from pathlib import Path", "len(Path(os.devnull).read_text())", "a file through open"),
+    ("def f():\n try: return len(open(os.devnull).read())\n except Exception: return 1", "f()", "a file"),
+    ("import torch", "torch.is_grad_enabled()", "PyTorch's mode"),
+]
+
+
+@pytest.mark.parametrize(("setup", "expression", "words"), UNWATCHED)
+def test_what_no_call_can_watch_is_refused_by_name(setup, expression, words):
+    made = module(f"{setup}\n@og.op\ndef op(x: Flat) -> Flat: return x * {expression}")
+    for _ in range(2):
+        with pytest.raises(og.SpecError, match=words):
+            made.op(ONE)
+    assert sys.getprofile() is None
+
+
+def test_a_spec_may_log_import_and_draw_from_a_generator_of_its_own(tmp_path, monkeypatch, caplog):
+    (tmp_path / "late_table.py").write_text("with open(__file__) as file: GAIN = len(file.readlines())")
+    monkeypatch.syspath_prepend(tmp_path)
+    made = module("""
+    import logging
+    @og.op
+    def op(x: Flat) -> Flat:
+        from late_table import GAIN
+        logging.getLogger().warning("traced")
+        return x * GAIN * np.random.default_rng(0).random() if GAIN else x * np.random.rand()
+    """)
+    assert made.op(ONE) == np.random.default_rng(0).random() and "traced" in caplog.text
+    del sys.modules["late_table"]
+
+
 def test_a_module_that_the_spec_imports_itself_is_watched(monkeypatch):
     monkeypatch.setitem(sys.modules, "late_settings", settings := module("GAIN = 2", "late_settings"))
 
