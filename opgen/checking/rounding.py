@@ -5,6 +5,7 @@ element is its tolerance. So a tolerance follows the dtype, grows where large te
 choice that rounding could tip.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 from opgen.ir import build, dtypes
 from opgen.ir.evaluate import Evaluator, Value
 from opgen.ir.graph import Graph
-from opgen.ir.nodes import Node, Op, walk
+from opgen.ir.nodes import Axes, Node, Op, walk
 from opgen.runtime import reference
 
 PAIRS = 4  # of runs with opposite errors, so that a near tie tips in one of the two
@@ -32,9 +33,10 @@ _FUNCTIONS = frozenset(
 )
 
 
-def _hashed(values: np.ndarray, seed: int) -> np.ndarray:
+def _hashed(values: np.ndarray, seed: int, places: Any = 0) -> np.ndarray:
     """A number in [-1, 1) for each value. As in real rounding, equal values get equal errors, so ties stay ties."""
     bits = np.abs(np.array(values, np.float64, ndmin=1)).view(np.uint64) + np.uint64(seed * 0x9E3779B97F4A7C15 % 2**64)
+    bits += np.array(places, np.uint64, ndmin=1) * np.uint64(0xD1342543DE82EF95)
     for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
         bits ^= bits >> np.uint64(31)
         bits *= np.uint64(multiplier)
@@ -48,10 +50,13 @@ class _Rounded(Evaluator):
         super().__init__(exact.arrays, exact.scalars, exact.sizes)
         self.error, self.seed = error, seed
 
-    def _off(self, value: Value, salt: int = 0) -> Value:
+    def _off(self, value: Value, salt: int = 0, summed: Axes = ()) -> Value:
+        """A term's error depends on its place along the `summed` axes: the same terms in another order do not tie."""
         if value.array.dtype.kind != "f" or not self.error:
             return value
-        return Value(np.asarray(value.array * (1 + self.error * _hashed(value.array, self.seed + salt))), value.axes)
+        shape = [size if axis in summed else 1 for axis, size in zip(value.axes, value.array.shape)]
+        noise = _hashed(value.array, self.seed + salt, np.arange(math.prod(shape)).reshape(shape))
+        return Value(np.asarray(value.array * (1 + self.error * noise)), value.axes)
 
     def _node(self, node: Node, args: list[Value]) -> Value:
         sums = node.op in (Op.DOT, Op.SCATTER) or (node.op is Op.REDUCE and node.attr in ("sum", "prod"))
@@ -63,7 +68,7 @@ class _Rounded(Evaluator):
             inexact[1] = False  # a negative number has only whole powers
         if node.op is Op.POLYGAMMA:
             inexact[0] = False  # its order
-        args = [self._off(arg, PAIRS) if off else arg for arg, off in zip(args, inexact)]
+        args = [self._off(arg, PAIRS, node.over) if off else arg for arg, off in zip(args, inexact)]
         return self._off(super()._node(node, args))
 
 
