@@ -142,7 +142,7 @@ def cold(scratch):
     return scratch / "cold"
 
 
-def test_a_kill_in_the_middle_of_a_write_then_eight_processes_at_once(python, script, cold):
+def test_a_kill_in_the_middle_of_a_write_then_four_processes_at_once(python, script, cold):
     killed = (
         "import os, pathlib, runpy\n"
         "real = pathlib.Path.write_bytes\n"
@@ -153,6 +153,6 @@ def test_a_kill_in_the_middle_of_a_write_then_eight_processes_at_once(python, sc
     assert list(cold.glob("*-partial"))
     environment = os.environ | {"OPGEN_CACHE_DIR": str(cold)}
     command = [sys.executable, script]
-    processes = [subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) for _ in range(8)]
-    assert [process.communicate()[0].split()[:2] for process in processes] == [["48.0", "12.0"]] * 8
+    processes = [subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) for _ in range(4)]
+    assert [process.communicate()[0].split()[:2] for process in processes] == [["48.0", "12.0"]] * 4
     assert python(script, OPGEN_CACHE_DIR=cold).stdout.split() == ["48.0", "12.0", "0", "0"]

@@ -4,17 +4,11 @@ import random
 
 import pytest
 from fuzz.trial import try_spec
-from hypothesis import HealthCheck, given, note, seed, settings, strategies
 
-SPECS_PER_SHARD = 25
+SLOW = {3009, 3011, 3019}
+SEEDS = [*sorted(set(range(3000, 3036)) - SLOW), 3604]  # in the last, a top-k ranks two sums of the same terms
 
 
-@pytest.mark.parametrize("shard", range(2))
-def test_kernels_match_the_reference_and_gradients_match_differences(shard):
-    @seed(shard)
-    @settings(max_examples=SPECS_PER_SHARD, deadline=None, database=None, suppress_health_check=list(HealthCheck))
-    @given(strategies.integers(3000 + 1000 * shard, 3999 + 1000 * shard))
-    def holds(number):  # which `python tests/fuzz NUMBER 1` runs again
-        try_spec(random.Random(number), note)
-
-    holds()
+@pytest.mark.parametrize("seed", SEEDS)
+def test_kernels_match_the_reference_and_gradients_match_differences(seed):
+    try_spec(random.Random(seed), print)

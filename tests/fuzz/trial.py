@@ -1,7 +1,9 @@
 """What must hold for any spec."""
 
 import contextlib
+import itertools
 import linecache
+from random import Random
 
 import numpy as np
 from fuzz.spec_writer import SpecWriter
@@ -15,6 +17,15 @@ def load(source):
     scope = {}
     exec(compile(source, filename, "exec"), scope)
     return scope["fuzzed"]
+
+
+def small_seeds(first, count):
+    """A few specs give a whole warp to each of very many short rows, and take minutes."""
+
+    def is_small(seed):
+        return all(0 < x.size <= 2000 for x in SpecWriter(Random(seed)).inputs.values())
+
+    return list(itertools.islice(filter(is_small, itertools.count(first)), count))
 
 
 def scrambled(array, random):

@@ -104,7 +104,7 @@ def test_the_printed_formulas_compute_the_op_and_its_gradients():
     rng = np.random.default_rng(0)
     a, b, dout = rng.uniform(0.5, 2, (3, 20))
     known = {"a": a, "b": b, "dout": dout, "where": np.where, "sqrt": np.sqrt, "exp": np.exp}
-    known |= {"sigmoid": lambda x: 1 / (1 + np.exp(-x)), "erf": np.vectorize(lambda x: float(sympy.erf(x)))}
+    known |= {"sigmoid": lambda x: 1 / (1 + np.exp(-x)), "erfc": np.vectorize(lambda x: float(sympy.erfc(x)))}
     exec(str(tangled.specialize(a="float64", b="float64").formulas), known)
     with og.config(backend="reference"):
         out, pullback = tangled.vjp(a, b)

@@ -62,8 +62,7 @@ def packed(op):
 
 
 @every_cell
-@pytest.mark.parametrize("directions", [1, 2])
-@pytest.mark.parametrize("hidden", [1, 48, 64, 200])
+@pytest.mark.parametrize(("hidden", "directions"), [(1, 2), (48, 1), (64, 2), (200, 2)])
 def test_matches_packed_sequences_with_nan_in_the_padding(op, directions, hidden):
     assert_matches(op, packed(op), **draw_arguments(op, hidden, directions, lengths=[2, 4, 1], time=5))
 

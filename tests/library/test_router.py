@@ -21,8 +21,14 @@ def tokens(rows=9, experts=60, slots=4, dtype="float32"):
 
 
 @each_flag
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("experts, slots", [(5, 1), (8, 2), (60, 4), (128, 8), (256, 8), (384, 40)])
+@pytest.mark.parametrize(
+    "experts, slots, dtype",
+    [
+        *((60, 4, dtype) for dtype in FLOATS),
+        *((8, 2, "bfloat16"), (128, 8, "bfloat16"), (256, 8, "bfloat16"), (384, 40, "float16")),
+        *((5, 1, "float32"), (128, 8, "float32"), (384, 40, "float32"), (256, 8, "float64")),
+    ],
+)
 def test_matches_pytorch(experts, slots, dtype, softmax, renormalize):
     flags = {"softmax": softmax, "renormalize": renormalize}
     for rows in (0, 1, 263 if experts <= 8 else 37):

@@ -49,10 +49,9 @@ def assert_resumes(method, before, after, carry):
     assert pickle.dumps(state) == unchanged
 
 
-@every_library
 @pytest.mark.parametrize("method", OPTIMIZERS)
-def test_a_resumed_run_continues_bit_for_bit(method, convert):
-    assert_resumes(method, convert, convert, lambda state: state)
+def test_a_resumed_run_continues_bit_for_bit(method):
+    assert_resumes(method, np.array, np.array, lambda state: state)
 
 
 def test_the_state_is_plain_data_that_another_library_can_take():

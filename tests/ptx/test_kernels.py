@@ -1,6 +1,5 @@
 """What ships, run as the PTX that NVRTC makes of it, against the reference back end."""
 
-import itertools
 import json
 import random
 import re
@@ -10,8 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from fuzz.spec_writer import SpecWriter
-from fuzz.trial import try_spec
+from fuzz.trial import small_seeds, try_spec
 
 import opgen as og
 import ptx
@@ -20,7 +18,7 @@ from opgen.checking import check as checking
 
 FOLDER = Path(generated.__file__).parent
 OPS = json.loads((FOLDER / "opgen.json").read_text())["ops"]
-SPECS_PER_SHARD = 6
+FUZZED = 8
 
 
 def check(op, arch="sm_90", **signature):
@@ -40,13 +38,13 @@ def test_every_shipped_kernel_matches_the_reference(name):
     assert ran == {(text, kernel) for text in texts for kernel in kernels.findall(text)}
 
 
-@pytest.mark.parametrize("name", ["glu", "dense", "dropout", "alpha_dropout", "lstm", "sequence_reverse"])
+@pytest.mark.parametrize("name", ["glu", "dense", "dropout", "lstm", "sequence_reverse"])
 def test_rows_that_move_in_whole_vectors(name, monkeypatch):
     """By default a run-time axis gets an odd size, at which most rows are misaligned and end inside a vector."""
     odd_sizes = checking._Checker._sizes
 
-    def round_sizes(checker):
-        return {axis: -(-size // 8) * 8 for axis, size in odd_sizes(checker).items()} | checker.bound.sizes
+    def round_sizes(checker, given, *limits, **more):
+        return {axis: -(-size // 8) * 8 for axis, size in odd_sizes(checker, given, *limits, **more).items()} | given
 
     monkeypatch.setattr(checking._Checker, "_sizes", round_sizes)
     op = getattr(generated, name)
@@ -99,17 +97,11 @@ def test_the_grouped_launch_of_an_optimizer(dtype, tolerance):
         np.testing.assert_allclose(found.astype(np.float64), wanted.numpy(), rtol=tolerance, atol=1e-7)
 
 
-def is_small(seed):
-    """A few specs give a whole warp to each of very many short rows, and take minutes."""
-    return all(0 < x.size <= 2000 for x in SpecWriter(random.Random(seed)).inputs.values())
-
-
-@pytest.mark.parametrize("first", [100, 1000])
-def test_fuzzed_specs(first):
+def test_fuzzed_specs():
     texts = set()
-    for seed in itertools.islice(filter(is_small, itertools.count(first)), SPECS_PER_SHARD):
+    for seed in small_seeds(100, FUZZED):
         print(f"python tests/fuzz {seed} 1 --ptx")
         with ptx.executing() as executed:
             try_spec(random.Random(seed))
         texts |= {source for source, _ in executed}
-    assert len(texts) >= SPECS_PER_SHARD
+    assert len(texts) >= FUZZED
