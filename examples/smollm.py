@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from opgen.generated import linear_cross_entropy
 from opgen.transformers import patch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,6 +26,15 @@ def answer(model: Any, tokenizer: Any, prompt: torch.Tensor) -> str:
 def loss_and_gradients(model: Any, batch: dict[str, torch.Tensor]) -> list[torch.Tensor]:
     loss = model.train()(**batch).loss
     return [loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))]
+
+
+def print_memory_saved(tokens: int = 16384, hidden: int = 4096, vocab: int = 128256) -> None:
+    """At Llama-3-8B's sizes, from the op's plan: nothing is allocated."""
+    shapes = {"x": f"bf16[{tokens}, {hidden}]", "weight": f"bf16[{vocab}, {hidden}]", "labels": f"i64[{tokens}]"}
+    fused = linear_cross_entropy.specialize(**shapes).cost().peak_bytes
+    unfused = tokens * vocab * (2 + 4 + 4)  # the logits in bfloat16, their float32 copy, and its log-softmax
+    print(f"\nFor Llama-3-8B on {tokens:,} tokens, transformers' loss holds at least {unfused / 2**30:.1f} GiB.")
+    print(f"The fused loss holds at most {fused / 2**30:.1f} GiB.")
 
 
 def main() -> int:
@@ -55,6 +65,7 @@ def main() -> int:
         print(f"step {step}: loss {loss.item():.3f}")
     learnt = answer(model, tokenizer, prompt)
     print(f"{QUESTION} {learnt!r}")
+    print_memory_saved()
     return 0 if max(errors) < TOLERANCE and learnt == ANSWER else 1
 
 
