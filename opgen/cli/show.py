@@ -10,9 +10,11 @@ from opgen.cli import terminal, words
 from opgen.errors import ArgumentError
 from opgen.inspection.drawing import to_dot
 from opgen.inspection.specialization import Specialization
-from opgen.ir.printer import listing
 from opgen.runtime.cuda import sass as disassembler
 
+_AFTER = (
+    "The pass for --ir, such as trace, differentiate (the default), schedule or lower. A wrong name lists them all."
+)
 _LANGUAGES = {"cuda": "cuda", "math": "python", "plan": "text", "ir": "python", "sass": "text", "dot": "dot"}
 
 
@@ -20,18 +22,20 @@ def show(
     arguments: words.Words,
     math: Annotated[bool, typer.Option("--math", help="The formulas of the outputs and the gradients.")] = False,
     plan: Annotated[bool, typer.Option("--plan", help="The launches, their placement, and what is saved.")] = False,
-    ir: Annotated[bool, typer.Option("--ir", help="The forward and backward graphs, a node on each line.")] = False,
+    ir: Annotated[bool, typer.Option("--ir", help="The compiler's state after a pass: see --after.")] = False,
     sass: Annotated[bool, typer.Option("--sass", help="The machine code. Needs CuPy and nvdisasm.")] = False,
     dot: Annotated[bool, typer.Option("--dot", help="The graphs, for Graphviz.")] = False,
+    after: Annotated[str | None, typer.Option(metavar="PASS", help=_AFTER)] = None,
     arch: Annotated[str, typer.Option(metavar="sm_NN", help="The target of --sass.")] = "sm_90",
 ) -> None:
     """Print an op's CUDA, or another view of it."""
+    ir = ir or (after is not None and not dot)
     views = [view for view, on in {"math": math, "plan": plan, "ir": ir, "sass": sass, "dot": dot}.items() if on]
     if len(views) > 1:
         raise ArgumentError(f"--{views[0]} and --{views[1]} are different views. Give one.")
     view = views[0] if views else "cuda"
     with contextlib.redirect_stdout(sys.stderr):  # what a spec prints must not end up in `opgen show ... > file.cu`
-        text = _text(_specialize(arguments), view, arch)
+        text = _text(_specialize(arguments), view, arch, after or "differentiate")
     terminal.print_code(text, _LANGUAGES[view])
 
 
@@ -47,16 +51,16 @@ def _specialize(arguments: list[str]) -> Specialization:
     return first.found.op.specialize(**(first.given[0] if first.given else {}))
 
 
-def _text(specialization: Specialization, view: str, arch: str) -> str:
+def _text(specialization: Specialization, view: str, arch: str, after: str) -> str:
     match view:
         case "math":
             return str(specialization.formulas)
         case "plan":
             return str(specialization.plan)
         case "ir":
-            return "\n\n".join(f"# {title}\n{listing(graph)}" for title, graph in specialization._titled().items())
+            return str(specialization.ir(after))
         case "dot":
-            return to_dot(specialization._titled())
+            return to_dot(specialization.ir(after).graphs)
         case "sass":
             return "\n".join(
                 f"// {k.name} on {arch}: {k.registers} registers, {k.spill_bytes} bytes spilled, {k.shared_bytes} "

@@ -9,45 +9,66 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from opgen.lower.statements import identifiers
+# Each may use those before it. Files that are not listed come last.
+_ORDER = ("memory.cuh", "ragged.cuh", "math.cuh")
+_FUNCTION = re.compile(r"^((?:template <.*>\s)?DEVICE [^{]*?\)) \{", re.MULTILINE)
 
-# Each may use those before it.
-_FILES = ("memory.cuh", "ragged.cuh", "math.cuh", "special.cuh", "collectives.cuh", "random.cuh")
 
-
-class _Helper(NamedTuple):
+class Helper(NamedTuple):
     provides: frozenset[str]
     only_with: frozenset[str]
     uses: frozenset[str]
     text: str
 
+    @property
+    def is_function(self) -> bool:
+        """Anything else is a macro or a type, which must be complete before a kernel uses it."""
+        return not re.search(r"^(#define|(template <.*> )?struct) ", self.text, re.MULTILINE)
+
+    @property
+    def prototypes(self) -> list[str]:
+        return [f"{found[1]};" for found in _FUNCTION.finditer(self.text)]
+
+    @property
+    def after_prototypes(self) -> str:
+        """C++ lets only one declaration give default arguments."""
+        return _FUNCTION.sub(lambda found: re.sub(r" = ~?\w+(?=[,>)])", "", found[0]), self.text)
+
+
+def words(code: str) -> set[str]:
+    """The identifiers of some C++, without those in comments and strings."""
+    found = set(re.findall(r"\b[A-Za-z_]\w*", re.sub(r'//.*|"[^"]*"', "", code)))
+    return found | ({"float"} if re.search(r"\d\.\d*f\b", code) else set())
+
 
 @functools.cache
-def _helpers() -> list[_Helper]:
+def _helpers() -> list[Helper]:
     folder = importlib.resources.files("opgen.templates") / "cuda"
+    names = sorted(file.name for file in folder.iterdir() if file.name.endswith(".cuh"))
     found = []
-    for name in _FILES:
+    for name in dict.fromkeys((*_ORDER, *names)):
         _, *parts = re.split(r"^//@(.*)\n", (folder / name).read_text(encoding="utf-8"), flags=re.MULTILINE)
         for marker, text in zip(parts[::2], parts[1::2]):
-            provides, _, only_with = marker.partition("&")
-            uses = identifiers(re.sub(r'//.*|"[^"]*"', "", text))
-            found.append(
-                _Helper(frozenset(provides.split()), frozenset(only_with.split()), frozenset(uses), text.strip())
-            )
+            provides, _, only_with = (frozenset(part.split()) for part in marker.partition("&"))
+            found.append(Helper(provides, only_with, frozenset(words(text)), text.strip()))
     return found
 
 
 @functools.cache
-def names() -> frozenset[str]:
-    return frozenset().union(*(helper.provides for helper in _helpers()))
+def types() -> frozenset[str]:
+    """The names of the helpers' types and macros."""
+    return frozenset().union(*(helper.provides for helper in _helpers() if not helper.is_function))
 
 
-def needed(used: Iterable[str]) -> str:
-    """The text of each helper that these identifiers need, in an order that compiles."""
+def needed(used: Iterable[str]) -> list[Helper]:
+    """Each helper that these identifiers need, in an order that compiles."""
     wanted, chosen = set(used), set()
     while more := {h for h in _helpers() if h not in chosen and h.provides & wanted and h.only_with <= wanted}:
         chosen |= more
         wanted.update(*(helper.uses for helper in more))
-    text = "\n\n".join(helper.text for helper in _helpers() if helper in chosen)
-    text = text.replace("#endif\n\n#ifndef OPGEN_SIM\n", "")
-    return re.sub(r"^((?:#define|struct) .*\n)\n(?=#define|struct \w+ .*;$)", r"\1", text, flags=re.MULTILINE)
+    return [helper for helper in _helpers() if helper in chosen]
+
+
+def joined(texts: Iterable[str]) -> str:
+    """With blank lines between them, but for runs of one-line macros and types."""
+    return re.sub(r"^((?:#define|struct) .*\n)\n(?=#define|struct .*;$)", r"\1", "\n\n".join(texts), flags=re.MULTILINE)

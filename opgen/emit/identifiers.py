@@ -1,10 +1,12 @@
-"""Turns any name that a user wrote into a C++ identifier that clashes with nothing, and any text into a comment."""
+"""Gives variables C++ identifiers that clash with nothing, and turns any text into a comment."""
 
 import re
-import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from opgen.emit import helpers
+from opgen.ir.naming import first_free, identifier
+from opgen.lower.expressions import BLOCK, THREAD, Var
+from opgen.lower.statements import Declare, For, If, KernelCode, Statement
 
 _KEYWORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class compl
@@ -15,23 +17,12 @@ _KEYWORDS = """
     thread_local throw true try typedef typeid typename typeof union unsigned using virtual void volatile wchar_t while
     xor xor_eq
 """
-# What kernels call, and the lower-case macros of the headers that nvcc and g++ include unasked.
+# CUDA's variables, and the lower-case macros of the headers that nvcc and g++ include unasked.
 _BUILT_IN = """
-    threadIdx blockIdx blockDim gridDim warpSize min max abs fabs exp exp2 expm1 log log2 log1p sqrt rsqrt tanh erf erfc
-    sin cos floor ceil rint pow fma simt main linux unix errno stdin stdout stderr assert offsetof alloca
-    math_errhandling i386 major minor tan asin acos atan atan2 hypot sinh cosh lgamma
+    threadIdx blockIdx blockDim gridDim warpSize sets simt main linux unix errno stdin stdout stderr assert offsetof
+    alloca math_errhandling i386 major minor
 """
-RESERVED = frozenset(f"{_KEYWORDS} {_BUILT_IN} {' '.join(f'{name}f' for name in _BUILT_IN.split())}".split())
-LOOP_VARIABLES = ("i", "j", "k", *(f"i{number}" for number in range(3, 32)))
-
-
-def identifier(text: str) -> str:
-    letters = "".join(c for c in unicodedata.normalize("NFKD", text) if not unicodedata.combining(c))
-    spelled = "".join(c if c.isascii() else unicodedata.name(c, "x").split()[-1].lower() for c in letters)
-    name = "_".join(re.findall(r"[A-Za-z0-9]+", spelled))
-    if len(name) > 1 and (name[0].isupper() or name.startswith("cuda")):  # as macros are
-        name = name.lower()
-    return name if name[:1].isalpha() else f"v{name}"
+RESERVED = frozenset(f"{_KEYWORDS} {_BUILT_IN}".split())
 
 
 def comment(text: str) -> str:
@@ -39,17 +30,31 @@ def comment(text: str) -> str:
     return re.sub(r"[^ -~]|\\", "?", " ".join(text.split())).replace("??", "?").replace("*/", "* /")
 
 
-class Namer:
-    def __init__(self, taken: Iterable[str] = ()) -> None:
-        self.taken = {*taken, *LOOP_VARIABLES}
-        self._counts: dict[str, int] = {}
+def name_variables(kernel: KernelCode, functions: Iterable[str]) -> dict[Var, str]:
+    """No variable hides another, or one of the `functions` that the kernel calls."""
+    names = {THREAD: THREAD.names[0], BLOCK: BLOCK.names[0]}
+    reserved = {*RESERVED, *functions, *helpers.types()}
 
-    def __call__(self, hint: str) -> str:
-        stem = identifier(hint)
-        stem += "_" * (stem in RESERVED or stem in helpers.names() or stem in LOOP_VARIABLES)
-        name = stem
-        while name in self.taken or name in RESERVED or name in helpers.names():
-            self._counts[stem] = self._counts.get(stem, 1) + 1
-            name = f"{stem}{'_' * stem[-1].isdigit()}{self._counts[stem]}"
-        self.taken.add(name)
-        return name
+    def name(var: Var, taken: set[str]) -> None:
+        spelled = (identifier(hint) for hint in var.names)
+        names[var] = first_free((f"{word}_" if word in reserved else word for word in spelled), taken)
+        taken.add(names[var])
+
+    def scope(body: Sequence[Statement], taken: set[str]) -> None:
+        for statement in body:
+            if isinstance(statement, Declare):
+                name(statement.var, taken)
+            elif isinstance(statement, If | For):
+                inner = set(taken)
+                if isinstance(statement, For):
+                    name(statement.var, inner)
+                scope(statement.body, inner)
+
+    outermost: set[str] = set()
+    for var in (*(parameter.var for parameter in kernel.parameters), *(array.var for array in kernel.shared)):
+        name(var, outermost)
+    scope(kernel.body, outermost)
+    for column in kernel.columns:
+        if column.var not in names:
+            name(column.var, outermost)
+    return names

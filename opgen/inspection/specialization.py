@@ -12,7 +12,6 @@ from opgen.errors import ArgumentError, suggest
 from opgen.inspection import samples, signatures
 from opgen.interop.numpy import NumPyAdapter
 from opgen.ir import dtypes
-from opgen.ir.graph import Graph
 from opgen.ir.plan import Plan, Program
 from opgen.ops import Op
 from opgen.runtime import backends
@@ -23,6 +22,7 @@ from opgen.runtime.simulator import Traffic
 
 if TYPE_CHECKING:
     from opgen.autodiff.formulas import Formulas
+    from opgen.compiler import State
 
 _ROWS, _OTHER_SIZES = 4096, 8
 
@@ -98,21 +98,21 @@ class Specialization:
         )
         return _ReadablePlan(**vars(self._function.program(self._variant)), notes=tuple(notes))
 
-    @functools.cached_property
-    def _graphs(self) -> tuple[Graph, Graph | None]:
-        from opgen.compiler import differentiate
+    def ir(self, after: str = "differentiate") -> "State":
+        """What the compiler has after one of its passes. It prints as graphs, schedules, the kernel IR or CUDA."""
+        from opgen import compiler
 
-        return differentiate(self._function.graph, self._variant)
-
-    def _titled(self) -> dict[str, Graph]:
-        return {title: graph for title, graph in zip(("forward", "backward"), self._graphs) if graph}
+        if after not in compiler.NAMES:
+            raise ArgumentError(f"There is no pass {after!r}. The passes are, in order: {', '.join(compiler.NAMES)}.")
+        return compiler.state_after(after, self._function.graph, self._variant)
 
     @functools.cached_property
     def formulas(self) -> "Formulas":
         """Each float tensor's gradient, as a SymPy expression. `.definitions` has the values that these name."""
         from opgen.autodiff.formulas import write
 
-        return write(*self._graphs, self._variant.backward.wrt if self._variant.backward else ())
+        graphs, backward = self.ir().graphs, self._variant.backward
+        return write(graphs["forward"], graphs.get("backward"), backward.wrt if backward else ())
 
     def compile(self, arch: str = "sm_90") -> list[CompiledKernel]:
         """Compiles the source with NVRTC, and gives each kernel's resources, forward kernels first."""

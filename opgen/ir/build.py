@@ -218,7 +218,24 @@ def where(condition: Node, chosen: Operand, otherwise: Operand, dtype: str | Non
 def total(terms: Iterable[Node], dtype: str) -> Node:
     """A sum of derivatives, in order. A term that is the constant 0 stands for no term, and is left out."""
     present = [term for term in terms if not is_const(term, 0)]
-    return functools.reduce(add, present) if present else const(0, dtype)
+    return functools.reduce(_add_derivatives, present) if present else const(0, dtype)
+
+
+def _picks(node: Node) -> list[Node] | None:
+    """The conditions of a chain of selects that is 0 but at some constant positions of one axis."""
+    if node.op is not Op.WHERE or node.args[0].op is not Op.EQ:
+        return [] if is_const(node, 0) else None
+    (position, constant), rest = node.args[0].args, _picks(node.args[2])
+    chained = rest is not None and all(other.args[0] is position for other in rest)
+    return [node.args[0], *rest] if chained and position.op is Op.IOTA and constant.op is Op.CONST else None  # type: ignore[misc]
+
+
+def _add_derivatives(earlier: Node, term: Node) -> Node:
+    """Terms at different positions of an axis, as `unstack` gives them, are stacked and not added."""
+    taken, own = _picks(earlier), _picks(term)
+    if taken and own and len(own) == 1 and own[0] not in taken and own[0].args[0] is taken[0].args[0]:
+        return where(own[0], term.args[1], earlier)
+    return add(earlier, term)
 
 
 def cast(x: Node, dtype: str) -> Node:

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
+NARROW_FLOATS = ("float16", "bfloat16")  # stored only: arithmetic on them is in float32
 INTS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 ALL = (*FLOATS, *INTS, "bool")
 
@@ -21,6 +22,13 @@ ALIASES = {
     **{name.replace("uint", "u").replace("int", "i"): name for name in INTS},
 }
 
+_ITEMSIZES = {
+    **dict.fromkeys(("bool", "int8", "uint8"), 1),
+    **dict.fromkeys(("float16", "bfloat16", "int16", "uint16"), 2),
+    **dict.fromkeys(("float32", "int32", "uint32"), 4),
+    **dict.fromkeys(("float64", "int64", "uint64"), 8),
+}
+
 INT32 = (-(2**31), 2**31 - 1)
 INT64 = (-(2**63), 2**63 - 1)
 
@@ -29,9 +37,8 @@ def is_float(dtype: str) -> bool:
     return dtype in FLOATS
 
 
-@functools.cache
 def itemsize(dtype: str) -> int:
-    return 1 if dtype == "bool" else int("".join(filter(str.isdigit, dtype))) // 8
+    return _ITEMSIZES[dtype]
 
 
 def int_range(dtype: str) -> tuple[int, int]:

@@ -18,6 +18,9 @@ FORMAT = 3  # before 3, no argument is `whole`; in 1, a launch has no `joins` an
 
 ALIGNED = 16  # bytes
 
+HEADER = "opgen.cuh"  # the helpers that the .cu files of a package share
+INCLUDE = f'#include "{HEADER}"'
+
 Size = int | str  # a number, or the name of a run-time size
 
 
@@ -141,6 +144,9 @@ class Dot:
     right: Matrices
     result: Matrices
 
+    def __str__(self) -> str:
+        return f"dot {self.result.buffer} = {self.left.buffer} @ {self.right.buffer}"
+
 
 @dataclass(frozen=True)
 class Sort:
@@ -150,6 +156,9 @@ class Sort:
     order: str
     begin: str
     end: str
+
+    def __str__(self) -> str:
+        return f"sort {self.keys}"
 
 
 @dataclass(frozen=True)
@@ -198,10 +207,8 @@ class Plan:
                 grid = " * ".join(map(str, step.grid))
                 lines += [f"launch {step.kernel}: {grid} blocks of {step.block_text}, writing {', '.join(step.writes)}"]
                 lines += [f"    {line}" for line in step.placement]
-            elif isinstance(step, Dot):
-                lines += [f"dot {step.result.buffer} = {step.left.buffer} @ {step.right.buffer}"]
-            elif isinstance(step, Sort):
-                lines += [f"sort {step.keys}"]
+            elif isinstance(step, Dot | Sort):
+                lines += [str(step)]
             else:
                 lines += [f"loop over {step.steps}{' in reverse' * step.reverse}:"]
                 lines += [f"    {line}" for line in str(step.body).splitlines()]

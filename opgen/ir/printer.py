@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
+import numpy as np
+
 from opgen.ir.graph import Graph, Port
 from opgen.ir.nodes import Axis, Node, Op, ordered, walk
 
@@ -23,6 +25,14 @@ _INFIX = {
 _UNARY, _ATOM = 6, 7
 _LONGEST = 400
 _SPELLING = {Op.FAST_EXP: "exp", Op.SMALL_EXP: "exp", Op.FAST_SIGMOID: "sigmoid"}
+
+
+def reciprocal_of(number: np.floating) -> int:
+    """n, if a number with many digits is 1 / n or -1 / n in its own precision; else 0."""
+    if not 2**-24 < abs(number) < 1 or len(np.format_float_scientific(abs(number)).partition("e")[0]) <= 4:
+        return 0
+    count = round(1 / abs(float(number)))
+    return count if type(number)(1) / type(number)(count) == abs(number) else 0
 
 
 def _axes(axes: Iterable[Axis]) -> str:
@@ -46,6 +56,8 @@ def _spell(node: Node, args: list[tuple[str, int]]) -> tuple[str, int]:
         case Op.SCALAR:
             return node.attr, _ATOM
         case Op.CONST:
+            if isinstance(node.attr, float) and (count := reciprocal_of(np.float64(node.attr))):
+                return f"{'-' * (node.attr < 0)}1 / {count}", 5
             text = f"{node.attr:.9g}" if isinstance(node.attr, float) else str(node.attr)
             return text, _UNARY if text.startswith("-") else _ATOM
         case Op.SIZE:

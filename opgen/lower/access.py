@@ -4,13 +4,25 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from opgen.ir import build, dtypes
-from opgen.ir.nodes import Axes, Axis, Node, volume
-from opgen.lower import expressions as cpp
-from opgen.lower.expressions import STORED, Expr
-from opgen.lower.frame import Array, Element, Frame
+from opgen.ir.nodes import Axes, Axis, Op, volume
+from opgen.lower.builder import Array, Element, Names
+from opgen.lower.expressions import (
+    ONE,
+    ZERO,
+    Address,
+    Apply,
+    Expr,
+    Load,
+    Var,
+    address,
+    all_of,
+    convert,
+    integer,
+    select,
+)
+from opgen.lower.statements import Invoke, LoadVector, Ragged, Store, StoreVector
+from opgen.lower.values import Values
 from opgen.schedule.memory import Access
-
-Evaluate = Callable[[Node, Element], Expr]
 
 
 class Vector(NamedTuple):
@@ -22,26 +34,27 @@ class Vector(NamedTuple):
 class Accessor:
     """Reaches one buffer at one set of indices. `base` points to the buffer, or to this tile's part of it."""
 
-    def __init__(self, frame: Frame, access: Access, base: Expr, evaluate: Evaluate) -> None:
-        self.frame, self.access, self.base, self.evaluate = frame, access, base, evaluate
-        self.stored = STORED[access.memory.dtype]
+    def __init__(self, values: Values, access: Access, base: Var) -> None:
+        self.values, self.code, self.positions = values, values.code, values.positions
+        self.access, self.base, self.stored = access, base, access.memory.dtype
         self._direct = direct = [along[0] for place in range(len(access.indices)) if (along := access.along(place))]
-        self.axes: Axes = (*frame.order(access.axes.difference(direct)), *direct)
+        self.axes: Axes = (*self.code.order(access.axes.difference(direct)), *direct)
         self.vector = self._vector()
 
     def _vector(self) -> Vector:
         steps: dict[Axis, int] = {}
-        memory, width = self.access.memory, 1
+        memory, width, places = self.access.memory, 1, self.code.places
         for back, stored in enumerate(reversed(memory.dims[-1] if memory.dims else ())):
             along = self.access.along(len(memory.axes) - 1 - back)
             if along is None:
                 break
-            (axis, offset), vector = along, self.frame.places[along[0]].vector
-            if not stored.static and self.frame.unbounded:
+            (axis, offset), vector = along, places[along[0]].vector
+            if not stored.static and self.positions.unbounded:
                 return Vector({axis: vector}, vector, None)
             if not stored.static:
-                whole = self.frame.places[axis].registers
-                return Vector({axis: whole}, vector, axis) if vector > 1 else Vector({axis: 1}, 1, None)
+                return (
+                    Vector({axis: places[axis].registers}, vector, axis) if vector > 1 else Vector({axis: 1}, 1, None)
+                )
             if offset % vector or stored.length % vector or not axis.static:
                 break
             steps[axis], width = vector, width * vector
@@ -51,85 +64,81 @@ class Accessor:
 
     @property
     def alignment(self) -> int:
-        size = dtypes.itemsize(self.access.memory.dtype)
+        size = dtypes.itemsize(self.stored)
         return size if self.vector.ragged else min(size * self.vector.width, 16)
 
-    def _address(self, element: Element, *, clamp: bool) -> str:
-        frame, memory, address = self.frame, self.access.memory, self.base
+    def address(self, element: Element, *, clamp: bool = False) -> Address:
+        positions, memory, offsets = self.positions, self.access.memory, []
         places = [(number, dim, within) for number, dim in enumerate(memory.dims) for within in range(len(dim))]
         for place, (number, dim, within) in enumerate(places):
             if along := self.access.along(place):
-                find = frame.clamped if clamp and along[0] != self.vector.ragged else frame.position
-                index = cpp.plus(find(along[0], element, aligned=along[0] in self.vector.steps), cpp.integer(along[1]))
+                find = positions.clamped if clamp and along[0] != self.vector.ragged else positions.position
+                index = find(along[0], element, aligned=along[0] in self.vector.steps) + along[1]
             elif axis := build.direct_axis(self.access.indices[place]):
-                index = frame.clamped(axis, element)
+                index = positions.clamped(axis, element)
             else:
-                index = self.evaluate(self.access.indices[place], element)
-            if index.text != "0":
-                stride = cpp.times(frame.parameters.stride(memory, number), cpp.integer(volume(dim[within + 1 :])))
-                if index.type == stride.type == "int" and volume(memory.axes[place:], run_time=2**31) >= 2**31:
-                    stride = stride if stride.text == "1" else cpp.convert(stride, "long long")
-                address = cpp.plus(address, cpp.times(index, stride))
-        return address.text
+                index = self.values.at(self.access.indices[place], element)
+            if index != ZERO:
+                stride = positions.parameters.stride(memory, number) * volume(dim[within + 1 :])
+                if index.type == "int32" and stride != ONE and volume(memory.axes[place:], run_time=2**31) >= 2**31:
+                    stride = convert(stride, "int64")
+                offsets.append(index * stride)
+        return address(self.base, *offsets)
 
-    def _vector_call(self, verb: str, registers: str, element: Element, *, reads: bool) -> str:
-        address, width, ragged = self._address(element, clamp=reads), self.vector.width, self.vector.ragged
-        args = f"{registers}, {address}" if reads else f"{address}, {registers}"
-        if ragged is None:
-            return f"{verb}<{width}>({args})"
-        frame = self.frame
-        return f"{verb}_upto<{width}, {frame.places[ragged].steps}>({args}, {frame.left[ragged]}, {frame.stages})"
+    def _ragged(self) -> Ragged | None:
+        axis, stage = self.vector.ragged, self.code.placement.stage
+        if axis is None:
+            return None
+        assert stage
+        stages = self.code.shared.scratch("staging", "uint8", stage.bytes * self.code.placement.block)
+        return Ragged(self.code.places[axis].steps, self.positions.left(axis), stages, stage.lanes, stage.bytes)
 
-    def _one(self, element: Element, ctype: str) -> Expr:
+    def _one(self, element: Element, dtype: str) -> Expr:
         """Past an axis's end it gives 0 and reads nothing, which leaves the addresses a constant apart."""
-        inside = self.frame.within(self._direct, element)
-        value = cpp.call("load", self.stored, self._address(element, clamp=False))
-        value = cpp.convert(value, "float") if self.stored in cpp.HALVES else value._replace(type=ctype)
-        return Expr(f"{' && '.join(inside)} ? {value} : 0", ctype, cpp.CHOICE) if inside else value
+        inside = self.positions.within(self._direct, element)
+        value: Expr = Load(self.address(element), self.stored)
+        value = convert(value, "float32") if self.stored in dtypes.NARROW_FLOATS else value
+        return select(all_of(inside), value, ZERO) if inside else value
 
-    def load(self, hint: str, ctype: str, bounds: tuple[int, int] | None = None) -> Array:
-        array = self._load(hint, ctype)
-        if not bounds or bounds[0] <= 0 <= bounds[1] or not any(map(self.frame.overhangs, self.axes)):
+    def load(self, names: Names, dtype: str, bounds: tuple[int, int] | None = None) -> Array:
+        array = self._load(names, dtype)
+        if not bounds or bounds[0] <= 0 <= bounds[1] or not any(map(self.positions.overhangs, self.axes)):
             return array
         # The 0 that an idle thread gets would break the bounds, which a division or an address may rely on.
-        bounded = self.frame.declare(hint, ctype, array.axes)
-        with self.frame.each(array.axes) as element:
-            self.frame.do(
-                f"{bounded.at(element)} = {array.at(element)} ? {array.at(element)} : {cpp.integer(bounds[0])}"
-            )
-        return bounded
+        return self.code.define(
+            array.named("safe_{}"), dtype, array.axes, lambda e: select(array.at(e), array.at(e), integer(bounds[0]))
+        )
 
-    def _load(self, hint: str, ctype: str) -> Array:
-        frame = self.frame
-        if not frame.held(self.axes):
-            return Array(frame.let(hint, self._one({}, ctype), ctype).text, ctype, ())
-        array = frame.declare(hint, ctype, self.axes)
-        with frame.each(self.axes, self.vector.steps) as element:
-            if self.vector.width > 1:
-                verb = "read_halves" if self.stored in cpp.HALVES else "read"
-                frame.do(self._vector_call(verb, array.address(element), element, reads=True))
-            else:
-                frame.do(f"{array.at(element)} = {self._one(element, ctype)}")
-        before_rows = frame.placement.resident and frame.roles.spread and len(frame.scopes) == 1
-        if before_rows and self.stored in cpp.HALVES and ctype == "float":
-            frame.do(f"keep_unpacked<{frame.placement.registers(array.axes)}>({array.start})")
+    def _load(self, names: Names, dtype: str) -> Array:
+        code, vector = self.code, self.vector
+        if vector.width == 1:
+            array = code.define(names, dtype, self.axes, lambda element: self._one(element, dtype))
+        else:
+            array = code.declare(names, dtype, self.axes)
+            with code.each(self.axes, vector.steps) as element:
+                source = self.address(element, clamp=True)
+                code.add(LoadVector(array.registers(element), source, vector.width, self._ragged()))
+        before_rows = code.placement.resident and code.roles.spread and len(code.scopes) == 1
+        if before_rows and array.axes and self.stored in dtypes.NARROW_FLOATS and dtype == "float32":
+            code.add(Invoke("keep_unpacked", (array.registers(),), (code.placement.registers(array.axes),)))
         return array
 
-    def store(self, hint: str, value: Callable[[Element], Expr], held: Array | None, conditions: Sequence[str]) -> None:
+    def store(
+        self, name: str, value: Callable[[Element], Expr], held: Array | None, conditions: Sequence[Expr]
+    ) -> None:
         """`held` is the value's own array, if it has one."""
-        frame = self.frame
-        if self.vector.width > 1 and (held is None or held.axes != frame.held(self.axes)):
-            held = frame.declare(hint, value(dict.fromkeys(self.axes, "0")).type, self.axes)
-            with frame.each(self.axes) as element:
-                frame.do(f"{held.at(element)} = {value(element)}")
-        with frame.when(conditions), frame.each(self.axes, self.vector.steps) as element:
-            address = self._address(element, clamp=False)
-            with frame.when(frame.within(set(self.axes) - {self.vector.ragged}, element, self.vector.steps)):
-                if held and self.vector.width > 1:
-                    frame.do(self._vector_call("write", held.address(element), element, reads=False))
+        code, vector = self.code, self.vector
+        if vector.width > 1 and (held is None or held.axes != code.held(self.axes)):
+            dtype = value(dict.fromkeys(self.axes, ZERO)).type
+            held = code.define((name, f"{name}_out", f"stored_{name}"), dtype, self.axes, value)
+        with code.when(conditions), code.each(self.axes, vector.steps) as element:
+            target = self.address(element)
+            with code.when(self.positions.within(set(self.axes) - {vector.ragged}, element, vector.steps)):
+                if held and vector.width > 1:
+                    code.add(StoreVector(target, held.registers(element), vector.width, self._ragged()))
                 else:
-                    frame.do(f"store({address}, {cpp.convert(value(element), self.stored)})")
+                    code.add(Store(target, convert(value(element), self.stored)))
 
-    def add(self, value: Expr, element: Element) -> None:
-        address = self._address(element, clamp=False)
-        self.frame.do(f"store({address}, {cpp.infix(cpp.call('load', self.stored, address), '+', value, cpp.SUM)})")
+    def update(self, op: Op, value: Expr, element: Element) -> None:
+        target = self.address(element)
+        self.code.add(Store(target, Apply(op, (Load(target, self.stored), value), self.stored)))

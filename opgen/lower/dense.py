@@ -4,18 +4,17 @@ Vectors and threads then run on across the ends of short or odd rows.
 """
 
 import dataclasses
-import functools
 from collections.abc import Collection, Mapping
 
-from opgen.emit.identifiers import Namer
 from opgen.ir import dtypes
 from opgen.ir.nodes import Axes, Node
-from opgen.lower import expressions as cpp
-from opgen.lower.expressions import Expr
-from opgen.lower.frame import Frame
+from opgen.lower.builder import Builder, variable
+from opgen.lower.expressions import BLOCK, THREAD, ZERO, Call, Const, Expr, address, integer, less, select
+from opgen.lower.grid import Grid, return_unless
 from opgen.lower.lowering import Lowering
-from opgen.lower.statements import Comment, Do, If, Loop, Statement
-from opgen.schedule import tuning
+from opgen.lower.positions import Positions
+from opgen.lower.statements import Comment, For, If, Return, Statement
+from opgen.passes import tuning
 from opgen.schedule.kernel import Kernel
 from opgen.schedule.placement import Place, Placement
 
@@ -38,84 +37,83 @@ class Copies:
     """
 
     def __init__(
-        self, kernel: Kernel, frame: Frame, axes: Axes, names: Mapping[Node, str], optional: Collection[str]
+        self, kernel: Kernel, positions: Positions, axes: Axes, names: Mapping[Node, str], optional: Collection[str]
     ) -> None:
-        self.kernel, self.frame, self.axes, self.names, self.optional = kernel, frame, axes, names, optional
-        self.axis, self.place = axes[-1], frame.places[axes[-1]]
+        self.kernel, self.code, self.parameters = kernel, positions.code, positions.parameters
+        self.axes, self.names, self.optional = axes, names, optional
+        self.axis, self.place = axes[-1], self.code.places[axes[-1]]
         self.arrays = list(dict.fromkeys(access for access in kernel.accesses() if access.memory.dims))
 
     def lower(self) -> Lowering:
-        """Fills the frame. Gives the lowering of the copy that takes any arrays."""
-        place, frame = self.place, self.frame
-        whole_blocks = frame.parameters.whole_blocks(place.registers * frame.placement.block)
+        """Fills the builder. Gives the lowering of the copy that takes any arrays."""
+        place = self.place
         run = self._find_run()
-        left, lane = run.left[self.axis], run.let("lane", run.lane(place.lanes, 0))
-        pointers = ", ".join(frame.parameters.pointer(array.memory).text for array in self.arrays)
-        whole = Expr(f"aligned({pointers}) ? {left} / {place.vector} * {place.vector} : 0", "int")
-        vectors_end, done = run.let("vectors_end", whole), Expr(frame.namer("done"), "int")
-        run.end_phase(f"Go to the run of up to {place.span} elements that {place.lanes} threads share")
-        outer_names = set(frame.namer.taken)
+        left, lane = run.left(self.axis), run.code.let("lane", run.lane(place.lanes, 0))
+        aligned = Call("aligned", tuple(self.parameters.pointer(array.memory) for array in self.arrays), "bool")
+        vectors_end = run.code.let("vectors_end", select(aligned, left // place.vector * place.vector, ZERO))
+        run.code.end_phase(f"Go to the run of up to {place.span} elements that {place.lanes} threads share")
 
-        def loop(copy: Frame, start: Expr, stop: Expr) -> tuple[Lowering, Loop]:
-            copy.firsts[self.axis], copy.left[self.axis] = done, cpp.infix(left, "-", done, cpp.SUM)
-            step, body = str(copy.places[self.axis].span), copy.scopes[0].body
-            return self._compute(copy), Loop("int", done.text, start.text, stop.text, step, "ROLLED", body)
+        def loop(copy: Positions, start: Expr, stop: Expr) -> tuple[Lowering, For]:
+            index = variable("index", "int32")
+            copy.start_at(self.axis, index, left - index)
+            step = integer(copy.places[self.axis].span)
+            return self._compute(copy), For(index, start, stop, step, unroll=False, body=copy.code.body)
 
-        # First, since it declares the last parameters, and the other copies' names must avoid those.
         loaded = sum(dtypes.itemsize(a.memory.dtype) for a in self.kernel.loads.values() if a.memory.dims)
-        singly = self._variant(Place(steps=tuning.single_elements(loaded), lanes=place.lanes), frame.namer)
-        lowering, elements = loop(singly, cpp.plus(vectors_end, lane), left)
-        one_vector = self._variant(Place(place.vector, lanes=place.lanes), self._namer(outer_names), unbounded=True)
-        _, vectors = loop(one_vector, cpp.times(lane, cpp.integer(place.vector)), vectors_end)
-        frame.scopes[0].body += [
-            *self._whole_blocks(whole_blocks),
-            *run.scopes[0].body,
-            Comment("Its whole vectors, if it is aligned in every array"),
-            vectors,
-            Comment("The rest, where neighbouring lanes take neighbouring elements"),
-            elements,
-        ]
+        singly = self._variant(Place(steps=tuning.single_elements(loaded), lanes=place.lanes))
+        lowering, elements = loop(singly, vectors_end + lane, left)
+        one_vector = self._variant(Place(place.vector, lanes=place.lanes), unbounded=True)
+        _, vectors = loop(one_vector, lane * place.vector, vectors_end)
+        self.code.body.extend(
+            [
+                *self._whole_blocks(),
+                *run.code.body,
+                Comment(("Its whole vectors, if it is aligned in every array",)),
+                vectors,
+                Comment(("The rest, where neighbouring lanes take neighbouring elements",)),
+                elements,
+            ]
+        )
         return lowering
 
-    def _namer(self, taken: Collection[str] = ()) -> Namer:
-        return Namer([*taken, *(parameter.name for parameter in self.frame.parameters.declared.values())])
+    def _variant(self, place: Place, *, unbounded: bool = False) -> Positions:
+        code = self.code
+        placement = dataclasses.replace(code.placement, places={**code.places, self.axis: place})
+        return Positions(Builder(placement, code.order, code.shared), self.parameters, unbounded=unbounded)
 
-    def _variant(self, place: Place, namer: Namer, *, unbounded: bool = False) -> Frame:
-        frame = self.frame
-        placement = dataclasses.replace(frame.placement, places={**frame.places, self.axis: place})
-        return Frame(placement, frame.order, namer, frame.parameters, unbounded=unbounded)
-
-    def _compute(self, copy: Frame) -> Lowering:
+    def _compute(self, copy: Positions) -> Lowering:
         lowering = Lowering(self.kernel, copy, self.names, self.optional)
         lowering.compute()
         return lowering
 
-    def _find_run(self) -> Frame:
-        """A frame in which a whole run is one thread's vector."""
-        run, lanes = self._variant(Place(self.place.span), self.frame.namer), self.place.lanes
-        chunks, total = run.measure(self.axes)
-        number = f"blockIdx.x * {run.placement.block // lanes}ULL + threadIdx.x / {lanes}"
-        index = run.let("run", Expr(number, "unsigned long long"))  # a signed division is longer
-        run.add(If(f"{index} >= {total}", [Do("return")]))
-        run.unflatten(index, chunks)
-        stride = run.parameters.stride
+    def _find_run(self) -> Positions:
+        """Positions in which a whole run is one thread's vector. Each pointer moves to the run's start."""
+        run, lanes = self._variant(Place(self.place.span)), self.place.lanes
+        code, grid = run.code, Grid(run)
+        counts, total = grid.measure(self.axes)
+        # A signed division takes more instructions.
+        index = code.let("run", BLOCK * Const(run.placement.block // lanes, "uint64") + THREAD // lanes)
+        code.add(return_unless(index, total))
+        grid.unflatten(index, counts)
         for array in self.arrays:
-            pointer = run.parameters.pointer(array.memory)
-            steps = (cpp.times(run.firsts[axis], stride(array.memory, dim)) for dim, axis in enumerate(self.axes))
-            offset = functools.reduce(cpp.plus, steps)
-            with run.when([pointer.text] * (array.memory.name in self.optional)):  # null must stay null
+            pointer = self.parameters.pointer(array.memory)
+            offsets = (
+                run.first(axis) * self.parameters.stride(array.memory, dim) for dim, axis in enumerate(self.axes)
+            )
+            start = address(pointer, *offsets)
+            with code.when([pointer] * (array.memory.name in self.optional)):  # null must stay null
                 loaded = array in self.kernel.loads.values()
-                run.do(f"{pointer} += {offset}" if loaded else f"{pointer} = opaque({pointer} + {offset})")
+                code.assign(pointer, start if loaded else Call("opaque", (start,), pointer.type))
         return run
 
-    def _whole_blocks(self, count: Expr) -> list[Statement]:
-        place = dataclasses.replace(self.place, lanes=self.frame.placement.block)
-        copy = self._variant(place, self._namer(), unbounded=True)
-        first = f"(blockIdx.x * {place.span // place.vector} + threadIdx.x) * {place.vector}LL"
-        copy.firsts[self.axis] = copy.let("first", Expr(first, "long long"))
-        copy.end_phase("")
+    def _whole_blocks(self) -> list[Statement]:
+        place = dataclasses.replace(self.place, lanes=self.code.placement.block)
+        copy = self._variant(place, unbounded=True)
+        first = (BLOCK * (place.span // place.vector) + THREAD) * Const(place.vector, "int64")
+        copy.start_at(self.axis, copy.code.let("first", first))
+        copy.code.end_phase("")
         self._compute(copy)
         return [
-            Comment("Fast path: the whole block lies inside one aligned row"),
-            If(f"blockIdx.x < {count}", [*copy.scopes[0].body, Do("return")]),
+            Comment(("Fast path: the whole block lies inside one aligned row",)),
+            If(less(BLOCK, self.parameters.whole_blocks(place.span)), [*copy.code.body, Return()]),
         ]

@@ -2,91 +2,87 @@
 
 import contextlib
 
-from opgen.ir.nodes import Axes, Axis, Node, volume
-from opgen.lower import expressions as cpp
+from opgen.ir.nodes import Axes, Axis, Node, Op, volume
 from opgen.lower.access import Accessor
-from opgen.lower.expressions import Expr
-from opgen.lower.frame import Array, Frame
-from opgen.lower.statements import Let, Shared
+from opgen.lower.arithmetic import type_of
+from opgen.lower.builder import Array
+from opgen.lower.expressions import ZERO, Const, Expr, Var, address, convert, equal
+from opgen.lower.statements import Declare
 from opgen.lower.values import Values
 from opgen.schedule.memory import Access, Memory
 
-_DTYPES = {"bool": "bool", "int": "int32", "long long": "int64", "float": "float32", "double": "float64"}
-
 
 class Exchanger:
-    def __init__(self, frame: Frame, values: Values) -> None:
-        self.frame, self.values = frame, values
+    def __init__(self, values: Values) -> None:
+        self.values, self.code, self.positions = values, values.code, values.positions
 
     def _memory(self, node: Node, last: Axes = ()) -> Memory:
-        axes = self.frame.order(node.axes.intersection(self.frame.roles.tile).difference(last))
-        return Memory("", _DTYPES[cpp.type_of(node)], tuple((axis,) for axis in axes) + ((last,) if last else ()))
+        axes = self.code.order(node.axes.intersection(self.code.roles.tile).difference(last))
+        return Memory("", type_of(node), tuple((axis,) for axis in axes) + ((last,) if last else ()))
 
-    def _allocate(self, hint: str, memory: Memory) -> Expr:
+    def _allocate(self, names: tuple[str, ...], memory: Memory) -> Var:
         """This tile's part of a new array in shared memory."""
-        frame, ctype = self.frame, cpp.STORED[memory.dtype]
-        size, tiles, name = volume(memory.axes), frame.placement.tiles_per_block, frame.namer(f"{hint}_shared")
-        frame.add(Shared(ctype, name, size * tiles))
+        code, size, tiles = self.code, volume(memory.axes), self.code.placement.tiles_per_block
+        base = code.shared.allocate(tuple(f"{name}_shared" for name in names), memory.dtype, size * tiles)
         if tiles > 1:
-            start = cpp.plus(Expr(name, "int"), cpp.times(frame.tile_number(), cpp.integer(size)))
-            name = frame.namer(f"{hint}_row")
-            frame.add(Let(f"{ctype}* const", name, start.text))
-        if len(frame.scopes) > 1:  # the loop's last turn may still be reading it
-            frame.barrier()
-        return Expr(name, f"{ctype}*")
+            start = address(base, self.positions.tile_number() * size)
+            base = Var(tuple(f"{name}_row" for name in names), memory.dtype, pointer=True)
+            code.add(Declare(base, start, constant=True))
+        if len(code.scopes) > 1:  # the loop's previous iteration may still be reading it
+            code.barrier()
+        return base
 
-    def _one_replica(self, axes: frozenset[Axis]) -> list[str]:
-        return self.frame.first_replica(self.frame.placement.tile_mask & ~self.frame.placement.mask(axes))
+    def _one_replica(self, axes: frozenset[Axis]) -> list[Expr]:
+        placement = self.code.placement
+        return self.positions.first_replica(placement.tile_mask & ~placement.mask(axes))
 
     def lookup(self, node: Node) -> Array:
-        frame, values, source = self.frame, self.values, node.args[0]
-        if not frame.placement.through_shared(node):
+        code, values, source = self.code, self.values, node.args[0]
+        if not code.placement.through_shared(node):
             return self._select(node)
         memory = self._memory(source)
-        shared = frame.find(("shared", source))
+        shared = code.find(("shared", source))
         if shared is None:
-            with frame.hoisted(source.axes):
-                hint = values.spelled.get(source) or values.hint(source)
-                shared = Array(self._allocate(hint, memory).text, "", ())
-                writer = Accessor(frame, Access.at(memory), shared.at({}), values.at)
-                writer.store(hint, lambda e: values.at(source, e), frame.find(source), self._one_replica(source.axes))
-                frame.barrier()
-                frame.keep(("shared", source), shared)
+            with code.hoisted(source.axes):
+                names = values.names_of(source)
+                shared = Array(self._allocate(names, memory))
+                writer = Accessor(values, Access.at(memory), shared.var)
+                writer.store(
+                    names[0], lambda e: values.at(source, e), code.find(source), self._one_replica(source.axes)
+                )
+                code.barrier()
+                code.keep(("shared", source), shared)
         access = Access.at(memory, dict(zip(node.over, node.args[1:])))
-        return Accessor(frame, access, shared.at({}), values.at).load(values.hint(node), cpp.type_of(node), node.bounds)
+        return Accessor(values, access, shared.var).load(values.names_of(node), type_of(node), node.bounds)
 
     def _select(self, node: Node) -> Array:
         """Registers cannot be indexed at run time, so each is compared in turn."""
-        frame, values, source, ctype = self.frame, self.values, node.args[0], cpp.type_of(node)
-        result = frame.declare(values.hint(node), ctype, node.axes, cpp.literal(0, ctype))
-        with frame.each(node.axes) as element, frame.each(node.over) as register:
-            matches = (
-                cpp.infix(values.at(i, element), "==", Expr(register.get(a, "0"), "int"), cpp.COMPARE)
-                for a, i in zip(node.over, node.args[1:])
-            )
-            with frame.when(match.text for match in matches):
-                frame.do(f"{result.at(element)} = {values.at(source, {**element, **register})}")
+        code, values, source, dtype = self.code, self.values, node.args[0], type_of(node)
+        result = code.declare(values.names_of(node), dtype, node.axes, Const(0, dtype))
+        with code.each(node.axes) as element, code.each(node.over) as register:
+            indices = zip(node.over, node.args[1:])
+            with code.when(equal(values.at(index, element), register.get(axis, ZERO)) for axis, index in indices):
+                code.assign(result.at(element), values.at(source, {**element, **register}))
         return result
 
     def scatter(self, node: Node) -> Array:
-        """The threads that hold entries take turns to add them, so repeated ids need no atomics and add in order."""
-        frame, values, (x, ids), ctype = self.frame, self.values, node.args, cpp.type_of(node)
-        hint, memory = values.hint(node), self._memory(node, node.into)
-        base = self._allocate(hint, memory)
-        whole = Accessor(frame, Access.at(memory), base, values.at)
-        whole.store("zeros", lambda _: cpp.literal(0, ctype), None, self._one_replica(node.axes))
-        frame.barrier()
-        kept = memory.dims[:-1]
-        flat = memory._replace(dims=(*kept, (node.into[0]._replace(size=volume(node.into)),)))
-        target = Accessor(frame, Access(flat, (*Access.at(flat).indices[:-1], ids)), base, values.at)
+        """Threads add into shared memory one after another, in a fixed order, so the sum is deterministic."""
+        code, values, positions, (x, ids), dtype = self.code, self.values, self.positions, node.args, type_of(node)
+        names, memory = values.names_of(node), self._memory(node, node.into)
+        base = self._allocate(names, memory)
+        whole = Accessor(values, Access.at(memory), base)
+        whole.store("zeros", lambda _: Const(0, dtype), None, self._one_replica(node.axes))
+        code.barrier()
+        flat = memory._replace(dims=(*memory.dims[:-1], (node.into[0]._replace(size=volume(node.into)),)))
+        target = Accessor(values, Access(flat, (*Access.at(flat).indices[:-1], ids)), base)
         axes = x.axes | ids.axes
-        with contextlib.ExitStack() as turns:
+        with contextlib.ExitStack() as loops:
             conditions = self._one_replica(axes)
-            for place in (frame.places[axis] for axis in node.over):
+            for place in (code.places[axis] for axis in node.over):
                 if place.threads > 1:
-                    turn = turns.enter_context(frame.counting(place.threads, unrolled=place.threads <= 8))
-                    conditions.append(f"{frame.lane(place.threads, place.shift)} == {turn}")
-            with frame.when(conditions), frame.each(axes) as element, frame.when(frame.within(axes, element)):
-                target.add(cpp.convert(values.at(x, element), ctype), element)
-            frame.barrier()
-        return whole.load(hint, ctype)
+                    adder = loops.enter_context(code.counting(place.threads, unroll=place.threads <= 8 or None))
+                    conditions.append(equal(positions.lane(place.threads, place.shift), adder))
+            with code.when(conditions), code.each(axes) as element, code.when(positions.within(axes, element)):
+                target.update(Op.ADD, convert(values.at(x, element), dtype), element)
+            code.barrier()
+        return whole.load(names, dtype)

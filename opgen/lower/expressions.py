@@ -1,190 +1,221 @@
-"""C++ expressions: their types, literals, and the spelling of each pointwise op, with no spare parentheses."""
+"""The expressions of the kernel IR. Each has a type, which is a dtype's name or `KEY128`.
 
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
+Python's operators on an expression are index arithmetic, and fold constants. `Apply` itself folds nothing.
+"""
 
-import numpy as np
+from dataclasses import dataclass
 
 from opgen.ir import dtypes
-from opgen.ir.nodes import COMPARISONS, Node, Op
+from opgen.ir.nodes import Op
 
-CHOICE, OR, AND, BITS, COMPARE, SUM, PRODUCT, UNARY, ATOM = range(9)
-
-STORED = {
-    "bool": "bool",
-    "float16": "f16",
-    "bfloat16": "bf16",
-    "float32": "float",
-    "float64": "double",
-    "int8": "signed char",
-    "uint8": "unsigned char",
-    "int16": "short",
-    "uint16": "unsigned short",
-    "int32": "int",
-    "uint32": "unsigned",
-    "int64": "long long",
-    "uint64": "unsigned long long",
-}
-HALVES = ("f16", "bf16")
-
-_INFIX = {
-    Op.ADD: ("+", SUM),
-    Op.SUB: ("-", SUM),
-    Op.MUL: ("*", PRODUCT),
-    Op.DIV: ("/", PRODUCT),
-    Op.LT: ("<", COMPARE),
-    Op.LE: ("<=", COMPARE),
-    Op.EQ: ("==", COMPARE),
-    Op.AND: ("&", BITS),
-    Op.OR: ("|", BITS),
-    Op.XOR: ("^", BITS),
-}
-_LOGICAL = {Op.AND: ("&&", AND), Op.OR: ("||", OR), Op.XOR: ("!=", COMPARE)}
-_LIBRARY = {Op.ABS: "fabs", Op.ROUND: "rint"}  # any other math function is called as its op is
-_HELPERS = {
-    Op.SIGMOID: "logistic",
-    Op.SOFTPLUS: "log1p_exp",
-    Op.SIGN: "signum",
-    Op.MAXIMUM: "max_nan",
-    Op.MINIMUM: "min_nan",
-    Op.OR_ELSE: "or_else",
-    Op.FLOORDIV: "real_floor_div",
-    Op.MOD: "real_mod",
-    Op.FAST_EXP: "fast_exp",
-    Op.SMALL_EXP: "small_exp",
-    Op.SECH2: "sech2",
-    Op.FAST_SIGMOID: "fast_logistic",
-    Op.FAST_RCP: "rcp",
-}
-_INTEGER_HELPERS = {Op.SIGN: "signum", Op.ABS: "abs", Op.MAXIMUM: "max", Op.MINIMUM: "min"}
-_WRAPPING = {Op.ADD: "wrapping_add", Op.SUB: "wrapping_sub", Op.MUL: "wrapping_mul"}
+KEY128 = "key128"  # a top-k key that does not fit 64 bits
 
 
-class Expr(NamedTuple):
-    text: str
+class Expr:
     type: str
-    level: int = ATOM
 
-    def __str__(self) -> str:
-        return self.text
+    def __add__(self, other: "Expr | int") -> "Expr":
+        right = lift(other)
+        if isinstance(right, Apply) and right.op is Op.ADD:
+            return self + right.args[0] + right.args[1]
+        if isinstance(self, Const) and isinstance(right, Const):
+            return integer(int(self.value + right.value))
+        return right if self == ZERO else self if right == ZERO else _index(Op.ADD, self, right)
 
-    def within(self, level: int) -> str:
-        return self.text if self.level >= level else f"({self.text})"
+    def __sub__(self, other: "Expr | int") -> "Expr":
+        right = lift(other)
+        if isinstance(self, Const) and isinstance(right, Const):
+            return integer(int(self.value - right.value))
+        return self if right == ZERO else _index(Op.SUB, self, right)
+
+    def __mul__(self, other: "Expr | int") -> "Expr":
+        right = lift(other)
+        if self == ZERO or right == ONE:
+            return self
+        if isinstance(self, Const) and isinstance(right, Const):
+            product = integer(int(self.value * right.value))
+            return convert(product, "int64") if "int64" in (self.type, right.type) else product
+        return right if self == ONE else _index(Op.MUL, self, right)
+
+    def __floordiv__(self, other: "Expr | int") -> "Expr":
+        """Of a value that is not negative, like `%`."""
+        right = lift(other)
+        if isinstance(self, Const) and isinstance(right, Const):
+            return integer(int(self.value // right.value))
+        return self if right == ONE else _index(Op.FLOORDIV, self, right)
+
+    def __mod__(self, other: "Expr | int") -> "Expr":
+        right = lift(other)
+        if isinstance(self, Const) and isinstance(right, Const):
+            return integer(int(self.value % right.value))
+        return ZERO if right == ONE else _index(Op.MOD, self, right)
 
 
-def type_of(node: Node) -> str:
-    """Integers are 64 bits wide, but one whose bounds allow it is held in 32."""
-    narrow = node.bounds and dtypes.INT32[0] <= node.bounds[0] and node.bounds[1] <= dtypes.INT32[1]
-    return "int" if narrow else STORED[node.dtype]
+@dataclass(frozen=True)
+class Const(Expr):
+    value: float
+    type: str
+    bits: bool = False  # a mask, which reads best in hexadecimal
 
 
-def integer(value: int) -> Expr:
-    wide = not dtypes.INT32[0] <= value <= dtypes.INT32[1]
-    if value in (dtypes.INT32[0], dtypes.INT64[0]):  # its magnitude is too large for its type
-        return Expr(f"{integer(value + 1)} - 1", "long long" if wide else "int", SUM)
-    return Expr(f"{value}{'LL' * wide}", "long long" if wide else "int", UNARY if value < 0 else ATOM)
+@dataclass(eq=False)
+class Var(Expr):
+    """A scalar, an array in registers, or a pointer to elements of its type. Equal only to itself.
+
+    It gets the first of its `names` that is free when the kernel is printed.
+    """
+
+    names: tuple[str, ...]
+    type: str
+    shape: tuple[int, ...] = ()
+    pointer: bool = False
 
 
-def literal(value: float, ctype: str) -> Expr:
-    if ctype == "bool":
-        return Expr("true" if value else "false", ctype)
-    if ctype in ("int", "long long"):
-        return convert(integer(int(value)), ctype)
-    with np.errstate(all="ignore"):
-        number = np.float32(value) if ctype == "float" else np.float64(value)
-    level = UNARY if math.copysign(1, number) < 0 else ATOM
-    if not math.isfinite(number):
-        return convert(
-            Expr("NOT_A_NUMBER" if number != number else "-" * (level == UNARY) + "INF", "float", level), ctype
-        )
-    return Expr(str(number) + "f" * (ctype == "float"), ctype, level)
+@dataclass(frozen=True)
+class Item(Expr):
+    """One element of an array in registers."""
+
+    array: Var
+    indices: tuple[Expr, ...]
+    type: str
 
 
-def convert(x: Expr, ctype: str) -> Expr:
-    if x.type == ctype:
+@dataclass(frozen=True)
+class Registers(Expr):
+    """An array in registers from one element on, for a helper that reads or writes several."""
+
+    first: Var | Item
+    type: str
+
+
+@dataclass(frozen=True)
+class Address(Expr):
+    """A place in global or shared memory: `base` plus the offsets, in elements."""
+
+    base: Var
+    offsets: tuple[Expr, ...]
+    type: str
+
+
+@dataclass(frozen=True)
+class Column(Expr):
+    """Entry `index` in the table that a grouped launch passes, of the column that holds a parameter's values."""
+
+    parameter: Var
+    index: Expr
+    type: str
+
+
+@dataclass(frozen=True)
+class Apply(Expr):
+    """A pointwise op of the graph. On integers, FLOORDIV and MOD take operands that are not negative."""
+
+    op: Op
+    args: tuple[Expr, ...]
+    type: str
+
+
+@dataclass(frozen=True)
+class Call(Expr):
+    """A helper of `templates/cuda`. Its `constants` are numbers, types, or kinds of reduction."""
+
+    function: str
+    args: tuple[Expr, ...]
+    type: str
+    constants: tuple[Expr | int | str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Load(Expr):
+    address: Address
+    type: str
+
+
+@dataclass(frozen=True)
+class Threads:
+    """The threads whose numbers differ only in the bits of `mask`.
+
+    Across warps they exchange values through `scratch`, and a barrier waits for `group` threads, or with 0 for all.
+    """
+
+    mask: int
+    group: int = 0
+    scratch: Var | None = None
+
+
+@dataclass(frozen=True)
+class Reduce(Expr):
+    """A value combined over some threads, each of which gets the result."""
+
+    kind: str
+    value: Expr
+    threads: Threads
+    type: str
+
+
+THREAD = Var(("threadIdx.x",), "int32")
+BLOCK = Var(("blockIdx.x",), "int32")
+ZERO, ONE = Const(0, "int32"), Const(1, "int32")
+
+
+def integer(value: int) -> Const:
+    return Const(value, "int32" if dtypes.INT32[0] <= value <= dtypes.INT32[1] else "int64")
+
+
+def lift(value: Expr | int) -> Expr:
+    return value if isinstance(value, Expr) else integer(value)
+
+
+def bits(mask: int) -> Const:
+    return Const(mask, "int32", bits=True)
+
+
+def convert(x: Expr, dtype: str) -> Expr:
+    if x.type == dtype:
         return x
-    if x.type in HALVES:
-        return convert(call("widen", "float", x), ctype)
-    if ctype in HALVES:
-        return call(f"narrow<{ctype}>", ctype, x)
-    if ctype == "long long" and x.text.lstrip("-").isdigit():
-        return Expr(f"{x}LL", ctype, x.level)
-    return Expr(f"({ctype}){x.within(UNARY)}", ctype, UNARY) if " " in ctype else call(ctype, ctype, x)
+    if isinstance(x, Const) and x.type == "int32" and dtype in ("int64", "uint64"):
+        return Const(x.value, dtype)
+    return Apply(Op.CAST, (x,), dtype)
 
 
-def call(function: str, ctype: str, *args: Expr | str | int) -> Expr:
-    return Expr(f"{function}({', '.join(map(str, args))})", ctype)
+def _wider(*values: Expr) -> str:
+    return next((value.type for value in values if value.type in ("int64", "uint64")), values[0].type)
 
 
-def infix(left: Expr, symbol: str, right: Expr, level: int, ctype: str | None = None) -> Expr:
-    """Mixed && and ||, and anything beside a bitwise operator, get parentheses that only a reader needs."""
-    first, second = {OR: (OR, BITS), BITS: (UNARY, UNARY), COMPARE: (SUM, SUM)}.get(level, (level, level + 1))
-    first = BITS if level == OR and left.level == AND else first
-    wider = "long long" if "long long" in (left.type, right.type) else left.type
-    return Expr(f"{left.within(first)} {symbol} {right.within(second)}", ctype or wider, level)
+def _index(op: Op, left: Expr, right: Expr) -> Apply:
+    return Apply(op, (left, right), _wider(left, right))
 
 
-def plus(left: Expr, right: Expr) -> Expr:
-    if "0" in (left.text, right.text):
-        return right if left.text == "0" else left
-    return infix(left, "+", right._replace(level=max(right.level, PRODUCT)) if right.level == SUM else right, SUM)
+def less(left: Expr, right: Expr | int) -> Expr:
+    return Apply(Op.LT, (left, lift(right)), "bool")
 
 
-def times(left: Expr, right: Expr) -> Expr:
-    if left.text == "0" or right.text == "1":
-        return left
-    if left.text.isdigit() and right.text.isdigit():
-        return integer(int(left.text) * int(right.text))
-    return right if left.text == "1" else infix(left, "*", right, PRODUCT)
+def equal(left: Expr, right: Expr | int) -> Expr:
+    right = lift(right)
+    if isinstance(left, Const) and isinstance(right, Const) and not dtypes.is_float(left.type):
+        return Const(left.value == right.value, "bool")
+    return Apply(Op.EQ, (left, right), "bool")
 
 
-def smaller(left: Expr, right: Expr) -> Expr:
-    ctype = "long long" if "long long" in (left.type, right.type) else "int"
-    return call("min", ctype, convert(left, ctype), convert(right, ctype))
+def smaller(left: Expr, right: Expr | int) -> Expr:
+    dtype = _wider(left, lift(right))
+    return Apply(Op.MINIMUM, (convert(left, dtype), convert(lift(right), dtype)), dtype)
 
 
-def spell(node: Node, args: Sequence[Expr]) -> Expr:
-    """A pointwise node on these operands."""
-    op, ctype = node.op, type_of(node)
-    match op:
-        case Op.CAST if dtypes.is_float(node.args[0].dtype) and node.dtype == "int64":
-            return call(f"__{args[0].type}2ll_rz", "long long", args[0])
-        case Op.CAST | Op.STOP:
-            return convert(args[0], ctype)
-        case Op.NARROW:
-            return convert(convert(args[0], STORED[node.attr]), ctype)
-        case Op.NEG if node.bounds == dtypes.INT64:
-            return call(_WRAPPING[Op.SUB], ctype, 0, *args)
-        case Op.NOT | Op.NEG:
-            symbol = "-" if op is Op.NEG else "!" if ctype == "bool" else "~"
-            wide = convert(args[0], ctype) if ctype == "long long" else args[0]
-            return convert(Expr(symbol + wide.within(ATOM), wide.type, UNARY), ctype)
-        case Op.WHERE:
-            a, b = (convert(side, ctype).within(OR) for side in args[1:])
-            return Expr(f"{args[0].within(OR)} ? {a} : {b}", ctype, CHOICE)
-        case Op.AND | Op.OR | Op.XOR if ctype == "bool":
-            return infix(args[0], _LOGICAL[op][0], args[1], _LOGICAL[op][1], ctype)
-        case _ if op in COMPARISONS:
-            return infix(args[0], _INFIX[op][0], args[1], COMPARE, ctype)
-        case _ if node.dtype == "int64":
-            return convert(_on_integers(node, args), ctype)
-        case _ if op in _INFIX:
-            return infix(args[0], _INFIX[op][0], args[1], _INFIX[op][1])
-    return call(_HELPERS.get(op) or _LIBRARY.get(op, op.value) + "f" * (ctype == "float"), ctype, *args)
+def select(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
+    if isinstance(condition, Const):
+        return chosen if condition.value else otherwise
+    return Apply(Op.WHERE, (condition, chosen, otherwise), _wider(chosen, otherwise))
 
 
-def _on_integers(node: Node, args: Sequence[Expr]) -> Expr:
-    ctype = "long long" if "long long" in (type_of(node), *(arg.type for arg in args)) else "int"
-    if node.op in _INTEGER_HELPERS:
-        return call(_INTEGER_HELPERS[node.op], ctype, *(convert(arg, ctype) for arg in args))
-    if node.op in _WRAPPING and node.bounds == dtypes.INT64:  # which is what bounds become when they overflow
-        return call(_WRAPPING[node.op], "long long", *args)
-    left, right = args
-    left = left if right.type == ctype else convert(left, ctype)
-    if node.op in _INFIX:
-        return infix(left, _INFIX[node.op][0], right, _INFIX[node.op][1], ctype)
-    (low, _), (least, _) = (arg.bounds or dtypes.INT64 for arg in node.args)
-    if low >= 0 and least > 0:
-        return infix(left, "/" if node.op is Op.FLOORDIV else "%", right, PRODUCT, ctype)
-    return call("floor_div" if node.op is Op.FLOORDIV else "floor_mod", "long long", *args)
+def all_of(conditions: "list[Expr]") -> Expr:
+    *rest, last = conditions
+    return Apply(Op.AND, (all_of(rest), last), "bool") if rest else last
+
+
+def address(base: Var, *offsets: Expr) -> Address:
+    return Address(base, tuple(offset for offset in offsets if offset != ZERO), base.type)
+
+
+def item(array: Var, indices: tuple[Expr, ...]) -> Var | Item:
+    return Item(array, indices, array.type) if indices else array

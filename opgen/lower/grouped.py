@@ -1,42 +1,47 @@
 """Lets one launch of an elementwise kernel serve many sets of arrays: each block looks its own up in a table."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Mapping
 
+from opgen.ir.nodes import Op
 from opgen.ir.plan import Argument
-from opgen.lower.parameters import Parameter
-from opgen.lower.statements import Comment, Do, Let, Loop, Statement
+from opgen.lower.builder import variable
+from opgen.lower.expressions import BLOCK, ZERO, Apply, Column, Var, integer, select
+from opgen.lower.statements import Assign, Comment, Declare, KernelCode, Parameter, Statement
 
 SETS = 256
-NAMES = ("sets", "set", "block", "bit")
 
 
-def wrap(
-    kernel: str, parameters: Sequence[Parameter], body: list[Statement], overwritten: Mapping[str, str]
-) -> tuple[list[str], list[Parameter], list[Statement]]:
-    """The table's declaration, and the kernel's parameters and body. `overwritten` maps each output to its input.
+def wrap(kernel: KernelCode, block: Var, overwritten: Mapping[str, str]) -> KernelCode:
+    """`block` is what the body takes for its block's number. `overwritten` maps each output to its input.
 
     The table has a column for each buffer that the kernel touches and one for the size, in the order of the
     parameters, then each set's first block. A set that is not used starts past the last block.
     """
+    number = variable("set", "int32")
+    first_block = Parameter(variable("first_block", "uint32"), Argument("table", "", 0, "s"))
     columns: dict[str, Parameter] = {}
     lets: list[Statement] = []
-    for parameter in parameters:
+    for parameter in kernel.parameters:
         kind, name = parameter.argument.kind, parameter.argument.name
         if kind != "value":
             column = columns.setdefault(overwritten.get(name, name) if kind == "pointer" else "", parameter)
-            lets.append(
-                Let(parameter.type.removesuffix(" __restrict__") + " const", parameter.name, f"sets.{column.name}[set]")
-            )
-    fields = [
-        f"    {p.type.removeprefix('const ').removesuffix(' __restrict__')} {p.name}[{SETS}];" for p in columns.values()
-    ]
-    table = [f"struct {kernel}_sets {{", *fields, f"    unsigned first_block[{SETS}];", "};", ""]
-    step = f"set += sets.first_block[set + ({SETS // 2} >> bit)] <= blockIdx.x ? {SETS // 2} >> bit : 0"
+            lets.append(Declare(parameter.var, Column(column.var, number, parameter.var.type), constant=True))
+
+    def advance(step: int) -> Assign:
+        reached = Apply(Op.LE, (Column(first_block.var, number + step, "uint32"), BLOCK), "bool")
+        return Assign(number, select(reached, integer(step), ZERO), Op.ADD)
+
     search: list[Statement] = [
-        Comment("Find this block's set of arrays"),
-        Let("int", "set", "0"),
-        Loop("int", "bit", "0", str(SETS.bit_length() - 1), pragma="UNROLL", body=[Do(step)]),
-        Let("const unsigned", "block", "blockIdx.x - sets.first_block[set]"),
+        Comment(("Binary search for this block's set of arrays",)),
+        Declare(number, ZERO),
+        *(advance(SETS >> bit) for bit in range(1, SETS.bit_length())),
+        Declare(block, BLOCK - Column(first_block.var, number, "uint32"), constant=True),
     ]
-    whole = Parameter(f"const __grid_constant__ {kernel}_sets", "sets", Argument("table", "", 0, "s"), "")
-    return table, [whole, *(p for p in parameters if p.argument.kind == "value")], search + lets + body
+    return dataclasses.replace(
+        kernel,
+        parameters=[parameter for parameter in kernel.parameters if parameter.argument.kind == "value"],
+        body=search + lets + kernel.body,
+        columns=[*columns.values(), first_block],
+        sets=SETS,
+    )

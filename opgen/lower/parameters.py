@@ -1,23 +1,19 @@
 """A kernel's parameters, declared as its body first asks for them, and the values that the host computes for a plan."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+import functools
+import operator
+from collections.abc import Collection, Mapping
 
-from opgen.emit.identifiers import Namer
+from opgen.ir.naming import candidates, readable
 from opgen.ir.nodes import Axis, Node, Op, walk
 from opgen.ir.plan import ALIGNED, Argument, HostValue
 from opgen.ir.printer import formula
-from opgen.lower.expressions import STORED, Expr, integer, times, type_of
+from opgen.lower.arithmetic import type_of
+from opgen.lower.expressions import ONE, Expr, Var, integer
+from opgen.lower.statements import Parameter
 from opgen.schedule.memory import Memory
 
-_FORMATS = {"float": "f", "double": "d", "int": "i", "long long": "q"}
-
-
-class Parameter(NamedTuple):
-    type: str
-    name: str
-    argument: Argument
-    meaning: str
+_FORMATS = {"float32": "f", "float64": "d", "int32": "i", "int64": "q"}
 
 
 class HostTable:
@@ -36,70 +32,57 @@ class HostTable:
         return self.numbers[root]
 
 
-def readable(name: object, word: str = "row") -> str:
-    """The name of an axis or of a size, with a word in place of `...`."""
-    text = str(name).removeprefix("...") if str(name)[3:4].isalpha() else str(name)
-    return text.replace("...", word)
-
-
 class Parameters:
-    def __init__(self, namer: Namer, host: HostTable, names: Mapping[Node, str]) -> None:
-        self.namer, self.host, self.names = namer, host, names
+    def __init__(self, host: HostTable, names: Mapping[Node, str]) -> None:
+        self.host, self.names = host, names
         self.declared: dict[object, Parameter] = {}
 
-    def _declare(self, key: object, ctype: str, hint: str, argument: Argument, meaning: str) -> Expr:
-        if key not in self.declared:
-            self.declared[key] = Parameter(ctype, self.namer(hint), argument, meaning)
-        return Expr(self.declared[key].name, ctype)
+    def _declare(self, key: object, var: Var, argument: Argument, meaning: str = "") -> Var:
+        return self.declared.setdefault(key, Parameter(var, argument, meaning)).var
 
-    def pointer(self, memory: Memory) -> Expr:
-        shape = f"{memory.dtype}[{', '.join(readable(size, 'rows') for size in memory.shape)}]"
-        argument = Argument("pointer", memory.name, 0, "P")
-        return self._declare(memory.name, f"{STORED[memory.dtype]}*", f"{memory.name}_ptr", argument, shape)
+    def pointer(self, memory: Memory) -> Var:
+        shape = f"[{', '.join(readable(size, 'rows') for size in memory.shape)}]" if memory.dims else "one element"
+        var = Var((f"{memory.name}_ptr",), memory.dtype, pointer=True)
+        return self._declare(memory.name, var, Argument("pointer", memory.name, 0, "P"), shape)
 
     def stride(self, memory: Memory, dim: int) -> Expr:
         """In elements."""
         if memory.strided and dim < len(memory.dims) - 1:
-            hint = f"{memory.name}_stride{dim if len(memory.dims) > 2 else ''}"
-            meaning = f"elements from one {readable(memory.dims[dim][0].name)} to the next"
-            return self._declare(
-                (memory.name, dim), "long long", hint, Argument("stride", memory.name, dim, "q"), meaning
-            )
-        stride = integer(1)
-        for axis in sorted(
-            (axis for inner in memory.dims[dim + 1 :] for axis in inner), key=lambda axis: not axis.static
-        ):
-            stride = times(stride, self.size(axis))
-        return stride
+            axis = readable(memory.dims[dim][0].name)
+            names = (f"{memory.name}_stride",) * (len(memory.dims) == 2) + (f"{memory.name}_{axis}_stride",)
+            argument = Argument("stride", memory.name, dim, "q")
+            return self._declare((memory.name, dim), Var(names, "int64"), argument, f"from one {axis} to the next")
+        inner = sorted((axis for axes in memory.dims[dim + 1 :] for axis in axes), key=lambda axis: not axis.static)
+        return functools.reduce(operator.mul, map(self.size, inner), ONE)
 
     def size(self, axis: Axis) -> Expr:
         if isinstance(axis.size, int):
             return integer(axis.size)
-        argument = Argument("size", axis.size, 0, "q")
         name = readable(axis.size, "rows")
-        return self._declare(("size", axis.size), "long long", f"n_{name.partition('(')[0]}", argument, "how many")
+        var = Var((f"n_{name.partition('(')[0]}", f"n_{name}"), "int64")
+        return self._declare(("size", axis.size), var, Argument("size", axis.size, 0, "q"))
 
-    def whole_blocks(self, span: int) -> Expr:
+    def whole_blocks(self, span: int) -> Var:
         meaning = f"min(width, 2^32) / {span} for one row with every pointer aligned to {ALIGNED} bytes; else 0"
-        return self._declare("whole", "int", "n_whole", Argument("whole", "", span, "i"), meaning)
+        return self._declare("whole", Var(("n_whole",), "int32"), Argument("whole", "", span, "i"), meaning)
 
     def value(self, node: Node) -> Expr:
         """A node that the host computes."""
         if node.op is Op.SIZE and len(node.over) == 1:
             return self.size(node.over[0])
-        ctype = "int" if node.dtype == "bool" else type_of(node)
+        if node in self.declared:
+            return self.declared[node].var
+        dtype = "int32" if node.dtype == "bool" else type_of(node)
         inner = node.args[0] if node.op is Op.CAST else node
         meaning = formula(node, {}) if len(walk([node])) < 24 else "computed from the scalars"
-        hint = inner.attr if inner.op is Op.SCALAR else self.names.get(node) or self.names.get(inner)
-        scalars = [part.attr for part in walk([node]) if part.op is Op.SCALAR]
-        hint = hint or f"{'if' if node.dtype == 'bool' else 'from'}_{scalars[0] if scalars else 'size'}"
-        meaning = "" if meaning == hint else meaning
-        argument = Argument("value", "", self.host.number(node), _FORMATS[ctype])
-        return self._declare(node, ctype, hint, argument, meaning)
+        names = candidates(node if node in self.names else inner, self.names)
+        names = (inner.attr, *names) if inner.op is Op.SCALAR else names
+        argument = Argument("value", "", self.host.number(node), _FORMATS[dtype])
+        return self._declare(node, Var(names, dtype), argument, "" if meaning == names[0] else meaning)
 
-    def used(self, identifiers: set[str]) -> list[Parameter]:
+    def used(self, mentioned: Collection[Var]) -> list[Parameter]:
         """Each pointer with its strides, then the sizes, then the scalars."""
-        kept = [parameter for parameter in self.declared.values() if parameter.name in identifiers]
+        kept = [parameter for parameter in self.declared.values() if parameter.var in mentioned]
         buffers = [p.argument.name for p in kept if p.argument.kind == "pointer"]
 
         def rank(parameter: Parameter) -> tuple[int, int, int]:

@@ -1,101 +1,101 @@
 """Top-k: each element becomes a key that holds its rank and its index, and each of k rounds finds the next best key."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
-from opgen.ir.nodes import Node, volume
-from opgen.lower import expressions as cpp
-from opgen.lower.expressions import Expr
-from opgen.lower.frame import Array, Element, Frame
-from opgen.lower.reductions import Run, Sink, across, combine
+from opgen.ir.nodes import Node, Op, volume
+from opgen.lower import collectives
+from opgen.lower.arithmetic import type_of
+from opgen.lower.builder import Array, Element, variable
+from opgen.lower.expressions import KEY128, ZERO, Apply, Call, Const, Expr, bits, convert, equal, integer
+from opgen.lower.reductions import Run, Sink
+from opgen.lower.statements import For, Invoke
 from opgen.lower.values import Values
-from opgen.schedule import tuning
+from opgen.passes import tuning
 
 _SHORT_INDEX = {"bfloat16": 0xFFFF, "float16": 0x1FFF}  # the bits that are 0 in such a value's float32
+_MAKERS = {"uint32": "short_key", "uint64": "long_key", KEY128: "wide_key"}
 
 Round = Callable[[], Array]  # emits one, and gives its winner
 
 
-class _Key(NamedTuple):
-    """No element's key is 0. The texts are formats."""
-
-    type: str
-    of_rank_and_index: str
-    to_index: str
-
-
 class Ranker:
-    def __init__(self, frame: Frame, values: Values, run: Run, node: Node) -> None:
-        self.frame, self.values, self.run, self.node = frame, values, run, node
+    """No element's key is 0."""
+
+    def __init__(self, values: Values, run: Run, node: Node) -> None:
+        self.values, self.code, self.positions, self.run, self.node = values, values.code, values.positions, run, node
         (self.x,), (self.slot,) = node.args, node.into
-        self.kept, self.mask = node.axes - {self.slot}, frame.placement.mask(node.over)
-        self.key = self._narrowest_key()
+        self.kept, self.mask = node.axes - {self.slot}, self.code.placement.mask(node.over)
+        load = values.kernel.loads.get(self.x)
+        room = _SHORT_INDEX.get(load.memory.dtype, 0) if load and self.x.dtype == "float32" else 0
+        short = volume(node.over, run_time=2**31) <= room
+        self.key = "uint32" if short else "uint64" if type_of(self.x) in ("float32", "int32") else KEY128
+        self.index_bits = (bits(room),) if short else ()
 
     def top_k(self) -> None:
-        frame, values, node, k = self.frame, self.values, self.node, self.slot.length
-        looped = frame.loops_of(frozenset(node.over))
+        code, values, node, k = self.code, self.values, self.node, self.slot.length
+        looped = code.loops_of(frozenset(node.over))
         if not looped:
             self.run([Sink((self.x,), self.x.axes, lambda: None)])
-        ids = frame.declare(values.hint(node), "int", node.axes, cpp.integer(0))
-        sorts = not looped and tuning.sorts(frame.placement.registers(node.over), k)
+        ids = code.declare(values.names_of(node), "int32", node.axes, ZERO)
+        sorts = not looped and tuning.sorts(code.placement.registers(node.over), k)
         play = self._from_sorted_keys() if sorts else self._from_all_keys()
-        with frame.rounds(k, unrolled=k <= tuning.MOST_UNROLLED_ROUNDS and not looped) as number:
+        unroll = (k <= tuning.MOST_UNROLLED_ROUNDS and not looped) or None
+        rounds = For(variable("round", "int32"), ZERO, integer(k), unroll=unroll)
+        with code.looping(None, rounds):
             winner = play()
-            with frame.each(node.axes) as element, frame.when([f"{frame.position(self.slot, element)} == {number}"]):
-                frame.do(f"{ids.at(element)} = {self.key.to_index.format(winner.at(element))}")
+            with (
+                code.each(node.axes) as element,
+                code.when([equal(self.positions.position(self.slot, element), rounds.var)]),
+            ):
+                code.assign(ids.at(element), Call("key_index", (winner.at(element),), "int32", self.index_bits))
         values.keep(node, ids)
-        frame.end_phase(values.describe(ids.name, node))
+        code.end_phase(values.describe(ids.var, node))
 
-    def _narrowest_key(self) -> _Key:
-        load = self.values.kernel.loads.get(self.x)
-        room = _SHORT_INDEX.get(load.memory.dtype, 0) if load and self.x.dtype == "float32" else 0
-        if volume(self.node.over, run_time=2**31) <= room:
-            return _Key("unsigned", f"short_key<{room:#x}>({{}}, {{}})", f"~{{}} & {room:#x}")
-        if cpp.type_of(self.x) in ("float", "int"):
-            return _Key("unsigned long long", "long_key({}, {})", "~unsigned({})")
-        return _Key("WideKey", "wide_key({}, {})", "~unsigned({}.low)")
-
-    def _key_at(self, element: Element) -> str:
-        rank = f"{'ranked_integer' if self.x.dtype == 'int64' else 'ranked'}({self.values.at(self.x, element)})"
-        return self.key.of_rank_and_index.format(rank, cpp.convert(self.values.flat(self.node.over, element), "int"))
+    def _key_at(self, element: Element) -> Expr:
+        helper = "ranked_integer" if self.x.dtype == "int64" else "ranked"
+        rank = Call(helper, (self.values.at(self.x, element),), "uint64" if self.key == KEY128 else "uint32")
+        index = convert(self.values.flat(self.node.over, element), "int32")
+        return Call(_MAKERS[self.key], (rank, index), self.key, self.index_bits)
 
     def _from_sorted_keys(self) -> Round:
         """Each thread sorts its keys and offers the first. The one whose key wins drops it."""
-        frame, over, count = self.frame, self.node.over, self.frame.placement.registers(self.node.over)
-        keys = frame.declare("keys", self.key.type, (*frame.order(self.kept), *over), Expr("{}", self.key.type))
-        with frame.each(keys.axes) as element, frame.when(frame.within(over, element)):
-            frame.do(f"{keys.at(element)} = {self._key_at(element)}")
-        first = dict.fromkeys(over, "0")
-        with frame.each(self.kept) as element:
-            frame.do(f"sort_keys<{count}>({keys.address(element | first)})")
+        code, over, count = self.code, self.node.over, self.code.placement.registers(self.node.over)
+        names = ("keys", *(f"{name}_keys" for name in self.values.names_of(self.x)))
+        keys = code.declare(names, self.key, (*code.order(self.kept), *over), Const(0, self.key))
+        with code.each(keys.axes) as element, code.when(self.positions.within(over, element)):
+            code.assign(keys.at(element), self._key_at(element))
+        with code.each(self.kept) as element:
+            code.add(Invoke("sort_keys", (keys.registers(element),), (count,)))
 
         def play() -> Array:
-            winner = frame.declare("winner", self.key.type, self.kept)
-            with frame.each(self.kept) as element:
-                head, best = keys.at(element | first), winner.at(element)
-                frame.do(f"{best} = {across(frame, 'max', head, self.mask) if self.mask else head}")
-                frame.do(f"drop_winner<{min(count, self.slot.length)}>({keys.address(element | first)}, {best})")
+            def best(element: Element) -> Expr:
+                head = keys.registers(element).first
+                return collectives.across(code, "max", head, self.mask) if self.mask else head
+
+            winner = code.define(("winner", "best_key", "top_key"), self.key, self.kept, best)
+            with code.each(self.kept) as element:
+                args = (keys.registers(element), winner.at(element))
+                code.add(Invoke("drop_winner", args, (min(count, self.slot.length),)))
             return winner
 
         return play
 
     def _from_all_keys(self) -> Round:
         """Subtracting the last winner wraps the keys below it around to the top."""
-        frame, over, zero = self.frame, self.node.over, Expr("{}", self.key.type)
-        winner, axes = frame.declare("winner", self.key.type, self.kept, zero), self.x.axes.union(over)
+        code, over, zero = self.code, self.node.over, Const(0, self.key)
+        names = ("winner", *(f"{name}_winner" for name in self.values.names_of(self.x)))
+        winner, axes = code.declare(names, self.key, self.kept, zero), self.x.axes.union(over)
 
         def play() -> Array:
-            gap = frame.declare("gap", self.key.type, self.kept, zero)
+            gap = code.declare("gap", self.key, self.kept, zero)
 
             def compare() -> None:
-                with frame.each(axes) as element, frame.when(frame.within(over, element)):
-                    own = f"{self._key_at(element)} - {winner.at(element)}"
-                    frame.do(f"{gap.at(element)} = Greatest::of({gap.at(element)}, {own})")
+                with code.each(axes) as element, code.when(self.positions.within(over, element)):
+                    own = Apply(Op.SUB, (self._key_at(element), winner.at(element)), self.key)
+                    code.assign(gap.at(element), Call("greater_key", (gap.at(element), own), self.key))
 
             self.run([Sink((self.x,), axes, compare)])
-            combine(frame, "max", gap, self.mask)
-            with frame.each(self.kept) as element:
-                frame.do(f"{winner.at(element)} = {winner.at(element)} + {gap.at(element)}")
-            return winner
+            collectives.combine(code, "max", gap, self.mask)
+            return code.fill(winner, lambda element: Apply(Op.ADD, (winner.at(element), gap.at(element)), self.key))
 
         return play

@@ -1,19 +1,23 @@
-"""Reductions: fold a thread's registers, then combine across the threads of the reduced axes."""
+"""Reductions: accumulate over a thread's registers and loops, then combine across the threads of the reduced axes."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from opgen.ir import build, dtypes
 from opgen.ir.nodes import Axis, Node, Op
-from opgen.lower import expressions as cpp
-from opgen.lower.expressions import Expr
-from opgen.lower.frame import Array, Element, Frame
-from opgen.lower.statements import Let
-from opgen.lower.values import Values
-from opgen.passes.arithmetic import below_peak, is_softmax_total
+from opgen.lower import collectives
+from opgen.lower.arithmetic import pointwise, type_of
+from opgen.lower.builder import Array, Element
+from opgen.lower.expressions import Apply, Call, Const, Expr, Var, bits, convert
+from opgen.lower.statements import Invoke
+from opgen.lower.values import Values, joined
 from opgen.schedule.memory import Store
+
+_UPDATES = {"sum": Op.ADD, "prod": Op.MUL, "any": Op.OR, "all": Op.AND}
 
 
 class Sink(NamedTuple):
@@ -28,235 +32,209 @@ class Sink(NamedTuple):
 Run = Callable[[Sequence[Sink]], None]
 
 
-def across(frame: Frame, kind: str, x: Expr, mask: int) -> Expr:
-    if x.type == "bool":
-        holds = x.text if kind == "any" else f"!{x.within(cpp.UNARY)}"
-        found = (
-            f"any_lane<{mask:#x}>({holds})"
-            if mask < 32
-            else across(frame, "max", Expr(f"int({holds})", "int"), mask).text
-        )
-        return Expr(found if kind == "any" else f"!{found}", "bool")
-    return cpp.call(f"across_{_scope(mask)}<{_how(frame, kind, x.type, mask)}>", x.type, x)
-
-
-def _scope(mask: int) -> str:
-    return "lanes" if mask < 32 else "warps" if mask & 31 == 31 else "block"
-
-
-def _how(frame: Frame, kind: str, ctype: str, mask: int) -> str:
-    """A collective's template arguments."""
-    real = ctype in ("float", "double")
-    op = {"sum": "Sum", "prod": "Product", "min": "Min" if real else "Least"}.get(kind, "Max" if real else "Greatest")
-    return f"{op}, {mask:#x}" + f", {frame.group}" * bool(frame.group and mask >= 32)
-
-
-def combine(frame: Frame, kind: str, array: Array, mask: int) -> None:
-    if _scope(mask) == "block" and array.axes and array.type != "bool":
-        count = frame.placement.registers(array.axes)
-        frame.do(f"each_across_block<{count}, {_how(frame, kind, array.type, mask)}>({array.start})")
-    elif mask:
-        with frame.each(array.axes) as element:
-            frame.do(f"{array.at(element)} = {across(frame, kind, array.at(element), mask)}")
-
-
-def online_peak(node: Node, among: Iterable[Node]) -> Node | None:
-    """The peak that a softmax's total can be summed beside, in one pass, by rescaling as the peak grows."""
-    found = below_peak(node.args[0]) if is_softmax_total(node) else None
-    return found[1] if found and found[1] in among else None
-
-
 class Reducer:
-    def __init__(self, frame: Frame, values: Values, run: Run) -> None:
-        self.frame, self.values, self.run = frame, values, run
+    def __init__(self, values: Values, run: Run) -> None:
+        self.values, self.code, self.positions, self.run = values, values.code, values.positions, run
+        self.placement = self.code.placement
 
     def pairs(self, a: Node, b: Node) -> bool:
         """Whether two reductions, if neither waits for the other, can share the barriers that each would need."""
         alike = a is not b and all(
             (n.op, n.attr, n.axes, n.over, n.dtype) == (Op.REDUCE, a.attr, a.axes, a.over, a.dtype) for n in (a, b)
         )
-        return alike and dtypes.is_float(a.dtype) and _scope(self.frame.placement.mask(a.over)) == "warps"
+        return alike and dtypes.is_float(a.dtype) and collectives.covers_warps(self.placement.mask(a.over))
 
     def reduce(self, nodes: Sequence[Node], riders: Sequence[Sink] = ()) -> None:
         """Reductions along the same loops, in one pass that `riders` share. A peak comes before its total."""
-        frame, values = self.frame, self.values
+        code, values = self.code, self.values
         if len(nodes) == 1 and self._one_element_each(nodes[0]):
             return
-        totals = {peak: node for node in nodes if (peak := online_peak(node, nodes))}
-        arrays: dict[Node, Array] = {}
-        looped = frame.loops_of(frozenset(nodes[0].over))
-
-        def start(node: Node) -> Array:
-            ctype = cpp.type_of(node)
-            first = build.identity(_kind(node), node.dtype).attr
-            first = min(max(first, dtypes.INT32[0]), dtypes.INT32[1]) if ctype == "int" else first
-            return frame.declare(values.hint(node), ctype, node.axes, cpp.literal(first, ctype))
+        totals = {peak: total for total, peak in values.kernel.online.items() if {peak, total} <= set(nodes)}
+        looped = code.loops_of(frozenset(nodes[0].over))
+        arrays = {node: self._start(node) for node in nodes if looped}
+        homes = self._homes(arrays)
 
         def accumulate(node: Node) -> None:
-            arrays[node] = arrays.get(node) or start(node)
+            if node not in arrays and self._as_tree(node):
+                terms, count = self._terms(node), (self.placement.registers(node.over),)
+                arrays[node] = code.start(
+                    values.names_of(node),
+                    terms.type,
+                    node.axes,
+                    lambda element: Call("tree_sum", (terms.registers(element),), terms.type, count),
+                )
+                return
+            arrays[node] = arrays.get(node) or self._start(node)
             if node in homes:
-                self._move("unpark", node, arrays[node], homes[node])
-                self._fold(node, arrays[node])
-                self._move("park", node, arrays[node], homes[node])
+                self._move("load_accumulators", node, arrays[node], homes[node])
+                self._accumulate(node, arrays[node])
+                self._move("store_accumulators", node, arrays[node], homes[node])
             elif node in totals:
                 self._online(node, arrays[node], totals[node], arrays[totals[node]])
             else:
-                self._fold(node, arrays[node])
+                self._accumulate(node, arrays[node])
 
-        arrays |= {node: start(node) for node in nodes if looped}
-        homes = self._homes(arrays)
         own = [node for node in nodes if node not in totals.values()]
         sinks = [Sink(n.args[:1], n.args[0].axes.union(n.over), functools.partial(accumulate, n)) for n in own]
         self.run([*sinks, *riders])
         for node, home in homes.items():
-            self._move("unpark", node, arrays[node], home)
+            self._move("load_accumulators", node, arrays[node], home)
         paired = len(nodes) == 2 and not totals and self.pairs(*nodes)
         if paired:
-            (a, b), mask = (arrays[node] for node in nodes), frame.placement.mask(nodes[0].over)
-            with frame.each(a.axes) as element:
-                helper = f"both_across_warps<{_how(frame, nodes[0].attr, a.type, mask)}>"
-                frame.do(f"{helper}({a.at(element)}, {b.at(element)})")
+            mask = self.placement.mask(nodes[0].over)
+            collectives.combine_pair(code, nodes[0].attr, arrays[nodes[0]], arrays[nodes[1]], mask)
         for node in nodes:
-            mask = 0 if paired else frame.placement.mask(node.over)
+            mask = 0 if paired else self.placement.mask(node.over)
             if node.op is Op.PARTIAL:
-                mask = frame.placement.summed_mask & ~frame.placement.tile_mask
+                mask = self.placement.summed_mask & ~self.placement.tile_mask
             before = self._copy(arrays[node]) if node in totals else None
-            combine(frame, _kind(node), arrays[node], mask)
+            collectives.combine(code, _kind(node), arrays[node], mask)
             if before:
                 self._rescale(totals[node], arrays[totals[node]], before, arrays[node], final=True)
             values.keep(node, arrays[node])
-        frame.end_phase("; ".join(values.describe(arrays[node].name, node) for node in nodes))
+        code.end_phase(joined([values.describe(arrays[node].var, node) for node in nodes]))
 
     def running_sum(self, node: Node) -> Array:
-        """One turn's part of it. What the turns before have summed lives just outside their loop."""
-        frame, (axis,), ctype = self.frame, node.over, cpp.type_of(node)
-        others, zero, place = frame.order(node.axes - {axis}), cpp.literal(0, ctype), frame.places[axis]
-        with frame.before_loop():
-            earlier = frame.declare("earlier", ctype, others, zero)
-        sums = frame.declare(self.values.hint(node), ctype, (*others, axis), zero)
-        with frame.each(sums.axes) as element, frame.when(frame.within([axis], element)):
-            frame.do(f"{sums.at(element)} = {self.values.at(node.args[0], element)}")
-        with frame.each(others) as element:
-            helper = f"running_sum<{place.vector}, {place.steps}, {place.mask:#x}, {cpp.literal(node.attr, 'bool')}>"
-            frame.do(f"{helper}({sums.address(element | {axis: '0'})}, {earlier.at(element)})")
+        """One iteration's part of it. The sum of the earlier iterations lives just outside their loop."""
+        code, (axis,), dtype = self.code, node.over, type_of(node)
+        others, zero, place = code.order(node.axes - {axis}), Const(0, dtype), code.places[axis]
+        names = self.values.names_of(node)
+        with code.before_loop():
+            earlier = code.declare(("earlier", *(f"earlier_{name}" for name in names)), dtype, others, zero)
+        sums = code.declare(names, dtype, (*others, axis), zero)
+        with code.each(sums.axes) as element, code.when(self.positions.within([axis], element)):
+            code.assign(sums.at(element), self.values.at(node.args[0], element))
+        with code.each(others) as element:
+            constants = (place.vector, place.steps, bits(place.mask), Const(node.attr, "bool"))
+            code.add(Invoke("warp_scan", (sums.registers(element), earlier.at(element)), constants))
         return sums
 
-    def _homes(self, arrays: Mapping[Node, Array]) -> dict[Node, str]:
-        """Gives each parked sum its place in shared memory, and moves it there."""
-        homes, offset, frame = {}, 0, self.frame
-        for node, count in frame.placement.parked.items():
+    def _start(self, node: Node) -> Array:
+        dtype, first = type_of(node), build.identity(_kind(node), node.dtype).attr
+        first = min(max(first, dtypes.INT32[0]), dtypes.INT32[1]) if dtype == "int32" else first
+        return self.code.declare(self.values.names_of(node), dtype, node.axes, Const(first, dtype))
+
+    def _homes(self, arrays: Mapping[Node, Array]) -> dict[Node, Var]:
+        """Gives each accumulator that does not fit the registers its place in shared memory, and moves it there."""
+        homes = {}
+        for node, count in self.placement.parked.items():
             if node in arrays:
-                homes[node] = frame.namer(f"{arrays[node].name}_home")
-                start = cpp.plus(cpp.call("dynamic_shared<float>", "float"), cpp.integer(offset))
-                frame.add(Let("float* const", homes[node], start.text))
-                self._move("park", node, arrays[node], homes[node])
-            offset += count * frame.placement.block
+                names = arrays[node].named("{}_shared")
+                homes[node] = self.code.shared.allocate(names, arrays[node].type, count * self.placement.block)
+                self._move("store_accumulators", node, arrays[node], homes[node])
         return homes
 
-    def _move(self, verb: str, node: Node, array: Array, home: str) -> None:
-        placement = self.frame.placement
-        self.frame.do(f"{verb}<{placement.parked[node]}, {placement.block}>({array.start}, {home})")
+    def _move(self, helper: str, node: Node, array: Array, home: Var) -> None:
+        self.code.add(Invoke(helper, (array.registers(), home), (self.placement.parked[node], self.placement.block)))
 
     def _one_element_each(self, node: Node) -> bool:
         """Emits a reduction to which each thread brings just one element, if this is one."""
-        frame, (x, *_), over = self.frame, node.args, frozenset(node.over)
-        mask = frame.placement.mask(over)
-        if not mask or frame.held(x.axes | over) or frame.loops_of(over) or any(map(frame.overhangs, over)):
+        code, values, (x, *_), over = self.code, self.values, node.args, frozenset(node.over)
+        mask = self.placement.mask(over)
+        if not mask or code.held(x.axes | over) or code.loops_of(over) or any(map(self.positions.overhangs, over)):
             return False
         self.run([Sink((x,), x.axes, lambda: None)])
-        own = cpp.convert(self.values.at(x, {}), cpp.type_of(node))
-        name = frame.let(self.values.hint(node), across(frame, _kind(node), own, mask)).text
-        self.values.keep(node, Array(name, own.type, ()))
-        frame.end_phase(self.values.describe(name, node))
+        own = convert(values.at(x, {}), type_of(node))
+        values.keep(node, Array(code.let(values.names_of(node), collectives.across(code, _kind(node), own, mask))))
+        code.end_phase(values.describe(values.vars[node], node))
         return True
 
-    def _over(self, node: Node, element: Element) -> list[str]:
-        rows = self.frame.live[-1:] if node.op is Op.PARTIAL else []
-        return rows + self.frame.within(node.over, element)
+    def _counted(self, node: Node, element: Element) -> list[Expr]:
+        """The conditions under which an element is one of a reduction's terms."""
+        rows = self.positions.live[-1:] if node.op is Op.PARTIAL else []
+        return rows + self.positions.within(node.over, element)
+
+    def _fuses(self, node: Node) -> bool:
+        x = node.args[0]
+        return _rounds(node) and x.op is Op.MUL and x.attr == "term" and x in self.values.inlined and not x.on_host
+
+    def _as_tree(self, node: Node) -> bool:
+        """Whether a thread adds its terms pairwise. In a masked loop that would take a select for every term."""
+        masked_loop = self.code.loops_of(frozenset(node.over)) and self._counted(node, {})
+        return _rounds(node) and not (self._fuses(node) or masked_loop) and self.placement.registers(node.over) > 3
+
+    def _terms(self, node: Node) -> Array:
+        """A sum's terms as an array with the reduced axes last, and 0 for those that do not count."""
+        code, x, dtype = self.code, node.args[0], type_of(node)
+        axes, terms = code.held(node.axes) + code.held(frozenset(node.over)), code.find(x)
+        zero = Const(0, dtype) if self._counted(node, {}) else None
+        if terms and terms.axes == axes and not zero:
+            return terms
+        names = self.values.names_of(x)[: not terms] + tuple(f"{name}_terms" for name in self.values.names_of(node))
+        terms = code.declare(names, dtype, axes, zero)
+        with code.each(axes) as element, code.when(self._counted(node, element)):
+            code.assign(terms.at(element), self.values.at(x, element))
+        return terms
 
     @contextlib.contextmanager
     def _subtotal(self, node: Node, total: Array) -> Iterator[Array]:
-        """Each turn of a loop sums its own terms first, so that rounding errors pile up over far fewer additions."""
-        frame, over = self.frame, frozenset(node.over)
-        if _kind(node) != "sum" or not (dtypes.is_float(node.dtype) and frame.loops_of(over) and frame.held(over)):
+        """Each iteration of a loop sums its own terms first, so that rounding errors pile up over fewer additions."""
+        code, over = self.code, frozenset(node.over)
+        if not (_rounds(node) and code.loops_of(over) and code.held(over)):
             yield total
             return
-        turn = frame.declare(f"{total.name}_turn", total.type, total.axes, cpp.literal(-0.0, total.type))
-        yield turn
-        with frame.each(total.axes) as element:
-            frame.do(f"{total.at(element)} += {turn.at(element)}")
+        subtotal = code.declare(total.named("{}_subtotal"), total.type, total.axes, Const(-0.0, total.type))
+        yield subtotal
+        code.fill(total, subtotal.at, Op.ADD)
 
-    def _fold_pairwise(self, node: Node, total: Array) -> None:
-        frame, x, over = self.frame, node.args[0], self.frame.held(frozenset(node.over))
-        terms = frame.find(x)
-        zero = cpp.literal(0, total.type) if self._over(node, {}) else None
-        if zero or not terms or terms.axes != (*total.axes, *over):
-            terms = frame.declare(f"{total.name}_terms", total.type, (*total.axes, *over), zero)
-            with frame.each(terms.axes) as element, frame.when(self._over(node, element)):
-                frame.do(f"{terms.at(element)} = {self.values.at(x, element)}")
-        with frame.each(total.axes) as element:
-            first = terms.address(element | dict.fromkeys(over, "0"))
-            frame.do(f"{total.at(element)} += pairwise<{frame.placement.registers(over)}>({first})")
-
-    def _fold(self, node: Node, whole: Array) -> None:
-        frame, values, (x, *_), kind = self.frame, self.values, node.args, _kind(node)
-        rounds = kind == "sum" and dtypes.is_float(x.dtype)
-        fused = rounds and x.op is Op.MUL and x.attr == "term" and x in values.inlined and not x.on_host
-        masked_loop = frame.loops_of(frozenset(node.over)) and self._over(node, {})  # a select for every term
-        if rounds and not (fused or masked_loop) and frame.placement.registers(node.over) > 3:
-            self._fold_pairwise(node, whole)
+    def _accumulate(self, node: Node, whole: Array) -> None:
+        code, values, (x, *_), kind = self.code, self.values, node.args, _kind(node)
+        if self._as_tree(node):
+            terms, how = self._terms(node), (self.placement.registers(node.over), "Sum")
+            code.fill(whole, lambda element: Call("tree_reduce", (terms.registers(element),), whole.type, how), Op.ADD)
             return
         with (
             self._subtotal(node, whole) as array,
-            frame.each(x.axes.union(node.over)) as element,
-            frame.when(self._over(node, element)),
+            code.each(x.axes.union(node.over)) as element,
+            code.when(self._counted(node, element)),
         ):
             total = array.at(element)
-            if fused:
+            if self._fuses(node):
                 factors = [values.at(arg, element) for arg in x.args]
-                frame.do(
-                    f"{total} = {cpp.call('fmaf' if array.type == 'float' else 'fma', array.type, *factors, total)}"
-                )
-            elif kind in ("sum", "prod", "any", "all"):
-                frame.do(f"{total} {dict(sum='+', prod='*', any='|', all='&')[kind]}= {values.at(x, element)}")  # noqa: C408
+                code.assign(total, Call("fmaf" if array.type == "float32" else "fma", (*factors, total), array.type))
+            elif kind in _UPDATES:
+                code.assign(total, values.at(x, element), _UPDATES[kind])
             else:
-                function = ("min" if kind == "min" else "max") + "_nan" * dtypes.is_float(x.dtype)
-                frame.do(f"{total} = {function}({total}, {cpp.convert(values.at(x, element), array.type)})")
+                op = Op.MINIMUM if kind == "min" else Op.MAXIMUM
+                code.assign(total, Apply(op, (total, convert(values.at(x, element), array.type)), array.type))
+
+    # The online softmax: a total of exp(x - peak) is summed beside its peak, and rescaled whenever that grows.
 
     def _copy(self, array: Array) -> Array:
-        if not array.axes:
-            return Array(self.frame.let(f"{array.name}_before", array.at({})).text, array.type, ())
-        twin = self.frame.declare(f"{array.name}_before", array.type, array.axes)
-        with self.frame.each(array.axes) as element:
-            self.frame.do(f"{twin.at(element)} = {array.at(element)}")
-        return twin
+        return self.code.define(array.named("previous_{}"), array.type, array.axes, array.at)
 
     def _exp(self, total: Node, x: Expr, shift: Expr) -> Expr:
-        return cpp.spell(total.args[0], [cpp.infix(x, "-", shift, cpp.SUM)])
+        return pointwise(total.args[0], [Apply(Op.SUB, (x, shift), x.type)])
 
     def _rescale(self, node: Node, total: Array, before: Array, peak: Array, *, final: bool = False) -> None:
-        with self.frame.each(total.axes) as element:
-            now = peak.at(element) if final else _finite(peak.at(element))
-            self.frame.do(f"{total.at(element)} *= {self._exp(node, _finite(before.at(element)), now)}")
+        def factor(element: Element) -> Expr:
+            return self._exp(
+                node, _finite(before.at(element)), peak.at(element) if final else _finite(peak.at(element))
+            )
+
+        self.code.fill(total, factor, Op.MUL)
 
     def _online(self, node: Node, peak: Array, total_node: Node, total: Array) -> None:
-        frame, before = self.frame, self._copy(peak)
-        self._fold(node, peak)
+        code, before = self.code, self._copy(peak)
+        self._accumulate(node, peak)
         self._rescale(total_node, total, before, peak)
         with (
-            self._subtotal(total_node, total) as turn,
-            frame.each(node.args[0].axes.union(node.over)) as element,
-            frame.when(self._over(node, element)),
+            self._subtotal(total_node, total) as subtotal,
+            code.each(node.args[0].axes.union(node.over)) as element,
+            code.when(self._counted(node, element)),
         ):
             term = self._exp(total_node, self.values.at(node.args[0], element), _finite(peak.at(element)))
-            frame.do(f"{turn.at(element)} += {term}")
+            code.assign(subtotal.at(element), term, Op.ADD)
 
 
 def _kind(node: Node) -> str:
     return "sum" if node.op is Op.SEGMENT_SUM else node.attr
 
 
+def _rounds(node: Node) -> bool:
+    return _kind(node) == "sum" and dtypes.is_float(node.dtype)
+
+
 def _finite(peak: Expr) -> Expr:
     """While a thread has seen only -inf, its shift is the lowest finite number, and its terms are 0 rather than NaN."""
-    lowest = -3.4028234663852886e38 if peak.type == "float" else -1.7976931348623157e308
-    return cpp.call("max_nan", peak.type, peak, cpp.literal(lowest, peak.type))
+    return Apply(Op.MAXIMUM, (peak, Const(float(np.finfo(peak.type).min), peak.type)), peak.type)

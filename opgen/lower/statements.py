@@ -1,83 +1,214 @@
-"""The kernel IR: a tree of statements over per-thread arrays. `templates/cuda/statements.j2` has a macro for each."""
+"""The statements of the kernel IR, a whole kernel, and the walks that passes over them are written with."""
 
-import re
-from collections.abc import Iterator
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from opgen.ir.nodes import Op
+from opgen.ir.plan import Argument
+from opgen.lower.expressions import ONE, Address, Expr, Item, Registers, Threads, Var
+
+Text = tuple[str | Var, ...]  # a variable stands for the name that it will get
 
 
 @dataclass
 class Comment:
-    text: str = ""
+    text: Text = ()
 
 
 @dataclass
-class Let:
-    """A variable, or with `shape` an array in registers. It has no effect but to have its value."""
+class Declare:
+    """An array's `value` can only be zero. A variable that is `constant` is never assigned to."""
 
-    type: str
-    name: str
-    value: str = ""
-    shape: tuple[int, ...] = ()
-
-
-@dataclass
-class Shared:
-    type: str
-    name: str
-    size: int
+    var: Var
+    value: Expr | None = None
+    constant: bool = False
 
 
 @dataclass
-class Do:
-    """An assignment, a load, a store, or a barrier."""
+class Assign:
+    """With an `op`, it updates the target, as `+=` does."""
 
-    text: str
+    target: Var | Item
+    value: Expr
+    op: Op | None = None
+
+
+@dataclass
+class Store:
+    address: Address
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """`count` vectors of a row of run-time width, which has `left` elements from the first on.
+
+    If the row is misaligned, each group of `lanes` threads moves it through `staging`, which has `slot` bytes for each.
+    """
+
+    count: int
+    left: Expr
+    staging: Var
+    lanes: int
+    slot: int
+
+
+@dataclass
+class LoadVector:
+    registers: Registers
+    address: Address
+    width: int
+    ragged: Ragged | None = None
+
+
+@dataclass
+class StoreVector:
+    address: Address
+    registers: Registers
+    width: int
+    ragged: Ragged | None = None
+
+
+@dataclass
+class ReduceEach:
+    """Reduces `count` registers in place, with shared barriers."""
+
+    kind: str
+    registers: Registers
+    count: int
+    threads: Threads
+
+
+@dataclass
+class ReducePair:
+    """Reduces two values in place over whole warps, with shared shuffles and barriers."""
+
+    kind: str
+    first: Var | Item
+    second: Var | Item
+    threads: Threads
+
+
+@dataclass
+class Barrier:
+    """Among an aligned group of `threads`, or with 0 the whole block."""
+
+    threads: int
+
+
+@dataclass
+class Invoke:
+    """A helper that changes the registers or the shared memory that it is given. `constants` are as in `Call`."""
+
+    function: str
+    args: tuple[Expr, ...]
+    constants: tuple[Expr | int | str, ...] = ()
 
 
 @dataclass
 class If:
-    condition: str
+    condition: Expr
     body: list["Statement"] = field(default_factory=list)
 
 
 @dataclass
-class Loop:
-    type: str
-    name: str
-    start: str
-    stop: str
-    step: str = "1"
-    pragma: str = ""  # UNROLL or ROLLED; with neither, the CUDA compiler chooses
+class For:
+    var: Var
+    start: Expr
+    stop: Expr
+    step: Expr = ONE
+    unroll: bool | None = None  # None leaves it to the CUDA compiler
     body: list["Statement"] = field(default_factory=list)
 
 
-Statement = Comment | Let | Shared | Do | If | Loop
-
-_IDENTIFIER = re.compile(r"\b[A-Za-z_]\w*")
-
-
-def identifiers(text: str) -> list[str]:
-    return _IDENTIFIER.findall(text)
+@dataclass
+class Return:
+    pass
 
 
-def _mentions(statement: Statement) -> Iterator[str]:
-    match statement:
-        case Let(value=text) | Do(text=text) | If(condition=text):
-            yield from identifiers(text)
-        case Loop():
-            yield from identifiers(f"{statement.start} {statement.stop} {statement.step}")
+Statement = (
+    Comment
+    | Declare
+    | Assign
+    | Store
+    | LoadVector
+    | StoreVector
+    | ReduceEach
+    | ReducePair
+    | Barrier
+    | Invoke
+    | If
+    | For
+    | Return
+)
 
 
-def prune(body: list[Statement], used: set[str]) -> list[Statement]:
-    """Drops each variable that nothing reads, and each comment that has no text. Adds what is read to `used`."""
-    kept: list[Statement] = []
-    for statement in reversed(body):
-        if isinstance(statement, If | Loop):
-            statement.body = prune(statement.body, used)
-        if (isinstance(statement, Let) and statement.name not in used) or statement == Comment():
-            continue
-        if isinstance(statement, Let):
-            used.discard(statement.name)
-        used.update(_mentions(statement))
-        kept.append(statement)
-    return kept[::-1]
+@dataclass
+class Parameter:
+    var: Var
+    argument: Argument
+    meaning: str = ""
+    written: bool = False
+    restrict: bool = False
+
+
+@dataclass(frozen=True)
+class SharedArray:
+    """`offset` is its place in dynamic shared memory, in bytes, or None if the kernel declares it."""
+
+    var: Var
+    count: int
+    offset: int | None
+
+
+@dataclass
+class KernelCode:
+    """If it has `columns`, a launch passes a table of `sets` values for each of those, before the `parameters`."""
+
+    name: str
+    block: int
+    all_registers: bool  # the assembler must not save registers to fit more blocks on a multiprocessor
+    notes: list[str]
+    parameters: list[Parameter]
+    shared: list[SharedArray]
+    body: list[Statement]
+    columns: list[Parameter] = field(default_factory=list)
+    sets: int = 0
+
+
+@functools.cache
+def _fields(cls: type) -> tuple[str, ...]:
+    opaque = cls in (Var, Comment) or not dataclasses.is_dataclass(cls)
+    return () if opaque else tuple(f.name for f in dataclasses.fields(cls) if f.type not in (str, int, bool, Op))
+
+
+def parts(root: object) -> Iterator[Any]:
+    """A statement, an expression or a list of them, and every statement and expression inside, outermost first."""
+    stack = [root]
+    while stack:
+        node = stack.pop()
+        if isinstance(node, list | tuple):
+            stack += reversed(node)
+        else:
+            yield node
+            stack += [getattr(node, name) for name in reversed(_fields(type(node)))]  # type: ignore[arg-type]
+
+
+def variables(root: object) -> list[Var]:
+    return [part for part in parts(root) if isinstance(part, Var)]
+
+
+_T = TypeVar("_T")
+
+
+def replaced(root: _T, rule: Callable[[Any], Any]) -> _T:
+    """A copy in which each part is replaced by what `rule` gives for it, unless that is None."""
+    if isinstance(root, list | tuple):
+        return type(root)(replaced(node, rule) for node in root)  # type: ignore[return-value]
+    if (new := rule(root)) is not None:
+        return new
+    changes = {name: replaced(getattr(root, name), rule) for name in _fields(type(root))}  # type: ignore[arg-type]
+    return dataclasses.replace(root, **changes) if changes else root  # type: ignore[type-var]

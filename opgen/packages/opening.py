@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from opgen.errors import BackendError, OpgenError, suggest
-from opgen.ir.plan import Program
+from opgen.ir.plan import HEADER, INCLUDE, Program
 from opgen.language.trace import Trace, trace
 from opgen.ops import Op
 from opgen.packages.fingerprints import fingerprint
@@ -108,13 +108,22 @@ class _PackagedOp(Op[Any]):
         return shipped in read_manifest(self._folder).get("ops", {}).get(self.__name__, {}).get("kernels", ())
 
     def _program(self, shipped: Mapping[str, Any]) -> Program:
-        source, plan = self._folder / shipped["source"], self._folder / shipped["plan"]
+        def read(name: str) -> str:
+            path = self._folder / name
+            try:
+                return path.read_text(encoding="utf-8-sig", errors="replace")
+            except OSError as error:
+                raise BackendError(f"{path} is missing or damaged ({error}). Generate the package again.") from None
+
+        before, included, after = read(shipped["source"]).partition(INCLUDE)
+        if included:  # the file's own lines keep their numbers
+            line = before.count("\n") + 1
+            before += f'#line 1 "{HEADER}"\n{read(HEADER)}\n#line {line} "{shipped["source"]}"\n'
         try:
-            text = source.read_text(encoding="utf-8-sig", errors="replace")
-            return dataclasses.replace(Program.from_json(plan.read_bytes()), source=text)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            problem = f"{source if not source.is_file() else plan} is missing or damaged ({error})"
-            raise BackendError(f"{problem}. Generate the package again.") from None
+            return dataclasses.replace(Program.from_json(read(shipped["plan"])), source=before + after)
+        except (ValueError, KeyError, TypeError) as error:
+            path = self._folder / shipped["plan"]
+            raise BackendError(f"{path} is missing or damaged ({error}). Generate the package again.") from None
 
 
 def _traces_alike(arguments: Arguments, traced: Trace, shipped_shapes: Sequence[str]) -> bool:

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from opgen.emit import cuda
 from opgen.emit.package import render_init
 from opgen.errors import ArgumentError
 from opgen.inspection.signatures import Bound
-from opgen.ir.plan import Program
+from opgen.ir.plan import HEADER, Program
 from opgen.language import annotations
 from opgen.packages.declarations import declare
 from opgen.packages.fingerprints import fingerprint, without_address
@@ -60,13 +61,15 @@ def package_files(ops: Sequence[Found], compiled: Sequence[Kernels], output: Pat
     entries: dict[str, Any] = {f.name: {"specs": copies[f.folder], "module": f.module, "kernels": []} for f in ops}
     for kernels, stem in zip(compiled, _stems(compiled)):
         source, plan = f"{stem}.cu", f"_plans/{stem}.json"
-        files[source] = kernels.program.source.encode()
+        files[source] = cuda.without_helpers(kernels.program.source).encode()
         files[plan] = dataclasses.replace(kernels.program, source="").to_json().encode() + b"\n"
         shapes = [" ".join(map(str, shape)) for shape in kernels.bound.arguments.shapes]
         entry = {"signature": kernels.signature, "shapes": shapes, "source": source, "plan": plan}
         entry |= {"values": kernels.values, "graph": kernels.bound.match.trace.graph.digest()}
         entries[kernels.found.name]["kernels"].append(entry)
 
+    if compiled:
+        files[HEADER] = cuda.header(kernels.program.source for kernels in compiled).encode()
     homes = {name: {"specs": copies[folder], "module": _module(cls)} for name, (cls, folder) in classes.items()}
     known = [cls for cls, _ in classes.values()]
     declared = [declare(f.name, f.op, known, [k["source"] for k in entries[f.name]["kernels"]]) for f in ops]

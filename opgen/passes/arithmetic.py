@@ -13,23 +13,22 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from opgen.ir import build, dtypes
-from opgen.ir.graph import Graph, Names, count_uses, drop_gradient_marks, inherit, poison
-from opgen.ir.nodes import COMPARISONS, Node, Op, volume, walk
+from opgen.ir.graph import Graph, Names, count_uses, drop_gradient_marks, inherit
+from opgen.ir.nodes import COMPARISONS, Node, Op, walk
 from opgen.passes import statistics
 
 _JUMPS = COMPARISONS | {Op.FLOOR, Op.CEIL, Op.ROUND, Op.SIGN, Op.FLOORDIV, Op.MOD, Op.TOP_K, Op.NARROW}
-_KEEP_NAN = (Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.NEG)
 
 Choice = Callable[[Node, list[Node]], Node | None]  # from a node and its operands as they are now
 
 
 def choose_instructions(graphs: Sequence[Graph], names: Names) -> list[Graph]:
-    """The first graph is the forward. Requirements are turned into NaNs on the way."""
+    """The first graph is the forward."""
     graphs = [graph.rewrite(drop_gradient_marks, names) for graph in graphs]
     coarse = all(port.dtype != "float32" for port in graphs[0].outputs)  # any float that is stored is a half
     graphs = _apply(graphs, lambda roots: statistics.safeguards(roots, names), names)
     graphs = _apply(graphs, lambda roots: _approximations(roots, coarse, names), names)
-    return [_poison(dataclasses.replace(graph, names=names), names) for graph in graphs]
+    return graphs
 
 
 def fragile(roots: Iterable[Node], *, maxima: bool) -> set[Node]:
@@ -102,29 +101,3 @@ def _approximations(roots: list[Node], coarse: bool, names: Names) -> Choice:
         return build.mul(top, reciprocal)
 
     return choose
-
-
-def _poison(graph: Graph, names: Names) -> Graph:
-    uses = count_uses(graph.values)
-
-    def narrowest(node: Node, depth: int) -> list[Node]:
-        """The way down to the narrowest operand whose NaN is sure to reach `node`."""
-        if node.op not in _KEEP_NAN or uses[node] > 1 or depth == 4:
-            return [node]
-        below = min((narrowest(arg, depth + 1) for arg in node.args), key=lambda way: volume(way[-1].axes))
-        return [node, *below] if volume(below[-1].axes) < volume(node.axes) else [node]
-
-    def select(valid: Node, value: Node) -> Node:
-        """Selects NaN once for a row, where that makes the whole row NaN."""
-        *way, old = narrowest(value, 0)
-        if valid is build.TRUE or volume(old.axes | valid.axes) >= volume(value.axes):
-            return build.where(valid, value, math.nan)
-        new = build.where(valid, old, math.nan)
-        for node in reversed(way):
-            old, new = node, build.rebuild(node, [new if arg is old else arg for arg in node.args])
-            inherit(names, old, new)
-        return new
-
-    poisoned = poison(graph, select)
-    names.update({node: name for node, name in poisoned.names.items() if node not in names})
-    return poisoned

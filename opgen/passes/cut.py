@@ -1,12 +1,17 @@
 """Save or recompute: a minimum cut, by bytes moved, between a forward's inputs and what its backward needs."""
 
+import dataclasses
+from collections.abc import Sequence
+
 import networkx as nx
 
 from opgen.ir import build, dtypes
-from opgen.ir.graph import Graph
+from opgen.ir.graph import Graph, Port, substitute
+from opgen.ir.naming import candidates, first_free
 from opgen.ir.nodes import Node, Op, volume, walk
+from opgen.passes import tuning
 from opgen.passes.arithmetic import fragile
-from opgen.schedule import tuning
+from opgen.passes.order import AxisOrder
 
 _COSTLY = (Op.DOT, Op.TOP_K, Op.TRACE, Op.FINAL, Op.SCATTER)
 
@@ -27,7 +32,8 @@ def choose_saved(forward: Graph, backward: Graph) -> list[Node]:
         recorded = node.op in (Op.TRACE, Op.FINAL) and node.args[0] in computed
         return recorded or (node in computed and not node.holes)
 
-    needed = [node for node in walk(backward.values, lambda n: () if available(n) else n.args) if available(node)]
+    roots = (*backward.values, *backward.requires)
+    needed = [node for node in walk(roots, lambda n: () if available(n) else n.args) if available(node)]
     order_matters = fragile(forward.values, maxima=True)
 
     def costly(node: Node) -> bool:
@@ -59,3 +65,19 @@ def choose_saved(forward: Graph, backward: Graph) -> list[Node]:
     cut = {node for node, number in numbers.items() if 2 * number in before and 2 * number + 1 not in before}
     read = walk(needed, lambda node: () if node in cut else node.args)
     return [node for node in read if node in cut and node.op is not Op.INPUT]
+
+
+def hand_over(forward: Graph, backward: Graph, saved: Sequence[Node]) -> tuple[Graph, Graph]:
+    """Makes the saved values the forward's last outputs, and the backward's last inputs."""
+    order, ports = AxisOrder(forward), []
+    taken = {port.name for port in forward.outputs + backward.inputs + backward.outputs}
+    for node in saved:
+        names = candidates(node, forward.names)
+        taken.add(name := first_free((names[0], f"saved_{names[0]}", *names), taken))
+        ports.append(Port(name, build.storage(node), tuple((axis,) for axis in order(node.axes))))
+    reads = {node: build.stored(port.name, node, port.axes, port.dtype) for node, port in zip(saved, ports)}
+    values, requires = (substitute(roots, reads, backward.names) for roots in (backward.values, backward.requires))
+    return (
+        dataclasses.replace(forward, outputs=(*forward.outputs, *ports), values=(*forward.values, *saved)),
+        dataclasses.replace(backward, inputs=(*backward.inputs, *ports), values=values, requires=requires),
+    )

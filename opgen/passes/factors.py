@@ -3,7 +3,7 @@
 from opgen.ir import build
 from opgen.ir.graph import Graph
 from opgen.ir.nodes import Axes, Axis, Node, Op
-from opgen.schedule import tuning
+from opgen.passes import tuning
 
 
 def factor_reshapes(graph: Graph) -> Graph:

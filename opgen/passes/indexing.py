@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from opgen.ir import build, dtypes
 from opgen.ir.graph import Names
 from opgen.ir.nodes import POINTWISE, Axes, Axis, Node, Op, fresh, make, ordered, volume, walk
+from opgen.passes import tuning
 from opgen.passes.spread import Spreader
-from opgen.schedule import tuning
 
 _IN_MEMORY = (Op.INPUT, Op.DOT, Op.SORT, Op.RUN, Op.IOTA)
 
@@ -70,7 +70,7 @@ def _rename_dot(x: Node, indices: Mapping[Axis, Node]) -> Node | None:
     return build.dot(left, right, [twins.get(axis, axis) for axis in x.over])
 
 
-def lower_indexing(node: Node, spreader: Spreader, names: Names) -> Node | None:
+def lower(node: Node, spreader: Spreader, names: Names) -> Node | None:
     match node.op:
         case Op.GATHER:
             return index(node.args[0], build.unflatten(node.args[1], node.over))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from opgen.ir import build, dtypes
 from opgen.ir.nodes import Node, Op, Scan, make
-from opgen.schedule.memory import AxisOrder
+from opgen.passes.order import AxisOrder
 
 
 def as_prefix_sum(node: Node, order: AxisOrder, nodes: Sequence[Node]) -> Node | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from opgen.ir import build, dtypes
 from opgen.ir.graph import Graph
 from opgen.ir.nodes import Axes, Axis, Node, Op, make, volume
-from opgen.schedule import tuning
+from opgen.passes import tuning
 
 
 class Spreader:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 from opgen.ir import build
 from opgen.ir.nodes import Axis, Node, Op, walk
-from opgen.schedule import tuning
+from opgen.passes import tuning
+from opgen.passes.arithmetic import is_softmax_total
 from opgen.schedule.memory import Access, Memory, Store
 
 # The nodes in which elements meet. No two kernels compute the same one.
@@ -39,6 +40,9 @@ class Kernel:
         self.exchanges = self.lookups + [node for node in self.heavy if node.op is Op.SCATTER]
         self.prefixes = [node for node in self.heavy if node.op is Op.PREFIX]
         self.scans = [node for node in self.heavy if node.op is Op.SCAN]
+        # The online softmax: each total of exp(x - peak) that can be summed in the same pass as its peak
+        totals = filter(is_softmax_total, self.heavy)
+        self.online = {total: peak for total in totals if (peak := total.args[0].args[0].args[1]) in self.heavy}
         self.uses = Counter([*(s.value for s in stores), *(arg for node in found for arg in self._operands[node])])
         self.nodes = self._loads_first(found)
 

@@ -8,7 +8,8 @@ from opgen.ir.graph import Graph, Port, substitute
 from opgen.ir.nodes import Axes, Axis, Node, Op, Scan
 from opgen.ir.plan import Dot, Matrices
 from opgen.ir.positions import positional
-from opgen.schedule.memory import AxisOrder, Memory
+from opgen.passes.order import AxisOrder
+from opgen.schedule.memory import Memory
 
 
 def viewed(operand: Node) -> tuple[Node, dict[Axis, Axis]]:

@@ -1,14 +1,13 @@
 """Where values lie in global memory, and how a kernel reaches them."""
 
-import itertools
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-import networkx as nx
-
 from opgen.ir import build, dtypes
-from opgen.ir.graph import Graph, Port
+from opgen.ir.graph import Port
+from opgen.ir.naming import first_free
 from opgen.ir.nodes import Axes, Axis, Node, Op, volume
+from opgen.passes.order import AxisOrder
 
 
 class Memory(NamedTuple):
@@ -64,32 +63,12 @@ class Access(NamedTuple):
         return (axis, offset) if axis and sum(axis in other.axes for other in self.indices) == 1 else None
 
 
-def unique(stem: str, taken: set[str]) -> str:
+def unique(names: Iterable[str], taken: set[str]) -> str:
     """A buffer's name, which joins those that are taken."""
-    name = next(name for count in itertools.count(1) if (name := f"{stem}_{count}" if count > 1 else stem) not in taken)
+    name = first_free(names, taken)
     taken.add(name)
     return name
 
 
-class AxisOrder:
-    """One order for all axes, outermost first, that agrees with the ports as far as they agree with each other."""
-
-    def __init__(self, graph: Graph) -> None:
-        before = nx.DiGraph()
-        for port in sorted(graph.inputs + graph.outputs, key=lambda port: -volume(port.axes)):
-            before.add_nodes_from(port.axes)
-            for outer, inner in zip(port.axes, port.axes[1:]):
-                if not before.has_edge(outer, inner) and not nx.has_path(before, inner, outer):
-                    before.add_edge(outer, inner)
-        seen = {axis: number for number, axis in enumerate(before)}
-        order = nx.lexicographical_topological_sort(before, key=lambda axis: (axis.static, seen[axis]))
-        self._ranks = {axis: number for number, axis in enumerate(order)}
-
-    def __call__(self, axes: Iterable[Axis]) -> Axes:
-        def rank(axis: Axis) -> tuple[int, str, str]:
-            return self._ranks.get(axis, len(self._ranks) if axis.static else -1), axis.name, str(axis.size)
-
-        return tuple(sorted(axes, key=rank))
-
-    def buffer(self, name: str, value: Node) -> Memory:
-        return Memory(name, build.storage(value), tuple((axis,) for axis in self(value.axes)))
+def buffer_for(value: Node, order: AxisOrder, name: str = "") -> Memory:
+    return Memory(name, build.storage(value), tuple((axis,) for axis in order(value.axes)))

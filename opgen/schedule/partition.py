@@ -11,7 +11,7 @@ import networkx as nx
 
 from opgen.ir.graph import count_uses
 from opgen.ir.nodes import Node, Op, volume, walk
-from opgen.schedule import tuning
+from opgen.passes import tuning
 from opgen.schedule.kernel import HEAVY
 from opgen.schedule.memory import Store
 

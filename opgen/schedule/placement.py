@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 from opgen.ir import dtypes
 from opgen.ir.nodes import Axes, Axis, Node, Op, Scan, volume
-from opgen.schedule import tuning
+from opgen.passes import tuning
+from opgen.passes.order import AxisOrder
 from opgen.schedule.kernel import Kernel
-from opgen.schedule.memory import Access, AxisOrder
+from opgen.schedule.memory import Access
 from opgen.schedule.roles import Roles, assign
 
 _MOST_BITS = tuning.LARGEST_BLOCK.bit_length() - 1
@@ -97,10 +98,6 @@ class Placement:
     def registers(self, axes: Iterable[Axis]) -> int:
         return math.prod(self.places[axis].registers for axis in axes)
 
-    @property
-    def parked_bytes(self) -> int:
-        return 4 * self.block * sum(self.parked.values())
-
     def through_shared(self, node: Node) -> bool:
         return node.op is Op.SCATTER or self.mask(node.over) != 0
 
@@ -120,9 +117,9 @@ class Placement:
         return threads if self.roles.spread and apart and (self.tile_mask < tuning.WARP or self.resident) else 0
 
     @property
-    def turns(self) -> int:
-        """How many times in a row a block takes the next spread rows, before it skips the other blocks'."""
-        return tuning.FEWEST_TURNS if self.roles.rows and not self.loops else 1
+    def run_length(self) -> int:
+        """How many iterations a block spends on consecutive rows, before it skips the other blocks' rows."""
+        return tuning.SHORTEST_RUN if self.roles.rows and not self.loops else 1
 
     def describe(self) -> tuple[str, ...]:
         lines = []

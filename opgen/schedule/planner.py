@@ -1,22 +1,21 @@
 """From a graph to its schedule: buffers, and the kernels and library calls that fill them, in order."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from opgen.errors import SpecError
 from opgen.ir import build
 from opgen.ir.graph import Graph, substitute
+from opgen.ir.naming import candidates
 from opgen.ir.nodes import Node, Op, Scan, walk
 from opgen.ir.plan import Dot, Sort
 from opgen.ir.printer import formula
-from opgen.passes.indexing import lower_indexing
-from opgen.passes.prefixes import as_prefix_sum
-from opgen.passes.spread import Spreader
+from opgen.passes.order import AxisOrder
+from opgen.passes.prepare import prepare
 from opgen.schedule import library
 from opgen.schedule.kernel import Kernel
-from opgen.schedule.memory import AxisOrder, Memory, Store, unique
+from opgen.schedule.memory import Memory, Store, buffer_for, unique
 from opgen.schedule.partition import Group, Task, find_anchors, partition, producer
 from opgen.schedule.placement import Placement, place
 from opgen.schedule.roles import Roles
@@ -49,19 +48,23 @@ class Schedule:
     temporaries: list[Memory] = field(default_factory=list)
     steps: list[PlacedKernel | Dot | Sort | ScanLoop] = field(default_factory=list)
 
+    def __str__(self) -> str:
+        lines = []
+        for step in self.steps:
+            if isinstance(step, PlacedKernel):
+                reads = dict.fromkeys(load.memory.name for load in step.kernel.loads.values())
+                lines += [f"kernel: {', '.join(reads)} -> {', '.join(s.memory.name for s in step.kernel.stores)}"]
+                lines += [f"    {line}" for line in step.placement.describe()]
+            elif isinstance(step, ScanLoop):
+                lines += [f"loop over {step.scan.time}:", *(f"    {line}" for line in str(step.body).splitlines())]
+            else:
+                lines += [str(step)]
+        return "\n".join(lines)
+
 
 def schedule(graph: Graph, *, packed: int = 0, batch_invariant: bool = False) -> Schedule:
     """The last `packed` inputs are contiguous. Under `batch_invariant` no library chooses the order of a sum."""
-    spreader, names = Spreader(graph), graph.names
-    names |= {value: port.name for port, value in zip(graph.outputs, graph.values) if value.op is Op.REDUCE}
-
-    def multiply_and_reduce(node: Node) -> Node | None:
-        in_kernel = node.op is Op.DOT and (batch_invariant or node.holes)
-        return build.reduce("sum", build.mul(*node.args, attr="term"), node.over) if in_kernel else None
-
-    graph = graph.rewrite(functools.partial(as_prefix_sum, order=AxisOrder(graph), nodes=graph.nodes()), names)
-    graph = graph.rewrite(lambda node: lower_indexing(node, spreader, names), names)
-    graph = graph.rewrite(multiply_and_reduce, names).rewrite(spreader.split, names)
+    names = graph.names
     planner = _Planner(graph, packed, batch_invariant)
     for loop in reversed([] if batch_invariant else list(planner.loops)):  # a later one may read an earlier one
         if loop in planner.loops and (rotated := rotate(loop, planner.results[loop], names)):
@@ -112,12 +115,12 @@ class _Planner:
             self._add_step(group)
         return self.schedule
 
-    def _temporary(self, stem: str, memory: Memory) -> Memory:
-        return memory._replace(name=unique(stem, self.taken))
+    def _temporary(self, names: Sequence[str], memory: Memory) -> Memory:
+        return memory._replace(name=unique(names, self.taken))
 
     def _home(self, value: Node) -> Memory:
         if value not in self.homes:
-            memory = self.order.buffer("", value)
+            memory = buffer_for(value, self.order)
             if value.op is Op.DOT:
                 memory = memory._replace(dims=tuple((axis,) for axis in library.dot_layouts(value, self.order)[0]))
             elif value.op in (Op.SORT, Op.RUN):
@@ -125,12 +128,14 @@ class _Planner:
             else:  # a loop's step should find its part in one piece
                 times = [loop.over for loop in self.loops if value in self.calls[loop] or value in self.results[loop]]
                 memory = memory._replace(dims=tuple(sorted(memory.dims, key=lambda dim: dim not in times)))
-            self.homes[value] = self._temporary(self.graph.names.get(value, value.op.value), memory)
+            self.homes[value] = self._temporary(candidates(value, self.graph.names), memory)
         return self.homes[value]
 
     def _adopt(self, store: Store) -> bool:
         """Lets an anchor live in the output that it is, if nothing is lost or rearranged on the way."""
         memory, value = store
+        dims = (tuple(axis for axis in dim if axis.size != 1 or axis in value.axes) for dim in memory.dims)
+        memory = memory._replace(dims=tuple(filter(None, dims))) if value.op is Op.DOT else memory
         exact = memory.dtype in (value.dtype, build.storage(value)) and set(memory.axes) == value.axes
         if value not in self.anchors or value in self.kept or not exact or producer(value) in self.loops:
             return False
@@ -141,11 +146,11 @@ class _Planner:
         return True
 
     def _fits_one_kernel(self, loop: Node) -> bool:
-        stores = [Store(self.order.buffer("", result), result) for result in self.results[loop]]
+        stores = [Store(buffer_for(result, self.order), result) for result in self.results[loop]]
 
         def source(node: Node) -> Memory | None:
             outside = node in self.anchors and producer(node) is not loop
-            return self.homes.get(node) or (self.order.buffer("", node) if outside else None)
+            return self.homes.get(node) or (buffer_for(node, self.order) if outside else None)
 
         return place(Kernel(stores, source), self.order, alone=True) is not None
 
@@ -153,7 +158,8 @@ class _Planner:
         scan, stores = Scan.of(loop), []
         for hole, start in zip(scan.holes, scan.initial):
             dims = tuple((axis,) for axis in self.order(hole.axes - {scan.time}))
-            stores.append(Store(self._temporary("carry", Memory("", hole.dtype, dims)), start))
+            names = [f"{name}_carry" for name in candidates(hole, self.graph.names)]
+            stores.append(Store(self._temporary(names, Memory("", hole.dtype, dims)), start))
         return stores
 
     def _traces(self, loop: Node) -> list[Node]:
@@ -166,7 +172,8 @@ class _Planner:
         return [library.viewed(arg)[0] for arg in call.args] if call.op is Op.DOT else []
 
     def _keys(self, sort: Node) -> Store:
-        return Store(self._temporary("keys", Memory("", "int64", tuple((axis,) for axis in sort.over))), sort.args[0])
+        memory = Memory("", "int64", tuple((axis,) for axis in sort.over))
+        return Store(self._temporary(("keys", "other_keys"), memory), sort.args[0])
 
     def _needs(self, task: Task) -> list[Task]:
         earlier: list[Task] = []
@@ -233,7 +240,8 @@ class _Planner:
             step = self._loop(task)
             written = step.finals + step.traces
         self.schedule.steps.append(step)
-        self.schedule.temporaries += [memory for memory in written if memory not in self.schedule.outputs]
+        outputs = {memory.name for memory in self.schedule.outputs}
+        self.schedule.temporaries += [memory for memory in written if memory.name not in outputs]
 
     def _loop(self, loop: Node) -> ScanLoop:
         traces, starts = self._traces(loop), tuple(store.memory for store in self.loops[loop])
@@ -241,7 +249,8 @@ class _Planner:
         counter = f"{starts[0].name}.step"
         body = library.loop_body(self.graph, loop, traces, starts, homes, counter)
 
-        inner = schedule(body.rewrite(as_dot, body.names), batch_invariant=self.batch_invariant)
+        body = prepare(body.rewrite(as_dot, body.names), batch_invariant=self.batch_invariant)
+        inner = schedule(body, batch_invariant=self.batch_invariant)
         finals = tuple(self._home(build.final(loop, number)) for number in range(len(starts)))
         inputs = tuple(homes[node] for node in self.calls[loop])
         return ScanLoop(Scan.of(loop), counter, inner, starts, inputs, finals, tuple(homes[trace] for trace in traces))

@@ -6,9 +6,9 @@
 from dataclasses import dataclass
 
 from opgen.ir.nodes import Axes, Axis, Node, Op, Scan, volume, walk
-from opgen.schedule import tuning
+from opgen.passes import tuning
+from opgen.passes.order import AxisOrder
 from opgen.schedule.kernel import Kernel
-from opgen.schedule.memory import AxisOrder
 
 
 @dataclass(frozen=True)

@@ -18,12 +18,15 @@ struct Greatest { template <class T> DEVICE static T of(T a, T b) { return a < b
 //@ Least
 struct Least { template <class T> DEVICE static T of(T a, T b) { return b < a ? b : a; } };
 
-//@ pairwise
+//@ tree_reduce
 // Rounds less than a running sum does: 2^k equal terms add up exactly.
-template <int N, class Op = Sum, class T> DEVICE T pairwise(const T* x) {
+template <int N, class Op, class T> DEVICE T tree_reduce(const T* x) {
     if constexpr (N == 1) return *x;
-    else return Op::of(pairwise<N / 2, Op>(x), pairwise<N - N / 2, Op>(x + N / 2));
+    else return Op::of(tree_reduce<N / 2, Op>(x), tree_reduce<N - N / 2, Op>(x + N / 2));
 }
+
+//@ tree_sum
+template <int N, class T> DEVICE T tree_sum(const T* x) { return T(0) + tree_reduce<N, Sum>(x); }
 
 //@ WideKey
 struct alignas(16) WideKey { unsigned long long high, low; };
@@ -38,84 +41,72 @@ template <class T> DEVICE T swap_lanes(T x, int bit) { return __shfl_xor_sync(0x
 //@ swap_lanes & WideKey
 DEVICE WideKey swap_lanes(WideKey x, int bit) { return {swap_lanes(x.high, bit), swap_lanes(x.low, bit)}; }
 
-//@ across_lanes
+//@ warp_reduce
 // Combines x over the lanes whose numbers differ only in the bits of MASK. Each of them gets the same result.
-template <class Op, unsigned MASK, unsigned BIT = 16, class T> DEVICE T across_lanes(T x) {
+template <class Op, unsigned MASK, unsigned BIT = 16, class T> DEVICE T warp_reduce(T x) {
     if constexpr (MASK >= BIT) x = Op::of(x, swap_lanes(x, BIT));
-    if constexpr (MASK % BIT != 0) x = across_lanes<Op, MASK % BIT, BIT / 2>(x);
+    if constexpr (MASK % BIT != 0) x = warp_reduce<Op, MASK % BIT, BIT / 2>(x);
     return x;
 }
 
-//@ across_warps & Max float
+//@ warp_reduce & block_reduce Max float
 // One instruction finds a whole warp's greatest integer. These bits order as the floats do, with NaN highest.
-template <> DEVICE float across_lanes<Max, 31>(float x) {
+template <> DEVICE float warp_reduce<Max, 31>(float x) {
     const auto ordered = [](int bits) { return bits ^ (bits >> 31 & 0x7fffffff); };
     return __int_as_float(ordered(__reduce_max_sync(0xffffffff, ordered(__float_as_int(max_nan(x, -INF))))));
 }
 
 //@ sync_group
 // A barrier for an aligned group of THREADS, or with 0 for the whole block.
-#ifndef OPGEN_SIM
 template <unsigned THREADS> DEVICE void sync_group() {
     if constexpr (THREADS == 0) __syncthreads();
     else asm volatile("bar.sync %0, %1;" : : "r"(1 + threadIdx.x / THREADS), "n"(THREADS) : "memory");
 }
-#endif
 
-//@ across_warps
-// The same where MASK covers whole warps: one value from each goes through shared memory.
-template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE T across_warps(T x) {
-    __shared__ __align__(16) T of_warp[16];
+//@ block_reduce
+// Combines x over whole warps, whose threads' numbers differ only in the bits of MASK. `of_warp` has a slot for each warp.
+template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE T block_reduce(T x, T* of_warp) {
     constexpr unsigned WARPS = MASK / 32, RUN = (WARPS + 1) & ~WARPS;
     constexpr int FEW = RUN * sizeof(T) < 16 ? RUN : 16 / sizeof(T);  // the neighbouring warps that one load takes
     const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    x = across_lanes<Op, 31>(x);
+    x = warp_reduce<Op, 31>(x);
     if (lane == 0) store(of_warp + warp, x);
     sync_group<GROUP>();
-    const Vec<T, FEW> few = load<FEW>(of_warp + ((warp & ~WARPS) | (lane & WARPS & ~(FEW - 1u))), CALLER);
+    const Vec<T, FEW> few = load_vec<FEW>(of_warp + ((warp & ~WARPS) | (lane & WARPS & ~(FEW - 1u))));
     sync_group<GROUP>();
-    return across_lanes<Op, WARPS & ~(FEW - 1u)>(pairwise<FEW, Op>(few.v));
+    return warp_reduce<Op, WARPS & ~(FEW - 1u)>(tree_reduce<FEW, Op>(few.v));
 }
 
-//@ both_across_warps
-// Two at once, where MASK covers whole warps. Each half of a warp takes one, so they share shuffles and barriers.
-template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE void both_across_warps(T& a, T& b) {
-    __shared__ T of_half_warp[32];
+//@ block_reduce_pair
+// Two block reductions at once. Each half of a warp takes one, so they share shuffles and barriers.
+template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE void block_reduce_pair(T& a, T& b, T* of_half_warp) {
     constexpr unsigned WARPS = MASK / 32;
     const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32, half = lane / 16;
-    T x = across_lanes<Op, 15>(Op::of(half ? b : a, swap_lanes(half ? a : b, 16)));
+    T x = warp_reduce<Op, 15>(Op::of(half ? b : a, swap_lanes(half ? a : b, 16)));
     if (lane % 16 == 0) store(of_half_warp + threadIdx.x / 16, x);
     sync_group<GROUP>();
     x = load(of_half_warp + ((warp & ~WARPS) | (lane & WARPS)) * 2 + half);
     sync_group<GROUP>();
-    x = across_lanes<Op, WARPS>(x);
+    x = warp_reduce<Op, WARPS>(x);
     const T other = swap_lanes(x, 16);
     a = half ? other : x;
     b = half ? x : other;
 }
 
-//@ thread_slots
-// One array serves every reduction that moves as many bytes at a time. No block has more than 512 threads.
-template <int BYTES> DEVICE void* thread_slots() {
-    __shared__ __align__(16) unsigned slots[512 * BYTES / 4];
-    return slots;
-}
-
-//@ each_across_block
-// The same for N values, where MASK covers several warps but only some of their lanes. 16 bytes share two barriers.
-template <int N, class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE void each_across_block(T* x) {
+//@ block_reduce_each
+// Reduces N values, where MASK covers several warps but only some of their lanes. `slots` has WIDTH for each thread.
+template <int N, class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE void block_reduce_each(T* x, T* slots) {
     constexpr int WIDTH = (N & -N) * sizeof(T) < 16 ? N & -N : 16 / sizeof(T);
     constexpr unsigned WARPS = MASK & ~31u;
-    T* const slots = static_cast<T*>(thread_slots<WIDTH * sizeof(T)>());
     const T* const first = slots + (threadIdx.x & ~WARPS) * WIDTH;
     UNROLL for (int i = 0; i < N; i += WIDTH) {
         Vec<T, WIDTH> own;
-        UNROLL for (int j = 0; j < WIDTH; ++j) own.v[j] = across_lanes<Op, MASK & 31>(x[i + j]);
-        store(slots + threadIdx.x * WIDTH, own, CALLER);
+        UNROLL for (int j = 0; j < WIDTH; ++j) own.v[j] = warp_reduce<Op, MASK & 31>(x[i + j]);
+        store_vec(slots + threadIdx.x * WIDTH, own);
         sync_group<GROUP>();
-        own = load<WIDTH>(first, CALLER);
+        own = load_vec<WIDTH>(first);
         UNROLL for (unsigned other = WARPS & (~WARPS + 1); other; other = (other - WARPS) & WARPS) {  // each subset of the bits
-            const Vec<T, WIDTH> more = load<WIDTH>(first + other * WIDTH, CALLER);
+            const Vec<T, WIDTH> more = load_vec<WIDTH>(first + other * WIDTH);
             UNROLL for (int j = 0; j < WIDTH; ++j) own.v[j] = Op::of(own.v[j], more.v[j]);
         }
         UNROLL for (int j = 0; j < WIDTH; ++j) x[i + j] = pinned(own.v[j]);  // or every term waits in a register
@@ -123,17 +114,17 @@ template <int N, class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE vo
     }
 }
 
-//@ across_block
-template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE T across_block(T x) {
-    each_across_block<1, Op, MASK, GROUP>(&x);
+//@ block_reduce_strided
+template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE T block_reduce_strided(T x, T* slots) {
+    block_reduce_each<1, Op, MASK, GROUP>(&x, slots);
     return x;
 }
 
-//@ running_sum
-// In place, over COUNT vectors of N in each of the lanes that differ in the bits of MASK, going on from `earlier`.
+//@ warp_scan
+// An inclusive prefix sum, in place, over COUNT vectors of N in each of the lanes that differ in the bits of MASK, going on from `earlier`.
 // Each level adds the last sum of a block to every sum of the next. So the sums of terms that are not negative never
 // fall, and a term of 0 repeats the sum before it, bit for bit.
-template <int N, int COUNT, unsigned MASK, bool REVERSE, class T> DEVICE void running_sum(T* x, T& earlier) {
+template <int N, int COUNT, unsigned MASK, bool REVERSE, class T> DEVICE void warp_scan(T* x, T& earlier) {
     const auto at = [x](int i) -> T& { return x[REVERSE ? COUNT * N - 1 - i : i]; };
     UNROLL for (int i = 0; i < COUNT * N; i += N) {
         UNROLL for (int j = 1; j < N; ++j) at(i + j) += at(i + j - 1);
@@ -150,9 +141,9 @@ template <int N, int COUNT, unsigned MASK, bool REVERSE, class T> DEVICE void ru
     }
 }
 
-//@ any_lane
+//@ warp_any
 // Whether x holds in any of the lanes whose numbers differ only in the bits of MASK.
-template <unsigned MASK> DEVICE bool any_lane(bool x) {
+template <unsigned MASK> DEVICE bool warp_any(bool x) {
     unsigned lanes = 1;
     UNROLL for (int bit = 1; bit < 32; bit *= 2) if (MASK & bit) lanes |= lanes << bit;
     return __ballot_sync(0xffffffff, x) & lanes << (threadIdx.x % 32 & ~MASK);
@@ -213,3 +204,12 @@ DEVICE unsigned long long long_key(unsigned rank, int index) { return (unsigned 
 //@ wide_key
 // A key holds a rank above an inverted index, so the greatest key is the first of the highest values.
 DEVICE WideKey wide_key(unsigned long long rank, int index) { return {rank, ~unsigned(index)}; }
+
+//@ key_index
+template <unsigned INDEX = ~0u> DEVICE int key_index(unsigned long long key) { return ~unsigned(key) & INDEX; }
+
+//@ key_index & WideKey
+DEVICE int key_index(WideKey key) { return ~unsigned(key.low); }
+
+//@ greater_key
+template <class T> DEVICE T greater_key(T a, T b) { return a < b ? b : a; }

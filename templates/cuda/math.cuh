@@ -7,20 +7,16 @@
 #define NOT_A_NUMBER __int_as_float(0x7fffffff)
 
 //@ ex2
-#ifndef OPGEN_SIM
 DEVICE float ex2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
-#endif
 
 //@ rcp
-#ifndef OPGEN_SIM
 DEVICE float rcp(float x) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
-#endif
 
 //@ fast_exp
 DEVICE float fast_exp(float x) { return ex2(x * 1.442695f); }
@@ -33,20 +29,16 @@ DEVICE float small_exp(float x) { return exp2f(x * 1.442695f); }
 template <class T> DEVICE T or_else(T x, T otherwise) { return x != x ? otherwise : x; }
 
 //@ max_nan & float
-#ifndef OPGEN_SIM
 DEVICE float max_nan(float a, float b) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;
 }
-#endif
 
 //@ min_nan & float
-#ifndef OPGEN_SIM
 DEVICE float min_nan(float a, float b) {
     asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;
 }
-#endif
 
 //@ max_nan & double
 DEVICE double max_nan(double a, double b) { return a != a || b != b ? a + b : fmax(a, b); }
@@ -54,21 +46,21 @@ DEVICE double max_nan(double a, double b) { return a != a || b != b ? a + b : fm
 //@ min_nan & double
 DEVICE double min_nan(double a, double b) { return a != a || b != b ? a + b : fmin(a, b); }
 
-//@ fast_logistic
-DEVICE float fast_logistic(float x) { return rcp(1.0f + fast_exp(-x)); }
+//@ fast_sigmoid
+DEVICE float fast_sigmoid(float x) { return rcp(1.0f + fast_exp(-x)); }
 
-//@ logistic & float
+//@ sigmoid & float
 // Puts back what rounding the exponent loses, and takes a step of Newton's method. The clamp keeps the divisor finite.
 // Rounding down leaves no negative loss that matters, so saturating it, which is free, only removes x = inf's NaN.
-DEVICE float logistic(float x) {
+DEVICE float sigmoid(float x) {
     const float z = min_nan(-x, 88.0f), exponent = __fmul_rd(z, 1.442695f), e = ex2(exponent);
     const float lost = __saturatef(fmaf(exponent, -0.6931472f, z));
     const float divisor = 1.0f + fmaf(e, lost, e), estimate = rcp(divisor);
     return fmaf(estimate, fmaf(-divisor, estimate, 1.0f), estimate);
 }
 
-//@ logistic & double
-DEVICE double logistic(double x) { return 1.0 / (1.0 + exp(-x)); }
+//@ sigmoid & double
+DEVICE double sigmoid(double x) { return 1.0 / (1.0 + exp(-x)); }
 
 //@ sech2 & float
 // The slope of tanh. 1 - tanh(x)^2 would cancel to 0 from x = 10 on.
@@ -83,8 +75,8 @@ DEVICE double sech2(double x) {
     return 4.0 * e / fma(e, 2.0 + e, 1.0);
 }
 
-//@ log1p_exp
-template <class T> DEVICE T log1p_exp(T x) { return fmax(x, T(0)) + log1p(exp(-fabs(x))); }
+//@ softplus
+template <class T> DEVICE T softplus(T x) { return fmax(x, T(0)) + log1p(exp(-fabs(x))); }
 
 //@ signum
 template <class T> DEVICE T signum(T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : x + T(0); }

@@ -43,7 +43,9 @@ struct Services {
 struct Thread {
     const Services* services;
     Index thread_index, block_index, block_size, grid_size;
-    unsigned pass;  // how many times it has called next_pass
+    unsigned pass;  // how many passes over a row it has begun
+    unsigned open_passes;
+    int caller;  // the kernel's line that called the running helper, or 0
     Bits result;    // of its last collective, which returns none so that it can end in a jump to the next fiber
 };
 

@@ -18,4 +18,5 @@
 #include "cuda_builtins.h"
 #include "cuda_math.h"
 #include "export.h"
+#include "guarded.h"
 #include "twins.h"

@@ -1,11 +1,8 @@
-// Host twins of the device helpers that a .cu text keeps under `#ifndef OPGEN_SIM`: memory access and inline PTX.
+// Host twins of the device helpers that access memory or hold inline PTX. The loader removes the originals.
 #pragma once
 
 #include "cuda_builtins.h"
 #include "cuda_math.h"
-
-template <class T, int N>
-struct Vec;
 
 namespace simt {
 
@@ -13,11 +10,25 @@ constexpr SharedDeclaration DYNAMIC_SHARED = {"dynamic_shared", 0, 16, 0};
 
 #ifdef SIMT_CHECKED
 __attribute__((noinline)) inline void announce(const void* address, unsigned size, bool is_store, int line) {
-    self()->services->access(mutable_self(), address, size, is_store, line);
+    self()->services->access(mutable_self(), address, size, is_store, self()->caller ? self()->caller : line);
 }
 #else
 inline void announce(const void*, unsigned, bool, int) {}
 #endif
+
+// The loader puts `At{__LINE__} =` before a helper's first argument, so it lives until the helper has returned.
+struct At {
+    At(int line) { mutable_self()->caller = line; }
+    ~At() { mutable_self()->caller = 0; }
+    template <class T>
+    T&& operator=(T&& argument) && { return static_cast<T&&>(argument); }
+};
+
+// Lives as long as a loop over a row runs. The profiler counts a sector once in each outermost one.
+struct Pass {
+    Pass() { mutable_self()->pass += mutable_self()->open_passes++ == 0; }
+    ~Pass() { --mutable_self()->open_passes; }
+};
 
 template <class T>
 inline T read(const void* address, int line) {
@@ -86,16 +97,9 @@ inline unsigned round_to_bf16(float x) {
 
 }  // namespace simt
 
-#define CALLER __builtin_LINE()  // which NVRTC lacks before 12.9
-
 template <class T>
 inline T load(const T* address, int line = __builtin_LINE()) {
     return simt::read<T>(address, line);
-}
-
-template <int N, class T>
-inline Vec<T, N> load(const T* address, int line = __builtin_LINE()) {
-    return simt::read<Vec<T, N>>(address, line);
 }
 
 template <class T>
@@ -103,21 +107,21 @@ inline void store(T* address, T value, int line = __builtin_LINE()) {
     simt::write(address, value, line);
 }
 
-template <class T, int N>
-inline void store(T* address, Vec<T, N> value, int line = __builtin_LINE()) {
-    simt::write(address, value, line);
-}
-
 // The host moves a vector from any address, so only the sanitizer and the profiler pay for the GPU's way round.
 #ifdef SIMT_CHECKED
-constexpr bool TAKE_TURNS = true;
+inline unsigned misalignment(const void* address, unsigned bytes) { return reinterpret_cast<simt::Address>(address) % bytes; }
 #else
-constexpr bool TAKE_TURNS = false;
+inline unsigned misalignment(const void*, unsigned) { return 0; }
 #endif
 
-inline unsigned misalignment(const void* address, unsigned bytes) {
-    return TAKE_TURNS ? reinterpret_cast<simt::Address>(address) % bytes : 0;
-}
+template <class T>
+inline T* opaque(T* address) { return address; }
+
+template <class T>
+inline T pinned(T value) { return value; }
+
+template <int N>
+inline void keep_unpacked(float*) {}
 
 template <class T>
 inline T* dynamic_shared() {
@@ -129,8 +133,6 @@ inline void sync_group(int line = __builtin_LINE()) {
     static_assert(THREADS % simt::WARP_SIZE == 0, "a group is made of whole warps");
     simt::self()->services->barrier(simt::mutable_self(), THREADS, line);
 }
-
-inline void next_pass() { ++simt::mutable_self()->pass; }
 
 // ex2, lg2, rcp and rsqrt, each .approx.ftz.f32
 

@@ -230,7 +230,7 @@ class Worker {
         fiber->block_index.x = block_;
         fiber->block_size.x = launch_.block;
         fiber->grid_size.x = launch_.grid;
-        fiber->pass = 0;
+        fiber->pass = fiber->open_passes = fiber->caller = 0;
     }
 
     __attribute__((noinline)) Fiber* create_fiber() {

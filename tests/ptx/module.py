@@ -5,7 +5,7 @@ import functools
 from pathlib import Path
 
 from opgen.runtime import simulator
-from opgen.runtime.simulator import host_compiler
+from opgen.runtime.simulator import host_compiler, translation
 from ptx.parse import parse
 from ptx.translate import translate
 
@@ -25,7 +25,7 @@ class _Module(simulator.Module):
     def _build(self, compiler: host_compiler.Compiler) -> tuple[dict[str, simulator.Definition], ctypes.CDLL]:
         program = parse(self.source)
         kernels = {
-            function.name: simulator.Definition(function.line, function.most_threads or simulator.MOST_THREADS)
+            function.name: simulator.Definition(function.line, function.most_threads or translation.MOST_THREADS)
             for function in program.functions.values()
             if function.is_kernel
         }

@@ -5,18 +5,16 @@ import dataclasses
 import functools
 import importlib.resources
 import os
-import re
 import struct
 import sys
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from opgen.errors import ArgumentError, BackendError, CheckError, OpgenError, suggest
 from opgen.runtime.arrays import Region as Buffer
-from opgen.runtime.simulator import host_compiler
+from opgen.runtime.simulator import host_compiler, translation
+from opgen.runtime.simulator.translation import Definition
 
 _MOST_BLOCKS = 2**31 - 1
-MOST_THREADS = 1024
 _MOST_SHARED = 99 * 1024  # as in worker.h
 _WARP_SIZE = 32
 _MOST_MODULES = 2048  # each takes about five of the 65,530 mappings that Linux allows a process
@@ -82,13 +80,6 @@ class _Fault(ctypes.Structure):
     )
 
 
-class Definition(NamedTuple):
-    """Where a kernel stands in its text, and how many threads its blocks may have."""
-
-    line: int
-    most_threads: int
-
-
 def available() -> bool:
     """Whether there is a C++ compiler to build kernels with."""
     return host_compiler.find() is not None
@@ -111,12 +102,11 @@ class Module:
         self._kernels: dict[str, Kernel] = {}
 
     def _build(self, compiler: host_compiler.Compiler) -> tuple[dict[str, Definition], ctypes.CDLL]:
-        code = _without_comments(self.source)
-        definitions = _find_kernels(code)
+        code, definitions = translation.translate(self.source, checked=self.checked)
         exports = "".join(f"\nSIMT_EXPORT({name})" for name in definitions)
         # -Og builds sooner, which matters more than speed on the small inputs of a check.
         flags = ("-include", "kernel.h", *(("-Og", "-DSIMT_CHECKED") if self.checked else _SPEED_FLAGS))
-        return definitions, build(compiler, f"{_bind_shared_arrays(code)}\n{exports}\n", flags, self.filename, {})
+        return definitions, build(compiler, f"{code}\n{exports}\n", flags, self.filename, {})
 
     def kernel(self, name: str) -> "Kernel":
         """One of the text's `extern "C" __global__` functions."""
@@ -128,7 +118,7 @@ class Module:
         return self._kernels[name]
 
     def _quote(self, line: int) -> str:
-        return "".join(f"\n    {text.strip()}" for text in self.source.split("\n")[line - 1 : line])
+        return "".join(f"\n    {text.strip()}" for text in translation.numbered(self.source).get(line, ()))
 
 
 class Kernel:
@@ -305,48 +295,3 @@ def build(
         return host_compiler.build(compiler, files, (*flags, "kernel.cu.cpp", *_LINK_FLAGS), filename)
     except BackendError as error:  # the real name stays out of the text, and so out of the cache's key
         raise BackendError(str(error).replace("kernel.cu.cpp", filename)) from None
-
-
-_STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//(?:\\\r?\n|[^\n])*|/\*.*?\*/', re.DOTALL)
-_BOUNDS = r"(?:__launch_bounds__\s*\((?:[^()]|\([^()]*\))*\)\s*)?"
-_KERNEL = re.compile(rf'extern\s*"C"\s*__global__\s+{_BOUNDS}void\s+{_BOUNDS}(\w+)\s*\(')
-_SHARED = re.compile(r"\b((?:(?:static|extern|volatile|(?:alignas|__align__)\s*\([^;{}]*?\))\s*)*)__shared__\b([^;]*);")
-_INNERMOST_BRACKETS = re.compile(r"\[[^\[\]]*\]|\([^()]*\)")
-
-
-def _without_comments(source: str) -> str:
-    """Every line keeps its number."""
-    return _STRING_OR_COMMENT.sub(lambda found: found[1] or " " + "\n" * found[0].count("\n"), source)
-
-
-def _line_of(found: re.Match[str]) -> int:
-    return found.string.count("\n", 0, found.start()) + 1
-
-
-def _find_kernels(code: str) -> dict[str, Definition]:
-    definitions = {}
-    for found in _KERNEL.finditer(code):
-        bound = re.search(r"__launch_bounds__\s*\(\s*(\d+)\s*[,)]", found[0])
-        definitions[found[1]] = Definition(_line_of(found), min(int(bound[1]), MOST_THREADS) if bound else MOST_THREADS)
-    return definitions
-
-
-def _bind_shared_arrays(code: str) -> str:
-    """Turns each `__shared__` array into a reference to memory that the runtime owns.
-
-    A macro for the qualifier could not tell the sanitizer an array's name and size.
-    """
-
-    def bind(found: re.Match[str]) -> str:
-        if "extern" in found[1]:  # only the preprocessor knows whether it stands under `#ifndef OPGEN_SIM`
-            advice = "the simulator reaches dynamic shared memory only through dynamic_shared<T>()"
-            return f'static_assert(false, "{advice}");' + "\n" * found[0].count("\n")
-        declaration = re.sub(r"\bstatic\b", "", found[1] + found[2])
-        bare, count = declaration, 1
-        while count:
-            bare, count = _INNERMOST_BRACKETS.subn(" ", bare)
-        names = re.findall(r"(\w+)\s*(?:,|$)", re.sub(r"<.*>", " ", bare, flags=re.DOTALL))
-        layout = f"simt_shared_{found.start()}"
-        return f"struct {layout} {{ {declaration}; }};" + "".join(f" SIMT_SHARED({layout}, {name});" for name in names)
-
-    return _SHARED.sub(bind, code) if "__shared__" in code else code

@@ -27,7 +27,7 @@ OPT_IN_SHARED_BYTES = 90 * 1024  # of the 99 KB that a block can have on every s
 LONGEST_UNSPREAD = 1024  # static rows that a single stage reduces
 WIDEST_UNSPREAD = 64  # elements of a result that leaves the rows of a sequence to one block
 WIDEST_PARTIAL = 16384  # a wider result has parallel work enough of its own, and would not fit a multiprocessor
-FEWEST_TURNS = 8  # rows that a thread adds to a column's partial sum, to pay for combining and storing it
+SHORTEST_RUN = 8  # rows that a thread adds to a column's partial sum, to pay for combining and storing it
 WIDEST_HISTOGRAM = 1024  # targets that every row may visit, where a scatter across rows then needs no sort
 
 # Saving, recomputing and copying

@@ -1,0 +1,139 @@
+"""Passes over the kernel IR. None changes a result: they make the text read as a person would write it."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from opgen.lower.expressions import Item, Load, Reduce, Var
+from opgen.lower.statements import (
+    Assign,
+    Comment,
+    Declare,
+    For,
+    If,
+    LoadVector,
+    Statement,
+    parts,
+    replaced,
+    variables,
+)
+
+_MOST_HOISTED = 32  # registers that a load may fill sooner than it must
+
+
+def drop_unused(body: list[Statement]) -> list[Statement]:
+    """Drops each variable that nothing mentions, and each comment that has no text."""
+    used: set[Var] = set()
+
+    def prune(statements: list[Statement]) -> list[Statement]:
+        kept: list[Statement] = []
+        for statement in reversed(statements):
+            if isinstance(statement, If | For):
+                statement.body = prune(statement.body)
+                head = [statement.condition] if isinstance(statement, If) else _header(statement)
+                used.update(variables(head))
+            elif statement == Comment() or (isinstance(statement, Declare) and statement.var not in used):
+                continue
+            else:
+                used.update(variables(statement))
+            kept.append(statement)
+        return kept[::-1]
+
+    return prune(body)
+
+
+def _header(loop: For) -> list[object]:
+    return [loop.start, loop.stop, loop.step]
+
+
+def fuse_loops(body: list[Statement]) -> list[Statement]:
+    """Joins neighbouring unrolled loops that only compute, where each iteration needs no other one's results."""
+    fused: list[Statement] = []
+    for statement in body:
+        if isinstance(statement, If | For):
+            statement.body = fuse_loops(statement.body)
+        at = _partner(fused, statement) if isinstance(statement, For) and _only_computes(statement) else None
+        if at is None:
+            fused.append(statement)
+            continue
+        first = fused.pop(at)
+        assert isinstance(first, For) and isinstance(statement, For)
+        renamed = replaced(statement.body, lambda part, old=statement.var, new=first.var: new if part is old else None)  # type: ignore[misc]
+        first.body = fuse_loops(first.body + renamed)
+        fused.append(first)
+    return fused
+
+
+def _only_computes(loop: For) -> bool:
+    statements = (part for part in parts(loop) if isinstance(part, Statement | Load | Reduce))
+    return all(isinstance(part, Assign | If) or (isinstance(part, For) and part.unroll) for part in statements)
+
+
+def _assigned(root: object) -> set[Var]:
+    targets = (part.target for part in parts(root) if isinstance(part, Assign))
+    return {target.array if isinstance(target, Item) else target for target in targets}
+
+
+def _partner(before: list[Statement], loop: For) -> int | None:
+    """Where the loop stands that `loop` can join, if whatever lies between the two can move above that one."""
+    for at in reversed(range(len(before))):
+        other = before[at]
+        if isinstance(other, For) and _only_computes(other):
+            between = set(variables(before[at + 1 :]))
+            alike = _header(other) == _header(loop) and between.isdisjoint(_assigned(other))
+            return at if alike and _independent(other, loop) else None
+        if not _can_move_up(other):
+            return None
+    return None
+
+
+def _can_move_up(statement: Statement) -> bool:
+    if isinstance(statement, For) and len(statement.body) == 1:
+        return _can_move_up(statement.body[0])
+    if isinstance(statement, LoadVector):
+        (array, *_) = variables(statement.registers)
+        return len(array.shape) == 1 and array.shape[0] <= _MOST_HOISTED and not statement.ragged
+    return isinstance(statement, Declare) and not any(isinstance(part, Reduce) for part in parts(statement))
+
+
+def _independent(first: For, second: For) -> bool:
+    """Whether an array that one loop writes and the other uses is indexed by the loop's variable throughout."""
+    mentioned = [set(variables(loop.body)) for loop in (first, second)]
+    for array in (_assigned(first) & mentioned[1]) | (_assigned(second) & mentioned[0]):
+        places = {
+            item.indices.index(loop.var) if loop.var in item.indices else None
+            for loop in (first, second)
+            for item in _items(loop, array)
+        }
+        if len(places) != 1 or None in places:
+            return False
+    return True
+
+
+def _items(root: object, array: Var) -> Iterator[Item]:
+    return (part for part in parts(root) if isinstance(part, Item) and part.array is array)
+
+
+def scalarize(body: list[Statement]) -> list[Statement]:
+    """Turns an array into a scalar if one loop body writes an element once and then reads only that element."""
+    mentions = Counter(variables(body))
+    scalars: set[Var] = set()
+    for loop in (part for part in parts(body) if isinstance(part, For) and part.unroll):
+        for number, statement in enumerate(loop.body):
+            if not isinstance(statement, Assign) or statement.op or not isinstance(target := statement.target, Item):
+                continue
+            array, later = target.array, loop.body[number + 1 :]
+            reads = list(_items(later, array))
+            local = mentions[array] == len(reads) + 2  # with its declaration and this assignment
+            if reads and local and all(read == target for read in reads) and array not in _assigned(later):
+                loop.body[number] = Declare(array, statement.value, constant=True)
+                scalars.add(array)
+
+    def tidy(statements: list[Statement]) -> list[Statement]:
+        for statement in statements:
+            if isinstance(statement, If | For):
+                statement.body = tidy(statement.body)
+        return [s for s in statements if not (isinstance(s, Declare) and s.var in scalars and not s.constant)]
+
+    for array in scalars:
+        array.shape = ()
+    return replaced(tidy(body), lambda part: part.array if isinstance(part, Item) and part.array in scalars else None)

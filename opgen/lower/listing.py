@@ -1,0 +1,48 @@
+"""The kernel IR as text, one statement on each line, for `opgen show --ir`."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from opgen.ir.nodes import Op
+from opgen.lower.expressions import Apply, Const, Item, Registers, Var
+from opgen.lower.statements import Comment, Declare, For, If, KernelCode, Statement
+
+
+def listing(kernel: KernelCode) -> str:
+    parameters = ", ".join(_declared(parameter.var) for parameter in (*kernel.columns, *kernel.parameters))
+    shared = [f"    shared {array.var.names[0]}: {array.var.type}[{array.count}]" for array in kernel.shared]
+    return "\n".join([f"kernel {kernel.name}({parameters})", *shared, *_lines(kernel.body, "    ")])
+
+
+def _declared(var: Var) -> str:
+    return f"{var.names[0]}: {var.type}{'*' * var.pointer}{''.join(f'[{size}]' for size in var.shape)}"
+
+
+def _lines(body: Sequence[Statement], indent: str) -> Iterator[str]:
+    for statement in body:
+        if isinstance(statement, Declare):
+            yield indent + _declared(statement.var) + (f" = {_text(statement.value)}" if statement.value else "")
+        elif not isinstance(statement, Comment):
+            yield indent + _text(statement)
+        if isinstance(statement, If | For):
+            yield from _lines(statement.body, indent + "    ")
+
+
+def _text(part: object) -> str:
+    match part:
+        case Var(names=(name, *_)):
+            return name
+        case Const(value=value) | Op(value=value):
+            return str(value)
+        case Item():
+            return f"{_text(part.array)}[{_text(part.indices)}]"
+        case Registers():
+            return f"&{_text(part.first)}"
+        case Apply():
+            return f"{part.op.value}({_text(part.args)})"
+        case tuple():
+            return ", ".join(map(_text, part))
+    if not dataclasses.is_dataclass(part):
+        return str(part)
+    values = (getattr(part, field.name) for field in dataclasses.fields(part) if field.name not in ("type", "body"))
+    return f"{type(part).__name__}({', '.join(_text(value) for value in values if value is not None and value != ())})"

@@ -1,0 +1,29 @@
+"""The order of a graph's axes in memory."""
+
+from collections.abc import Iterable
+
+import networkx as nx
+
+from opgen.ir.graph import Graph
+from opgen.ir.nodes import Axes, Axis, volume
+
+
+class AxisOrder:
+    """One order for all axes, outermost first, that agrees with the ports as far as they agree with each other."""
+
+    def __init__(self, graph: Graph) -> None:
+        before = nx.DiGraph()
+        for port in sorted(graph.inputs + graph.outputs, key=lambda port: -volume(port.axes)):
+            before.add_nodes_from(port.axes)
+            for outer, inner in zip(port.axes, port.axes[1:]):
+                if not before.has_edge(outer, inner) and not nx.has_path(before, inner, outer):
+                    before.add_edge(outer, inner)
+        seen = {axis: number for number, axis in enumerate(before)}
+        order = nx.lexicographical_topological_sort(before, key=lambda axis: (axis.static, seen[axis]))
+        self._ranks = {axis: number for number, axis in enumerate(order)}
+
+    def __call__(self, axes: Iterable[Axis]) -> Axes:
+        def rank(axis: Axis) -> tuple[int, str, str]:
+            return self._ranks.get(axis, len(self._ranks) if axis.static else -1), axis.name, str(axis.size)
+
+        return tuple(sorted(axes, key=rank))
