@@ -78,8 +78,8 @@ class Rules(Generic[C]):
             cotangent = algebra.guard(cotangent, build.negate(build.all_of(build.equal(arg, 0) for arg in args)))
         if (node, operand) in self._scalings:
             infinite = build.equal(build.apply(Op.ABS, args[1 - operand]), math.inf)
-            masked = build.all_of([infinite, build.equal(algebra.freeze(cotangent).value, 0)])
-            cotangent = algebra.guard(cotangent, build.negate(masked))
+            left_out = build.all_of([infinite, build.equal(algebra.freeze(cotangent).value, 0)])
+            cotangent = algebra.guard(cotangent, build.negate(left_out))
         if node.op in derivatives.DEFINITIONS:
             return algebra.times(cotangent, derivatives.derivative(node.op, operand, args, result))
         match node.op:
