@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, overload
 
 from opgen import options, random
 from opgen.errors import ArgumentError, SpecError
-from opgen.interop import compiling, new_handle, uncompiled
 from opgen.ir.transforms import Jvp
 from opgen.language import tracer
 from opgen.language.calls import inline
@@ -18,6 +17,8 @@ from opgen.runtime import calls, changes, gradients, targets
 from opgen.runtime.binding import Arguments
 from opgen.runtime.function import Function
 from opgen.runtime.warm import Known, WarmCalls
+from opgen.support.dynamo import new_handle, uncompiled
+from opgen.support.scopes import compiling
 
 if TYPE_CHECKING:
     from opgen.inspection.specialization import Specialization
@@ -58,11 +59,11 @@ class Op(Generic[P]):
         return arguments, self._signatures.match(arguments)
 
     def _recall(
-        self, known: Known | None, args: Sequence[Any], kwargs: dict[str, Any]
+        self, known: Known | None, values: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Arguments, calls.Match, Known | None]:
         """Like `_bind`, at once for a call that is known. Any other is remembered, if it can be."""
         if known:
-            return known.bind(args, kwargs), known.match, known
+            return known.bind(values), known.match, known
         arguments, match = self._bind(args, kwargs)
         return arguments, match, self._warm.remember(args, kwargs, arguments, match)
 
@@ -73,12 +74,10 @@ class Op(Generic[P]):
             from opgen.interop.torch import compile as torch_compile
 
             return torch_compile.call(self, args, kwargs)
-        values = (*args, *kwargs.values()) if kwargs else args
-        form = self._warm.forms.get((*kwargs, *map(type, values)) if kwargs else tuple(map(type, args)))
-        found = form.call(*values) if form else None
-        if found is not None and type(found) is not Known:
-            return found
-        arguments, match, known = self._recall(found, args, kwargs)
+        known, values = self._warm.find(args, kwargs)
+        if known and known.direct and (results := known.direct(values)) is not None:
+            return results
+        arguments, match, known = self._recall(known, values, args, kwargs)
         if match.adapter.sharded:
             return match.adapter.call_sharded(arguments, match)
         call = calls.ready(arguments, match, random.key_of)
@@ -97,7 +96,7 @@ class Op(Generic[P]):
         """
         if compiling():
             return uncompiled(self.vjp)(*args, wrt=wrt, **kwargs)
-        arguments, match, known = self._recall(self._warm.find(args, kwargs), args, kwargs)
+        arguments, match, known = self._recall(*self._warm.find(args, kwargs), args, kwargs)
         asked, selected = _hashable(wrt), known.selected if known else {}
         names, numbers = selected.get(asked) or selected.setdefault(asked, gradients.select(arguments, asked))
         call, chosen = calls.ready(arguments, match, random.key_of), options.current()

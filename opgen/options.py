@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import numbers
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -18,8 +19,10 @@ class Options:
     backend: str | None = None  # None: cuda for device arrays, sim for host arrays
     sanitize: bool = False
     batch_invariant: bool = False
+    workspace: int = 512 << 20  # bytes above which an intermediate is worked through in chunks
     cache_dir: str | None = None  # None: the user's cache folder
     cache_size: int = 1 << 30  # bytes
+    autocast: str | None = None  # the dtype of PyTorch's autocast, which its adapter sets; no user does
 
     def __post_init__(self) -> None:
         if self.backend is not None and self.backend not in BACKENDS:
@@ -27,15 +30,17 @@ class Options:
         for name in ("sanitize", "batch_invariant"):
             if not isinstance(getattr(self, name), bool):
                 raise ArgumentError(f"{name} must be True or False, not {getattr(self, name)!r}.")
-        if not isinstance(self.cache_size, int) or self.cache_size < 0:
-            raise ArgumentError(f"cache_size must be a number of bytes, not {self.cache_size!r}.")
+        for name in ("workspace", "cache_size"):
+            if type(getattr(self, name)) is not int or getattr(self, name) < 0:
+                raise ArgumentError(f"{name} must be a whole number of bytes, not {getattr(self, name)!r}.")
 
     @functools.cached_property
     def key(self) -> str:
         """Stands for the options that decide what a call runs. It is a string, which keeps its hash."""
-        return f"{self.backend} {self.sanitize} {self.batch_invariant}"
+        return f"{self.backend} {self.sanitize} {self.batch_invariant} {self.workspace} {self.autocast}"
 
 
+_PUBLIC = [field for field in dataclasses.fields(Options) if field.name != "autocast"]
 SCOPE: Scope[Options] = Scope("opgen.config")
 _in_scope = SCOPE.get
 _SWITCHES = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
@@ -44,7 +49,7 @@ _SWITCHES = {"1": True, "true": True, "yes": True, "on": True, "0": False, "fals
 @functools.cache
 def _defaults() -> Options:
     given: dict[str, Any] = {}
-    for field in dataclasses.fields(Options):
+    for field in _PUBLIC:
         variable = f"OPGEN_{field.name.upper()}"
         text = os.environ.get(variable, "").strip()
         if not text:
@@ -90,12 +95,15 @@ def _configured(options: Options) -> Iterator[None]:
 def config(**changes: Any) -> contextlib.AbstractContextManager[None]:
     """Sets options inside a `with` block, for the current thread or asyncio task.
 
-    The options are `backend`, `sanitize`, `batch_invariant`, `cache_dir` and `cache_size`.
+    The options are `backend`, `sanitize`, `batch_invariant`, `workspace`, `cache_dir` and `cache_size`.
     """
-    known = [field.name for field in dataclasses.fields(Options)]
+    known = [field.name for field in _PUBLIC]
     for name in changes:
         if name not in known:
             raise ArgumentError(f"config has no option {name!r}. {suggest(name, known, 'options')}")
+    for name in ("workspace", "cache_size"):
+        if isinstance(size := changes.get(name), numbers.Real) and not isinstance(size, bool) and size % 1 == 0:
+            changes[name] = int(size)  # such as 1e9, or a NumPy integer
     if changes.get("cache_dir") is not None:
         changes["cache_dir"] = os.fspath(changes["cache_dir"])
     return _configured(dataclasses.replace(current(), **changes))

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opgen.errors import ArgumentError
-from opgen.interop import compiling, eager, new_handle
 from opgen.ir import keys
 from opgen.ir.keys import Key
 from opgen.runtime.arrays import Adapter, adapter_of
 from opgen.support import forks
-from opgen.support.scopes import Scope
+from opgen.support.dynamo import eager, new_handle
+from opgen.support.scopes import Scope, compiling
 
 __all__ = ["Generator", "rng", "seed"]
 

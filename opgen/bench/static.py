@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from opgen.ir.plan import Launch
 from opgen.runtime import backends
 from opgen.runtime.arrays import Adapter, Device
 from opgen.runtime.cuda import nvrtc
-from opgen.runtime.execute import Runner
+from opgen.runtime.runner import Runner
 
 SIMULATED = 2**18  # elements in the largest array that the profiler sees
 _SECTOR = 32
@@ -82,27 +82,31 @@ class Queued(NamedTuple):
     buffers: dict[int, int]  # the bytes at each address
 
 
-class Rehearsal(backends.Simulated):
+class Rehearsal(backends.Backend):
     """A back end that notes each step and runs none."""
 
     def __init__(self) -> None:
-        super().__init__("", "", checked=False)
         self.queued: list[Queued] = []
         self.library_calls = 0
         self.touched: set[int] = set()
         self.memory: dict[int, np.ndarray] = {}  # values for the small integer inputs
 
-    def launch(
-        self, adapter: Adapter, device: Any, step: Launch, grid: int, args: Sequence[Any], buffers: backends.Buffers
-    ) -> None:
-        self.queued.append(Queued(step, grid, args, {buffer.address: buffer.nbytes for buffer in buffers()}))
-        self.touched.update(self.queued[-1].buffers)
+    def launcher(self, adapter: Adapter, device: Any, step: Launch) -> backends.Launcher:
+        def launch(grid: int, args: Sequence[Any], regions: backends.Regions) -> None:
+            self.queued.append(Queued(step, grid, args, {region.address: region.nbytes for region in regions(args)}))
+            self.touched.update(self.queued[-1].buffers)
 
-    def matmul(self, adapter: Adapter, *arrays: Any) -> None:
+        return launch
+
+    def multiplier(self, adapter: Adapter, device: Any, gemm: backends.Gemm) -> backends.Multiplier:
+        return lambda *addresses: self._call(addresses)
+
+    def sort(self, adapter: Adapter, *arrays: Any) -> None:  # type: ignore[override]
+        self._call(array.ctypes.data for array in arrays)
+
+    def _call(self, addresses: Iterable[int]) -> None:
         self.library_calls += 1
-        self.touched.update(array.ctypes.data for array in arrays)
-
-    sort = matmul  # type: ignore[assignment]
+        self.touched.update(addresses)
 
 
 class _Hollow(NumPyAdapter):
@@ -143,7 +147,8 @@ def rehearse(case: Case) -> dict[str, tuple[Rehearsal, int]]:
     for direction, plan in case.plans.items():
         rehearsal = Rehearsal()
         rehearsal.memory = {inputs[n].ctypes.data: np.resize(drawn[n], inputs[n].shape) for n in known}
-        outputs, saved = Runner(plan, rehearsal).run(hollow, None, given, case.scalars, save=True)
+        results = Runner(case.program, direction, rehearsal).run(hollow, None, given, case.scalars)
+        outputs, saved = results[: len(plan.outputs)], results[len(plan.outputs) :]
         own += outputs
         found[direction] = rehearsal, sum(x.nbytes for x in own if x.ctypes.data in rehearsal.touched)
         given = inputs + cotangents + saved
@@ -185,8 +190,8 @@ def _profile(case: Case) -> dict[str, list[Any]]:
     for direction, plan in case.plans.items():
         logs[direction] = log = list[Any]()
         backend = backends.Simulated(case.program.source, case.function.filename, True, log)
-        _, saved = Runner(plan, backend).run(adapter, None, given, case.scalars, save=True)
-        given = inputs + cotangents + saved
+        results = Runner(case.program, direction, backend).run(adapter, None, given, case.scalars)
+        given = inputs + cotangents + results[len(plan.outputs) :]
     return logs
 
 

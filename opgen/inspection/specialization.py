@@ -12,12 +12,12 @@ from opgen.errors import ArgumentError, suggest
 from opgen.inspection import samples, signatures
 from opgen.interop.numpy import NumPyAdapter
 from opgen.ir import dtypes
-from opgen.ir.plan import Plan, Program
+from opgen.ir.plan import Program
 from opgen.ops import Op
 from opgen.runtime import backends
 from opgen.runtime.arrays import Device, Shape
 from opgen.runtime.cuda import nvrtc
-from opgen.runtime.execute import Runner
+from opgen.runtime.runner import Runner
 from opgen.runtime.simulator import Traffic
 
 if TYPE_CHECKING:
@@ -118,8 +118,9 @@ class Specialization:
         """Compiles the source with NVRTC, and gives each kernel's resources, forward kernels first."""
         binary = nvrtc.compile_source(self.source, arch, self._function.filename)
         kernels: dict[str, CompiledKernel] = {}
-        for backward, plan in ((False, self.plan.forward), (True, self.plan.backward)):
-            for launch in plan.launches() if plan else ():
+        for title, plan in self.plan.plans().items():
+            backward = title.startswith("backward")
+            for launch in plan.launches():
                 used = binary.kernels[launch.kernel]
                 resources = (used.registers, used.spill_bytes, used.shared_bytes + launch.shared)
                 kernels.setdefault(used.name, CompiledKernel(used.name, backward, *resources, binary.cubin))
@@ -134,10 +135,10 @@ class Specialization:
         function, rng = self._function, np.random.default_rng(0)
         chosen, scalars = self._sizes(rows, sizes), samples.scalars(self._bound)
         given = samples.arrays(function.graph, chosen, rng)
-        launches, saved = self._measure(self.plan.forward, given, [], scalars)
+        launches, saved = self._measure("forward", given, [], scalars)
         if self.plan.backward:
             given += [samples.floats(function.outputs[number], chosen, rng) for number in function.floats]
-            launches += self._measure(self.plan.backward, given, saved, scalars)[0]
+            launches += self._measure("backward", given, saved, scalars)[0]
         return launches
 
     def _sizes(self, rows: int | None, named: Mapping[str, int]) -> dict[str, int]:
@@ -155,17 +156,18 @@ class Specialization:
         return {label: int(named.get(axes[label], size)) for label, size in sizes.items()}
 
     def _measure(
-        self, plan: Plan, given: Sequence[np.ndarray], saved: Sequence[np.ndarray], scalars: Mapping[str, float]
+        self, role: str, given: Sequence[np.ndarray], saved: Sequence[np.ndarray], scalars: Mapping[str, float]
     ) -> tuple[list[ProfiledLaunch], list[np.ndarray]]:
         log: list[Any] = []
-        runner = Runner(plan, backends.Simulated(self.source, self._function.filename, True, log))
+        runner = Runner(self.plan, role, backends.Simulated(self.source, self._function.filename, True, log))
         adapter = SectorAligned()
         given = [adapter.copy(array) for array in given]
-        outputs, saves = runner.run(adapter, None, [*given, *saved], scalars, save=True)
+        results = runner.run(adapter, None, [*given, *saved], scalars)
+        outputs, saves = results[: len(runner.whole.outputs)], results[len(runner.whole.outputs) :]
         launches = []
         for step, grid, buffers, traffic in log:
             ideal = sum(buffer.nbytes for buffer in buffers if _within(buffer.address, (*given, *outputs)))
-            backward = plan is self.plan.backward
+            backward = role == "backward"
             launches.append(
                 ProfiledLaunch(step.kernel, backward, grid * step.block, traffic.bytes_moved, ideal, traffic)
             )

@@ -125,6 +125,10 @@ class CuPyAdapter(Adapter):
         viewable = array.flags.c_contiguous or _can_view(array, shape)
         return (array if viewable else self.copy(array)).reshape(shape)
 
+    def view(self, owner: Any, address: int, shape: Shape, strides: Shape) -> Any:
+        start = owner.data + (address - owner.data.ptr)
+        return ndarray(shape, owner.dtype, start, tuple(stride * owner.itemsize for stride in strides))
+
     def astype(self, array: Any, dtype: str) -> Any:
         twin = self.empty(array.shape, dtype, array.data.device_id)
         self.copy_into(twin, array)

@@ -9,7 +9,7 @@ import numpy as np
 from opgen.errors import ArgumentError
 from opgen.ir import dtypes
 from opgen.runtime import changes
-from opgen.runtime.arrays import Adapter, Changed, Device, Shape
+from opgen.runtime.arrays import Adapter, Changed, Device, Shape, view_at
 
 
 @functools.cache
@@ -80,6 +80,9 @@ class NumPyAdapter(Adapter):
 
     def reshape(self, array: Any, shape: Shape) -> Any:
         return np.asarray(array).reshape(shape)
+
+    def view(self, owner: Any, address: int, shape: Shape, strides: Shape) -> Any:
+        return view_at(address, dtype_name(owner.dtype), shape, strides)
 
     def concatenate(self, arrays: Sequence[Any], dtype: str) -> Any:
         return np.concatenate(list(map(np.asarray, arrays)), None, dtype=dtypes.to_numpy(dtype), casting="unsafe")

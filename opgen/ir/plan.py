@@ -5,6 +5,7 @@ Generated packages store this as JSON. A change to what `Program.to_json` writes
 """
 
 import dataclasses
+import itertools
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +15,7 @@ from typing import Any
 from opgen.errors import BackendError
 from opgen.ir.transforms import Transform, Vjp
 
-FORMAT = 3  # before 3, no argument is `whole`; in 1, a launch has no `joins` and may have no `shared`
+FORMAT = 4  # 3 lacks `Chunks`, `Chunked`, `Buffer.overwrites` and `Dot.accumulate`
 
 ALIGNED = 16  # bytes
 
@@ -32,6 +33,7 @@ class Variant:
     saves_for: Vjp | None = None  # the backward for which the forward saves values
     backward: Vjp | None = None  # the one that runs: the same, or with fewer cotangents
     batch_invariant: bool = False
+    autocast: str | None = None  # the dtype to which products round operands that would be float32
     grouped: tuple[int, ...] = ()  # for a launch over many sets of arrays: the input that each output overwrites
 
 
@@ -69,6 +71,10 @@ class Buffer:
     strided: bool = False
     alignment: int = 0  # in bytes, of its address and strides; 0 if no kernel touches it
     optional: bool = False  # saved for the backward and of no other use: a plain call passes a null pointer
+    overwrites: str = ""  # a temporary whose memory it takes over, in the kernel that reads that one for the last time
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
 @dataclass(frozen=True)
@@ -104,6 +110,15 @@ class Launch:
     placement: tuple[str, ...]  # for reading
     shared: int = 0  # bytes of dynamic shared memory
     joins: tuple[str, ...] = ()  # the sizes of all its arrays, if it may take them as one long row
+
+    @property
+    def buffers(self) -> tuple[str, ...]:
+        return tuple(argument.name for argument in self.arguments if argument.kind == "pointer")
+
+    def __str__(self) -> str:
+        grid = " * ".join(map(str, self.grid))
+        head = f"launch {self.kernel}: {grid} blocks of {self.block_text}, writing {', '.join(self.writes)}"
+        return _indented(head, "\n".join(self.placement))
 
     def blocks(self, sizes: Mapping[str, int]) -> int:
         return math.prod(count(sizes) for count in self.grid)
@@ -143,9 +158,14 @@ class Dot:
     left: Matrices
     right: Matrices
     result: Matrices
+    accumulate: bool = False  # adds to what the result holds
+
+    @property
+    def buffers(self) -> tuple[str, ...]:
+        return self.left.buffer, self.right.buffer, self.result.buffer
 
     def __str__(self) -> str:
-        return f"dot {self.result.buffer} = {self.left.buffer} @ {self.right.buffer}"
+        return f"dot {self.result.buffer} {'+' * self.accumulate}= {self.left.buffer} @ {self.right.buffer}"
 
 
 @dataclass(frozen=True)
@@ -156,6 +176,10 @@ class Sort:
     order: str
     begin: str
     end: str
+
+    @property
+    def buffers(self) -> tuple[str, ...]:
+        return self.keys, self.order, self.begin, self.end
 
     def __str__(self) -> str:
         return f"sort {self.keys}"
@@ -178,8 +202,55 @@ class Loop:
     finals: tuple[str, ...]
     traces: tuple[str, ...]
 
+    @property
+    def buffers(self) -> tuple[str, ...]:
+        return *self.initial, *(name for name, _ in self.inputs), *self.finals, *self.traces
 
-Step = Launch | Dot | Sort | Loop
+    def __str__(self) -> str:
+        return _indented(f"loop over {self.steps}{' in reverse' * self.reverse}:", str(self.body))
+
+
+@dataclass(frozen=True)
+class Cut:
+    """An axis that is worked through in chunks. In the body, `length` is its size and the scalar `start` its offset."""
+
+    size: Size
+    length: str
+    start: str
+
+    @property
+    def count(self) -> str:
+        """The size that says how many chunks there are."""
+        return f"chunks({self.size})"
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """Runs `body` on each chunk of some axes, in order.
+
+    `arrays` has the buffer behind each of the body's inputs and outputs, and the dimension that each cut slices: None
+    if it has none, and -1 if its first dimension counts the chunks. An accumulator is both an input and an output.
+    """
+
+    cuts: tuple[Cut, ...]
+    reverse: bool
+    body: "Plan"
+    arrays: tuple[tuple[str, tuple[int | None, ...]], ...]
+
+    @property
+    def buffers(self) -> tuple[str, ...]:
+        return tuple(name for name, _ in self.arrays)
+
+    def __str__(self) -> str:
+        lengths = ", ".join(cut.length for cut in self.cuts)
+        return _indented(f"for each {lengths}{' in reverse' * self.reverse}:", str(self.body))
+
+
+Step = Launch | Dot | Sort | Loop | Chunks
+
+
+def _indented(head: str, body: str) -> str:
+    return "\n    ".join([head, *body.splitlines()])
 
 
 @dataclass(frozen=True)
@@ -197,23 +268,51 @@ class Plan:
     grouped: int = 0  # how many sets of arrays one launch takes, if it takes several
 
     def launches(self) -> list[Launch]:
-        nested = [step.body.launches() if isinstance(step, Loop) else [step] for step in self.steps]
+        nested = [step.body.launches() if isinstance(step, Loop | Chunks) else [step] for step in self.steps]
         return [step for steps in nested for step in steps if isinstance(step, Launch)]
 
+    def all_sizes(self, given: Mapping[str, int]) -> dict[str, int]:
+        sizes = dict(given)
+        for name, count in self.sizes:
+            sizes[name] = count(sizes)
+        return sizes
+
     def __str__(self) -> str:
-        lines = [f"{name} = {count}" for name, count in self.sizes]
-        for step in self.steps:
-            if isinstance(step, Launch):
-                grid = " * ".join(map(str, step.grid))
-                lines += [f"launch {step.kernel}: {grid} blocks of {step.block_text}, writing {', '.join(step.writes)}"]
-                lines += [f"    {line}" for line in step.placement]
-            elif isinstance(step, Dot | Sort):
-                lines += [str(step)]
-            else:
-                lines += [f"loop over {step.steps}{' in reverse' * step.reverse}:"]
-                lines += [f"    {line}" for line in str(step.body).splitlines()]
-        lines += [f"save {b.name}: {b.dtype}[{', '.join(map(str, b.shape))}]" for b in self.saved]
-        return "\n".join(lines)
+        lines = [*(f"{name} = {count}" for name, count in self.sizes), *map(str, self.steps)]
+        return "\n".join([*lines, *(f"save {buffer}" for buffer in self.saved)])
+
+
+@dataclass(frozen=True)
+class Chunked:
+    """The plans for calls in which an intermediate exceeds the workspace. `plain` is a forward that saves nothing.
+
+    `units` are the bytes that such intermediates take for one position of all the cuts. If `serial`, the one cut is a
+    scan's time, and a carry is saved for each chunk.
+    """
+
+    cuts: tuple[Cut, ...]
+    units: tuple[Count, ...]
+    serial: bool
+    plain: Plan | None  # None if the whole forward will do
+    forward: Plan | None
+    backward: Plan | None
+
+    def needed(self, sizes: Mapping[str, int], workspace: int) -> bool:
+        positions = math.prod(resolve(cut.size, sizes) for cut in self.cuts)
+        return any(unit(sizes) * positions > workspace for unit in self.units)
+
+    def lengths(self, sizes: Mapping[str, int], workspace: int) -> dict[str, int]:
+        """The length of each cut's chunks. Inner axes stay whole as long as they fit."""
+        if self.serial:  # the checkpoints then take about as much memory as one chunk's few intermediates
+            steps = resolve(self.cuts[0].size, sizes)
+            length = next(2**power for power in itertools.count() if 2 * 4**power >= steps)
+            return {self.cuts[0].length: length, self.cuts[0].count: -(-steps // length)}
+        room, lengths = max(workspace // max(unit(sizes) for unit in self.units), 1), {}
+        for cut in reversed(self.cuts):
+            size = resolve(cut.size, sizes)
+            tile = next(tile for tile in (256, 16, 1) if room >= tile)  # products are fastest on whole tiles
+            lengths[cut.length], room = size if room >= size else room // tile * tile, max(room // size, 1)
+        return lengths
 
 
 @dataclass(frozen=True)
@@ -222,11 +321,35 @@ class Program:
     source: str
     forward: Plan
     backward: Plan | None
+    chunked: Chunked | None = None
+
+    def plans(self) -> dict[str, Plan]:
+        """Every plan, by its title."""
+        plans = {"forward": self.forward, "backward": self.backward}
+        if chunked := self.chunked:
+            plans |= {"forward in chunks": chunked.forward, "backward in chunks": chunked.backward}
+            plans["forward in chunks, with no backward"] = chunked.plain
+        return {title: plan for title, plan in plans.items() if plan}
+
+    def choose(self, role: str, sizes: Mapping[str, int], workspace: int) -> Plan:
+        """The plan for a call. The role is "backward", "forward" for one that saves values, or "plain"."""
+        if self.chunked and (plan := getattr(self.chunked, role)) and self.chunked.needed(sizes, workspace):
+            return plan
+        plan = self.backward if role == "backward" else self.forward
+        assert plan is not None
+        return plan
+
+    def saved_shapes(self, sizes: Mapping[str, int], workspace: int) -> list[tuple[Buffer, tuple[int, ...]]]:
+        """Sizes may be a framework's symbols. Each comparison narrows their range, so only those needed are made."""
+        plan = self.choose("forward", sizes, workspace)
+        if self.chunked and self.chunked.serial and plan is self.chunked.forward:
+            sizes = {**sizes, **self.chunked.lengths(sizes, workspace)}
+        if any(isinstance(size, str) and size not in sizes for buffer in plan.saved for size in buffer.shape):
+            sizes = plan.all_sizes(sizes)
+        return [(buffer, tuple(resolve(size, sizes) for size in buffer.shape)) for buffer in plan.saved]
 
     def __str__(self) -> str:
-        plans = {"forward": self.forward, "backward": self.backward}
-        parts = [f"{title}:\n{plan}".replace("\n", "\n    ") for title, plan in plans.items() if plan]
-        return "\n".join(parts)
+        return "\n".join(_indented(f"{title}:", str(plan)) for title, plan in self.plans().items())
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, "program": _plain(self)}, separators=(",", ":"))
@@ -240,7 +363,7 @@ class Program:
 
 
 _CLASSES = {
-    c.__name__: c for c in (Count, Buffer, HostValue, Argument, Launch, Matrices, Dot, Sort, Loop, Plan, Program)
+    cls.__name__: cls for cls in list(globals().values()) if dataclasses.is_dataclass(cls) and isinstance(cls, type)
 }
 
 

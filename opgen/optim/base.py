@@ -9,12 +9,12 @@ import numpy as np
 
 from opgen import options, random
 from opgen.errors import ArgumentError
-from opgen.interop import eager
 from opgen.optim import captured, memory
 from opgen.optim import state as saving
 from opgen.optim.state import State
 from opgen.optim.updates import Update
 from opgen.runtime import calls
+from opgen.support.dynamo import eager
 from opgen.tree.layout import Number, Trainable, take_apart
 from opgen.tree.vectors import gradient_terms, owner, total
 

@@ -101,8 +101,9 @@ class Adapter:
         """A view where the strides allow one, and else a copy on the same device."""
         return array.reshape(shape)
 
-    def transpose(self, array: Any, order: Sequence[int]) -> Any:
-        return array.transpose(order)
+    def view(self, owner: Any, address: int, shape: Shape, strides: Shape) -> Any:
+        """Some of the elements in the memory of `owner`, which must outlive the view."""
+        raise NotImplementedError
 
     def astype(self, array: Any, dtype: str) -> Any:
         return array.astype(dtypes.to_numpy(dtype))
@@ -187,6 +188,10 @@ class Adapter:
         """An op's results, from arrays that cannot be given their ports' shapes as a whole."""
         raise NotImplementedError
 
+    def autocast(self, device: Device) -> str | None:
+        """The dtype to which the framework now rounds the float32 operands of matrix products, if it does."""
+        return None
+
     def watches(self, arrays: Sequence[Any]) -> bool:
         """Whether the framework must see each write to or from these arrays, so that `assign` has to make it."""
         return False
@@ -244,9 +249,14 @@ def host_view(adapter: Adapter, array: Any) -> np.ndarray:
     """A NumPy array on the memory of a host array, valid while that array lives."""
     if isinstance(array, np.ndarray | np.generic):
         return np.asarray(array)
-    (name, shape, _), (address, strides) = adapter.describe(array), adapter.memory(array)
-    dtype = dtypes.to_numpy(name)
+    (dtype, shape, _), (address, strides) = adapter.describe(array), adapter.memory(array)
     assert strides is not None
+    return view_at(address, dtype, shape, strides)
+
+
+def view_at(address: int, name: str, shape: Shape, strides: Shape) -> np.ndarray:
+    """A NumPy array on host memory that something else keeps alive. Strides are in elements."""
+    dtype = dtypes.to_numpy(name)
     low, size = extent(address, shape, strides, dtype.itemsize)
     memory: Any = (ctypes.c_char * size).from_address(low) if size else None
     return np.ndarray(shape, dtype, memory, address - low if size else 0, [s * dtype.itemsize for s in strides])

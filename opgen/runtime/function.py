@@ -1,23 +1,25 @@
 """An op at one signature, on flat lists of arrays and scalars: what `Op` and the frameworks' adapters both call."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opgen import options
 from opgen.errors import ArgumentError, SpecError
 from opgen.ir import activity, dtypes
-from opgen.ir.evaluate import Evaluator
 from opgen.ir.graph import Graph, poison
-from opgen.ir.nodes import Op, walk
+from opgen.ir.nodes import Op
 from opgen.ir.plan import Program, Variant, resolve
 from opgen.ir.transforms import InMemory, Transform, Vjp
+from opgen.language.lines import line_of
 from opgen.runtime import backends, programs, reference, store
 from opgen.runtime.arrays import Adapter, Device, Shape, host_view
-from opgen.runtime.execute import Runner
+from opgen.runtime.bound import BoundPlan
 from opgen.runtime.memo import kept
-from opgen.runtime.prepared import Prepared
+from opgen.runtime.runner import Runner, TooLargeError, all_aligned
+from opgen.runtime.scalar_checks import ScalarChecks
 
 if TYPE_CHECKING:
     from opgen.runtime.grouped import GroupedRunner
@@ -41,19 +43,14 @@ class Function:
                 self.scalars = [name for name in self.scalars if name not in dict(transform.scalars)]
         self.floats = tuple(number for number, port in enumerate(self.outputs) if dtypes.is_float(port.dtype))
         self.filename = f"{graph.name}.cu"
-        self._on_host = [
-            (condition, reason)
-            for condition, reason in zip(graph.requires, reasons)
-            if condition.on_host and all(n.attr in self.scalars for n in walk([condition]) if n.op is Op.SCALAR)
-        ]
-        read = {node.attr for node in walk([condition for condition, _ in self._on_host]) if node.op is Op.SCALAR}
-        self.checked_scalars = [number for number, name in enumerate(self.scalars) if name in read]
-        self._accepted: tuple[Any, ...] = ()
+        self.check = ScalarChecks(graph, reasons, self.inputs, self.scalars)
+        self.checked_scalars = self.check.numbers
+        self.has_dot = any(node.op is Op.DOT for node in graph.nodes())
         self._derived: dict[Transform, Function] = {}
         self._reached: dict[tuple[int, ...], frozenset[int]] = {}
         self._programs: dict[Variant, Program] = {}
         self._runners: dict[tuple[Any, ...], Runner] = {}
-        self._prepared: dict[tuple[Any, ...], Prepared | None] = {}
+        self._bound: dict[tuple[Any, ...], BoundPlan] = {}
         self._grouped: dict[tuple[Any, ...], GroupedRunner] = {}
 
     @functools.cached_property
@@ -86,14 +83,9 @@ class Function:
         """With no `wrt`, the variant of a plain call: for an op as written, it holds the default backward too."""
         wrt = (() if self.transforms else range(len(self.inputs))) if wrt is None else wrt
         saves_for, backward = (Vjp(self.reached(wrt, p), p) for p in (self.floats, present or self.floats))
-        invariant = options.current().batch_invariant and self._has_dot
-        if not saves_for.wrt:
-            return Variant(self.transforms, batch_invariant=invariant)
-        return Variant(self.transforms, saves_for, backward, invariant)
-
-    @functools.cached_property
-    def _has_dot(self) -> bool:
-        return any(node.op is Op.DOT for node in self.graph.nodes())
+        chosen = options.current()
+        products = (chosen.batch_invariant, chosen.autocast) if self.has_dot else (False, None)
+        return Variant(self.transforms, *((saves_for, backward) if saves_for.wrt else (None, None)), *products)
 
     def program(self, variant: Variant) -> Program:
         if variant not in self._programs:
@@ -102,7 +94,7 @@ class Function:
 
     def adopt(self, program: Program, filename: str) -> None:
         """Runs `program`, which a generated package holds, for the forward and the default backward."""
-        self._programs[dataclasses.replace(self.variant(), batch_invariant=False)] = program
+        self._programs[dataclasses.replace(self.variant(), batch_invariant=False, autocast=None)] = program
         self.filename = filename
         self.digest = store.digest(self.digest, program.to_json())  # frameworks look functions up by it
 
@@ -119,26 +111,13 @@ class Function:
             if wrt is not None:
                 raise
             program = self.program(self.variant(()))  # a backward that cannot be compiled does not stop a plain call
-        plan = program.backward if present else program.forward
-        assert plan is not None
+        role = "backward" if present else "plain" if wrt is None else "forward"
         target = backends.make(backend, program.source, self.filename, options.current().sanitize)
-        return self._runners.setdefault(key, Runner(plan, target))
+        return self._runners.setdefault(key, Runner(program, role, target))
 
-    def plain_runner(self, backend: str) -> Runner | None:
+    def plain_runner(self, device: Device) -> Runner | None:
         """The runner of a plain call under the current options, if one has run."""
-        return self._runners.get((backend, options.current().key, None, None))
-
-    def check(self, shapes: Sequence[Sequence[int]], scalars: Scalars) -> None:
-        """Raises if a requirement on scalars and sizes alone fails."""
-        key = shapes, repr([scalars[number] for number in self.checked_scalars])  # by repr, -0.0 is not 0.0
-        if self._on_host and key != self._accepted:
-            run = Evaluator({}, dict(zip(self.scalars, scalars)), reference.sizes_of(self.inputs, shapes))
-            for (condition, reason), holds in zip(self._on_host, run(c for c, _ in self._on_host)):
-                if not holds.array:
-                    names = [node.attr for node in walk([condition]) if node.op is Op.SCALAR]
-                    given = ", ".join(f"{name}={run.scalars[name]!r}" for name in names)
-                    raise ArgumentError(reason + (f"\nThe call has {given}." if given else ""))
-            self._accepted = key
+        return self._runners.get((backends.choose(device), options.current().key, None, None))
 
     def _start(self, adapter: Adapter, arrays: Arrays, scalars: Scalars) -> tuple[str, Device, dict[str, float]]:
         device = adapter.describe(arrays[0])[2] if arrays else None
@@ -157,23 +136,31 @@ class Function:
         With `present` too, it is the backward. `arrays` then go on with the cotangents of those outputs and the saved
         values, and the results are the gradients that they reach.
         """
-        key = (adapter, options.current().key, wrt, present, *map(adapter.layout, arrays))
-        if self._on_host:
+        key, count = (adapter, options.current().key, wrt, present, *map(adapter.layout, arrays)), len(self.outputs)
+        if self.check.conditions:
             self.check([array.shape for array in arrays[: len(self.inputs)]], scalars)
-        prepared = self._prepared.get(key)
-        if prepared and (results := prepared.run(*arrays, *scalars)):
+        bound = self._bound.get(key)
+        if bound and all_aligned(addresses := list(map(adapter.address, arrays))):
             store.counters.memory_hits += 1
-            return results
+            results = bound.run(arrays, addresses, dict(zip(self.scalars, scalars)))
+            return (results, []) if present else (results[:count], results[count:])
         backend, device, named = self._start(adapter, arrays, scalars)
         if backend == "reference":
             function = self.transformed(Vjp(self.reached(wrt, present), present)) if wrt and present else self
             return function._evaluate(adapter, arrays, named), []
-        runner, save = self.runner(backend, wrt, present), wrt is not None and not present
-        if key not in self._prepared:
-            prepared = kept(self._prepared, key, runner.prepared(adapter, device, arrays, named, save))
-            if prepared and (results := prepared.run(*arrays, *scalars)):
-                return results
-        return runner.run(adapter, device, arrays, named, save=save)
+        with self._citing_the_spec():
+            bound, addresses = self.runner(backend, wrt, present).prepare(adapter, device, arrays)
+        if None not in key[4:] and all_aligned(addresses):
+            kept(self._bound, key, bound)
+        results = bound.run(arrays, addresses, named)
+        return (results, []) if present else (results[:count], results[count:])
+
+    @contextlib.contextmanager
+    def _citing_the_spec(self) -> Iterator[None]:
+        try:
+            yield
+        except TooLargeError as error:
+            raise ArgumentError(f"{line_of(self.graph, error.buffer)}: {error}") from None
 
     def run(self, adapter: Adapter, arrays: Arrays, scalars: Scalars, into: Arrays = ()) -> list[Any]:
         """The outputs. Each that has an array in `into` is written there."""
@@ -183,7 +170,8 @@ class Function:
         backend, device, named = self._start(adapter, arrays, scalars)
         if backend == "reference":
             return self._evaluate(adapter, arrays, named, into)
-        return self.runner(backend, None).run(adapter, device, arrays, named, into=into)[0]
+        with self._citing_the_spec():
+            return self.runner(backend, None).run(adapter, device, arrays, named, into)
 
     def pullback(
         self,

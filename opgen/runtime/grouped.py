@@ -58,14 +58,14 @@ class GroupedRunner:
             *firsts, grid = itertools.accumulate((count({str(size_name): size}) for size in sizes), initial=0)
             packed = packer.pack(*table, *sizes, *[0] * padding, *firsts, *[_NEVER] * padding)
 
-            def buffers(table: list[int] = table, chunk: Sequence[Sequence[Any]] = chunk) -> list[Region]:
+            def regions(_: Any, table: list[int] = table, chunk: Sequence[Sequence[Any]] = chunk) -> list[Region]:
                 return [
                     Region(plan.inputs[n].name, address, arrays[n].nbytes, n in targets)
                     for column, n in enumerate(columns)
                     for address, arrays in zip(table[column * plan.grouped :], chunk)
                 ]
 
-            self.backend.launch(adapter, device, launch, grid, [packed, *(host[a.index] for a in values)], buffers)
+            self.backend.launcher(adapter, device, launch)(grid, [packed, *(host[a.index] for a in values)], regions)
             for number, original, copy in copies:
                 if number in targets:
                     adapter.copy_into(original, copy)

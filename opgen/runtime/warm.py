@@ -10,18 +10,29 @@ A call's `values` are its positional arguments, then its keywords', then the def
 
 import dataclasses
 import enum
-from collections.abc import Callable, Iterable, Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from opgen import options
 from opgen.ir.dtypes import INT64
 from opgen.language.trace import DRAW_OFFSET
-from opgen.runtime import backends, store
+from opgen.runtime import store
 from opgen.runtime.arrays import Adapter
 from opgen.runtime.binding import Arguments, is_literal
+from opgen.runtime.bound import BoundPlan
 from opgen.runtime.calls import Call, KeySource, Match, ready
 from opgen.runtime.memo import kept
-from opgen.runtime.prepared import Prepared, define, remembered
+from opgen.runtime.runner import all_aligned
+
+Picker = Callable[[Sequence[Any]], Sequence[Any]]
+
+
+def _picker(places: Sequence[int]) -> Picker:
+    """Takes the values at these places."""
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -31,10 +42,20 @@ class Form:
     names: tuple[str, ...]
     defaults: tuple[Any, ...]
     widened: tuple[str, ...]  # the float scalars that are given as integers
-    # These two take the arguments by position. The key is None for a call that needs every check.
-    key: Callable[..., tuple[Any, ...] | None]
-    call: Callable[..., Any]  # the results if a `Known` can run the call; else that `Known`, or None if there is none
+    layout: Callable[[Any], Any]
+    arrays: Picker  # in the order of the function's inputs
+    flags: Picker
+    spelled: tuple[int, ...]  # the flags that are told apart by their text: -0.0 equals 0.0, and (1,) equals (True,)
+    integers: tuple[int, ...]  # the scalars that must fit 64 bits
     known: dict[tuple[Any, ...] | None, "Known"]
+
+    def key(self, values: Sequence[Any]) -> tuple[Any, ...] | None:
+        """None for a call that needs every check."""
+        for place in self.integers:
+            if not INT64[0] <= values[place] <= INT64[1]:
+                return None
+        key = (options.current().key, *map(self.layout, self.arrays(values)), *self.flags(values))
+        return (*key, *[repr(values[place]) for place in self.spelled]) if self.spelled else key
 
 
 @dataclasses.dataclass(slots=True)
@@ -44,65 +65,64 @@ class Known:
     form: Form
     arguments: Arguments
     match: Match
-    # Takes all the values. Gives the results; or None, with nothing done, if the call needs more.
-    run: Callable[..., Any] | None = None
+    direct: "Direct | None" = None
     planned: bool = False
     # By `wrt`, the parameters that get a gradient and the numbers of their arrays.
     selected: dict[Any, tuple[list[str], tuple[int, ...]]] = dataclasses.field(default_factory=dict)
 
-    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
-        values = dict(zip(self.form.names, (*args, *kwargs.values(), *self.form.defaults)))
+    def bind(self, values: Sequence[Any]) -> Arguments:
+        named = dict(zip(self.form.names, values))
         for name in self.form.widened:
-            values[name] = float(values[name])
-        return self.arguments.holding(values)
+            named[name] = float(named[name])
+        return self.arguments.holding(named)
 
     def plan(self, given: Sequence[Any], call: Call, key_of: KeySource) -> None:
-        """Sets `run` after a call that needed only launches: its scalars were numbers, and no reshape made a copy."""
+        """Sets `direct` after a call whose scalars were numbers, and in which no input was copied."""
         match, adapter, function = self.match, self.match.adapter, self.match.function
-        if self.planned or call.function is not function:
+        if self.planned or call.function is not function or not (runner := function.plain_runner(match.device)):
             return
-        if runner := function.plain_runner(backends.choose(match.device)):
-            if all(adapter.address(x) == adapter.address(view) for x, view in zip(given, call.arrays)):
-                scalars = dict(zip(function.scalars, call.scalars))
-                prepared = runner.prepared(adapter, match.device, call.arrays, scalars, save=False)
-                self.run = self._around(prepared, key_of) if prepared else None
+        addresses = list(map(adapter.address, given))
+        if all_aligned(addresses):
             self.planned = True
-
-    def _around(self, prepared: Prepared, key_of: KeySource) -> Callable[..., Any]:
-        """The whole call. Arrays need no reshaping: a view has the same address, and outputs get their final shapes."""
-        match, function = self.match, self.match.function
-        inputs = {given.path: f"input{number}" for number, given in enumerate(self.arguments.given)}
-        scalars = {name: f"scalar{number}" for number, name in enumerate(function.scalars)}
-        keys = {name: scalars.get(name, f"key{number}") for number, name in enumerate(match.trace.keys)}
-        variables = inputs | {name: variable for name, variable in scalars.items() if name not in keys}
-        parameters = {name: variables.get(name, f"value{place}") for place, name in enumerate(self.form.names)}
-        arrays, outputs = _tuple(inputs.values()), _tuple(f"array{number}" for number in range(len(function.outputs)))
-        lines = []
-        if type(match.adapter).watches is not Adapter.watches:
-            lines += [f"if adapter.watches({arrays}): return None"]
-        lines += prepared.guards
-        if keys:
-            lines += [f"{key} = key_of({parameters.get(name)}, adapter, {arrays})" for name, key in keys.items()]
-            in_memory = " or ".join(f"type({key}) is not int" for key in keys.values())
-            lines += [f"if {in_memory}: return with_keys({_tuple(parameters.values())}, {_tuple(keys.values())})"]
-        lines += [f"{scalars[DRAW_OFFSET]} = 0"] if DRAW_OFFSET in scalars else []
-        lines += [f"{scalars[name]} = float({scalars[name]})" for name in self.form.widened if name in scalars]
-        names = {"adapter": match.adapter, "key_of": key_of, "with_keys": self._with_keys, "counters": store.counters}
-        if checked := [f"scalar{number}" for number in function.checked_scalars]:  # the sizes have passed already
-            lines += remembered("checked", f"check(port_shapes, {_tuple(scalars.values())})", checked, names)
-        lines += [*prepared.lines, "counters.memory_hits += 1", f"return {'array0' if match.trace.single else outputs}"]
-        names |= {"check": function.check, "port_shapes": match.port_shapes}
-        names |= {f"shape{number}": shape for number, shape in enumerate(match.output_shapes)}
-        return define(list(parameters.values()), lines, prepared.names | names)
-
-    def _with_keys(self, values: Sequence[Any], keys: Sequence[Any]) -> Any:
-        """Finishes a call that has drawn its keys, and found that a kernel must read one from memory."""
-        drawn = iter(keys)
-        return ready(self.bind(values, {}), self.match, lambda *_: next(drawn)).apply()
+            if addresses == list(map(adapter.address, call.arrays)):
+                bound, _ = runner.prepare(adapter, match.device, call.arrays)
+                self.direct = None if bound.copies_inputs else Direct(self, bound, key_of)
 
 
-def _tuple(items: Iterable[str]) -> str:
-    return f"({''.join(f'{item}, ' for item in items)})"
+class Direct:
+    """Goes from a call's values straight to its bound plan. A reshaped input has the same address, so none is made."""
+
+    def __init__(self, known: Known, bound: BoundPlan, key_of: KeySource) -> None:
+        self.known, self.key_of, self.match = known, key_of, known.match
+        self.adapter, self.function, places = known.match.adapter, known.match.function, known.form.names
+        self.bound = bound.with_shapes(known.match.output_shapes)
+        self.scalars = [(name, places.index(name) if name in places else None) for name in self.function.scalars]
+        self.keys = [(name, places.index(name) if name in places else None) for name in known.match.trace.keys]
+        self.widened = [name for name in known.form.widened if name in self.function.scalars]
+        self.watched = type(self.adapter).watches is not Adapter.watches
+
+    def __call__(self, values: Sequence[Any]) -> Any:
+        """The results; or None, with nothing done, if the call needs more."""
+        adapter, function, arrays = self.adapter, self.function, self.known.form.arrays(values)
+        if self.watched and (adapter.watches(arrays) or (function.has_dot and adapter.autocast(self.match.device))):
+            return None
+        addresses = list(map(adapter.address, arrays))
+        if not all_aligned(addresses):
+            return None
+        scalars = {name: 0 if place is None else values[place] for name, place in self.scalars}
+        for name in self.widened:
+            scalars[name] = float(scalars[name])
+        if self.keys:
+            keys = {name: self.key_of(None if at is None else values[at], adapter, arrays) for name, at in self.keys}
+            if not all(type(key) is int for key in keys.values()):  # a kernel must read one from memory
+                drawn = iter(keys.values())
+                return ready(self.known.bind(values), self.match, lambda *_: next(drawn)).apply()
+            scalars |= {name: key for name, key in {**keys, DRAW_OFFSET: 0}.items() if name in scalars}
+        if function.checked_scalars:
+            function.check(self.match.port_shapes, list(scalars.values()))
+        outputs = self.bound.run(arrays, addresses, scalars)
+        store.counters.memory_hits += 1
+        return outputs[0] if self.match.trace.single else tuple(outputs)
 
 
 class WarmCalls:
@@ -111,11 +131,15 @@ class WarmCalls:
     def __init__(self) -> None:
         self.forms: dict[tuple[Any, ...], Form] = {}  # by the keywords, then the arguments' types
 
-    def find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Known | None:
-        values = (*args, *kwargs.values())
+    def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Known | None, Sequence[Any]]:
+        """What is known of a call, and its values."""
+        values = (*args, *kwargs.values()) if kwargs else args
         form = self.forms.get((*kwargs, *map(type, values)))
-        known = None if form is None else form.known.get(form.key(*values))
-        return None if known is None or known.match.watch.changed() else known
+        if form is None:
+            return None, ()
+        values += form.defaults
+        known = form.known.get(form.key(values))
+        return None if known is None or known.match.watch.changed() else known, values
 
     def remember(self, args: Sequence[Any], kwargs: dict[str, Any], arguments: Arguments, match: Match) -> Known | None:
         """Makes calls like this one, which has passed every check, known."""
@@ -124,7 +148,7 @@ class WarmCalls:
         if form is None:
             return None
         form = kept(self.forms, (*kwargs, *map(type, values)), form)
-        if (key := form.key(*values)) is None:
+        if (key := form.key(values + form.defaults)) is None:
             return None
         form.known.pop(key, None)  # one whose values have changed
         return kept(form.known, key, Known(form, arguments.holding(dict.fromkeys(form.names)), match))
@@ -140,37 +164,28 @@ def _has_layouts(arguments: Arguments, adapter: Adapter) -> bool:
 
 def _form(arguments: Arguments, adapter: Adapter, given: Sequence[str]) -> Form | None:
     """The form of a call that gives these parameters, in this order; None if types do not decide one."""
-    parameters, arrays = arguments.spec.parameters, {array.path for array in arguments.given}
+    parameters, arrays = arguments.spec.parameters, [array.path for array in arguments.given]
     names = (*given, *(name for name in parameters if name not in given))
-    lines, key, widened = [], ["current().key"], []
+    flags, spelled, integers, widened = [], [], [], []
     for place, name in enumerate(names):
-        value, variable = arguments.values[name], f"value{place}"
+        value = arguments.values[name]
         if name in arrays:
-            key.append(f"layout({variable})")
-        elif name in arguments.scalars and parameters[name].scalar != "key":
+            continue
+        if name in arguments.scalars and parameters[name].scalar != "key":
             if type(value) not in (float, int):
                 return None
             if type(value) is int:
-                lines.append(f"if not {INT64[0]} <= {variable} <= {INT64[1]}: return None")
+                integers.append(place)
                 widened += [name] * (parameters[name].scalar == "float")
         elif name in arguments.flags:
             if type(value) in (bool, int, str) or isinstance(value, enum.Enum):
-                key.append(variable)
+                flags.append(place)
             elif type(value) in (float, tuple) and is_literal(value):
-                key.append(f"repr({variable})")  # -0.0 equals 0.0, and (1,) equals (True,)
+                spelled.append(place)
             else:
                 return None
         elif value is not None and name not in arguments.scalars:
             return None
-    variables, known = [f"value{place}" for place in range(len(names))], dict[tuple[Any, ...] | None, Known]()
-    scope = {"current": options.current, "layout": adapter.layout, "find": known.get}
-    running = [
-        f"known = find({_tuple(key)})",
-        "if known is None or known.match.watch.changed(): return None",
-        "if (run := known.run) is None: return known",
-        f"results = run{_tuple(variables)}",
-        "return known if results is None else results",
-    ]
-    key_of, call = (define(variables, [*lines, *end], scope) for end in ([f"return {_tuple(key)}"], running))
-    key_of.__defaults__ = call.__defaults__ = defaults = tuple(arguments.values[name] for name in names[len(given) :])
-    return Form(names, defaults, tuple(widened), key_of, call, known)
+    defaults = tuple(arguments.values[name] for name in names[len(given) :])
+    pickers = _picker([names.index(name) for name in arrays]), _picker(flags)
+    return Form(names, defaults, tuple(widened), adapter.layout, *pickers, tuple(spelled), tuple(integers), {})

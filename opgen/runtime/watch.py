@@ -8,17 +8,13 @@ from typing import Any
 
 from opgen.language import outside, reads
 from opgen.language.reads import MISSING, Held, Read, Survey
-from opgen.runtime.prepared import define
 from opgen.support import containers, forks
+
+_PLAIN_FIELDS = ("cell_contents", "__code__", "__defaults__")
 
 
 class Watch:
-    """The globals, closures and classes that some traces have read, with their values at the time.
-
-    `changed()` runs at every call, so it is straight-line code that compares by identity.
-    """
-
-    changed: Callable[[], bool]
+    """The globals, closures and classes that some traces have read, with their values at the time."""
 
     def __init__(self, found: Iterable[Read] = ()) -> None:
         self.names: frozenset[str] = frozenset()  # the attributes that the traces may have read, of any object
@@ -28,20 +24,31 @@ class Watch:
 
     def _keep(self, found: Iterable[Read]) -> None:
         self._reads = list({(read.get, id(read.owner), read.key): read for read in found if read.can_change}.values())
-        names: dict[str, Any] = {"same": reads.same, "differs": self._differs}
-        lines = ["try:", "    pass"]
-        for number, read in enumerate(self._reads):
-            get, owner, key, value = (f"{part}{number}" for part in ("get", "owner", "key", "value"))
-            names |= {get: read.get, owner: read.owner, key: read.key, value: read.value}
-            if read.get is reads.entry and type(read.owner) is dict:
-                test = f"{key} in {owner}" if read.value is MISSING else f"{owner}[{key}] is not {value}"
-            elif read.get is reads.attribute and read.key in ("cell_contents", "__code__", "__defaults__"):
-                test = f"{owner}.{read.key} is not {value}"
-            else:
-                test = f"(now := {get}({owner}, {key})) is not {value} and not same(now, {value})"
-            lines.append(f"    if {test}: return differs()")
-        lines += ["except Exception: return differs()", "return False"]
-        self.changed = define([], ["return True"] if self._spoiled else lines, names)
+        entries = [read for read in self._reads if read.get is reads.entry and type(read.owner) is dict]
+        fields = [read for read in self._reads if read.get is reads.attribute and read.key in _PLAIN_FIELDS]
+        plain = set(map(id, entries + fields))
+        self._checks = (
+            [(read.owner, read.key, read.value) for read in entries],
+            [(read.owner, read.key, read.value) for read in fields],
+            [(read.get, read.owner, read.key, read.value) for read in self._reads if id(read) not in plain],
+        )
+
+    def changed(self) -> bool:
+        """This runs at every call, so it compares by identity first."""
+        entries, fields, others = self._checks
+        try:
+            for owner, key, value in entries:
+                if owner.get(key, MISSING) is not value:
+                    return self._differs()
+            for owner, key, value in fields:
+                if getattr(owner, key) is not value:
+                    return self._differs()
+            for get, owner, key, value in others:
+                if (now := get(owner, key)) is not value and not reads.same(now, value):
+                    return self._differs()
+        except Exception:
+            return self._differs()
+        return self._spoiled
 
     def _differs(self) -> bool:
         """Some value is another object. If it is an equal number, the next check expects that one."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opgen.errors import ArgumentError
-from opgen.interop import eager
+from opgen.support.dynamo import eager
 from opgen.tree import kernels
 from opgen.tree.layout import Layout, take_apart
 from opgen.tree.vectors import common_dtype, common_home, join, moved, owner, total, whereabouts

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from opgen.errors import ArgumentError
-from opgen.interop import eager
 from opgen.ir import dtypes
 from opgen.runtime.arrays import Adapter, Device, adapter_of
+from opgen.support.dynamo import eager
 from opgen.tree import kernels
 from opgen.tree.layout import Layout, home, same_library, take_apart
 

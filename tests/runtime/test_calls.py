@@ -148,8 +148,10 @@ def test_the_sanitizer_finds_a_race_between_a_target_and_an_input(monkeypatch):
     x = X.copy()
     with og.config(sanitize=True):
         advanced(x)
-        runner = advanced._bind([x], {})[1].function.plain_runner("sim")
-        monkeypatch.setattr(runner, "plan", dataclasses.replace(runner.plan, unsafe_in_place=()))  # a compiler's fault
+        runner = advanced._bind([x], {})[1].function.plain_runner(None)
+        faulty = dataclasses.replace(runner.whole, unsafe_in_place=())  # a compiler's fault
+        monkeypatch.setattr(runner, "program", dataclasses.replace(runner.program, forward=faulty))
+        monkeypatch.setattr(runner, "whole", faulty)
         with pytest.raises(og.CheckError, match="racing"):
             advanced.into(x)(x)
 

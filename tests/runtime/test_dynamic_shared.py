@@ -6,9 +6,9 @@ import pytest
 from standin.kernels import SOURCE
 
 from opgen.errors import ArgumentError, CheckError
-from opgen.ir.plan import Argument, Buffer, Count, Launch, Plan
+from opgen.ir.plan import Argument, Buffer, Count, Launch, Plan, Program
 from opgen.runtime import arrays, backends, simulator
-from opgen.runtime.execute import Runner
+from opgen.runtime.runner import Runner
 
 PLANTED = """
 template <class T, int N> struct alignas(sizeof(T) * N) Vec { T v[N]; };
@@ -66,9 +66,8 @@ def test_a_plan_gives_its_launch_the_memory(backend: str, sanitize: bool) -> Non
     x, y = (Buffer(name, "float32", ("n",), alignment=4) for name in "xy")
     arguments = (Argument("pointer", "x", 0, "P"), Argument("pointer", "y", 0, "P"), Argument("size", "n", 0, "i"))
     step = Launch("reverse", (Count(()),), 256, arguments, ("y",), (), shared=values.nbytes)
-    runner = Runner(Plan((x,), (y,), (), (), (), (), (step,), ()), backends.make(backend, SOURCE, "k.cu", sanitize))
+    program = Program("reverse", SOURCE, Plan((x,), (y,), (), (), (), (), (step,), ()), None)
+    runner = Runner(program, "plain", backends.make(backend, SOURCE, "k.cu", sanitize))
     given, device = (cupy.asarray(values), 0) if backend == "cuda" else (values, None)
-    call = (arrays.adapter_of(given), device, [given], {})
-    results = [runner.run(*call)] if sanitize else [runner.run(*call), runner.prepared(*call, save=False).run(given)]
-    for (result,), _ in results:
-        np.testing.assert_array_equal(cupy.asnumpy(result), values[::-1])
+    (result,) = runner.run(arrays.adapter_of(given), device, [given], {})
+    np.testing.assert_array_equal(cupy.asnumpy(result), values[::-1])

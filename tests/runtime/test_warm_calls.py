@@ -13,7 +13,7 @@ import standin
 from graphs import PerRow, Rows
 
 import opgen as og
-from opgen.runtime import binding, execute, prepared
+from opgen.runtime import binding, bound
 
 RNG = np.random.default_rng(0)
 X, W = RNG.standard_normal((6, 64)).astype(np.float32), RNG.standard_normal(64).astype(np.float32)
@@ -55,13 +55,13 @@ def put(request):
 
 @pytest.fixture
 def general(monkeypatch):
-    """Grows each time that arguments are taken apart, or a plan is run step by step."""
+    """Grows each time that arguments are taken apart, or a plan is bound."""
     seen = []
-    for cls in (binding.Arguments, execute._Run):
+    for cls in (binding.Arguments, bound.BoundPlan):
 
-        def record(self, *args, start=cls.__init__):
+        def record(self, *args, start=cls.__init__, **kwargs):
             seen.append(type(self))
-            start(self, *args)
+            start(self, *args, **kwargs)
 
         monkeypatch.setattr(cls, "__init__", record)
     return seen
@@ -256,10 +256,9 @@ def test_a_requirement_on_scalars_is_checked_at_each_call(warm):
 def test_it_notices_the_options(op, warm, general):
     warm(op, X)
     with og.config(sanitize=True):
-        op(X)
         general.clear()
         op(X)
-        assert general == [execute._Run]
+        assert general == [binding.Arguments, bound.BoundPlan]
     with og.config(backend="reference"):
         hits = og.cache_info().memory_hits
         assert_close(op(X), by_hand(X))
@@ -314,13 +313,6 @@ def test_no_array_is_kept(op):
     first = references()
     gc.collect()  # tracing leaves cycles
     assert all(reference() is None for reference in first + references())
-
-
-def test_a_new_batch_size_compiles_no_python(op, warm):
-    warm(op, X)
-    misses = prepared._compiled.cache_info().misses
-    warm(op, X[:3])
-    assert prepared._compiled.cache_info().misses == misses
 
 
 def test_threads_share_an_op(op, put):

@@ -12,7 +12,6 @@ from typing import Any
 from opgen import options
 from opgen.ir.graph import Port
 from opgen.ir.nodes import Axis
-from opgen.ir.plan import resolve
 from opgen.ir.transforms import Jvp, Transform, Vjp
 from opgen.runtime import backends, reference, simulator
 from opgen.runtime.arrays import Adapter
@@ -59,11 +58,9 @@ class Job:
         if self.source or self.wrt or backend == "reference" or not (backend or simulator.available()):
             return self
         with options.using(self.options):
-            plan = self.function.program(self.function.variant(wrt)).forward
-        sizes = reference.sizes_of(self.function.inputs, shapes)
-        for name, count in plan.sizes:
-            sizes[name] = count(sizes)
-        saved = (Port(b.name, b.dtype, tuple((Axis("", resolve(n, sizes)),) for n in b.shape)) for b in plan.saved)
+            program = self.function.program(self.function.variant(wrt))
+        found = program.saved_shapes(reference.sizes_of(self.function.inputs, shapes), self.options.workspace)
+        saved = (Port(b.name, b.dtype, tuple((Axis("", size),) for size in shape)) for b, shape in found)
         return dataclasses.replace(self, wrt=wrt, saved=tuple(saved))
 
     def _parts(self) -> tuple[Function, tuple[int, ...] | None, tuple[int, ...] | None]:
@@ -82,14 +79,11 @@ class Job:
 
     def run(self, adapter: Adapter, arrays: Sequence[Any], into: Sequence[Any] = ()) -> list[Any]:
         """An array for each of `outputs`, from one for each of `inputs`."""
-        (function, wrt, present), count = self._parts(), len(self.function.outputs)
+        function, wrt, present = self._parts()
         with options.using(self.options):
             if wrt is None:
                 return function.run(adapter, arrays[: len(function.inputs)], self.scalars, into)
             # `Function.call` allocates its results, and XLA has buffers waiting for them.
             device, named = adapter.describe(arrays[0])[2], dict(zip(function.scalars, self.scalars))
             runner = function.runner(backends.choose(device), wrt, present)
-            outputs, saved = runner.run(adapter, device, arrays, named, save=present is None, into=into[:count])
-        for target, value in zip(into[count:], saved):
-            adapter.copy_into(target, value)
-        return outputs + saved
+            return runner.run(adapter, device, arrays, named, into)

@@ -1,5 +1,6 @@
 """PyTorch tensors. The modules beside it hold their memory, autograd, scalars, keys, compilation and sharding."""
 
+import dataclasses
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from opgen.interop.torch import keys as torch_keys
 from opgen.interop.torch import scalars as torch_scalars
 from opgen.interop.torch.dispatch import Job
 from opgen.interop.torch.memory import TensorMemory
-from opgen.runtime.arrays import SYMBOLIC, Adapter, Pullback, Shape
+from opgen.runtime.arrays import SYMBOLIC, Adapter, Device, Pullback, Shape
 from opgen.runtime.function import Function
 
 SYMBOLIC.update({torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool})
@@ -57,12 +58,21 @@ class TorchAdapter(TensorMemory):
     def apply(self, function: Function, arrays: Sequence[Any], scalars: Sequence[float]) -> list[Any]:
         if arrays and arrays[0].is_cuda and dispatch.traced():
             function, arrays, scalars = torch_scalars.on_device(function, arrays, scalars)
-        return torch_autograd.apply(function, arrays, scalars, options.current())
+        return torch_autograd.apply(function, arrays, scalars, self._options(function, arrays))
+
+    def autocast(self, device: Device) -> str | None:
+        kind = "cpu" if device is None else "cuda"
+        return str(torch.get_autocast_dtype(kind)).removeprefix("torch.") if torch.is_autocast_enabled(kind) else None
+
+    def _options(self, function: Function, arrays: Sequence[Any]) -> options.Options:
+        dtype = self.autocast(self.describe(arrays[0])[2]) if function.has_dot and arrays else None
+        return dataclasses.replace(options.current(), autocast=dtype) if dtype else options.current()
 
     def vjp(
         self, function: Function, arrays: Sequence[Any], scalars: Sequence[float], wrt: tuple[int, ...]
     ) -> tuple[list[Any], Pullback]:
-        if self.watches([*arrays, *scalars]):
+        chosen = self._options(function, arrays)
+        if chosen.autocast or self.watches([*arrays, *scalars]):
             outputs, fast = self.apply(function, arrays, scalars), None
         else:
             outputs, fast = super().vjp(function, arrays, scalars, wrt)
@@ -70,7 +80,7 @@ class TorchAdapter(TensorMemory):
         def pullback(cotangents: Sequence[Any]) -> list[Any]:
             if fast and not self.watches([cotangent for cotangent in cotangents if cotangent is not None]):
                 return fast(cotangents)
-            found = torch_autograd.gradients(Job(function, options.current()), arrays, scalars, wrt, cotangents)
+            found = torch_autograd.gradients(Job(function, chosen), arrays, scalars, wrt, cotangents)
             return [found.get(number) for number in wrt]
 
         return outputs, pullback

@@ -60,7 +60,7 @@ def _unread_inputs(job: Job, tensor: Any) -> tuple[int, ...]:
     if key not in _unread:
         program = job.program(tensor)
         found: tuple[int, ...] = ()
-        plan = program.backward if program and not program.forward.saved else None
+        plan = program.backward if program and not (program.forward.saved or program.chunked) else None
         if plan and all(isinstance(step, Launch) for step in plan.steps):
             found = tuple(n for n, b in enumerate(plan.inputs[: len(job.function.inputs)]) if not b.alignment)
         _unread[key] = found

@@ -22,7 +22,6 @@ import torch
 
 from opgen import options, random
 from opgen.errors import ArgumentError
-from opgen.interop import HANDLES
 from opgen.ir.keys import Key
 from opgen.language.reads import Held, Survey, slots
 from opgen.ops import Op
@@ -30,6 +29,7 @@ from opgen.runtime.arrays import SYMBOLIC, Adapter, adapter_module, register
 from opgen.runtime.targets import check_apart
 from opgen.runtime.watch import Watch
 from opgen.support import containers
+from opgen.support.dynamo import HANDLES
 
 # The adapter refuses an old PyTorch, and registers the symbolic numbers, which may come before any tensor.
 torch_keys = adapter_module("torch").torch_keys

@@ -104,7 +104,7 @@ _jobs: dict[str, Job] = {}
 
 def _saved(job: Job, arrays: Sequence[Any]) -> tuple[Buffer, ...]:
     program = job.program(arrays[0]) if job.wrt is not None else None
-    return program.forward.saved if program else ()
+    return tuple(buffer for plan in program.plans().values() for buffer in plan.saved) if program else ()
 
 
 def _name(job: Job, arrays: Sequence[Any]) -> str:
@@ -131,18 +131,13 @@ def _execute(name: str, arrays: list[Any], numbers: list[Any], held: list[Any]) 
 
 
 def _allocate(name: str, arrays: list[Any], numbers: list[Any], held: list[Any]) -> list[Any]:
-    function, _, wrt, present = job = _job(name)
+    function, chosen, wrt, present = job = _job(name)
     sizes = reference.sizes_of(function.inputs, [array.shape for array in arrays])
-    results: list[Any] = list(function.outputs)
-    if wrt is not None and present is not None:
-        results = [function.inputs[number] for number in function.reached(wrt, present)]
-    elif wrt is not None and (program := job.program(arrays[0])):
-        results += program.forward.saved
-        unknown = {size for buffer in program.forward.saved for size in buffer.shape} - sizes.keys()
-        if any(isinstance(size, str) for size in unknown):  # working these out pins ranges of symbolic sizes
-            for size, count in program.forward.sizes:
-                sizes[size] = count(sizes)
-    return [arrays[0].new_empty([resolve(size, sizes) for size in x.shape], dtype=DTYPES[x.dtype]) for x in results]
+    ports = function.outputs if present is None else [function.inputs[n] for n in function.reached(wrt or (), present)]
+    results: list[Any] = [(port, [resolve(size, sizes) for size in port.shape]) for port in ports]
+    if wrt is not None and present is None and (program := job.program(arrays[0])):
+        results += program.saved_shapes(sizes, chosen.workspace)
+    return [arrays[0].new_empty(shape, dtype=DTYPES[x.dtype]) for x, shape in results]
 
 
 LIBRARY.define("run(str job, Tensor[] arrays, Scalar[] numbers, Tensor?[] held) -> Tensor[]")

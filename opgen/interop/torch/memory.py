@@ -70,8 +70,9 @@ class TensorMemory(Adapter):
     def copy_into(self, target: Any, source: Any) -> None:
         target.detach().copy_(source.detach())
 
-    def transpose(self, array: Any, order: Sequence[int]) -> Any:
-        return array.permute(tuple(order))
+    def view(self, owner: Any, address: int, shape: Shape, strides: Shape) -> Any:
+        offset = owner.storage_offset() + (address - owner.data_ptr()) // owner.element_size()
+        return owner.detach().as_strided(shape, strides, offset)
 
     def astype(self, array: Any, dtype: str) -> Any:
         return array.to(DTYPES[dtype])

@@ -77,3 +77,8 @@ def synchronize(device: int) -> None:
     """Waits for the work on all of a device's streams."""
     with on(device):
         nvrtc.import_cupy().cuda.runtime.deviceSynchronize()
+
+
+@functools.cache
+def memory_bytes(device: int) -> int:
+    return nvrtc.import_cupy().cuda.runtime.getDeviceProperties(device)["totalGlobalMem"]

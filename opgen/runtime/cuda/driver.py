@@ -4,7 +4,7 @@ import ctypes
 import re
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from opgen.errors import ArgumentError, BackendError, suggest
@@ -87,24 +87,6 @@ class Kernel:
         finally:
             if current != context:
                 api.ctxSetCurrent(current)
-
-    def lines(self, device: int, grid: int, block: int, args: str, name: Callable[[Any], str]) -> list[str]:
-        """`launch` as Python, with its usual case inline. It reads `stream`, and `name` makes a value a variable."""
-        general = f"{name(self.launch)}({name(device)}, stream, {name(grid)}, {name(block)}, [{args}])"
-        if not (0 < grid <= MAX_GRID and 0 < block <= MAX_BLOCK and self._size):
-            return [general]
-        api, function, context = self._functions.get(device) or self._load(device)
-        geometry = ", ".join(map(name, (function, grid, 1, 1, block, 1, 1, self.shared)))
-        return [
-            f"if {name(api)}.ctxGetCurrent() != {name(context)}: {general}",
-            "else:",
-            "    try:",
-            f"        memory, extra = {name(_staging)}.memory_and_extra",
-            f"        {name(self._pack_into)}(memory, 0, {name(self._size)}, {args})",
-            f"        {name(api)}.launchKernel({geometry}, stream, 0, extra)",
-            f"    except {name((*_MISFITS, api.CUDADriverError))} as error:",
-            f"        {name(self._fail)}(error, {name(device)}, stream, [{args}])",
-        ]
 
     def _fail(self, error: Exception, device: int, stream: int, args: Sequence[int | float]) -> NoReturn:
         self._check_arguments(args)

@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 
 import opgen as og
-from opgen.interop.cupy import ADAPTER
-from opgen.runtime.cuda import cublas
 from opgen.specs.dense import dense
 
 RANDOM = np.random.default_rng(0)
@@ -27,9 +25,15 @@ LAYOUTS = {
 
 
 def product(left, right, dtype):
-    out = cupy.empty((len(left), left.shape[1], right.shape[2]), dtype)
-    cublas.matmul(ADAPTER, left, right, out)
-    return out.get()
+    @og.op
+    def multiply(
+        a: Annotated[og.Float, "batch row inner"], b: Annotated[og.Float, "batch inner column"]
+    ) -> Annotated[og.WideFloat, "batch row column"]:
+        return og.dot(a, b, "inner")
+
+    result = multiply(left, right).get()
+    assert result.dtype == dtype
+    return result
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
