@@ -15,7 +15,7 @@ import numpy as np
 from opgen.ir import build, dtypes
 from opgen.ir.evaluate import Evaluator, Value
 from opgen.ir.graph import Graph
-from opgen.ir.nodes import Axes, Node, Op, walk
+from opgen.ir.nodes import COMPARISONS, Axes, Node, Op, walk
 from opgen.runtime import reference
 
 PAIRS = 4  # of runs with opposite errors, so that a near tie tips in one of the two
@@ -83,6 +83,8 @@ class _AsWritten(_Rounded):
         self._common: dict[Node, np.ndarray] = {}  # of each sum's terms where they are equal, and else NaN
         self._means: set[Node] = set()
         self.rankings: list[bytes] = []  # the ids that each top-k chose
+        self._overflowed = False
+        self.guessed = False  # it compared a sum that may or may not have left the range
 
     def _node(self, node: Node, args: list[Value]) -> Value:
         if node.on_host:
@@ -91,6 +93,8 @@ class _AsWritten(_Rounded):
         value = _stored(super()._node(node, args), node.dtype)
         if not dtypes.is_float(node.dtype):
             self.rankings += [value.array.tobytes()] * (node.op is Op.TOP_K)
+            if self._overflowed and node.op in (Op.TOP_K, *COMPARISONS):
+                self.guessed |= any(np.isnan(arg.array).any() for arg in args)
             return value
         array, limits = value.array, np.finfo(node.dtype)
         if node.op in (Op.DOT, Op.SCATTER) or (node.op is Op.REDUCE and node.attr in ("sum", "prod")):
@@ -98,6 +102,7 @@ class _AsWritten(_Rounded):
             if node.attr == "prod":
                 sizes = [np.maximum(sizes[0], 1 / np.maximum(sizes[0], limits.smallest_subnormal))]
             reach = self._compute(node, [Value(x, arg.axes) for x, arg in zip(sizes, args)], value.axes)
+            self._overflowed |= bool((reach.array >= limits.max).any())
             array = np.where(reach.along(value.axes) < limits.max, array, np.nan)
         if node.op is Op.REDUCE and node.attr == "sum":
             terms = self._flattened(args[0], value.axes, node.over)
@@ -165,8 +170,11 @@ def expect(
         for trial in trials:
             moved = reference.outputs(graph, trial)
             spreads = [np.maximum(old, distance(a, b)) for old, a, b in zip(spreads, moved, exact)]
-        if len({tuple(trial.rankings) for trial in trials if isinstance(trial, _AsWritten)}) > 1:
-            spreads = [spread + np.inf for spread in spreads]  # rounding decides a top-k, so no result is the right one
+        written = [trial for trial in trials if isinstance(trial, _AsWritten)]
+        if len({tuple(trial.rankings) for trial in written}) > 1 or any(trial.guessed for trial in written):
+            spreads = [
+                spread + np.inf for spread in spreads
+            ]  # rounding decides a choice: no result is the right one
         tolerances = []
         for port, value, spread in zip(graph.outputs, exact, spreads):
             if not dtypes.is_float(port.dtype):

@@ -8,6 +8,7 @@ import pytest
 
 import opgen as og
 from opgen.autodiff import derivatives
+from opgen.checking import rounding
 from opgen.inspection import samples, signatures
 from opgen.ir.nodes import Op
 from opgen.specs.dense import LowRank, dense
@@ -222,3 +223,24 @@ def test_device_inputs_or_the_option_check_the_cuda_back_end(launches):
 def test_wrong_arguments_are_named(keywords, message):
     with pytest.raises(og.ArgumentError, match=message):
         og.check(router_weights, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("rows", "decided"),
+    [
+        ([[0.1, 0.3], [0.1, 0.3]], True),
+        ([[0.1, 0.3], [0.3, 0.1]], False),
+        ([[1e38, -1e38], [1, 1]], True),
+        ([[3e38, -3e38], [1, 1]], False),
+    ],
+)
+def test_a_choice_is_judged_unless_the_order_of_a_sum_decides_it(rows, decided):
+    @og.op
+    def first_is_best(x: Annotated[og.Float, "pair feature"]) -> Annotated[og.Float, ""]:
+        first, second = og.unstack(og.sum(og.abs(x), "feature"), "pair")
+        return og.where(first <= second, 0.0, 1.0)
+
+    x = np.float32(rows)
+    graph = signatures.bind(first_is_best, {"x": x}).match.function.reference_graph
+    ((_, tolerance),) = rounding.expect(graph, [x], {}, extreme=True)
+    assert (tolerance < 1) == decided

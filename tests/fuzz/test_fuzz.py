@@ -3,12 +3,9 @@
 import random
 
 import pytest
-from fuzz.trial import try_spec
-
-SLOW = {3009, 3011, 3019}
-SEEDS = [*sorted(set(range(3000, 3036)) - SLOW), 3604]  # in the last, a top-k ranks two sums of the same terms
+from fuzz.trial import small_seeds, try_spec
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", small_seeds(3000, 30))
 def test_kernels_match_the_reference_and_gradients_match_differences(seed):
     try_spec(random.Random(seed), print)
