@@ -172,9 +172,7 @@ def expect(
             spreads = [np.maximum(old, distance(a, b)) for old, a, b in zip(spreads, moved, exact)]
         written = [trial for trial in trials if isinstance(trial, _AsWritten)]
         if len({tuple(trial.rankings) for trial in written}) > 1 or any(trial.guessed for trial in written):
-            spreads = [
-                spread + np.inf for spread in spreads
-            ]  # rounding decides a choice: no result is the right one
+            spreads = [spread + np.inf for spread in spreads]  # rounding decides a choice: no result is the right one
         tolerances = []
         for port, value, spread in zip(graph.outputs, exact, spreads):
             if not dtypes.is_float(port.dtype):

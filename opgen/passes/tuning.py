@@ -19,7 +19,7 @@ MOST_UNROLLED = 6000  # elements of all values in one thread; more take long to 
 MOST_UNROLLED_ROUNDS = 16  # of a top-k
 LONGEST_STEPPED = 100  # nodes; in a longer elementwise kernel, finding the row is a small share already
 LONGEST_REPEATED = 24  # nodes of an elementwise kernel that has a copy with no bounds for dense arrays
-LEAN_REGISTERS = 84  # in arrays, that a kernel aims for once it has to move sums to shared memory
+LEAN_REGISTERS = 92  # in arrays, that a kernel aims for once it has to move sums to shared memory
 SHARED_BYTES = 36 * 1024  # of the 48 KB that need no opt-in; reductions use the rest
 OPT_IN_SHARED_BYTES = 90 * 1024  # of the 99 KB that a block can have on every supported device
 
