@@ -78,6 +78,7 @@ _REDUCTIONS = {
     "all": _over("all", r"\bigwedge"),
     **dict.fromkeys(("max", "peak"), _over("max", r"\max")),
 }
+_SCATTERS = {"sum": "scatter_add", "max": "scatter_max"}
 _ELEMENTARY = {
     Op.EXP: sympy.exp,
     Op.LOG: sympy.log,
@@ -353,7 +354,9 @@ class _Writer:
             case Op.GATHER:
                 return _at(args[0], _INFIX[Op.EQ](_axes(node.over), args[1]) if args[1].is_Number else args[1])
             case Op.SCATTER:
-                return _call("scatter_add", *args, _axes(node.over), _axes(node.into))
+                return _call(_SCATTERS[node.attr], *args, _axes(node.over), _axes(node.into))
+            case Op.ARGSORT:
+                return _call("descending_ids" if node.attr else "ascending_ids", *args, _axes(node.over))
             case Op.TOP_K:
                 return _call("top_ids", *args, _axes(node.over), sympy.Integer(node.into[0].length))
             case Op.WINDOW:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from opgen.ir import build, dtypes
+from opgen.ir import build, dtypes, permutations
 from opgen.ir.graph import Graph, Names, inherit, substitute
 from opgen.ir.nodes import POINTWISE, Axis, Node, Op, walk
 
@@ -13,6 +13,7 @@ LARGEST_PUSHED = 64  # nodes; gathers of gathers would otherwise copy a graph ex
 def simplify(graph: Graph) -> Graph:
     names = dict(graph.names)
     graph = assume_requirements(graph, names)
+    graph = graph.rewrite(scatter_as_gather, names)
     graph = graph.rewrite(lambda node: push_gather(node, names), names)  # first: renormalize looks through no gather
     graph = graph.rewrite(lambda node: renormalize(node, names), names)
     peaks = {(node.args[0], node.over): node for node in graph.nodes() if node.op is Op.REDUCE and node.attr == "peak"}
@@ -34,6 +35,15 @@ def assume_requirements(graph: Graph, names: Names) -> Graph:
             )
             facts |= {part: build.TRUE for part in parts if part not in exposed and part.op is not Op.CONST}
     return dataclasses.replace(graph, values=substitute(graph.values, facts, names)) if facts else graph
+
+
+def scatter_as_gather(node: Node) -> Node | None:
+    """A scatter by a permutation, as one that undoes a sort, is a gather by its inverse. Each target has one entry."""
+    back = permutations.inverse(node.args[1], node.over) if node.op is Op.SCATTER and node.over == node.into else None
+    if back is None:
+        return None
+    moved = build.gather(node.args[0], node.over, back)
+    return build.add(moved, 0) if node.attr == "sum" else moved  # a sum starts at +0
 
 
 def push_gather(node: Node, names: Names) -> Node | None:

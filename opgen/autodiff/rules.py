@@ -42,6 +42,8 @@ class Rules(Generic[C]):
             return self.narrow(self._pointwise(edge, cotangent), node.axes - target)
         if node.op is Op.REDUCE:
             return self.narrow(self._reduction(edge, cotangent), frozenset(node.over) - target)
+        if node.op is Op.SCATTER and node.attr == "max":
+            return self.narrow(self._scattered_maximum(edge, cotangent), edge.args[1].axes - target)
         masked = self.algebra.freeze(cotangent)
         match node.op:
             case Op.GATHER if back := permutations.inverse(edge.args[1], node.over):
@@ -113,6 +115,17 @@ class Rules(Generic[C]):
         wins = build.negate(build.less(x, result) if node.attr == "max" else build.less(result, x))
         ties = build.reduce("sum", build.cast(wins, node.dtype), node.over)
         return self.algebra.times(self.algebra.guard(cotangent, wins), _by((ties, -1)))
+
+    def _scattered_maximum(self, edge: Edge, cotangent: C) -> C:
+        algebra, (node, _, (x, ids), result) = self.algebra, edge
+
+        def at_entries(value: Node) -> Node:
+            return build.gather(value, node.into, ids)
+
+        wins = build.negate(build.less(x, at_entries(result)))
+        ties = build.scatter(build.cast(wins, node.dtype), ids, node.over, node.into)
+        share = algebra.of(_mapped(algebra.freeze(cotangent), at_entries))
+        return algebra.times(algebra.guard(share, wins), _by((at_entries(ties), -1)))
 
     def _product_of_others(self, x: Node, axis: Axis, *, in_step: bool) -> Node:
         """Without a division, so that it and its own derivatives hold where elements are 0."""

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from opgen.ir import activity, dtypes
-from opgen.ir.evaluate import Value
+from opgen.ir import activity, build, dtypes
+from opgen.ir.evaluate import Evaluator, Value
 from opgen.ir.graph import Graph
 from opgen.ir.nodes import Node, Op, walk
 from opgen.runtime import reference
@@ -41,7 +41,7 @@ def _chooses(node: Node) -> bool:
     if not any(dtypes.is_float(arg.dtype) for arg in node.args):
         return False
     kinked = node.op in (Op.ABS, Op.MAXIMUM, Op.MINIMUM, Op.MOD, Op.NARROW)
-    extreme = node.op is Op.REDUCE and node.attr in ("max", "min")
+    extreme = node.op in (Op.REDUCE, Op.SCATTER) and node.attr in ("max", "min")
     return kinked or extreme or node.op in _FLAT or not dtypes.is_float(node.dtype)
 
 
@@ -49,6 +49,8 @@ def _continued(node: Node, first: Value, before: list[Value], now: list[Value]) 
     """The value of a node that chooses, had it chosen as in the first run. Tied winners share evenly."""
     if node.op in _FLAT or not dtypes.is_float(node.dtype):
         return first
+    if node.op is Op.SCATTER:
+        return _scattered(node, first, before, now)
     over = tuple(axis for axis in node.over if axis in before[0].axes)
     axes = first.axes + over
     old, moves = [x.along(axes) for x in before], [b.along(axes) - a.along(axes) for a, b in zip(before, now)]
@@ -63,6 +65,20 @@ def _continued(node: Node, first: Value, before: list[Value], now: list[Value]) 
     else:
         change = moves[0] * (np.sign(old[0]) if node.op is Op.ABS else 1)
     return Value(np.asarray(first.array + change), first.axes)
+
+
+def _scattered(node: Node, first: Value, before: list[Value], now: list[Value]) -> Value:
+    """The same for a scattered maximum."""
+    given = {"first": first, "old": before[0], "ids": before[1], "new": now[0]}
+    dtype = dict.fromkeys(given, "float64") | {"ids": "int64"}
+    top, old, ids, new = (build.tensor(name, dtype[name], x.axes, "float64") for name, x in given.items())
+    finite = build.less(build.apply(Op.ABS, old), np.inf)
+    wins = build.all_of([build.equal(old, build.gather(top, node.into, ids)), finite])
+    moved, ties = (
+        build.scatter(build.where(wins, x, 0, "float64"), ids, node.over, node.into) for x in (build.sub(new, old), 1)
+    )
+    sizes = {str(axis.size): n for x in given.values() for axis, n in zip(x.axes, x.array.shape)}
+    return Evaluator(given, {}, sizes)([build.add(top, build.div(moved, build.apply(Op.MAXIMUM, ties, 1)))])[0]
 
 
 class Differences:

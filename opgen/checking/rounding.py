@@ -33,6 +33,10 @@ _FUNCTIONS = frozenset(
 )
 
 
+def _accumulates(node: Node) -> bool:
+    return node.op is Op.DOT or (node.op in (Op.REDUCE, Op.SCATTER) and node.attr in ("sum", "prod"))
+
+
 def _hashed(values: np.ndarray, seed: int, places: Any = 0) -> np.ndarray:
     """A number in [-1, 1) for each value. As in real rounding, equal values get equal errors, so ties stay ties."""
     bits = np.abs(np.array(values, np.float64, ndmin=1)).view(np.uint64) + np.uint64(seed * 0x9E3779B97F4A7C15 % 2**64)
@@ -59,7 +63,7 @@ class _Rounded(Evaluator):
         return Value(np.asarray(value.array * (1 + self.error * noise)), value.axes)
 
     def _node(self, node: Node, args: list[Value]) -> Value:
-        sums = node.op in (Op.DOT, Op.SCATTER) or (node.op is Op.REDUCE and node.attr in ("sum", "prod"))
+        sums = _accumulates(node)
         if node.on_host or not dtypes.is_float(node.dtype) or not (sums or node.op in _ARITHMETIC | _FUNCTIONS):
             return super()._node(node, args)
         # Arithmetic takes its operands as they are, but for a constant or a scalar, which is rounded on the way in.
@@ -82,7 +86,7 @@ class _AsWritten(_Rounded):
         super().__init__(exact, error, seed)
         self._common: dict[Node, np.ndarray] = {}  # of each sum's terms where they are equal, and else NaN
         self._means: set[Node] = set()
-        self.rankings: list[bytes] = []  # the ids that each top-k chose
+        self.rankings: list[bytes] = []  # the ids that each top-k or sort chose
         self._overflowed = False
         self.guessed = False  # it compared a sum that may or may not have left the range
 
@@ -92,12 +96,12 @@ class _AsWritten(_Rounded):
         args = [_stored(value, arg.dtype) for arg, value in zip(node.args, args)]
         value = _stored(super()._node(node, args), node.dtype)
         if not dtypes.is_float(node.dtype):
-            self.rankings += [value.array.tobytes()] * (node.op is Op.TOP_K)
-            if self._overflowed and node.op in (Op.TOP_K, *COMPARISONS):
+            self.rankings += [value.array.tobytes()] * (node.op in (Op.TOP_K, Op.ARGSORT))
+            if self._overflowed and node.op in (Op.TOP_K, Op.ARGSORT, *COMPARISONS):
                 self.guessed |= any(np.isnan(arg.array).any() for arg in args)
             return value
         array, limits = value.array, np.finfo(node.dtype)
-        if node.op in (Op.DOT, Op.SCATTER) or (node.op is Op.REDUCE and node.attr in ("sum", "prod")):
+        if _accumulates(node):
             sizes = [np.where(x == -np.inf, 0, np.abs(x)) if x.dtype.kind == "f" else x for x, _ in args]
             if node.attr == "prod":
                 sizes = [np.maximum(sizes[0], 1 / np.maximum(sizes[0], limits.smallest_subnormal))]
@@ -137,7 +141,7 @@ def exact_outputs(graph: Graph, arrays: Sequence[np.ndarray], scalars: Mapping[s
     """The very values that a kernel must store in each output that has only correctly rounded steps; else None."""
 
     def inexact(node: Node) -> bool:
-        adds = node.op in (Op.DOT, Op.SCATTER, Op.SCAN) or (node.op is Op.REDUCE and node.attr in ("sum", "prod"))
+        adds = node.op is Op.SCAN or _accumulates(node)
         return adds or (node.op in _FUNCTIONS - {Op.SQRT} and not node.on_host)
 
     exact = [not any(map(inexact, walk([value]))) for value in graph.values]
@@ -175,7 +179,7 @@ def expect(
             spreads = [spread + np.inf for spread in spreads]  # rounding decides a choice: no result is the right one
         tolerances = []
         for port, value, spread in zip(graph.outputs, exact, spreads):
-            if not dtypes.is_float(port.dtype):
+            if port.dtype not in dtypes.FLOATS + dtypes.FLOAT8S:
                 tolerances.append(np.where(spread > 0, np.inf, 0))
                 continue
             spread = np.where(np.isfinite(value), spread, np.inf) if extreme else spread

@@ -127,7 +127,7 @@ def _fold_integers(op: Op, x: Node, y: Node) -> Node | None:
             return const(b <= c, "bool")
         case Op.EQ if b < c or a > d or x is y:
             return const(x is y, "bool")
-        case Op.LT if y.op is Op.SIZE and y.over == {Op.IOTA: x.into, Op.TOP_K: x.over}.get(x.op):
+        case Op.LT if y.op is Op.SIZE and y.over == {Op.IOTA: x.into, Op.TOP_K: x.over, Op.ARGSORT: x.over}.get(x.op):
             return TRUE
         case Op.LT if x.op is Op.CONST:
             return apply(Op.LE, a + 1, y)
@@ -329,20 +329,26 @@ def unflatten(flat: Node, axes: Axes) -> dict[Axis, Node]:
     return {**dict.fromkeys(axes[:1], flat), **indices}
 
 
-def scatter(x: Node, ids: Node, over: Iterable[Axis], into: Axes) -> Node:
-    over = frozenset(over)
-    if _empty((*over, *into)) or is_const(x, 0):
-        return const(0, x.dtype)
-    x = reduce("sum", x, over - ids.axes)
+def scatter(x: Node, ids: Node, over: Iterable[Axis], into: Axes, kind: str = "sum") -> Node:
+    over, nothing = frozenset(over), identity(kind, x.dtype)
+    if _empty((*over, *into)) or is_const(x, nothing.attr):
+        return nothing
+    x = reduce(kind, x, over - ids.axes)
     if not over & ids.axes:
-        return where(equal(iota(*into), ids), x, 0)
-    return make(Op.SCATTER, (x, ids), x.dtype, None, ordered(over & ids.axes), into, _any_value(x.dtype))
+        return where(equal(iota(*into), ids), x, nothing)
+    return make(Op.SCATTER, (x, ids), x.dtype, kind, ordered(over & ids.axes), into, _any_value(x.dtype))
 
 
 def top_k(x: Node, over: Axes, into: Axis) -> Node:
     if x.axes.isdisjoint(over) or into.size == 0:
         return iota(into)
     return make(Op.TOP_K, (x,), "int64", over=over, into=(into,), bounds=(0, _most(over) - 1))
+
+
+def argsort(x: Node, axis: Axis, descending: bool = False) -> Node:
+    if axis not in x.axes or _most((axis,)) <= 1:
+        return iota(axis)
+    return make(Op.ARGSORT, (x,), "int64", descending, (axis,), (axis,), (0, _most((axis,)) - 1))
 
 
 def reshape(x: Node, over: Axes, into: Axes) -> Node:
@@ -430,9 +436,11 @@ def rebuild(node: Node, args: Sequence[Node], over: Axes | None = None, into: Ax
         case Op.LOOKUP:
             return lookup(args[0], dict(zip(over, args[1:])))
         case Op.SCATTER:
-            return scatter(args[0], args[1], over, into)
+            return scatter(args[0], args[1], over, into, node.attr)
         case Op.TOP_K:
             return top_k(args[0], over, *into)
+        case Op.ARGSORT:
+            return argsort(args[0], over[0], node.attr)
         case Op.RESHAPE:
             return reshape(args[0], over, into)
         case Op.WINDOW:

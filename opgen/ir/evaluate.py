@@ -131,15 +131,21 @@ class Evaluator:
                 return self._gather(args[0], args[1], node.over, axes)
             case Op.SCATTER:
                 entries, ids = (self._flattened(arg, kept, node.over) for arg in args)
-                total = np.zeros((*self.shape(kept), math.prod(self.shape(node.into))), entries.dtype)
+                start = build.identity(node.attr, node.dtype).attr
+                total = np.full((*self.shape(kept), math.prod(self.shape(node.into))), start, entries.dtype)
                 if total.size:
-                    np.add.at(total, (*np.indices(ids.shape, sparse=True)[:-1], ids), entries)
+                    places = (*np.indices(ids.shape, sparse=True)[:-1], ids)
+                    _REDUCERS[node.attr].at(total, places, entries)
+                    if node.attr == "max" and entries.dtype.kind == "f":  # +0 is above -0
+                        present = np.zeros(total.shape, bool)
+                        np.logical_or.at(present, places, (entries == 0) & ~np.signbit(entries))
+                        total = np.where((total == 0) & present, 0.0, total)
                 return Value(total.reshape(self.shape(kept + node.into)), kept + node.into)
             case Op.TOP_K:
-                rows = self._flattened(args[0], kept, node.over)
-                # A stable ascending sort of the reversed row, reversed: NaN first, then ties by lower index.
-                ranking = rows.shape[-1] - 1 - np.argsort(rows[..., ::-1], axis=-1, kind="stable")[..., ::-1]
+                ranking = _order(self._flattened(args[0], kept, node.over), descending=True)
                 return Value(ranking[..., : node.into[0].length], kept + node.into)
+            case Op.ARGSORT:
+                return Value(_order(self._flattened(args[0], kept, node.over), node.attr), kept + node.into)
             case Op.RESHAPE:
                 rows = self._flattened(args[0], kept, node.over)
                 return Value(rows.reshape(self.shape(kept + node.into)), kept + node.into)
@@ -193,6 +199,13 @@ class Evaluator:
             ]
         self.step.pop(time, None)
         return results | dict(enumerate(carries))
+
+
+def _order(rows: np.ndarray, descending: bool) -> np.ndarray:
+    """Ties go to the lower index, and NaN ranks highest."""
+    if not descending:
+        return np.argsort(rows, axis=-1, kind="stable")
+    return rows.shape[-1] - 1 - np.argsort(rows[..., ::-1], axis=-1, kind="stable")[..., ::-1]
 
 
 def _at(value: Value, axis: Axis, index: int) -> Value:

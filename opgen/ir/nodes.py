@@ -128,8 +128,9 @@ class Op(enum.Enum):
     # Structural. Each consumes the axes `over` and brings in the axes `into`.
     REDUCE = "reduce"  # attr: sum, prod, max, min, any, all, or peak (a max whose value cannot matter)
     GATHER = "gather"  # (x, ids): ids are flat over `over`, and in range
-    SCATTER = "scatter"  # (x, ids): sums along `over`; ids are flat over `into`, and in range
+    SCATTER = "scatter"  # (x, ids): reduces along `over`; ids are flat over `into`, and in range; attr: sum or max
     TOP_K = "top_k"  # the ids, flat over `over`
+    ARGSORT = "argsort"  # the stable order along one axis, which is both `over` and `into`; attr: descending
     RESHAPE = "reshape"
     WINDOW = "window"  # y[j] = x[j + attr], or 0 outside x
     DOT = "dot"

@@ -79,6 +79,11 @@ def _spell(node: Node, args: list[tuple[str, int]]) -> tuple[str, int]:
             return f"{'reverse_' * node.attr}cumsum({texts[0]}, {_axes(node.over)})", _ATOM
         case Op.GATHER | Op.LOOKUP:
             return f"{tight(0, _ATOM)}[{', '.join(texts[1:])}]", _ATOM
+        case Op.SCATTER:
+            name = "scatter_max" if node.attr == "max" else "scatter"
+            return f"{name}({', '.join(texts)}, {_axes(node.over)}, {_axes(node.into)})", _ATOM
+        case Op.ARGSORT:
+            return f"argsort({texts[0]}, {_axes(node.over)}{', descending' * node.attr})", _ATOM
         case Op.SCAN:
             return f"scan({node.over[0]})", _ATOM
         case Op.TRACE:

@@ -112,12 +112,21 @@ def _present(integers: Tensor) -> Node:
 
 def scatter_add(x: Value, ids: Value, over: AxisLike, into: AxisLike) -> Tensor:
     """Sums `x` along `over` into the positions `ids` of the existing axis `into`. Ids out of range are dropped."""
-    x, ids = as_number(x), of_dtype(ids, "int64", "scatter_add's ids")
+    return _scatter("sum", as_number(x), of_dtype(ids, "int64", "scatter_add's ids"), over, into)
+
+
+def scatter_max(x: Value, ids: Value, over: AxisLike, into: AxisLike) -> Tensor:
+    """As `scatter_add`, for the maximum. A target with no entry is -inf, and ties share the gradient evenly."""
+    return _scatter("max", as_number(x), of_dtype(ids, "int64", "scatter_max's ids"), over, into)
+
+
+def _scatter(kind: str, x: Tensor, ids: Tensor, over: AxisLike, into: AxisLike) -> Tensor:
     dims = broadcast(x.dims, ids.dims)
     summed = x.tracer.resolve(over, dims, consumed=True)
     target = x.tracer.resolve(into, None, consumed=True)
-    entries = build.where(_valid_ids(ids, target), x.node, 0)
-    return Tensor(build.scatter(entries, build.clamp(ids.node, target), summed, target), _replace(dims, summed, target))
+    entries = build.where(_valid_ids(ids, target), x.node, build.identity(kind, x.node.dtype))
+    node = build.scatter(entries, build.clamp(ids.node, target), summed, target, kind)
+    return Tensor(node, _replace(dims, summed, target))
 
 
 def top_k(x: Value, axis: AxisLike, k: int, into: str) -> tuple[Tensor, Tensor]:
@@ -133,6 +142,15 @@ def top_k(x: Value, axis: AxisLike, k: int, into: str) -> tuple[Tensor, Tensor]:
     dims = _replace(x.dims, over, (slot,))
     ids = build.top_k(x.node, over, slot)
     return Tensor(build.gather(x.node, over, ids), dims), Tensor(ids, dims)
+
+
+def sort(x: Value, axis: str, descending: bool = False) -> tuple[Tensor, Tensor]:
+    """The values in order along `axis`, and their ids. Ties keep their order, and NaN ranks highest."""
+    x = as_number(x)
+    along = x.tracer.find(axis, x.dims)
+    x.tracer.preferred.add(along)
+    ids = build.argsort(x.node, along, bool(descending))
+    return Tensor(build.gather(x.node, (along,), ids), x.dims), Tensor(ids, x.dims)
 
 
 def _window(x: Tensor, axis: Axis, into: Axis, offset: int) -> Tensor:

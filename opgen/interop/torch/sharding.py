@@ -43,7 +43,7 @@ class Stage(NamedTuple):
 
 
 def _sums(node: Node, axes: Iterable[Axis]) -> bool:
-    adds = node.op in (Op.DOT, Op.SCATTER) or (node.op is Op.REDUCE and node.attr == "sum")
+    adds = node.op is Op.DOT or (node.op in (Op.REDUCE, Op.SCATTER) and node.attr == "sum")
     return adds and not node.holes and not set(node.over).isdisjoint(axes)
 
 
