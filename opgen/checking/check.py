@@ -127,7 +127,7 @@ class _Checker:
             self._compare(arrays, scalars, cotangents)
         except _MostlyNaNError:  # the spec may take logarithms or roots, as of probabilities
             for number, port in enumerate(function.inputs):
-                if port.name not in self.given and dtypes.is_float(port.dtype):
+                if port.name not in self.given and dtypes.holds_floats(port.dtype):
                     arrays[number] = self.rng.uniform(0.1, 0.9, arrays[number].shape).astype(arrays[number].dtype)
             self._compare(arrays, scalars, cotangents)
             self.notes.append("floats were drawn from (0.1, 0.9), since normal draws gave mostly NaN")
@@ -179,7 +179,7 @@ class _Checker:
         function = self.function
         ports, expected = self._expect(arrays, scalars, cotangents)
         for port, (values, _) in zip(ports, expected):
-            if dtypes.is_float(port.dtype) and (share := np.isnan(values).sum() / max(values.size, 1)) > 0.5:
+            if dtypes.holds_floats(port.dtype) and (share := np.isnan(values).sum() / max(values.size, 1)) > 0.5:
                 raise _MostlyNaNError(
                     f"{function.graph.name}: the reference's {port.name} is {share:.0%} NaN on these inputs, so a "
                     "check would prove nothing. Give valid ones, as in "
@@ -266,8 +266,10 @@ class _MostlyNaNError(CheckError):
 
 
 def _errors(port: Port, result: np.ndarray, values: np.ndarray) -> np.ndarray:
-    stored = reference.rounded(values, port.dtype)
-    errors = rounding.distance(result, values if dtypes.is_float(port.dtype) else stored)
+    stored = dtypes.rounded(values, port.dtype)
+    errors = rounding.distance(
+        result, dtypes.saturated(values, port.dtype) if dtypes.holds_floats(port.dtype) else stored
+    )
     return np.where(np.isinf(errors) & (result == stored), 0, errors)  # too large for its dtype
 
 

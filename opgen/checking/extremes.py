@@ -35,7 +35,7 @@ RECIPES: dict[str, Recipe] = {
 
 def variations(arrays: Sequence[np.ndarray], compute: str) -> Iterator[tuple[str, list[np.ndarray]]]:
     """Each kind of input by name, with `arrays` whose floats are of that kind."""
-    floats = [number for number, array in enumerate(arrays) if dtypes.is_float(array.dtype.name)]
+    floats = [number for number, array in enumerate(arrays) if dtypes.holds_floats(array.dtype.name)]
     for name, recipe in RECIPES.items() if floats else ():
         varied = list(arrays)
         for place, number in enumerate(floats):

@@ -148,8 +148,8 @@ def exact_outputs(graph: Graph, arrays: Sequence[np.ndarray], scalars: Mapping[s
     if not any(exact):
         return [None] * len(exact)
     values = reference.outputs(graph, _AsWritten(reference.evaluator(graph, arrays, scalars), 0, 0))
-    computed = (reference.rounded(value, node.dtype) for value, node in zip(values, graph.values))
-    return [reference.rounded(x, port.dtype) if ok else None for x, port, ok in zip(computed, graph.outputs, exact)]
+    computed = (dtypes.rounded(value, node.dtype) for value, node in zip(values, graph.values))
+    return [dtypes.rounded(x, port.dtype) if ok else None for x, port, ok in zip(computed, graph.outputs, exact)]
 
 
 def expect(
@@ -179,7 +179,7 @@ def expect(
             spreads = [spread + np.inf for spread in spreads]  # rounding decides a choice: no result is the right one
         tolerances = []
         for port, value, spread in zip(graph.outputs, exact, spreads):
-            if port.dtype not in dtypes.FLOATS + dtypes.FLOAT8S:
+            if not dtypes.holds_floats(port.dtype):
                 tolerances.append(np.where(spread > 0, np.inf, 0))
                 continue
             spread = np.where(np.isfinite(value), spread, np.inf) if extreme else spread

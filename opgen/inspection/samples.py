@@ -44,7 +44,7 @@ def arrays(graph: Graph, sizes: Mapping[str, int], rng: np.random.Generator) -> 
     nodes, drawn = graph.nodes(), []
     terms = {_source(node.args[1]): count(node.over) for node in nodes if node.op is Op.DOT}
     for port in graph.inputs:
-        if dtypes.is_float(port.dtype):
+        if dtypes.holds_floats(port.dtype):
             drawn.append(floats(port, sizes, rng, max(terms.get(graph.read(port), 1), 1)))
             continue
         ends = (count(axes) + inclusive for axes, inclusive in _ranges(nodes, graph.read(port)))

@@ -1,4 +1,4 @@
-"""NumPy arrays and scalars, with bfloat16 through ml_dtypes."""
+"""NumPy arrays and scalars, with bfloat16 and float8 through ml_dtypes."""
 
 import functools
 from collections.abc import Hashable, Sequence

@@ -145,7 +145,7 @@ def poison(graph: Graph, select: Callable[[Node, Node], Node] = _select_nan) -> 
     names = dict(graph.names)
     values = []
     for port, value in zip(graph.outputs, graph.values):
-        if dtypes.is_float(port.dtype):
+        if dtypes.holds_floats(port.dtype):
             valid = build.all_of(build.reduce("all", ok, ok.axes.difference(port.axes)) for ok in graph.requires)
             names.setdefault(valid, "valid")
             value = select(valid, value)

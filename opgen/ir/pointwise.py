@@ -103,7 +103,7 @@ def apply(op: Op, args: Sequence[np.ndarray], dtype: str, attr: Any = None) -> n
     if op is Op.CAST:
         return _to_integer(args[0]) if dtype == "int64" and args[0].dtype.kind == "f" else widen(args[0], dtype)
     if op is Op.NARROW:
-        return widen(args[0].astype(dtypes.to_numpy(attr)), dtype)
+        return widen(dtypes.rounded(args[0], attr), dtype)
     if op is Op.UNIFORM:
         return (philox.word(args[0], attr, args[1]) >> 8) * 2.0**-24
     return np.asarray(_FUNCTIONS[op](*args))

@@ -49,6 +49,8 @@ if TYPE_CHECKING:
     BFloat16: TypeAlias = Any
     Float32: TypeAlias = Any
     Float64: TypeAlias = Any
+    Float8E4M3: TypeAlias = Any
+    Float8E5M2: TypeAlias = Any
     Int8: TypeAlias = Any
     Int16: TypeAlias = Any
     Int32: TypeAlias = Any
@@ -63,6 +65,7 @@ else:
     Int, Bool = _kind("Int", *dtypes.INTS), _kind("Bool", "bool")
     Float16, BFloat16 = _kind("Float16", "float16"), _kind("BFloat16", "bfloat16")
     Float32, Float64 = _kind("Float32", "float32"), _kind("Float64", "float64")
+    Float8E4M3, Float8E5M2 = _kind("Float8E4M3", "float8_e4m3fn"), _kind("Float8E5M2", "float8_e5m2")
     Int8, Int16, Int32, Int64 = (_kind(f"Int{bits}", f"int{bits}") for bits in (8, 16, 32, 64))
     UInt8, UInt16, UInt32, UInt64 = (_kind(f"UInt{bits}", f"uint{bits}") for bits in (8, 16, 32, 64))
     Key = keys.Key

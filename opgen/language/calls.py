@@ -125,7 +125,7 @@ def inline(spec: Spec, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         elif declared:
             tensor = arguments[name] = lift(value)
             declared = chosen[name] = accepts.tensor_for(len(tensor.axes), arguments)
-            if not dtypes.is_float(declared.kind.dtypes[0]):
+            if not dtypes.holds_floats(declared.kind.dtypes[0]):
                 of_dtype(tensor, dtypes.widened(declared.kind.dtypes[0], state.compute), f"{spec.name}'s {name}")
             own = {axis.name: axis for axis in tensor.dims if axis.name in declared.axes}
             rest = tuple(axis for axis in tensor.dims if axis.name not in own)
@@ -146,8 +146,9 @@ def inline(spec: Spec, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             raise SpecError(f"{spec.name} has an axis {axis.name!r}, so its `...` cannot take one too. Use og.rename.")
     for name, declared in chosen.items():
         node = arguments[name].node
-        node = build.cast(node, state.compute) if dtypes.is_float(declared.kind.dtypes[0]) else node
-        node = build.apply(Op.STOP, node) if declared.frozen and dtypes.is_float(node.dtype) else node
+        node = build.cast(node, state.compute) if dtypes.holds_floats(declared.kind.dtypes[0]) else node
+        frozen = declared.frozen or declared.kind.dtypes[0] in dtypes.FLOAT8S
+        node = build.apply(Op.STOP, node) if frozen and dtypes.is_float(node.dtype) else node
         arguments[name] = Tensor(node, (a for n in declared.axes for a in (dots if n == "..." else [named[n]])))
     state.frames.append(Frame(named, dots))
     state.scanned.update(named[name] for name in spec.dynamic if name in named)

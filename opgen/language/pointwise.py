@@ -210,7 +210,7 @@ def cast(x: Value, dtype: Any) -> Tensor:
     x = lift(x)
     if name == "bool":
         return x if x.node.dtype == "bool" else x != 0
-    node = as_float(x).node if dtypes.is_float(name) else build.cast(x.node, "int64")
+    node = as_float(x).node if dtypes.holds_floats(name) else build.cast(x.node, "int64")
     if dtypes.itemsize(name) < (8 if node.on_host else dtypes.itemsize(node.dtype)):  # the host works in 64 bits
         node = build.apply(Op.NARROW, node, attr=name)
     return Tensor(node, x.dims)

@@ -226,7 +226,7 @@ class Function:
 
     def _evaluate(self, adapter: Adapter, arrays: Arrays, scalars: Mapping[str, float], into: Arrays = ()) -> list[Any]:
         values = reference.evaluate(self.reference_graph, [host_view(adapter, array) for array in arrays], scalars)
-        values = [reference.rounded(value, port.dtype) for value, port in zip(values, self.outputs)]
+        values = [dtypes.rounded(value, port.dtype) for value, port in zip(values, self.outputs)]
         outputs = []
         for port, value, target in zip(self.outputs, values, [*into, *[None] * len(values)]):
             outputs.append(adapter.empty(value.shape, port.dtype, None) if target is None else target)

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from opgen.ir import dtypes
 from opgen.ir.evaluate import Evaluator, Value
 from opgen.ir.graph import Graph, Port
 from opgen.ir.plan import Buffer, resolve
@@ -38,8 +37,3 @@ def outputs(graph: Graph, run: Evaluator) -> list[np.ndarray]:
         run.spread(value, port.axes).reshape([resolve(size, run.sizes) for size in port.shape])
         for port, value in zip(graph.outputs, run(graph.values))
     ]
-
-
-def rounded(array: np.ndarray, dtype: str) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        return array.astype(dtypes.to_numpy(dtype))

@@ -48,7 +48,7 @@ def _remember(ctx: Any, job: Job, outputs: Sequence[Any]) -> None:
     ctx.job = job
     ctx.set_materialize_grads(False)
     if len(job.function.floats) < len(outputs):
-        ctx.mark_non_differentiable(*(output for output in outputs if not output.is_floating_point()))
+        ctx.mark_non_differentiable(*(output for n, output in enumerate(outputs) if n not in job.function.floats))
 
 
 _unread: dict[tuple[Job, bool], tuple[int, ...]] = {}
