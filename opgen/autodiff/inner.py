@@ -11,7 +11,7 @@ from opgen.ir.nodes import Node, Op, walk
 from opgen.language import tracer
 from opgen.language.control import leaves_of, new_hole, with_leaves
 from opgen.language.tensor import Tensor, as_float, lift
-from opgen.language.tracer import Tracer
+from opgen.language.tracer import Tracer, is_dots
 
 
 def grad(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,7 +38,7 @@ def grad(f: Callable[..., Any]) -> Callable[..., Any]:
         plain = {marked[path].node: tensor.node for path, tensor in given.items()}
         nodes = substitute((sweep.gradient(tensor.node) for tensor in marked.values()), plain, state.names)
         state.requires[earlier:] = [(substitute([ok], plain)[0], reason) for ok, reason in state.requires[earlier:]]
-        _tie_copied_axes(state, nodes)
+        _note_axes(state, nodes)
         return with_leaves(x, {path: Tensor(node, given[path].dims) for path, node in zip(given, nodes)})
 
     return gradient
@@ -57,9 +57,11 @@ def _marked(state: Tracer, x: Tensor) -> Tensor:
     return Tensor(build.custom([x.node], [hole], [(x.node, hole)])[0], x.dims)
 
 
-def _tie_copied_axes(state: Tracer, roots: tuple[Node, ...]) -> None:
-    """A rule may copy an axis, and the copy must get the same final size."""
+def _note_axes(state: Tracer, roots: tuple[Node, ...]) -> None:
+    """An axis that the sweep sums along joins the signature. One that it copies must keep its original's size."""
     seen = {*state.known, *(axis for pair in state.renames for axis in pair)}
     for node in walk(roots):
+        if node.op is Op.REDUCE:
+            state.preferred.update(axis for axis in node.over if not is_dots(axis))
         if node.op is Op.RESHAPE and len(node.over) == len(node.into) == 1 and node.into[0] not in seen:
             state.renames.append((node.over[0], node.into[0]))

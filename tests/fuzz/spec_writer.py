@@ -133,6 +133,8 @@ class SpecWriter:
             self.require,
             self.argmax,
             self.roll,
+            self.sort,
+            self.float8,
             self.running,
         ]
         for _ in range(random.randint(1, 8)):
@@ -251,13 +253,26 @@ class SpecWriter:
             ids = self.int_input(
                 [a for a in x.axes if a in over or self.random.random() < 0.7], -1, self.sizes[into] + 1
             )
-            self.define(f"og.scatter_add({x.name}, {ids.name}, {self.spelled(over)}, {into!r})", [*kept, into])
+            form = self.random.choice(("og.scatter_add({})", "og.scatter_add({})", "og.sigmoid(og.scatter_max({}))"))
+            self.define(form.format(f"{x.name}, {ids.name}, {self.spelled(over)}, {into!r}"), [*kept, into])
 
     def top_k(self, x):
         if axis := self.axis_of(x):
             k = min(self.random.choice((1, 2, 3, 8, 20)), self.sizes[axis])
             slot = self.new_axis(k)
             self.define(f"og.top_k({x.name}, {axis!r}, {k}, {slot!r})[0]", self.swapped(x, axis, slot))
+
+    def sort(self, x):
+        if axis := self.axis_of(x):
+            self.define(f"og.sort({x.name}, {axis!r}, {self.random.random() < 0.5})[0]", x.axes)
+
+    def float8(self, x):
+        kind, name = self.random.choice((("Float8E4M3", "float8_e4m3fn"), ("Float8E5M2", "float8_e5m2")))
+        if set(x.axes) <= set(self.floats[0].axes):
+            stored = self.parameter(
+                kind, x.axes, dtypes.rounded(np.asarray(self.rng.standard_normal(self.shape(x.axes))), name)
+            )
+            self.define(f"{x.name} * og.cast({stored.name} * 1.37, og.{kind})", x.axes)
 
     def argmax(self, x):
         source = self.floats[0]  # an input, whose ties no rounding decides

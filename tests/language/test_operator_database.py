@@ -110,7 +110,7 @@ def norm(_, x, ord=2, dim=None, **options):
         return lambda x: og.norm(x, axes_of(x, dim), ord), lambda x: torch.linalg.vector_norm(x, ord, dim), [x]
 
 
-@case("softmax", "log_softmax", "cumsum", "cumprod", "cummax")
+@case("softmax", "log_softmax", "cumsum", "cumprod", "cummax", "sort")
 def along_an_axis(word, x, dim=-1, descending=False, **options):
     options = {"descending": descending} if word == "sort" else {}
 
@@ -151,7 +151,7 @@ def gather(_, x, dim, ids):
         return lambda x, i: og.gather(x, x.axes[dim], i), lambda x, i: x.gather(dim, i), [x, ids], dim
 
 
-@case("scatter_add")
+@case("scatter_add", "scatter_reduce:amax")
 def scatter(word, target, dim, ids, x, *_, **options):
     if not (target.ndim and ids.ndim == target.ndim):
         return None
