@@ -144,7 +144,7 @@ class Op(enum.Enum):
     PREFIX = "prefix"  # the running sum along `over`, which it keeps; attr: reverse
     SORT = "sort"  # (keys,): their stable order, flat over `over`; attr: the axes that a key is flat over
     RUN = "run"  # (sort,); attr: begin or end; where each key's run does so in that order
-    SEGMENT_SUM = "segment_sum"  # (x, count): the sum of the first `count` elements along `over`
+    SEGMENT_SUM = "segment_sum"  # (x, count): reduces the first `count` elements along `over`; attr: sum or max
 
     __hash__ = object.__hash__  # Enum's own hashes the name in Python, and passes hash ops all the time
 

@@ -82,6 +82,8 @@ def _spell(node: Node, args: list[tuple[str, int]]) -> tuple[str, int]:
         case Op.SCATTER:
             name = "scatter_max" if node.attr == "max" else "scatter"
             return f"{name}({', '.join(texts)}, {_axes(node.over)}, {_axes(node.into)})", _ATOM
+        case Op.SEGMENT_SUM:
+            return f"segment_{node.attr}({', '.join(texts)}, {_axes(node.over)})", _ATOM
         case Op.ARGSORT:
             return f"argsort({texts[0]}, {_axes(node.over)}{', descending' * node.attr})", _ATOM
         case Op.SCAN:

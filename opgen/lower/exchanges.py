@@ -2,6 +2,7 @@
 
 import contextlib
 
+from opgen.ir import build
 from opgen.ir.nodes import Axes, Axis, Node, Op, volume
 from opgen.lower.access import Accessor
 from opgen.lower.arithmetic import type_of
@@ -71,7 +72,8 @@ class Exchanger:
         names, memory = values.names_of(node), self._memory(node, node.into)
         base = self._allocate(names, memory)
         whole = Accessor(values, Access.at(memory), base)
-        whole.store("zeros", lambda _: Const(0, dtype), None, self._one_replica(node.axes))
+        nothing = Const(build.identity(node.attr, node.dtype).attr, dtype)
+        whole.store("zeros" if node.attr == "sum" else "lowest", lambda _: nothing, None, self._one_replica(node.axes))
         code.barrier()
         flat = memory._replace(dims=(*memory.dims[:-1], (node.into[0]._replace(size=volume(node.into)),)))
         target = Accessor(values, Access(flat, (*Access.at(flat).indices[:-1], ids)), base)
@@ -83,6 +85,8 @@ class Exchanger:
                     adder = loops.enter_context(code.counting(place.threads, unroll=place.threads <= 8 or None))
                     conditions.append(equal(positions.lane(place.threads, place.shift), adder))
             with code.when(conditions), code.each(axes) as element, code.when(positions.within(axes, element)):
-                target.update(Op.ADD, convert(values.at(x, element), dtype), element)
+                target.update(
+                    Op.ADD if node.attr == "sum" else Op.MAXIMUM, convert(values.at(x, element), dtype), element
+                )
             code.barrier()
         return whole.load(names, dtype)

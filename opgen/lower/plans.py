@@ -12,7 +12,14 @@ from opgen.lower.statements import KernelCode
 from opgen.schedule.memory import Memory
 from opgen.schedule.planner import PlacedKernel, ScanLoop, Schedule
 
-_VERBS = {Op.SCAN: "scan", Op.TOP_K: "rank", Op.SEGMENT_SUM: "scatter", Op.PARTIAL: "start", Op.REDUCE: "reduce"}
+_VERBS = {
+    Op.SCAN: "scan",
+    Op.ARGSORT: "sort",
+    Op.TOP_K: "rank",
+    Op.SEGMENT_SUM: "scatter",
+    Op.PARTIAL: "start",
+    Op.REDUCE: "reduce",
+}
 
 
 class PlanWriter:
@@ -86,7 +93,8 @@ class PlanWriter:
     def _name(self, placed: PlacedKernel) -> str:
         kernel, op = placed.kernel, self.schedule.graph.name
         heavy = next((node for kind in _VERBS for node in kernel.heavy if node.op is kind), None)
-        verb = "write" if heavy is None else "sum" if heavy.attr == "sum" else _VERBS[heavy.op]
+        verb = "write" if heavy is None else _VERBS[heavy.op]
+        verb = "sum" if heavy and heavy.op in (Op.REDUCE, Op.PARTIAL) and heavy.attr == "sum" else verb
         jobs = [f"{verb}_{store.memory.name}" for store in kernel.stores]
         roles = [*[self.role] * (placed is self.main), jobs[0], *(f"{self.role}_{job}" for job in jobs)]
         return first_free((identifier(f"{op}_{role}") for role in roles), {code.name for code in self.kernels})

@@ -88,7 +88,7 @@ class Reducer:
             if node.op is Op.PARTIAL:
                 mask = self.placement.summed_mask & ~self.placement.tile_mask
             before = self._copy(arrays[node]) if node in totals else None
-            collectives.combine(code, _kind(node), arrays[node], mask)
+            collectives.combine(code, node.attr, arrays[node], mask)
             if before:
                 self._rescale(totals[node], arrays[totals[node]], before, arrays[node], final=True)
             values.keep(node, arrays[node])
@@ -110,7 +110,7 @@ class Reducer:
         return sums
 
     def _start(self, node: Node) -> Array:
-        dtype, first = type_of(node), build.identity(_kind(node), node.dtype).attr
+        dtype, first = type_of(node), build.identity(node.attr, node.dtype).attr
         first = min(max(first, dtypes.INT32[0]), dtypes.INT32[1]) if dtype == "int32" else first
         return self.code.declare(self.values.names_of(node), dtype, node.axes, Const(first, dtype))
 
@@ -135,7 +135,7 @@ class Reducer:
             return False
         self.run([Sink((x,), x.axes, lambda: None)])
         own = convert(values.at(x, {}), type_of(node))
-        values.keep(node, Array(code.let(values.names_of(node), collectives.across(code, _kind(node), own, mask))))
+        values.keep(node, Array(code.let(values.names_of(node), collectives.across(code, node.attr, own, mask))))
         code.end_phase(values.describe(values.vars[node], node))
         return True
 
@@ -178,7 +178,7 @@ class Reducer:
         code.fill(total, subtotal.at, Op.ADD)
 
     def _accumulate(self, node: Node, whole: Array) -> None:
-        code, values, (x, *_), kind = self.code, self.values, node.args, _kind(node)
+        code, values, (x, *_), kind = self.code, self.values, node.args, node.attr
         if self._as_tree(node):
             terms, how = self._terms(node), (self.placement.registers(node.over), "Sum")
             code.fill(whole, lambda element: Call("tree_reduce", (terms.registers(element),), whole.type, how), Op.ADD)
@@ -227,12 +227,8 @@ class Reducer:
             code.assign(subtotal.at(element), term, Op.ADD)
 
 
-def _kind(node: Node) -> str:
-    return "sum" if node.op is Op.SEGMENT_SUM else node.attr
-
-
 def _rounds(node: Node) -> bool:
-    return _kind(node) == "sum" and dtypes.is_float(node.dtype)
+    return node.attr == "sum" and dtypes.is_float(node.dtype)
 
 
 def _finite(peak: Expr) -> Expr:

@@ -88,7 +88,7 @@ def lower(node: Node, spreader: Spreader, names: Names) -> Node | None:
 
 
 def _scatter(node: Node, spreader: Spreader, names: Names) -> Node:
-    (x, ids), into = node.args, node.into
+    (x, ids), into, kind = node.args, node.into, node.attr
     across = () if node.holes else spreader.across(node.over, node.axes.difference(into))
     within = tuple(axis for axis in node.over if axis not in across)
     entries, targets = (volume(axes, run_time=2**31) for axes in (within, into))
@@ -96,28 +96,35 @@ def _scatter(node: Node, spreader: Spreader, names: Names) -> Node:
     if across and (
         targets > (tuning.SHORT_AXIS if carries_rows else tuning.WIDEST_HISTOGRAM) or set(across) & set(into)
     ):
-        return _sorted_scatter(x, ids, node.over, into, names)
+        return _sorted_scatter(node, names)
     if not carries_rows and tuning.scatters_through_shared(entries, targets):
-        row = build.scatter(x, ids, within, into)  # stays a SCATTER, which goes through shared memory
+        row = build.scatter(x, ids, within, into, kind)  # stays a SCATTER, which goes through shared memory
     elif entries <= tuning.SHORT_AXIS:
         picks = [build.unflatten(build.const(number, "int64"), within) for number in range(entries)]
-        terms = (build.scatter(index(x, pick), index(ids, pick), (), into) for pick in picks)
-        row = functools.reduce(build.add, terms)
+        terms = (build.scatter(index(x, pick), index(ids, pick), (), into, kind) for pick in picks)
+        row = functools.reduce(functools.partial(build.apply, Op.ADD if kind == "sum" else Op.MAXIMUM), terms)
     elif node.holes:
         twins = {axis: fresh(axis, node.axes.union(within)) for axis in within}
         x, ids = (index(arg, {axis: build.iota(twin) for axis, twin in twins.items()}) for arg in (x, ids))
-        row = build.reduce("sum", build.scatter(x, ids, (), into), twins.values())
+        row = build.reduce(kind, build.scatter(x, ids, (), into, kind), twins.values())
     else:
-        return _sorted_scatter(x, ids, node.over, into, names)
-    return build.reduce("sum", row, across)
+        return _sorted_scatter(node, names)
+    return build.reduce(kind, row, across)
 
 
-def _sorted_scatter(x: Node, ids: Node, over: Axes, into: Axes, names: Names) -> Node:
+def _entries(axes: Axes) -> Axis:
+    """One axis that runs over all the elements of these."""
+    static = all(axis.static for axis in axes)
+    return Axis("...entry", volume(axes) if static else " * ".join(str(axis.size) for axis in axes))
+
+
+def _sorted_scatter(node: Node, names: Names) -> Node:
     """Sorts the ids, then lets each target add up its own entries in their order: no atomics, and the same bits."""
+    (x, ids), over, into = node.args, node.over, node.into
     batch, every = ordered(ids.axes.difference(over)), ordered(ids.axes)
     keys = build.add(build.mul(build.iota(*batch), build.size(into)), ids)
-    total = volume(every) if all(axis.static for axis in every) else " * ".join(str(axis.size) for axis in every)
-    entry, member = Axis("...entry", total), Axis("...member", f"{total}")
+    entry = _entries(every)
+    member = Axis("...member", f"{entry.size}")
     order = make(Op.SORT, (keys,), "int64", batch + into, every, (entry,), (0, 2**62))
     begin, end = (
         make(Op.RUN, (order,), "int64", side, (entry,), batch + into, (0, 2**62)) for side in ("begin", "end")
@@ -126,4 +133,4 @@ def _sorted_scatter(x: Node, ids: Node, over: Axes, into: Axes, names: Names) ->
     count = build.sub(end, begin)
     names.update({keys: "keys", order: "order", begin: "begin", end: "end", place: "entry", count: "count"})
     entries = index(x, {axis: at for axis, at in build.unflatten(place, every).items() if axis in over})
-    return make(Op.SEGMENT_SUM, (entries, count), x.dtype, None, (member,), (), x.bounds and dtypes.INT64)
+    return make(Op.SEGMENT_SUM, (entries, count), x.dtype, node.attr, (member,), (), x.bounds and dtypes.INT64)
