@@ -90,6 +90,8 @@ def _bounds(op: Op, args: Sequence[Node], attr: Any) -> tuple[int, int]:
             corners = (a, b)
         case Op.NARROW:
             corners = dtypes.int_range(attr)
+        case Op.RANK if attr == "float32":
+            corners = dtypes.INT32
         case Op.NEG:
             corners = (-a, -b)
         case Op.ADD:
@@ -349,6 +351,11 @@ def argsort(x: Node, axis: Axis, descending: bool = False) -> Node:
     if axis not in x.axes or _most((axis,)) <= 1:
         return iota(axis)
     return make(Op.ARGSORT, (x,), "int64", descending, (axis,), (axis,), (0, _most((axis,)) - 1))
+
+
+def runs(order: Node) -> tuple[Node, ...]:
+    """Where each key's run begins and ends in a library's sort."""
+    return tuple(make(Op.RUN, (order,), "int64", side, order.into, order.attr, (0, 2**62)) for side in ("begin", "end"))
 
 
 def reshape(x: Node, over: Axes, into: Axes) -> Node:

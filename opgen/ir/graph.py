@@ -168,7 +168,7 @@ def verify(graph: Graph) -> Graph:
         assert len(set(node.over)) == len(node.over) and len(set(node.into)) == len(node.into), f"{node} repeats"
         if node.op is Op.SCAN:
             assert not any(node.over[0] in part.over for part in Scan.of(node).step()), "a step combines steps"
-        if node.op in POINTWISE and node.op not in (Op.CAST, Op.UNIFORM):
+        if node.op in POINTWISE and node.op not in (Op.CAST, Op.UNIFORM, Op.RANK):
             operands: Sequence[Node] = node.args[1:] if node.op is Op.WHERE else node.args
             expected = operands[0].dtype if node.op in COMPARISONS else node.dtype
             assert all(arg.dtype == expected for arg in operands), f"{node} mixes dtypes"

@@ -123,6 +123,7 @@ class Op(enum.Enum):
     FAST_EXP = "fast_exp"  # of a value that is at most 0; a denormal result is flushed to 0
     SMALL_EXP = "small_exp"  # the same, but it keeps denormals
     FAST_SIGMOID = "fast_sigmoid"  # for results in half precision
+    RANK = "rank"  # an integer as wide as the float (attr) that orders as a sort does
     FAST_RCP = "fast_rcp"  # of a value that is at least 1
 
     # Structural. Each consumes the axes `over` and brings in the axes `into`.

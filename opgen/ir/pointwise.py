@@ -104,6 +104,10 @@ def apply(op: Op, args: Sequence[np.ndarray], dtype: str, attr: Any = None) -> n
         return _to_integer(args[0]) if dtype == "int64" and args[0].dtype.kind == "f" else widen(args[0], dtype)
     if op is Op.NARROW:
         return widen(dtypes.rounded(args[0], attr), dtype)
+    if op is Op.RANK:
+        bits = np.asarray(args[0] + 0.0, attr).view(attr.replace("float", "int"))
+        highest = np.iinfo(bits.dtype).max
+        return widen(np.where(np.isnan(args[0]), highest, np.where(bits < 0, bits ^ highest, bits)), dtype)
     if op is Op.UNIFORM:
         return (philox.word(args[0], attr, args[1]) >> 8) * 2.0**-24
     return np.asarray(_FUNCTIONS[op](*args))

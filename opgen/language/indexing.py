@@ -148,7 +148,8 @@ def sort(x: Value, axis: str, descending: bool = False) -> tuple[Tensor, Tensor]
     """The values in order along `axis`, and their ids. Ties keep their order, and NaN ranks highest."""
     x = as_number(x)
     along = x.tracer.find(axis, x.dims)
-    x.tracer.preferred.add(along)
+    if not x.tracer.is_dynamic(along):  # also if a scan runs along it: only a comptime size sorts inside a kernel
+        x.tracer.number(along)
     ids = build.argsort(x.node, along, bool(descending))
     return Tensor(build.gather(x.node, (along,), ids), x.dims), Tensor(ids, x.dims)
 

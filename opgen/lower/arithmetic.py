@@ -22,6 +22,8 @@ def pointwise(node: Node, args: Sequence[Expr]) -> Expr:
             return Apply(Op.CAST, (args[0],), "int64")
         case Op.CAST | Op.STOP:
             return convert(args[0], dtype)
+        case Op.RANK:
+            return Call("signed_rank", tuple(args), dtype)
         case Op.NARROW:
             return convert(convert(args[0], node.attr), dtype)
         case Op.NEG if node.bounds == dtypes.INT64:

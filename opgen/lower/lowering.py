@@ -116,6 +116,8 @@ class Lowering:
             values.keep(node, self.reducer.running_sum(node))
         elif node.op is Op.TOP_K:
             Ranker(values, self.run, node).top_k()
+        elif node.op is Op.ARGSORT:
+            Ranker(values, self.run, node).sort()
         elif node.op in (Op.REDUCE, Op.PARTIAL, Op.SEGMENT_SUM):
             self._reduce(node)
         elif node.op is Op.SCATTER:
@@ -228,7 +230,7 @@ class Lowering:
         name, value = store.memory.name, store.value
         if name in self.optional:
             return (SAVING,)
-        described = value.op in (Op.REDUCE, Op.PARTIAL, Op.TOP_K, Op.SCATTER) and value in self.values.vars
+        described = value.op in (Op.REDUCE, Op.PARTIAL, Op.TOP_K, Op.ARGSORT, Op.SCATTER) and value in self.values.vars
         return (f"Store {name}",) if described else self.values.describe(name, value)
 
     def _store(self, store: Store) -> None:

@@ -1,4 +1,7 @@
-"""Top-k: each element becomes a key that holds its rank and its index, and each of k rounds finds the next best key."""
+"""Top-k and sort. Each element becomes a key that holds its rank and its index.
+
+A top-k finds the next best key in each of k rounds. A sort passes all the keys through a network.
+"""
 
 from collections.abc import Callable
 
@@ -14,6 +17,7 @@ from opgen.passes import tuning
 
 _SHORT_INDEX = {"bfloat16": 0xFFFF, "float16": 0x1FFF}  # the bits that are 0 in such a value's float32
 _MAKERS = {"uint32": "short_key", "uint64": "long_key", KEY128: "wide_key"}
+_IN_16_BYTES = {"uint32": 4, "uint64": 2, KEY128: 1}
 
 Round = Callable[[], Array]  # emits one, and gives its winner
 
@@ -27,6 +31,8 @@ class Ranker:
         self.kept, self.mask = node.axes - {self.slot}, self.code.placement.mask(node.over)
         load = values.kernel.loads.get(self.x)
         room = _SHORT_INDEX.get(load.memory.dtype, 0) if load and self.x.dtype == "float32" else 0
+        self.small = bool(self.x.bounds and self.x.bounds[0] >= -(2**15) and self.x.bounds[1] < 2**15)
+        room = 0xFFFF if self.small else room
         short = volume(node.over, run_time=2**31) <= room
         self.key = "uint32" if short else "uint64" if type_of(self.x) in ("float32", "int32") else KEY128
         self.index_bits = (bits(room),) if short else ()
@@ -51,19 +57,42 @@ class Ranker:
         values.keep(node, ids)
         code.end_phase(values.describe(ids.var, node))
 
+    def sort(self) -> None:
+        code, values, node, place = self.code, self.values, self.node, self.code.places[self.slot]
+        keys, count, slots = self._keys(), 1 << (place.registers - 1).bit_length(), []
+        if self.mask >= tuning.WARP:
+            width = min(count, _IN_16_BYTES[self.key])  # as in block_sort
+            slots.append(code.shared.scratch("per_thread", self.key, code.placement.block * width))
+        with code.each(self.kept) as element:
+            layout = (place.vector, place.registers, count, place.threads, place.shift, code.group)
+            code.add(Invoke("block_sort", (keys.registers(element), *slots), layout))
+        ids = code.declare(values.names_of(node), "int32", node.axes, ZERO)
+        with code.each(node.axes) as element, code.when(self.positions.within(node.over, element)):
+            code.assign(ids.at(element), Call("key_index", (keys.at(element),), "int32", self.index_bits))
+        values.keep(node, ids)
+        code.end_phase(values.describe(ids.var, node))
+
     def _key_at(self, element: Element) -> Expr:
         helper = "ranked_integer" if self.x.dtype == "int64" else "ranked"
-        rank = Call(helper, (self.values.at(self.x, element),), "uint64" if self.key == KEY128 else "uint32")
+        x = self.values.at(self.x, element)
+        rank: Expr = Call(helper, (x * 2**16 if self.small else x,), "uint64" if self.key == KEY128 else "uint32")
+        if self.node.op is Op.ARGSORT and not self.node.attr:  # the greatest key comes first
+            rank = Apply(Op.NOT, (rank,), rank.type)
         index = convert(self.values.flat(self.node.over, element), "int32")
         return Call(_MAKERS[self.key], (rank, index), self.key, self.index_bits)
 
-    def _from_sorted_keys(self) -> Round:
-        """Each thread sorts its keys and offers the first. The one whose key wins drops it."""
-        code, over, count = self.code, self.node.over, self.code.placement.registers(self.node.over)
+    def _keys(self) -> Array:
+        """All of a thread's keys, with 0 past the axis's end."""
+        code, over = self.code, self.node.over
         names = ("keys", *(f"{name}_keys" for name in self.values.names_of(self.x)))
         keys = code.declare(names, self.key, (*code.order(self.kept), *over), Const(0, self.key))
         with code.each(keys.axes) as element, code.when(self.positions.within(over, element)):
             code.assign(keys.at(element), self._key_at(element))
+        return keys
+
+    def _from_sorted_keys(self) -> Round:
+        """Each thread sorts its keys and offers the first. The one whose key wins drops it."""
+        code, keys, count = self.code, self._keys(), self.code.placement.registers(self.node.over)
         with code.each(self.kept) as element:
             code.add(Invoke("sort_keys", (keys.registers(element),), (count,)))
 

@@ -17,7 +17,8 @@ from opgen.ir.graph import Graph, Names, count_uses, drop_gradient_marks, inheri
 from opgen.ir.nodes import COMPARISONS, Node, Op, walk
 from opgen.passes import statistics
 
-_JUMPS = COMPARISONS | {Op.FLOOR, Op.CEIL, Op.ROUND, Op.SIGN, Op.FLOORDIV, Op.MOD, Op.TOP_K, Op.NARROW}
+_JUMPS = COMPARISONS | {Op.FLOOR, Op.CEIL, Op.ROUND, Op.SIGN, Op.FLOORDIV, Op.MOD, Op.NARROW}
+_JUMPS |= {Op.TOP_K, Op.ARGSORT}
 
 Choice = Callable[[Node, list[Node]], Node | None]  # from a node and its operands as they are now
 

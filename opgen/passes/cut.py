@@ -13,7 +13,7 @@ from opgen.passes import tuning
 from opgen.passes.arithmetic import fragile
 from opgen.passes.order import AxisOrder
 
-_COSTLY = (Op.DOT, Op.TOP_K, Op.TRACE, Op.FINAL, Op.SCATTER)
+_COSTLY = (Op.DOT, Op.TOP_K, Op.ARGSORT, Op.TRACE, Op.FINAL, Op.SCATTER)
 
 
 def _cost(node: Node) -> int:

@@ -48,7 +48,7 @@ def _next_factoring(graph: Graph) -> dict[Axis, Axes] | None:
             meetings.add(node.axes.union(node.over))
         elif node.over:
             meetings.add(node.args[0].axes.union(node.over))
-        if node.op in (Op.WINDOW, Op.SCAN, Op.TOP_K):
+        if node.op in (Op.WINDOW, Op.SCAN, Op.TOP_K, Op.ARGSORT):
             whole.update(node.into if node.op is Op.TOP_K else node.over + node.into)
     # Renames come last: one could give an axis the name of a factor that a split has yet to put beside it.
     for over, into in sorted(reshapes, key=lambda reshape: len(reshape[0]) == len(reshape[1])):

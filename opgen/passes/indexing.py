@@ -1,5 +1,5 @@
 """Turns every gather, reshape and window into a LOOKUP, pushed down to memory where it can be, and picks each
-scatter's method.
+scatter's and sort's method.
 """
 
 import functools
@@ -84,6 +84,8 @@ def lower(node: Node, spreader: Spreader, names: Names) -> Node | None:
             return build.reduce(node.attr, index(node.args[0], single), set(node.over) - set(single))
         case Op.SCATTER:
             return _scatter(node, spreader, names)
+        case Op.ARGSORT if not node.holes and volume(node.over, run_time=2**31) > tuning.LONGEST_SORTED:
+            return _library_sort(node, names)
     return None
 
 
@@ -126,11 +128,35 @@ def _sorted_scatter(node: Node, names: Names) -> Node:
     entry = _entries(every)
     member = Axis("...member", f"{entry.size}")
     order = make(Op.SORT, (keys,), "int64", batch + into, every, (entry,), (0, 2**62))
-    begin, end = (
-        make(Op.RUN, (order,), "int64", side, (entry,), batch + into, (0, 2**62)) for side in ("begin", "end")
-    )
+    begin, end = build.runs(order)
     place = build.lookup(order, {entry: build.add(begin, build.iota(member))})
     count = build.sub(end, begin)
     names.update({keys: "keys", order: "order", begin: "begin", end: "end", place: "entry", count: "count"})
     entries = index(x, {axis: at for axis, at in build.unflatten(place, every).items() if axis in over})
     return make(Op.SEGMENT_SUM, (entries, count), x.dtype, node.attr, (member,), (), x.bounds and dtypes.INT64)
+
+
+def _library_sort(node: Node, names: Names) -> Node:
+    """Sorts all rows at once, by row and then by rank. Where one key cannot hold both, that takes two stable sorts."""
+    (x,), (axis,) = node.args, node.over
+    rows = ordered(x.axes - {axis})
+    every, length = (*rows, axis), build.size((axis,))
+    entry = _entries(every)
+
+    def order_of(keys: Node) -> Node:
+        order = make(Op.SORT, (keys,), "int64", (), every, (entry,), (0, 2**62))
+        names.update({keys: "keys", order: "order"})
+        return order
+
+    def at(order: Node, place: Node) -> Node:
+        return build.lookup(order, {entry: place})
+
+    rank = build.apply(Op.RANK, x, dtype="int64", attr=x.dtype) if dtypes.is_float(x.dtype) else x
+    low, high = rank.bounds or dtypes.INT64
+    rank, place = build.negate(rank) if node.attr else rank, build.iota(*every)
+    if high - low < 2**32:
+        order = order_of(build.add(build.mul(build.iota(*rows), 2**32), rank))
+    else:
+        order = order_of(rank)
+        place = at(order_of(build.apply(Op.FLOORDIV, at(order, place), length)), place) if rows else place
+    return build.apply(Op.MOD, at(order, place), length)

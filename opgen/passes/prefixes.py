@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from opgen.ir import build, dtypes
 from opgen.ir.nodes import Node, Op, Scan, make
+from opgen.passes import tuning
 from opgen.passes.order import AxisOrder
 
 
@@ -19,7 +20,8 @@ def as_prefix_sum(node: Node, order: AxisOrder, nodes: Sequence[Node]) -> Node |
         return None
     scan, active = Scan.of(node.args[0]), build.active(node.args[0])
     terms = list(map(_term, scan.holes, scan.following))
-    if scan.time.static or None in terms or any(order(hole.axes)[-1] != scan.time for hole in scan.holes):
+    short = scan.time.static and scan.time.length <= tuning.LONGEST_SERIAL_SUM
+    if short or None in terms or any(order(hole.axes)[-1] != scan.time for hole in scan.holes):
         return None
     if node.op is Op.TRACE and node.args[1] not in scan.following:
         return None

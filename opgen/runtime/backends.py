@@ -171,9 +171,8 @@ class Simulated(Backend):
     def sort(self, adapter: Adapter, keys: Any, order: Any, begin: Any, end: Any) -> None:
         keys, order, begin, end = (host_view(adapter, array) for array in (keys, order, begin, end))
         order[:] = np.argsort(keys, kind="stable")
-        counts = np.bincount(keys, minlength=end.size)[: end.size]
-        end[:] = np.cumsum(counts)
-        begin[:] = end - counts
+        in_order, wanted = keys[order], np.arange(end.size)
+        begin[:], end[:] = np.searchsorted(in_order, wanted, "left"), np.searchsorted(in_order, wanted, "right")
 
     def capacity(self, device: Any) -> float:
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

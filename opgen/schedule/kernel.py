@@ -10,7 +10,7 @@ from opgen.passes.arithmetic import is_softmax_total
 from opgen.schedule.memory import Access, Memory, Store
 
 # The nodes in which elements meet. No two kernels compute the same one.
-HEAVY = frozenset({Op.REDUCE, Op.PARTIAL, Op.PREFIX, Op.TOP_K, Op.SCATTER, Op.SEGMENT_SUM, Op.SCAN})
+HEAVY = frozenset({Op.REDUCE, Op.PARTIAL, Op.PREFIX, Op.TOP_K, Op.ARGSORT, Op.SCATTER, Op.SEGMENT_SUM, Op.SCAN})
 
 
 class Kernel:
@@ -39,6 +39,7 @@ class Kernel:
         self.lookups = [node for node in found if node.op is Op.LOOKUP and node not in self.loads]
         self.exchanges = self.lookups + [node for node in self.heavy if node.op is Op.SCATTER]
         self.prefixes = [node for node in self.heavy if node.op is Op.PREFIX]
+        self.sorts = [node for node in self.heavy if node.op is Op.ARGSORT]
         self.scans = [node for node in self.heavy if node.op is Op.SCAN]
         # The online softmax: each total of exp(x - peak) that can be summed in the same pass as its peak
         totals = filter(is_softmax_total, self.heavy)

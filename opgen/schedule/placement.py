@@ -152,7 +152,7 @@ def place(kernel: Kernel, order: AxisOrder, *, alone: bool = False) -> Placement
     if roles is None:
         return None
     placer = _Placer(kernel, roles, order)
-    looped = {axis for axis in roles.tile if not axis.static}
+    looped = {axis for axis in roles.tile if not axis.static}.union(*(node.over for node in kernel.prefixes))
     while True:
         loops = placer.loop_order(looped)
         if loops is None:
@@ -237,7 +237,7 @@ class _Placer:
     def _wide_vector(self, axis: Axis) -> int:
         uneven = [node.args[1].axes for node in self.kernel.heavy if node.op is Op.SEGMENT_SUM]
         # Where the rows themselves are all that is contiguous, one to a thread keeps more threads busy.
-        if self.kernel.scans or self._staged or any(axis in axes for axes in uneven):
+        if self.kernel.scans or self.kernel.sorts or self._staged or any(axis in axes for axes in uneven):
             return 1
         return self._vector(axis)
 
@@ -275,8 +275,12 @@ class _Placer:
             return 0
         chunks = volume([self.wide]) // self.wide_vector
         bits = min(_log2(chunks), _log2(tuning.neighbours(self.wide_vector > 1 and tile_bits > 0)))
+        bits = min(bits, max(_MOST_BITS - _log2(self._sorting_threads()), 0))
         staged = 8 * sum(volume((node.axes | node.args[0].axes) & self.tile) for node in self._staged)
         return min(bits, max((tuning.SHARED_BYTES // staged).bit_length() - 1, 0)) if staged else bits
+
+    def _sorting_threads(self) -> int:
+        return max((-(-volume(node.axes & self.tile) // tuning.SORTED_KEYS) for node in self.kernel.sorts), default=1)
 
     def first_guess(self, looped: set[Axis]) -> int:
         elements = max(volume((meeting & self.tile) - looped) for meeting in self.meetings) * self.words
@@ -288,7 +292,7 @@ class _Placer:
             threads = tuning.looped_threads(all(axis.static for axis in looped), self.wide is not None)
         else:
             rounds = any(node.op is Op.TOP_K and node.into[0].length > 2 for node in self.kernel.heavy)
-            threads = tuning.row_threads(elements * self.wide_vector, rounds)
+            threads = max(tuning.row_threads(elements * self.wide_vector, rounds), self._sorting_threads())
         bits = min(_log2(threads), _log2(self._most_threads))
         return min(bits, _MOST_BITS - self._low_bits(bits))
 

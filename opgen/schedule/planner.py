@@ -233,8 +233,7 @@ class _Planner:
             written = [self._home(task)]
             step = library.dot_step(task, self.homes)
         elif task.op is Op.SORT:
-            runs = {node.attr: node for node in self.nodes if node.op is Op.RUN and node.args[0] is task}
-            written = [self._home(node) for node in (task, runs["begin"], runs["end"])]
+            written = [self._home(node) for node in (task, *build.runs(task))]
             step = Sort(self.inits[task][0].memory.name, *(memory.name for memory in written))
         else:
             step = self._loop(task)
