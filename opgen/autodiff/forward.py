@@ -12,12 +12,20 @@ LARGEST_PUSHED = 64  # nodes; gathers of gathers would otherwise copy a graph ex
 
 def simplify(graph: Graph) -> Graph:
     names = dict(graph.names)
-    graph = assume_requirements(graph, names)
+    graph = assume_requirements(round_once(graph), names)
     graph = graph.rewrite(scatter_as_gather, names)
     graph = graph.rewrite(lambda node: push_gather(node, names), names)  # first: renormalize looks through no gather
     graph = graph.rewrite(lambda node: renormalize(node, names), names)
     peaks = {(node.args[0], node.over): node for node in graph.nodes() if node.op is Op.REDUCE and node.attr == "peak"}
     return graph.rewrite(lambda node: reuse_peak(node, peaks), names)
+
+
+def round_once(graph: Graph) -> Graph:
+    """Leaves out a cast that an output's own store repeats. Exact: a second rounding changes nothing."""
+    repeated = (value.op is Op.NARROW and value.attr == port.dtype for port, value in zip(graph.outputs, graph.values))
+    return dataclasses.replace(
+        graph, values=tuple(x.args[0] if again else x for x, again in zip(graph.values, repeated))
+    )
 
 
 def assume_requirements(graph: Graph, names: Names) -> Graph:

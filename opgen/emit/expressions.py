@@ -33,6 +33,8 @@ TYPES = {
     "bool": "bool",
     "float16": "f16",
     "bfloat16": "bf16",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
     "float32": "float",
     "float64": "double",
     "int8": "signed char",

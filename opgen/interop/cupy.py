@@ -23,8 +23,14 @@ from opgen.runtime import changes
 from opgen.runtime.arrays import Adapter, Changed, Device, Shape
 from opgen.runtime.cuda import capture, devices
 
-_dtype = functools.cache(dtypes.to_numpy)
+# CuPy has no float8. A record of one byte stands for it, whose field has the dtype's name.
+_FLOAT8S = {np.dtype([(name, "uint8")]): name for name in dtypes.FLOAT8S}
 _new = ndarray.__new__  # as in NumPy, this does all the work, and `__init__` only takes time
+
+
+@functools.cache
+def to_cupy(dtype: str) -> np.dtype:
+    return np.dtype([(dtype, "uint8")]) if dtype in dtypes.FLOAT8S else dtypes.to_numpy(dtype)
 
 
 @op
@@ -92,7 +98,7 @@ class CuPyAdapter(Adapter):
     layout: Any = operator.attrgetter("dtype", "shape", "strides", "data.device_id")
 
     def describe(self, array: Any) -> tuple[str, Shape, Device]:
-        return dtype_name(array.dtype), array.shape, array.data.device_id
+        return _FLOAT8S.get(array.dtype) or dtype_name(array.dtype), array.shape, array.data.device_id
 
     def memory(self, array: Any) -> tuple[int, Shape | None]:
         return array.data.ptr, element_strides(array)
@@ -107,17 +113,19 @@ class CuPyAdapter(Adapter):
     def empty(self, shape: Shape, dtype: str, device: Device) -> Any:
         stream = get_current_stream()
         if getDevice() == device and not (stream.ptr and stream.is_capturing()):  # `on` costs as much as a launch
-            return _new(ndarray, shape, _dtype(dtype))
+            return _new(ndarray, shape, to_cupy(dtype))
         with on(device):
-            return ndarray(shape, _dtype(dtype))
+            return ndarray(shape, to_cupy(dtype))
 
     def full(self, shape: Shape, value: float, dtype: str, device: Device) -> Any:
         with on(device):
             if not any(np.float64(value).tobytes()):  # all bits clear: a memset, with no kernel to compile
-                return cupy.zeros(shape, _dtype(dtype))
-            return cupy.full(shape, _dtype(dtype).type(value), _dtype(dtype))
+                return cupy.zeros(shape, to_cupy(dtype))
+            return cupy.full(shape, to_cupy(dtype).type(value), to_cupy(dtype))
 
     def copy_into(self, target: Any, source: Any) -> None:
+        if target.dtype == source.dtype and target.dtype in _FLOAT8S:
+            target, source = target.view("uint8"), source.view("uint8")
         with on(target.data.device_id):
             cupy.copyto(target, source, "unsafe")
 
@@ -141,11 +149,14 @@ class CuPyAdapter(Adapter):
 
     def to_numpy(self, array: Any) -> np.ndarray:
         with on(array.data.device_id):
+            if array.dtype in _FLOAT8S:
+                return self.to_numpy(array.view("uint8")).view(dtypes.to_numpy(_FLOAT8S[array.dtype]))
             return cupy.ascontiguousarray(array).get().reshape(array.shape)
 
     def from_numpy(self, array: np.ndarray, device: Device) -> Any:
         with on(device):
-            return cupy.asarray(np.asarray(array, order="C"))
+            array = np.asarray(array, order="C")
+            return cupy.asarray(array.view(to_cupy(array.dtype.name)) if array.dtype.name in dtypes.FLOAT8S else array)
 
     def stateful_key(self, draw: Callable[[], Any], arrays: Sequence[Any]) -> Any:
         """A graph's replay repeats every argument, so a captured key lies in memory, where each replay advances it."""

@@ -5,9 +5,9 @@ import functools
 import numpy as np
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
-NARROW_FLOATS = ("float16", "bfloat16")  # stored only: arithmetic on them is in float32
 INTS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 FLOAT8S = ("float8_e4m3fn", "float8_e5m2")  # read as floats; but like integers, they carry no gradient
+NARROW_FLOATS = ("float16", "bfloat16", *FLOAT8S)  # stored only: arithmetic on them is in float32
 ALL = (*FLOATS, *FLOAT8S, *INTS, "bool")
 
 ALIASES = {

@@ -2,7 +2,7 @@
 
 import functools
 
-from opgen.ir import build
+from opgen.ir import build, dtypes
 from opgen.ir.graph import Graph
 from opgen.ir.nodes import Node, Op
 from opgen.passes import indexing
@@ -25,9 +25,17 @@ def expand_products(graph: Graph, *, batch_invariant: bool) -> Graph:
 
     def expand(node: Node) -> Node | None:
         in_kernel = node.op is Op.DOT and (batch_invariant or node.holes)
-        return build.reduce("sum", build.mul(*node.args, attr="term"), node.over) if in_kernel else None
+        if in_kernel:
+            return build.reduce("sum", build.mul(*node.args, attr="term"), node.over)
+        return build.rebuild(node, list(map(_widened, node.args))) if node.op is Op.DOT else None
 
     return graph.rewrite(expand, graph.names)
+
+
+def _widened(operand: Node) -> Node:
+    """No library reads a float8 operand for us. As a value of its own, a kernel stores it in the compute dtype."""
+    source = operand.args[0] if operand.op is Op.LOOKUP else operand
+    return build.apply(Op.STOP, operand) if source.op is Op.INPUT and source.attr[1] in dtypes.FLOAT8S else operand
 
 
 def split_reductions(graph: Graph) -> Graph:

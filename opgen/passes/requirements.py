@@ -16,7 +16,7 @@ def apply_requirements(graph: Graph, saved: int = 0) -> Graph:
     """The last `saved` outputs are left as they are, since the backward checks for itself."""
     ports = graph.outputs[: len(graph.outputs) - saved]
     pending = {
-        n: list(graph.requires) for n, port in enumerate(ports) if dtypes.is_float(port.dtype) and graph.requires
+        n: list(graph.requires) for n, port in enumerate(ports) if dtypes.holds_floats(port.dtype) and graph.requires
     }
     values = list(graph.values)
     for condition in graph.requires:

@@ -3,9 +3,10 @@
 //@ opaque
 // Hides how a global address was computed. From some sums, the compiler splits the first vector store into scalar ones.
 template <class T> DEVICE T* opaque(T* p) {
-    asm("" : "+l"(p));
-    __builtin_assume(__isGlobal(p));
-    return p;
+    const void* address = p;  // NVRTC 13.0 miscompiles __isGlobal of a pointer to a struct of one byte
+    asm("" : "+l"(address));
+    __builtin_assume(__isGlobal(address));
+    return (T*)address;
 }
 
 //@ pinned

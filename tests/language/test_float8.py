@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
+import ptx
 import pytest
 import torch
 
@@ -49,14 +50,14 @@ def assert_same(found, expected):
     np.testing.assert_array_equal(np.signbit(found[expected == 0]), np.signbit(expected[expected == 0]))
 
 
-@pytest.mark.parametrize("backend", ["sim", "reference"])
+@pytest.mark.parametrize("backend", ["sim", "reference", "sm_90"])  # whose PTX has an instruction for it
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_every_value_every_tie_and_their_neighbours(dtype, backend):
     points = np.concatenate([part for t in map(magnitudes, FORMATS) for part in (t, (t[1:] + t[:-1]) / 2)])
     points = np.append(points, [464, 61440, 1e30, np.finfo(dtype).max / 2, math.inf, math.nan]).astype(dtype)
     x = np.concatenate([points, np.nextafter(points, dtype(math.inf)), np.nextafter(points, dtype(-math.inf))])
     x = np.concatenate([x, -x])
-    with og.config(backend=backend):
+    with ptx.executing(backend) if backend == "sm_90" else og.config(backend=backend):
         results = narrowed(x)
     assert [result.dtype for result in results] == [*FORMATS, dtype, dtype]
     for result, stored in zip(results, FORMATS * 2):
@@ -78,6 +79,18 @@ def test_gradients_pass_a_cast_and_stop_at_an_array():
     assert pullback((None, None, x, x))["x"].tolist() == (2 * x).tolist()
     _, pullback = widened.vjp(*narrowed(x)[:2], np.float32(2))
     assert pullback((np.ones(2, np.float32), None)) == {"gain": 448.3125}
+
+
+def test_a_product_with_float8_weights():
+    @og.op
+    def project(x: Annotated[og.Float, "row n"], w: Annotated[og.Float8E4M3, "m n"]) -> Annotated[og.Float, "row m"]:
+        return og.dot(x, w, "n")
+
+    x, w = np.float32(np.arange(40).reshape(5, 8)), CODES[40:88].view(FORMATS[0]).reshape(6, 8)
+    for place in (np.asarray, lambda a: cupy.asarray(a.view([(a.dtype.name, "uint8")]) if a.itemsize == 1 else a)):
+        y, pullback = project.vjp(place(x), place(w))
+        assert y.tolist() == (x @ w.astype(float).T).tolist()
+        assert pullback(place(np.ones((5, 6), np.float32)))["x"][0].tolist() == w.astype(float).sum(0).tolist()
 
 
 def test_a_failed_requirement_gives_nan():
@@ -121,6 +134,7 @@ def test_jax():
 def test_cupy():
     a, b, _, _ = narrowed(cupy.asarray(np.float32([0.3, -17, 1e6])))
     assert widened(a, b, cupy.asarray(np.float32(1)))[1].get().tolist() == [0.3125, -16, 57344]
+    assert widened(a[::2], b[::2], cupy.asarray(np.float32(1)))[0].get().tolist() == [0.3125, 448]
 
 
 def test_check_and_nvrtc_with_and_without_the_instruction():

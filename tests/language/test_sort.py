@@ -4,6 +4,7 @@ import math
 from typing import Annotated
 
 import numpy as np
+import ptx
 import pytest
 import torch
 from graphs import Rows, program_of
@@ -136,3 +137,9 @@ def test_tangents_second_derivatives_and_a_sort_in_a_step():
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
 def test_the_longest_row_spills_nothing(dtype):
     assert {kernel.spill_bytes for kernel in sorter().specialize(x=dtype, n=8192, descending=True).compile()} == {0}
+
+
+def test_as_the_ptx_that_nvrtc_makes():
+    with ptx.executing() as executed:
+        assert_sorts(sorter(), awkward((2, 1500), "float32"), False)
+    assert executed

@@ -154,6 +154,14 @@ inline u32 encode(Exact x, int fraction_bits, int least_exponent) {
 inline u32 encode_f16(Exact x) { return encode(x, 10, -14); }
 inline u32 encode_bf16(Exact x) { return encode(x, 7, -126); }
 
+// With .satfinite, an infinity too gives the largest finite code.
+inline u32 saturated_byte(u32 wide, u32 largest) {
+    const u32 size = wide & 0x7fff;
+    return size == 0x7fff ? 0x7f : (wide >> 8 & 0x80) | (size < largest ? size : largest);
+}
+inline u32 encode_e4m3(Exact x) { return saturated_byte(encode(x, 3, -6), 0x7e); }
+inline u32 encode_e5m2(Exact x) { return saturated_byte(encode(x, 2, -14), 0x7b); }
+
 // Approximate instructions. Their errors have the hardware's size, but not its bits.
 
 // In [-1, 1], and a function of x.

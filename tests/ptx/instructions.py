@@ -183,6 +183,7 @@ CONVERSION_FORMS = [
         "to_integer<{to}>(whole(a, {whole}), {bits})",
     ),
     Form(r"cvt\.(?P<round>r[nz])\.(?P<to>b?f16)x2\.f32", "b32 f32 f32", "encode_{to}(a) << 16 | encode_{to}(b)"),
+    Form(r"cvt\.rn\.satfinite\.(?P<to>e4m3|e5m2)x2\.f32", "b16 f32 f32", "encode_{to}(a) << 8 | encode_{to}(b)"),
 ]
 
 WARP_FORMS = [

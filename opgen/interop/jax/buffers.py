@@ -24,8 +24,10 @@ def _host_array(port: Port, buffer: Any) -> np.ndarray:
 
 def _device_array(cupy: Any, port: Port, buffer: Any, device: int) -> Any:
     """The dtype is the port's: `__cuda_array_interface__` cannot name bfloat16."""
+    from opgen.interop.cupy import to_cupy
+
     interface = buffer.__cuda_array_interface__
-    shape, dtype = tuple(interface["shape"][: len(port.dims)]), dtypes.to_numpy(port.dtype)
+    shape, dtype = tuple(interface["shape"][: len(port.dims)]), to_cupy(port.dtype)
     if 0 in shape:
         return cupy.ndarray(shape, dtype)
     memory = cupy.cuda.UnownedMemory(interface["data"][0], math.prod(shape) * dtype.itemsize, buffer, device)
