@@ -76,7 +76,7 @@ class PlanWriter:
             return Loop(time[0].size, step.scan.reverse, step.counter, body, initial, inputs, finals, traces)
         if isinstance(step, Sort):
             shapes = {memory.name: memory.shape for memory in self.schedule.temporaries}
-            if isinstance(size := shapes[step.order][0], str):
+            if isinstance(size := shapes[step.order][0], str) and shapes[step.order] != shapes[step.keys]:
                 self.sizes[size] = Count(tuple((factor, 1) for factor in shapes[step.keys]))
         else:
             self._may_alias(number, [step.result.buffer], ())

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 
 from opgen.ir import build, dtypes
 from opgen.ir.graph import Names
-from opgen.ir.nodes import POINTWISE, Axes, Axis, Node, Op, fresh, make, ordered, volume, walk
+from opgen.ir.nodes import POINTWISE, Axis, Node, Op, fresh, make, ordered, volume, walk
 from opgen.passes import tuning
 from opgen.passes.spread import Spreader
 
-_IN_MEMORY = (Op.INPUT, Op.DOT, Op.SORT, Op.RUN, Op.IOTA)
+_IN_MEMORY = (Op.INPUT, Op.DOT, Op.SORT, Op.RUN, Op.SEGMENT_SUM, Op.IOTA)
 
 
 def index(x: Node, indices: Mapping[Axis, Node]) -> Node:
@@ -114,19 +114,13 @@ def _scatter(node: Node, spreader: Spreader, names: Names) -> Node:
     return build.reduce(kind, row, across)
 
 
-def _entries(axes: Axes) -> Axis:
-    """One axis that runs over all the elements of these."""
-    static = all(axis.static for axis in axes)
-    return Axis("...entry", volume(axes) if static else " * ".join(str(axis.size) for axis in axes))
-
-
 def _sorted_scatter(node: Node, names: Names) -> Node:
     """Sorts the ids, then lets each target add up its own entries in their order: no atomics, and the same bits."""
     (x, ids), over, into = node.args, node.over, node.into
     batch, every = ordered(ids.axes.difference(over)), ordered(ids.axes)
     keys = build.add(build.mul(build.iota(*batch), build.size(into)), ids)
-    entry = _entries(every)
-    member = Axis("...member", f"{entry.size}")
+    total = volume(every) if all(axis.static for axis in every) else " * ".join(str(axis.size) for axis in every)
+    entry, member = Axis("...entry", total), Axis("...member", f"{total}")
     order = make(Op.SORT, (keys,), "int64", batch + into, every, (entry,), (0, 2**62))
     begin, end = build.runs(order)
     place = build.lookup(order, {entry: build.add(begin, build.iota(member))})
@@ -141,22 +135,20 @@ def _library_sort(node: Node, names: Names) -> Node:
     (x,), (axis,) = node.args, node.over
     rows = ordered(x.axes - {axis})
     every, length = (*rows, axis), build.size((axis,))
-    entry = _entries(every)
 
     def order_of(keys: Node) -> Node:
-        order = make(Op.SORT, (keys,), "int64", (), every, (entry,), (0, 2**62))
+        order = make(Op.SORT, (keys,), "int64", (), every, every, (0, 2**62))
         names.update({keys: "keys", order: "order"})
         return order
 
-    def at(order: Node, place: Node) -> Node:
-        return build.lookup(order, {entry: place})
-
     rank = build.apply(Op.RANK, x, dtype="int64", attr=x.dtype) if dtypes.is_float(x.dtype) else x
     low, high = rank.bounds or dtypes.INT64
-    rank, place = build.negate(rank) if node.attr else rank, build.iota(*every)
+    rank, row = build.negate(rank) if node.attr else rank, build.iota(*rows)
     if high - low < 2**32:
-        order = order_of(build.add(build.mul(build.iota(*rows), 2**32), rank))
+        order = order_of(build.add(build.mul(row, 2**32), rank))
     else:
         order = order_of(rank)
-        place = at(order_of(build.apply(Op.FLOORDIV, at(order, place), length)), place) if rows else place
-    return build.apply(Op.MOD, at(order, place), length)
+        if rows:
+            by_row = order_of(build.apply(Op.FLOORDIV, order, length))
+            order = build.lookup(order, build.unflatten(by_row, every))
+    return build.clamp(build.sub(order, build.mul(row, length)), (axis,))
