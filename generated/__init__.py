@@ -159,6 +159,18 @@ if _typing.TYPE_CHECKING:
     ) -> tuple[Annotated[og.Float, "... feature"], Annotated[og.Float, "... feature"]]:
         """`(rms_norm(x + residual), x + residual)`. The sum has the residual's dtype, and is normalised unrounded."""
 
+    # quantize_fp8-bfloat16-feature7168-group128.cu
+    @og.op
+    def quantize_fp8(
+        x: Annotated[og.Float, "... feature"],
+        *,
+        group: int = 128,
+    ) -> tuple[Annotated[og.Float8E4M3, "... feature"], Annotated[og.Float32, "... block"]]:
+        """E4M3 values, and a scale for each `group` of features: `x` is about `q * scales`.
+
+        A group of zeros has scale 0 and values 0.
+        """
+
     # rnn-float32-int64-feature32-gates64-hidden64-RNNWeights-lengths-activation_tanh.cu
     @og.op
     def rnn(
@@ -338,6 +350,7 @@ __all__ = [
     "logsumexp",
     "lstm",
     "moe",
+    "quantize_fp8",
     "rms_norm",
     "rnn",
     "rope",

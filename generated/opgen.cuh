@@ -17,6 +17,12 @@ template <int N, class T> DEVICE Vec<T, N> load_vec(const T* p) { return load(re
 
 template <class T, int N> DEVICE void store_vec(T* p, Vec<T, N> v) { store(reinterpret_cast<Vec<T, N>*>(p), v); }
 
+DEVICE float unpack_f16(unsigned short bits) {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
+}
+
 DEVICE unsigned pack_bf16(float low, float high) {
     unsigned pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -76,9 +82,10 @@ template <class... T> DEVICE bool aligned(const T*... p) { return (reinterpret_c
 
 // Hides how a global address was computed. From some sums, the compiler splits the first vector store into scalar ones.
 template <class T> DEVICE T* opaque(T* p) {
-    asm("" : "+l"(p));
-    __builtin_assume(__isGlobal(p));
-    return p;
+    const void* address = p;  // NVRTC 13.0 miscompiles __isGlobal of a pointer to a struct of one byte
+    asm("" : "+l"(address));
+    __builtin_assume(__isGlobal(address));
+    return (T*)address;
 }
 
 // An optimization barrier: stops the compiler from moving x's computation into or out of a branch.
@@ -230,6 +237,8 @@ DEVICE float sech2(float x) {
 
 template <class T> DEVICE T softplus(T x) { return fmax(x, T(0)) + log1p(exp(-fabs(x))); }
 
+template <class T> DEVICE T signum(T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : x + T(0); }
+
 // C++ may assume that signed integers never overflow. A spec's wrap around.
 DEVICE long long wrapping_add(unsigned long long a, unsigned long long b) { return a + b; }
 
@@ -353,6 +362,61 @@ DEVICE unsigned long long long_key(unsigned rank, int index) { return (unsigned 
 template <unsigned INDEX = ~0u> DEVICE int key_index(unsigned long long key) { return ~unsigned(key) & INDEX; }
 
 template <class T> DEVICE T greater_key(T a, T b) { return a < b ? b : a; }
+
+struct e4m3 { unsigned char bits; };
+
+// Moved into a float16's fields, the value is 2^8 too small, also if it is a denormal.
+DEVICE float to_float(e4m3 x) {
+    const unsigned size = x.bits & 0x7f;
+    return size == 0x7f ? NOT_A_NUMBER : unpack_f16((x.bits & 0x80) << 8 | size << 7) * 256.0f;
+}
+
+// For GPUs before sm_89, which have no instruction for it. A denormal is rounded by adding a float with its spacing.
+template <int MANTISSA, int BIAS> DEVICE unsigned saturated_bits(float x, float largest) {
+    constexpr int DROPPED = 23 - MANTISSA;
+    const unsigned size = __float_as_uint(fminf(fabsf(x), largest));
+    const unsigned normal = ((size + (1 << (DROPPED - 1)) - 1 + (size >> DROPPED & 1)) >> DROPPED) - ((127 - BIAS) << MANTISSA);
+    const unsigned denormal = __float_as_uint(fabsf(x) + __uint_as_float((128 - BIAS + DROPPED) << 23)) & 0x7f;
+    return x != x ? 0x7f : (__float_as_uint(x) >> 24 & 0x80) | (size >> 23 > 127 - BIAS ? normal : denormal);
+}
+
+DEVICE unsigned short convert_e4m3(float low, float high) {
+    unsigned short pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+// x * 0 + x makes an infinity NaN, and changes nothing else.
+DEVICE unsigned short pack_float8(float low, float high, e4m3) {
+    low = fmaf(low, 0.0f, low);
+    high = fmaf(high, 0.0f, high);
+#if __CUDA_ARCH__ >= 890
+    return convert_e4m3(low, high);
+#else
+    return saturated_bits<3, 7>(low, 448.0f) | saturated_bits<3, 7>(high, 448.0f) << 8;
+#endif
+}
+
+template <> DEVICE e4m3 round_to<e4m3>(float x) { return {(unsigned char)pack_float8(x, 0.0f, e4m3())}; }
+
+template <int N, class T, class S> DEVICE void load_float8s(T* to, const S* from) {
+    constexpr int WIDTH = N > 16 ? 16 : N;
+    const Vec<unsigned short, WIDTH / 2> pairs = load_vec<WIDTH / 2>(reinterpret_cast<const unsigned short*>(from));
+    UNROLL for (int i = 0; i < WIDTH; ++i) to[i] = to_float(S{(unsigned char)(pairs.v[i / 2] >> 8 * (i % 2))});
+    if constexpr (N > WIDTH) load_float8s<N - WIDTH>(to + WIDTH, from + WIDTH);
+}
+
+template <int N, class T> DEVICE void load_vector(T* to, const e4m3* from) { load_float8s<N>(to, from); }
+
+template <int N, class S> DEVICE void store_float8s(S* to, const float* from) {
+    constexpr int WIDTH = N > 16 ? 16 : N;
+    Vec<unsigned short, WIDTH / 2> pairs;
+    UNROLL for (int i = 0; i < WIDTH; i += 2) pairs.v[i / 2] = pack_float8(from[i], from[i + 1], S());
+    store_vec(reinterpret_cast<unsigned short*>(to), pairs);
+    if constexpr (N > WIDTH) store_float8s<N - WIDTH>(to + WIDTH, from + WIDTH);
+}
+
+template <int N> DEVICE void store_vector(e4m3* to, const float* from) { store_float8s<N>(to, from); }
 
 // Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011) at the counter (quad, ordinal, 0).
 DEVICE Vec<unsigned, 4> philox(unsigned long long key, unsigned ordinal, unsigned long long quad) {
