@@ -20,6 +20,7 @@ def generate(
     arguments: words.Words,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The package's folder.")],
     check: Annotated[bool, typer.Option("--check", help="Write nothing, and fail if DIR is stale.")] = False,
+    c: Annotated[bool, typer.Option("--c", help="Also write DIR/c: launchers that need no Python.")] = False,
     max_variants: words.MostVariants = words.MOST_VARIANTS,
 ) -> None:
     """Write an importable package of ops.
@@ -37,7 +38,7 @@ def generate(
         for found, bound in terminal.progress(cases, "compiling", lambda case: case[0].name):
             function = bound.match.function
             compiled.append(Kernels(found, bound, function.program(function.variant())))
-    files = package_files([request.found for request in requests], compiled, output)
+    files = package_files([request.found for request in requests], compiled, output, c=c)
     changes = folders.compare(output, files)
     summary = f"{terminal.count(len(requests), 'op')}, {terminal.count(len(compiled), '.cu file')}"
     if not changes:
@@ -48,7 +49,7 @@ def generate(
         for kept in folders.update(output, files, changes):
             print(f"warning: a file was edited by hand. That version is now {kept}.", file=sys.stderr)
         for name in changes.missing + changes.different:
-            if name.endswith(".cu"):
+            if name.endswith((".cu", "/launchers.h")):
                 print(output / name)
         print(f"Wrote {output}: {summary}.")
         if not output.resolve().name.isidentifier():

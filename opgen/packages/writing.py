@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from opgen.emit import cuda
+from opgen.emit.launchers import print_launchers
 from opgen.emit.package import render_init
 from opgen.errors import ArgumentError
 from opgen.inspection.signatures import Bound
@@ -19,6 +20,7 @@ from opgen.language import annotations
 from opgen.packages.declarations import declare
 from opgen.packages.fingerprints import fingerprint, without_address
 from opgen.packages.folders import checksum
+from opgen.packages.launchers import for_c
 from opgen.packages.opening import FORMAT, LIBRARY, MANIFEST, specs_package
 from opgen.packages.sources import Folder, Found, library_folder
 from opgen.runtime.describe import describe
@@ -44,8 +46,13 @@ class Kernels:
         return fingerprint(self.bound.arguments, self.found.folder.package)
 
 
-def package_files(ops: Sequence[Found], compiled: Sequence[Kernels], output: Path) -> dict[str, bytes]:
-    """A package holds a copy of its specs. Only the library's own, which ships beside them, refers to them."""
+def package_files(
+    ops: Sequence[Found], compiled: Sequence[Kernels], output: Path, *, c: bool = False
+) -> dict[str, bytes]:
+    """A package holds a copy of its specs. Only the library's own, which ships beside them, refers to them.
+
+    With `c`, it has launchers for C too.
+    """
     folders = list(dict.fromkeys(found.folder for found in ops))
     copies = {folder: f"_specs{number + 1 if number else ''}" for number, folder in enumerate(folders)}
     classes = _classes(ops)
@@ -70,6 +77,9 @@ def package_files(ops: Sequence[Found], compiled: Sequence[Kernels], output: Pat
 
     if compiled:
         files[HEADER] = cuda.header(kernels.program.source for kernels in compiled).encode()
+    if c:
+        signatures = [for_c(k.found, k.bound, k.program, f"{stem}.cu") for k, stem in zip(compiled, _stems(compiled))]
+        files |= {f"c/{name}": text.encode() for name, text in print_launchers(signatures).items()}
     homes = {name: {"specs": copies[folder], "module": _module(cls)} for name, (cls, folder) in classes.items()}
     known = [cls for cls, _ in classes.values()]
     declared = [declare(f.name, f.op, known, [k["source"] for k in entries[f.name]["kernels"]]) for f in ops]
