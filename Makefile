@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 COMPAT ?= .compat
 REPORT ?= build/gpu-check
 
-.PHONY: bench compat gpu-check demo test lint oldest-nvrtc generated
+.PHONY: bench compat gpu-check demo test lint oldest-nvrtc nvcc-check generated
 
 # Generates the router, runs it forward and backward, and says what came out.
 demo: $(VENV)/.demo
@@ -22,6 +22,10 @@ lint: $(VENV)/.dev
 
 oldest-nvrtc: $(VENV)/.dev $(VENV)/nvrtc-12.1
 	$(BIN)/python tests/oldest_nvrtc.py $(VENV)/nvrtc-12.1
+
+# Builds the C launchers and their example with NVIDIA's own compiler, and runs their launches in the simulator.
+nvcc-check: $(VENV)/.dev $(VENV)/nvcc
+	OPGEN_TEST_NVCC=$(abspath $(VENV))/nvcc/nvidia/cu13/bin/nvcc $(BIN)/pytest tests/packages/test_launchers.py
 
 # Run this after a change to specs/ or to the compiler, and commit the result.
 generated: $(VENV)/.demo
@@ -46,6 +50,13 @@ $(VENV)/peers: | $(BIN)/python
 
 $(VENV)/nvrtc-12.1: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ nvidia-cuda-nvrtc-cu12==12.1.105
+
+# nvcc and CMake look for the toolkit's layout, which the wheels lack.
+$(VENV)/nvcc: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --target $@ \
+		$(foreach part,cuda-nvcc cuda-runtime cuda-crt cuda-cccl nvvm,'nvidia-$(part)==13.0.*')
+	ln -s lib $@/nvidia/cu13/lib64
+	ln -s libcudart.so.13 $@/nvidia/cu13/lib/libcudart.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -10,7 +10,7 @@ from opgen.ir.plan import HostValue, Size
 
 _TYPES = {"float32": "double", "float64": "double", "int64": "int64_t", "bool": "bool"}
 _IN_MATH_H = (
-    *(Op.POW, Op.EXP, Op.EXP2, Op.EXPM1, Op.LOG, Op.LOG2, Op.LOG1P, Op.SQRT, Op.ERF, Op.ERFC, Op.LGAMMA, Op.HYPOT),
+    *(Op.POW, Op.EXP, Op.EXP2, Op.EXPM1, Op.LOG, Op.LOG2, Op.LOG1P, Op.SQRT, Op.ERF, Op.ERFC, Op.HYPOT),
     *(Op.SIN, Op.COS, Op.TAN, Op.ASIN, Op.ACOS, Op.ATAN, Op.ATAN2, Op.SINH, Op.COSH, Op.TANH, Op.FLOOR, Op.CEIL),
 )
 # In a pattern, {0} and the like are operands, and {} is all of them.
@@ -65,7 +65,7 @@ _NARROWED = {
     "float64": "{}",
     "float32": "float({})",
     "float16": "opgen::narrow({}, 11, -14, 16)",
-    "bfloat16": "opgen::narrow(float({}), 8, -126, 128)",  # ml_dtypes rounds twice
+    "bfloat16": "opgen::narrow({}, 8, -126, 128)",
 }
 
 
