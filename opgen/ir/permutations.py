@@ -21,7 +21,7 @@ def inverse(ids: Node, axes: Axes) -> Node | None:
     match ids:
         case Node(op=Op.ARGSORT, args=(x,)) if ids.over == axes:
             undoes = x.op is Op.ARGSORT and x.over == axes and not ids.attr
-            return x if undoes else build.argsort(ids, *axes)
+            return x if undoes else build.argsort(ids, axes[0])
         case Node(op=Op.MOD, args=(Node(op=Op.ADD, args=(position, start)) as moved, size)):
             rotates = position is build.iota(*axes) and size is build.size(axes) and start.axes.isdisjoint(axes)
             if rotates and moved.bounds != dtypes.INT64:  # a sum that wraps around at 2^63 skips some

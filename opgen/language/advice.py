@@ -125,6 +125,8 @@ def for_foreign(error: Exception) -> str:
     """The end of the message for an error that is not opgen's."""
     if not isinstance(error, TypeError):
         return ""
+    if "'Tensor' has no len()" in str(error):
+        return ". Use og.size(axis)."
     called = re.match(r"(\w+)\(\) (got an unexpected keyword|missing \d+ required|takes)", str(error))
     if called and called[1] in _vocabulary():
         usage = _usage(called[1])

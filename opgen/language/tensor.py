@@ -84,7 +84,8 @@ class Tensor:
 
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], *details: object, **more: object) -> NoReturn:
-        raise SpecError(advice.for_function("PyTorch", function.__name__))
+        # As a foreign error, it is cited at the spec's line and not at PyTorch's own.
+        raise TypeError(advice.for_function("PyTorch", function.__name__))
 
     def __matmul__(self, other: object) -> NoReturn:
         shared = [name for name in written(self.dims) if isinstance(other, Tensor) and name in other.axes]

@@ -86,4 +86,6 @@ class LoweredKernel:
         kernel, placement = self.kernel, self.placement
         elementwise = placement.stage and not kernel.heavy
         streams = sum(placement.wide in load.axes for load in kernel.loads) if elementwise else 0
-        return placement.resident or tuning.crowded(placement.pressure, placement.tile_bits > 5, streams)
+        several_warps = placement.tile_bits > 5
+        sorts = several_warps and bool(kernel.sorts)  # its keys take registers that the pressure does not count
+        return placement.resident or sorts or tuning.crowded(placement.pressure, several_warps, streams)

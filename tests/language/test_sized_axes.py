@@ -129,3 +129,13 @@ def test_a_faulty_axis_is_refused(name, size, message):
 
     with pytest.raises(og.OpgenError, match=message):
         faulty(X)
+
+
+def test_a_warp_shares_a_running_sum_along_a_sized_axis():
+    @og.op
+    def cumulative(x: Annotated[og.Float, "... n=300"]) -> Rows:
+        return og.cumsum(x, "n")
+
+    x = np.arange(900.0).reshape(3, 300)
+    np.testing.assert_array_equal(cumulative(x), x.cumsum(1))
+    assert "n: 32 threads" in str(cumulative.specialize().plan.forward)
