@@ -8,24 +8,33 @@ from dataclasses import dataclass, field
 from opgen.autodiff import forward as algebra
 from opgen.autodiff.derive import derive
 from opgen.emit.cuda import print_program
-from opgen.ir.graph import Graph
-from opgen.ir.plan import Plan, Program, Variant
+from opgen.ir import precision
+from opgen.ir.graph import Graph, Names
+from opgen.ir.plan import Chunked, Count, Plan, Program, Variant
 from opgen.ir.printer import listing
 from opgen.lower import cleanup
 from opgen.lower import listing as kernel_ir
 from opgen.lower.plans import PlanWriter
 from opgen.lower.statements import KernelCode
-from opgen.passes import arithmetic, cut, factors, prepare, requirements
-from opgen.schedule import planner
+from opgen.passes import arithmetic, chunks, cut, factors, pairs, prepare, requirements, rounding
+from opgen.passes.order import AxisOrder
+from opgen.passes.stages import Chunking, Stage, split
+from opgen.schedule import planner, staging
+
+_CHUNKED = " in chunks"  # ends the role of a graph that is for sizes above the workspace
 
 
 @dataclass(frozen=True)
 class State:
-    """What is known between two passes. Each mapping is by role: "forward" or "backward"."""
+    """What is known between two passes. Each mapping is by role, such as "forward" or "backward in chunks"."""
 
     variant: Variant
     graphs: Mapping[str, Graph]
-    saved: int = 0  # how many of the forward's outputs, and of the backward's inputs, are saved values
+    saved: Mapping[str, int] = field(default_factory=dict)  # of a forward's outputs, or of a backward's inputs
+    chunking: Chunking | None = None
+    units: tuple[Count, ...] = ()
+    order: AxisOrder | None = None  # of every stage
+    stages: Mapping[str, list[Stage]] = field(default_factory=dict)
     schedules: Mapping[str, planner.Schedule] = field(default_factory=dict)
     plans: Mapping[str, Plan] = field(default_factory=dict)
     kernels: tuple[KernelCode, ...] = ()
@@ -34,8 +43,10 @@ class State:
     def __str__(self) -> str:
         if self.source or self.kernels:
             return self.source or "\n\n".join(map(kernel_ir.listing, self.kernels))
-        texts = self.schedules or {role: listing(graph) for role, graph in self.graphs.items()}
-        return "\n\n".join(f"# {role}\n{text}" for role, text in texts.items())
+        texts = {role: listing(graph) for role, graph in self.graphs.items() if role not in self.stages}
+        for role, found in self.stages.items():
+            texts |= {f"{role}, {'loop' if s.loops else 'stage'} {n}": listing(s.graph) for n, s in enumerate(found, 1)}
+        return "\n\n".join(f"# {role}\n{text}" for role, text in (self.schedules or texts).items())
 
 
 Pass = Callable[[State], State]
@@ -44,14 +55,31 @@ Pass = Callable[[State], State]
 def _on_each_graph(function: Callable[[Graph], Graph]) -> Pass:
     @functools.wraps(function)
     def run(state: State) -> State:
-        return dataclasses.replace(state, graphs={role: function(graph) for role, graph in state.graphs.items()})
+        graphs = {role: function(graph) for role, graph in state.graphs.items()}
+        staged = {
+            role: [dataclasses.replace(stage, graph=function(stage.graph)) for stage in found]
+            for role, found in state.stages.items()
+        }
+        return dataclasses.replace(state, graphs=graphs, stages=staged)
+
+    return run
+
+
+def _on_all_graphs(function: Callable[[list[Graph], Names], list[Graph]]) -> Pass:
+    """For a pass that must treat a value alike in the forward and where a backward recomputes it."""
+
+    @functools.wraps(function)
+    def run(state: State) -> State:
+        graphs = list(state.graphs.values())
+        names = {node: name for graph in reversed(graphs) for node, name in graph.names.items()}
+        return dataclasses.replace(state, graphs=dict(zip(state.graphs, function(graphs, names))))
 
     return run
 
 
 def transform(state: State) -> State:
-    """Applies what a framework asks for: mapping, scalars in memory, and derivatives of derivatives."""
-    forward = derive(state.graphs["forward"], state.variant.transforms)
+    """Applies what a framework asks for: autocast, mapping, scalars in memory, and derivatives of derivatives."""
+    forward = derive(precision.autocast(state.graphs["forward"], state.variant.autocast), state.variant.transforms)
     # A requirement on scalars and sizes alone is checked before the launch, unless a transform puts them in memory.
     forward = dataclasses.replace(forward, requires=tuple(c for c in forward.requires if not c.on_host))
     return dataclasses.replace(state, graphs={"forward": forward})
@@ -65,30 +93,46 @@ def differentiate(state: State) -> State:
     return dataclasses.replace(state, graphs={"forward": forward, **derived})
 
 
-def choose_instructions(state: State) -> State:
-    """Before the cut, so that whatever the backward recomputes has the forward's bits."""
-    names = {node: name for graph in reversed(list(state.graphs.values())) for node, name in graph.names.items()}
-    chosen = arithmetic.choose_instructions(list(state.graphs.values()), names)
-    return dataclasses.replace(state, graphs=dict(zip(state.graphs, chosen)))
+def choose_chunks(state: State) -> State:
+    """Decides how to work through intermediates that exceed the workspace, if there can be any."""
+    graphs = [
+        graph for role, graph in state.graphs.items() if role != "backward" or "fullest backward" not in state.graphs
+    ]
+    order = AxisOrder(graphs[0])
+    found = None if state.variant.grouped else chunks.choose(graphs, order)
+    return dataclasses.replace(state, chunking=found[0], units=found[1], order=order) if found else state
 
 
 def save_or_recompute(state: State) -> State:
-    if "backward" not in state.graphs:
-        return state
-    forward, backward = state.graphs["forward"], state.graphs["backward"]
-    fullest = state.graphs.get("fullest backward", backward)
-    saved = cut.choose_saved(forward, fullest)
-    forward, backward = cut.hand_over(forward, backward, saved)
-    return dataclasses.replace(state, graphs={"forward": forward, "backward": backward}, saved=len(saved))
+    graphs, saved = {"forward": state.graphs["forward"]}, {}
+    if backward := state.graphs.get("backward"):
+        values = cut.choose_saved(graphs["forward"], state.graphs.get("fullest backward", backward))
+        graphs["forward"], graphs["backward"] = cut.hand_over(graphs["forward"], backward, values)
+        saved = dict.fromkeys(graphs, len(values))
+    if state.chunking:
+        divided, count = chunks.divide(state.graphs, state.chunking)
+        graphs |= {role + _CHUNKED: graph for role, graph in divided.items()}
+        saved |= {role + _CHUNKED: count for role in divided if role != "plain"}
+    return dataclasses.replace(state, graphs=graphs, saved=saved)
+
+
+def _saved_outputs(state: State, role: str) -> int:
+    return state.saved.get(role, 0) if role.startswith("forward") else 0
 
 
 def apply_requirements(state: State) -> State:
     """After all algebra, which would cancel the NaNs, and after the cut, which they would keep from sharing values."""
-    graphs = {
-        role: requirements.apply_requirements(graph, state.saved if role == "forward" else 0)
-        for role, graph in state.graphs.items()
-    }
+    graphs = {role: requirements.apply_requirements(g, _saved_outputs(state, role)) for role, g in state.graphs.items()}
     return dataclasses.replace(state, graphs=graphs)
+
+
+def split_into_stages(state: State) -> State:
+    if not (state.chunking and state.order):
+        return state
+    staged = {
+        role: split(g, state.chunking, state.order) for role, g in state.graphs.items() if role.endswith(_CHUNKED)
+    }
+    return dataclasses.replace(state, stages=staged)
 
 
 def expand_products(state: State) -> State:
@@ -97,20 +141,23 @@ def expand_products(state: State) -> State:
 
 def schedule(state: State) -> State:
     """Groups the nodes into kernels and library calls, and gives each axis of a kernel its threads."""
-    invariant = state.variant.batch_invariant
-    schedules = {
-        role: planner.schedule(graph, packed=state.saved if role == "backward" else 0, batch_invariant=invariant)
-        for role, graph in state.graphs.items()
-    }
+    schedules = {}
+    for role, graph in state.graphs.items():
+        given = len(graph.inputs) - (state.saved.get(role, 0) if role.startswith("backward") else 0)
+        setting = planner.Setting(frozenset(port.name for port in graph.inputs[:given]), state.variant.batch_invariant)
+        if role in state.stages and state.chunking and state.order:
+            schedules[role] = staging.schedule_stages(graph, state.stages[role], state.chunking, state.order, setting)
+        else:
+            schedules[role] = planner.schedule(graph, setting)
     return dataclasses.replace(state, schedules=schedules)
 
 
 def lower(state: State) -> State:
     kernels: list[KernelCode] = []
-    plans = {
-        role: PlanWriter(kernels, role, found, state.saved if role == "forward" else 0, state.variant.grouped).plan()
-        for role, found in state.schedules.items()
-    }
+    plans = {}
+    for role, found in state.schedules.items():
+        name = f"chunked_{role.removesuffix(_CHUNKED)}" if role.endswith(_CHUNKED) else role
+        plans[role] = PlanWriter(kernels, name, found, _saved_outputs(state, role), state.variant.grouped).plan()
     return dataclasses.replace(state, plans=plans, kernels=tuple(kernels))
 
 
@@ -128,9 +175,14 @@ PASSES: tuple[Pass, ...] = (
     _on_each_graph(algebra.simplify),
     transform,
     differentiate,
-    choose_instructions,
+    # Before the cut, so that whatever the backward recomputes has the forward's bits
+    _on_all_graphs(arithmetic.choose_instructions),
+    _on_all_graphs(rounding.round_products),
+    _on_all_graphs(pairs.unroll_pair_sums),
+    choose_chunks,
     save_or_recompute,
     apply_requirements,
+    split_into_stages,
     _on_each_graph(prepare.find_prefix_sums),
     _on_each_graph(prepare.lower_indexing),
     expand_products,
@@ -150,4 +202,10 @@ def state_after(name: str, graph: Graph, variant: Variant) -> State:
 
 def compile_program(graph: Graph, variant: Variant) -> Program:
     state = state_after(NAMES[-1], graph, variant)
-    return Program(graph.name, state.source, state.plans["forward"], state.plans.get("backward"))
+    plans, chunked = state.plans, None
+    if state.chunking:
+        plain, forward, backward = (plans.get(role + _CHUNKED) for role in ("plain", "forward", "backward"))
+        assert forward
+        cuts, serial = state.chunking.cuts, state.chunking.serial
+        chunked = Chunked(cuts, state.units, serial, variant.batch_invariant, plain, forward, backward)
+    return Program(graph.name, state.source, plans["forward"], plans.get("backward"), chunked)

@@ -9,6 +9,7 @@ from opgen.autodiff.cotangents import Algebra, Plain, PlainScalars
 from opgen.autodiff.sweep import Sweep
 from opgen.ir import build, dtypes
 from opgen.ir.graph import Graph, substitute, verify
+from opgen.ir.nodes import Op, walk
 from opgen.ir.transforms import Jvp, Transform, Vjp
 
 
@@ -34,6 +35,9 @@ def _backward(graph: Graph, vjp: Vjp, plain: bool) -> Graph:
     sweep = Sweep(algebra, seeds, leaves, names)
     values = tuple(map(sweep.gradient, leaves))
     values = values if plain else join_sums(values, set(graph.nodes()), names)
+    for port, value in zip(outputs, values):
+        masked = walk([value], lambda node: node.args[1:] if node.op is Op.WHERE else ())
+        names |= {node: f"{port.name}_sum" for node in masked if node.op is Op.DOT and node not in names}
     return dataclasses.replace(graph, inputs=inputs, outputs=outputs, values=values, names=names)
 
 

@@ -14,7 +14,7 @@ _KEEP_INFINITY = frozenset(
 )
 # These take an infinity to a finite value, where their slope is 0.
 _SATURATE = frozenset({Op.EXP, Op.EXP2, Op.EXPM1, Op.SIGMOID, Op.TANH, Op.SOFTPLUS, Op.ERF, Op.ERFC, Op.ATAN})
-_KEEP_NAN = frozenset({Op.NEG, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.ABS, Op.MAXIMUM, Op.MINIMUM})
+_KEEP_NAN = frozenset({Op.NEG, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.ABS, Op.MAXIMUM, Op.MINIMUM, Op.REDUCE}) | _SATURATE
 
 
 def _through_infinity(node: Node) -> Iterable[Node]:
@@ -46,7 +46,7 @@ def _may_be_masked(logits: Node, scale: Node) -> bool:
 
 def holds_at_nan(guard: Node, value: Node) -> bool:
     """Whether a condition is sure to be true wherever `value` is NaN, as the one in a ReLU's gradient is."""
-    nan = {value}
+    nan = {value}  # a reduction is NaN along all of the axes that it drops, so also where its operand is
     for node in walk([guard]):
         if node.op in _KEEP_NAN and not nan.isdisjoint(node.args):
             nan.add(node)

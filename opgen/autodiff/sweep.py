@@ -69,8 +69,14 @@ class Sweep(Generic[C]):
         if node.op in (Op.TRACE, Op.FINAL):
             self.results.setdefault(node.args[0], []).append((node, cotangent))
             return
+        if node.op is Op.DOT and (whole := self.algebra.freeze(cotangent).value).args:
+            self.names.setdefault(whole, f"d{self.names.get(node) or self._named_user(node)}")
         for operand in self._operands(node):
             self._add(node.args[operand], self.rules.pull(Edge(node, operand, node.args, node), cotangent))
+
+    def _named_user(self, node: Node) -> str:
+        """The name of the first value that is made from an unnamed one."""
+        return next((name for user, name in self.names.items() if node in user.args), "product")
 
     def _anywhere(self, cotangent: C | None, loop: Node, mixed: frozenset[Axis]) -> Node:
         """Where a cotangent in a scan is not masked, at any position of the axes `mixed`."""

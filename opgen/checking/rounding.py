@@ -73,7 +73,18 @@ class _Rounded(Evaluator):
         if node.op is Op.POLYGAMMA:
             inexact[0] = False  # its order
         args = [self._off(arg, PAIRS, node.over) if off else arg for arg, off in zip(args, inexact)]
-        return self._off(super()._node(node, args))
+        if node.op is not Op.DOT or not node.attr:
+            return self._off(super()._node(node, args))
+        half = node.attr.operands
+        result = self._off(super()._node(node, [self._halved(arg, half) for arg in args]))
+        return self._halved(result, half) if half == "bfloat16" else result
+
+    def _halved(self, value: Value, dtype: str) -> Value:
+        """With the error of rounding to half precision, as a product's operands have it, and its result may."""
+        limits, array = ml_dtypes.finfo(dtypes.to_numpy(dtype)), value.array
+        spacing = np.maximum(np.abs(array) * float(limits.eps), float(limits.smallest_subnormal) * (array != 0))
+        moved = array + np.sign(self.error) * np.where(np.isfinite(array), spacing, 0) * _hashed(array, self.seed + 1)
+        return Value(np.where((np.abs(array) > float(limits.max)) & np.isfinite(array), np.nan, moved), value.axes)
 
 
 class _AsWritten(_Rounded):

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opgen.errors import ArgumentError, suggest
-from opgen.inspection import samples, signatures
+from opgen.inspection import cost, samples, signatures
+from opgen.inspection.cost import Cost
 from opgen.interop.numpy import NumPyAdapter
 from opgen.ir import dtypes
 from opgen.ir.plan import Program
@@ -125,6 +126,16 @@ class Specialization:
                 resources = (used.registers, used.spill_bytes, used.shared_bytes + launch.shared)
                 kernels.setdefault(used.name, CompiledKernel(used.name, backward, *resources, binary.cubin))
         return list(kernels.values())
+
+    def cost(self, /, rows: int | None = None, *, backward: bool = True, **sizes: int) -> Cost:
+        """What the forward and the default backward cost, or without `backward` a call that needs no gradient.
+
+        Sizes are given as for `profile`. It runs and allocates nothing.
+        """
+        program, saves = self._function.program(self._variant), backward and self._variant.backward is not None
+        return cost.cost_of(
+            cost.bind(program, self._sizes(rows, sizes), ("forward", "backward") if saves else ("plain",)), saves
+        )
 
     def profile(self, /, rows: int | None = None, **sizes: int) -> list[ProfiledLaunch]:
         """Runs the forward and the backward on random data in the simulator, and counts each launch's bytes.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opgen.ir import dtypes, pointwise
-from opgen.ir.nodes import COMPARISONS, POINTWISE, Axes, Axis, Node, Op, Scan, make, ordered, volume
+from opgen.ir.nodes import COMPARISONS, POINTWISE, Axes, Axis, Node, Op, Precision, Scan, make, ordered, volume, walk
 
 Operand = Node | bool | int | float
 
@@ -41,11 +41,19 @@ def storage(value: Node) -> str:
         low, high = dtypes.int_range(name)
         if value.bounds and low <= value.bounds[0] and value.bounds[1] <= high:
             return name
-    source = value
-    while source.op in (Op.GATHER, Op.LOOKUP, Op.RESHAPE):  # these move elements and change none
-        source = source.args[0]
-    halved = source.op is Op.INPUT and dtypes.is_float(value.dtype) and dtypes.itemsize(source.attr[1]) == 2
-    return source.attr[1] if halved else value.dtype
+    sources = (node for node in walk([value], _moved) if not _moved(node))
+    found = {_rounded_to(node) for node in sources if not (is_const(node, 0) or is_const(node, math.nan))}
+    return found.pop() if len(found) == 1 and dtypes.is_float(value.dtype) else value.dtype
+
+
+def _moved(node: Node) -> tuple[Node, ...]:
+    """The operands whose elements a node only moves or selects."""
+    return node.args[1:] if node.op is Op.WHERE else node.args[:1] * (node.op in (Op.GATHER, Op.LOOKUP, Op.RESHAPE))
+
+
+def _rounded_to(node: Node) -> str:
+    found = node.attr[1] if node.op is Op.INPUT else node.attr.result if node.op is Op.DOT and node.attr else node.attr
+    return found if node.op in (Op.INPUT, Op.DOT, Op.NARROW) and found in dtypes.NARROW_FLOATS else node.dtype
 
 
 def scalar(name: str, dtype: str) -> Node:
@@ -298,6 +306,10 @@ def reduce(kind: str, x: Node, axes: Iterable[Axis]) -> Node:
     return _times_size(x, absent) if kind == "sum" else x
 
 
+def unrolled_sum(x: Node, over: Axes) -> Node:
+    return make(Op.REDUCE, (x,), x.dtype, "unrolled", over, bounds=_any_value(x.dtype))
+
+
 def gather(x: Node, over: Axes, ids: Node) -> Node:
     if _empty(over):
         return const(0, x.dtype)
@@ -380,14 +392,14 @@ def window(x: Node, over: Axis, into: Axis, offset: int) -> Node:
     return make(Op.WINDOW, (x,), x.dtype, offset, (over,), (into,), bounds)
 
 
-def dot(a: Node, b: Node, axes: Iterable[Axis]) -> Node:
+def dot(a: Node, b: Node, axes: Iterable[Axis], precision: Precision | None = None) -> Node:
     """The sum of a * b along `axes`: a DOT where it is a product of matrices, else a multiply and a reduce."""
     axes = frozenset(axes)
     shared = axes & a.axes & b.axes
     if not (shared and a.axes - b.axes - axes and b.axes - a.axes - axes and dtypes.is_float(a.dtype)) or _empty(axes):
         return reduce("sum", mul(a, b), axes)
     a, b = reduce("sum", a, axes - b.axes), reduce("sum", b, (axes & b.axes) - shared)
-    return make(Op.DOT, (a, b), a.dtype, over=ordered(shared))
+    return make(Op.DOT, (a, b), a.dtype, precision, ordered(shared))
 
 
 def custom(values: Sequence[Node], holes: Sequence[Node], pairs: Sequence[tuple[Node, Node]]) -> list[Node]:
@@ -436,8 +448,10 @@ def rebuild(node: Node, args: Sequence[Node], over: Axes | None = None, into: Ax
             return size(over)
         case Op.IOTA:
             return iota(*into)
+        case Op.REDUCE if node.attr == "unrolled" and all(axis.static for axis in over):
+            return unrolled_sum(args[0], over)
         case Op.REDUCE:
-            return reduce(node.attr, args[0], over)
+            return reduce("sum" if node.attr == "unrolled" else node.attr, args[0], over)
         case Op.GATHER:
             return gather(args[0], over, args[1])
         case Op.LOOKUP:
@@ -453,7 +467,7 @@ def rebuild(node: Node, args: Sequence[Node], over: Axes | None = None, into: Ax
         case Op.WINDOW:
             return window(args[0], over[0], into[0], node.attr)
         case Op.DOT:
-            return dot(args[0], args[1], over)
+            return dot(args[0], args[1], over, node.attr)
         case Op.TRACE:
             return trace(*args)
         case Op.FINAL:

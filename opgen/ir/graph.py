@@ -62,6 +62,14 @@ class Graph:
         count = len(self.values)
         return dataclasses.replace(self, values=roots[:count], requires=roots[count:], names=names)
 
+    def mapped(self, done: Mapping[Node, Node], names: Names | None = None) -> "Graph":
+        """With each value and requirement replaced by its entry. Unless `names` are given, names follow their nodes."""
+        names = (
+            {done[old]: name for old, name in reversed(self.names.items()) if old in done} if names is None else names
+        )
+        values, requires = (tuple(done[node] for node in roots) for roots in (self.values, self.requires))
+        return dataclasses.replace(self, values=values, requires=requires, names=names)
+
     def relabel(self, mapping: Mapping[Axis, Axes]) -> "Graph":
         """Puts other axes in place of each key of `mapping`, throughout."""
 
@@ -74,14 +82,8 @@ class Graph:
         done: dict[Node, Node] = {}
         for node in self.nodes():
             done[node] = build.rebuild(node, [done[arg] for arg in node.args], expand(node.over), expand(node.into))
-        return dataclasses.replace(
-            self,
-            inputs=tuple(map(port, self.inputs)),
-            outputs=tuple(map(port, self.outputs)),
-            values=tuple(done[value] for value in self.values),
-            requires=tuple(done[condition] for condition in self.requires),
-            names={done[node]: name for node, name in reversed(self.names.items()) if node in done},
-        )
+        inputs, outputs = tuple(map(port, self.inputs)), tuple(map(port, self.outputs))
+        return dataclasses.replace(self.mapped(done), inputs=inputs, outputs=outputs)
 
     def digest(self) -> str:
         """A hash of everything that the emitted text depends on."""

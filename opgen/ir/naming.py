@@ -10,6 +10,7 @@ from opgen.ir.nodes import Node, Op, Scan
 _LONGEST = 24  # characters of a name that is tried first
 
 _TRANSPARENT = (Op.CAST, Op.STOP, Op.NARROW, Op.CUSTOM, Op.RESHAPE, Op.WINDOW)
+_KINDS = {"peak": "max", "unrolled": "sum"}
 _BETWEEN = {
     Op.ADD: "plus",
     Op.SUB: "minus",
@@ -110,7 +111,7 @@ def _phrase(node: Node, names: Mapping[Node, str], depth: int) -> str:
         return inner(operands[0], depth)
     first, last = (inner(arg, depth - 1) for arg in (operands[0], operands[-1]))
     if node.op in (Op.REDUCE, Op.PARTIAL):
-        return f"{'max' if node.attr == 'peak' else node.attr}_{first}"
+        return f"{_KINDS.get(node.attr, node.attr)}_{first}"
     if node.op is Op.AND and first == last:
         return f"{first}_in_range"
     if len(operands) == 2 and node.op in _BETWEEN and not depth:

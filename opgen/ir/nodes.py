@@ -127,14 +127,15 @@ class Op(enum.Enum):
     FAST_RCP = "fast_rcp"  # of a value that is at least 1
 
     # Structural. Each consumes the axes `over` and brings in the axes `into`.
-    REDUCE = "reduce"  # attr: sum, prod, max, min, any, all, or peak (a max whose value cannot matter)
+    # attr: sum, prod, max, min, any or all; peak, a max whose value cannot matter; or unrolled, a sum term by term
+    REDUCE = "reduce"
     GATHER = "gather"  # (x, ids): ids are flat over `over`, and in range
     SCATTER = "scatter"  # (x, ids): reduces along `over`; ids are flat over `into`, and in range; attr: sum or max
     TOP_K = "top_k"  # the ids, flat over `over`
     ARGSORT = "argsort"  # the stable order along one axis, which is both `over` and `into`; attr: descending
     RESHAPE = "reshape"
     WINDOW = "window"  # y[j] = x[j + attr], or 0 outside x
-    DOT = "dot"
+    DOT = "dot"  # attr: its Precision, or None if it rounds nothing
     CUSTOM = "custom"  # (value, cotangent hole, *arguments, *gradients); attr: the holes of all its helper's outputs
     SCAN = "scan"  # (lengths, *holes, *initial values, *next values); attr: reverse
     TRACE = "trace"  # (scan, a value of its step): that value at every step, 0 past the length
@@ -245,6 +246,13 @@ def walk(roots: Iterable[_T], operands: Callable[[_T], Iterable[_T]] = operator.
                 order.append(node)
                 stack.pop()
     return order
+
+
+class Precision(NamedTuple):
+    """The half-precision dtypes to which a DOT rounds. It sums in float32."""
+
+    operands: str
+    result: str | None = None
 
 
 class Scan(NamedTuple):

@@ -293,13 +293,14 @@ class Chunked:
     cuts: tuple[Cut, ...]
     units: tuple[Count, ...]
     serial: bool
-    plain: Plan | None  # None if the whole forward will do
-    forward: Plan | None
+    always: bool  # so that a row has the same bits in any batch
+    plain: Plan | None  # None if `forward` will do
+    forward: Plan
     backward: Plan | None
 
     def needed(self, sizes: Mapping[str, int], workspace: int) -> bool:
         positions = math.prod(resolve(cut.size, sizes) for cut in self.cuts)
-        return any(unit(sizes) * positions > workspace for unit in self.units)
+        return self.always or any(unit(sizes) * positions > workspace for unit in self.units)
 
     def lengths(self, sizes: Mapping[str, int], workspace: int) -> dict[str, int]:
         """The length of each cut's chunks. Inner axes stay whole as long as they fit."""
@@ -307,11 +308,14 @@ class Chunked:
             steps = resolve(self.cuts[0].size, sizes)
             length = next(2**power for power in itertools.count() if 2 * 4**power >= steps)
             return {self.cuts[0].length: length, self.cuts[0].count: -(-steps // length)}
-        room, lengths = max(workspace // max(unit(sizes) for unit in self.units), 1), {}
+        room, lengths = max(workspace // max(1, *(unit(sizes) for unit in self.units)), 1), {}
         for cut in reversed(self.cuts):
             size = resolve(cut.size, sizes)
             tile = next(tile for tile in (256, 16, 1) if room >= tile)  # products are fastest on whole tiles
-            lengths[cut.length], room = size if room >= size else room // tile * tile, max(room // size, 1)
+            lengths[cut.length], room = (
+                max(size, 1) if room >= size else room // tile * tile,
+                max(room // max(size, 1), 1),
+            )
         return lengths
 
 
@@ -333,8 +337,8 @@ class Program:
 
     def choose(self, role: str, sizes: Mapping[str, int], workspace: int) -> Plan:
         """The plan for a call. The role is "backward", "forward" for one that saves values, or "plain"."""
-        if self.chunked and (plan := getattr(self.chunked, role)) and self.chunked.needed(sizes, workspace):
-            return plan
+        if self.chunked and self.chunked.needed(sizes, workspace):
+            return getattr(self.chunked, role) or self.chunked.forward
         plan = self.backward if role == "backward" else self.forward
         assert plan is not None
         return plan
@@ -342,8 +346,6 @@ class Program:
     def saved_shapes(self, sizes: Mapping[str, int], workspace: int) -> list[tuple[Buffer, tuple[int, ...]]]:
         """Sizes may be a framework's symbols. Each comparison narrows their range, so only those needed are made."""
         plan = self.choose("forward", sizes, workspace)
-        if self.chunked and self.chunked.serial and plan is self.chunked.forward:
-            sizes = {**sizes, **self.chunked.lengths(sizes, workspace)}
         if any(isinstance(size, str) and size not in sizes for buffer in plan.saved for size in buffer.shape):
             sizes = plan.all_sizes(sizes)
         return [(buffer, tuple(resolve(size, sizes) for size in buffer.shape)) for buffer in plan.saved]

@@ -73,7 +73,7 @@ def _spell(node: Node, args: list[tuple[str, int]]) -> tuple[str, int]:
         case Op.FAST_RCP:
             return f"1 / {tight(0, 6)}", 5
         case Op.REDUCE | Op.PARTIAL:
-            kind = "max" if node.attr == "peak" else node.attr
+            kind = {"peak": "max", "unrolled": "sum"}.get(node.attr, node.attr)
             return f"{'partial_' * bool(node.into)}{kind}({texts[0]}, {_axes(node.over)})", _ATOM
         case Op.PREFIX:
             return f"{'reverse_' * node.attr}cumsum({texts[0]}, {_axes(node.over)})", _ATOM
@@ -90,7 +90,8 @@ def _spell(node: Node, args: list[tuple[str, int]]) -> tuple[str, int]:
             return f"scan({node.over[0]})", _ATOM
         case Op.TRACE:
             return f"steps({texts[1]})", _ATOM
-    extra = [str(node.attr)] * (node.attr is not None) + [_axes(axes) for axes in (node.over, node.into) if axes]
+    attr = node.attr and node.attr.operands if node.op is Op.DOT else None if node.attr == "term" else node.attr
+    extra = [str(attr)] * (attr is not None) + [_axes(axes) for axes in (node.over, node.into) if axes]
     return f"{_SPELLING.get(node.op, node.op.value)}({', '.join(texts + extra)})", _ATOM
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from opgen.ir.naming import readable
-from opgen.ir.nodes import Axes, Node
+from opgen.ir.nodes import Axes
 from opgen.ir.plan import Count, Launch
 from opgen.lower import dense, grouped
 from opgen.lower.builder import Builder, variable
@@ -15,7 +15,6 @@ from opgen.lower.positions import Positions
 from opgen.lower.shared import SharedMemory
 from opgen.lower.statements import KernelCode, variables
 from opgen.passes import tuning
-from opgen.passes.order import AxisOrder
 from opgen.schedule.planner import PlacedKernel
 
 
@@ -25,8 +24,6 @@ class LoweredKernel:
     def __init__(
         self,
         placed: PlacedKernel,
-        order: AxisOrder,
-        names: Mapping[Node, str],
         host: HostTable,
         optional: Collection[str],
         overwritten: Mapping[str, str],
@@ -34,13 +31,13 @@ class LoweredKernel:
         """For a launch over many sets of arrays, `overwritten` maps each output to its input."""
         self.kernel, self.placement = kernel, placement = placed.kernel, placed.placement
         self.optional, self.overwritten = optional, overwritten
-        self.builder, self.parameters = Builder(placement, order, SharedMemory()), Parameters(host, names)
+        self.builder, self.parameters = Builder(placement, placed.order, SharedMemory()), Parameters(host, placed.names)
         self.block = variable("block", "uint32") if overwritten else BLOCK
         self.joinable, positions = dense.joinable(kernel, placement), Positions(self.builder, self.parameters)
         if self.joinable and kernel.is_repeated() and placement.places[self.joinable[-1]].vector > 1:
-            lowering = dense.Copies(kernel, positions, self.joinable, names, optional).lower()
+            lowering = dense.Copies(kernel, positions, self.joinable, placed.names, optional).lower()
         else:
-            lowering = Lowering(kernel, positions, names, optional)
+            lowering = Lowering(kernel, positions, placed.names, optional)
             lowering.lower(self.block)
         self.alignments, self.in_place = lowering.alignments, lowering.in_place
 

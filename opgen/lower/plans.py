@@ -4,13 +4,14 @@ from collections.abc import Collection, Iterable
 
 from opgen.ir.naming import first_free, identifier
 from opgen.ir.nodes import Op
-from opgen.ir.plan import Buffer, Count, Dot, Launch, Loop, Plan, Sort, Step
+from opgen.ir.plan import Buffer, Chunks, Count, Dot, Launch, Loop, Plan, Sort, Step
 from opgen.lower import grouped
 from opgen.lower.kernels import LoweredKernel
 from opgen.lower.parameters import HostTable
 from opgen.lower.statements import KernelCode
 from opgen.schedule.memory import Memory
-from opgen.schedule.planner import PlacedKernel, ScanLoop, Schedule
+from opgen.schedule.planner import ChunkLoop, PlacedKernel, ScanLoop, Schedule
+from opgen.schedule.planner import Step as Scheduled
 
 _VERBS = {
     Op.SCAN: "scan",
@@ -42,6 +43,7 @@ class PlanWriter:
         self.optional = {memory.name for memory in self.saved} & stored.difference(*self.reads)
         self.host = HostTable()
         self.alignments: dict[str, int] = {}
+        self.overwrites: dict[str, str] = {}
         self.sizes: dict[str, Count] = {}
         self.unsafe: set[tuple[str, str]] = set()
 
@@ -61,7 +63,15 @@ class PlanWriter:
 
     def _buffers(self, memories: Iterable[Memory]) -> tuple[Buffer, ...]:
         return tuple(
-            Buffer(m.name, m.dtype, m.shape, m.strided, self.alignments.get(m.name, 0), m.name in self.optional)
+            Buffer(
+                m.name,
+                m.dtype,
+                m.shape,
+                m.strided,
+                self.alignments.get(m.name, 0),
+                m.name in self.optional,
+                self.overwrites.get(m.name, ""),
+            )
             for m in memories
         )
 
@@ -74,6 +84,8 @@ class PlanWriter:
             inputs = tuple((m.name, m.dims.index(time) if time in m.dims else None) for m in step.inputs)
             initial, finals, traces = (tuple(m.name for m in part) for part in (step.initial, step.finals, step.traces))
             return Loop(time[0].size, step.scan.reverse, step.counter, body, initial, inputs, finals, traces)
+        if isinstance(step, ChunkLoop):
+            return Chunks(step.cuts, step.reverse, PlanWriter(self.kernels, self.role, step.body).plan(), step.arrays)
         if isinstance(step, Sort):
             shapes = {memory.name: memory.shape for memory in self.schedule.temporaries}
             if isinstance(size := shapes[step.order][0], str) and shapes[step.order] != shapes[step.keys]:
@@ -90,29 +102,47 @@ class PlanWriter:
         self.unsafe |= {pair for pair in pairs - safe if pair[1] in later | self.reads[number]}
         return {buffer for pair in safe for buffer in pair}
 
+    def _reuse_memory(self, number: int, placed: PlacedKernel, in_place: Collection[tuple[str, str]]) -> set[str]:
+        """Lets temporaries overwrite those that the kernel reads last. Gives the buffers that then share memory."""
+        temporaries, later = set(self.schedule.temporaries), set[str]().union(*self.reads[number + 1 :])
+        dying = [
+            a.memory for a in placed.kernel.loads.values() if a.memory in temporaries and a.memory.name not in later
+        ]
+        shared: set[str] = set()
+        for new in (store.memory for store in placed.kernel.stores if store.memory in temporaries):
+            fitting = (old for old in dying if old[1:] == new[1:] and (new.name, old.name) in in_place)
+            if old := next((old for old in fitting if old.name not in shared), None):
+                self.overwrites[new.name] = old.name
+                shared |= {new.name, old.name}
+        return shared
+
     def _name(self, placed: PlacedKernel) -> str:
         kernel, op = placed.kernel, self.schedule.graph.name
         heavy = next((node for kind in _VERBS for node in kernel.heavy if node.op is kind), None)
         verb = "write" if heavy is None else _VERBS[heavy.op]
         verb = "sum" if heavy and heavy.op in (Op.REDUCE, Op.PARTIAL) and heavy.attr == "sum" else verb
         jobs = [f"{verb}_{store.memory.name}" for store in kernel.stores]
-        roles = [*[self.role] * (placed is self.main), jobs[0], *(f"{self.role}_{job}" for job in jobs)]
+        main = placed is self.main and not any(isinstance(step, ChunkLoop) for step in self.schedule.steps)
+        own = [f"{self.role}_{job}" for job in jobs]
+        roles = [*[self.role] * main, "chunked_" * ("chunked" in self.role) + jobs[0], *own]
         return first_free((identifier(f"{op}_{role}") for role in roles), {code.name for code in self.kernels})
 
     def _launch(self, placed: PlacedKernel, number: int) -> Launch:
-        names, order = self.schedule.graph.names, self.schedule.order
-        lowered = LoweredKernel(placed, order, names, self.host, self.optional, self.overwritten)
+        lowered = LoweredKernel(placed, self.host, self.optional, self.overwritten)
         for buffer, alignment in lowered.alignments.items():
             self.alignments[buffer] = max(self.alignments.get(buffer, 0), alignment)
         aliased = self._may_alias(number, [store.memory.name for store in placed.kernel.stores], lowered.in_place)
+        aliased |= self._reuse_memory(number, placed, lowered.in_place)
         code, launch = lowered.finish(self._name(placed), aliased, self.sizes)
         self.kernels.append(code)
         return launch
 
 
-def _reads(step: PlacedKernel | Dot | Sort | ScanLoop) -> set[str]:
+def _reads(step: Scheduled) -> set[str]:
     if isinstance(step, PlacedKernel):
         return {access.memory.name for access in step.kernel.loads.values()}
     if isinstance(step, ScanLoop):
-        return {memory.name for memory in step.inputs}
-    return {step.left.buffer, step.right.buffer} if isinstance(step, Dot) else set()
+        return {memory.name for memory in (*step.initial, *step.inputs)}
+    if isinstance(step, ChunkLoop):
+        return {name for name, _ in step.arrays}
+    return {step.left.buffer, step.right.buffer} if isinstance(step, Dot) else {step.keys}

@@ -7,7 +7,6 @@ No multiply is fused into an add, and no division becomes a multiplication that 
 equal things unequal. Only functions that are inexact anyway get approximate instructions.
 """
 
-import dataclasses
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -56,8 +55,7 @@ def _apply(graphs: Sequence[Graph], chooser: Callable[[list[Node]], Choice], nam
                 args = [done[arg] for arg in node.args]
                 done[node] = (None if node.on_host else choose(node, args)) or build.rebuild(node, args)
                 inherit(names, node, done[node])
-        values, requires = (tuple(done[node] for node in part) for part in (graph.values, graph.requires))
-        results.append(dataclasses.replace(graph, values=values, requires=requires, names=names))
+        results.append(graph.mapped(done, names))
     return results
 
 

@@ -1,7 +1,7 @@
 """Save or recompute: a minimum cut, by bytes moved, between a forward's inputs and what its backward needs."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 
 import networkx as nx
 
@@ -24,19 +24,26 @@ def _cost(node: Node) -> int:
     return volume(node.axes) * dtypes.itemsize(build.storage(node)) * moves + rows * tuning.BUFFER_COST
 
 
-def choose_saved(forward: Graph, backward: Graph) -> list[Node]:
-    """The forward's values to keep. An output is never read back, so that its owner may overwrite it."""
+def choose_saved(
+    forward: Graph, backward: Graph, too_large: Callable[[Node], bool] = lambda _: False, kept: Container[Node] = ()
+) -> list[Node]:
+    """The forward's values to keep. An output is never read back, so that its owner may overwrite it.
+
+    A value that is `too_large` is recomputed whatever that costs, and one that is `kept` never is.
+    """
     computed = set(forward.nodes())
 
     def available(node: Node) -> bool:
         recorded = node.op in (Op.TRACE, Op.FINAL) and node.args[0] in computed
-        return recorded or (node in computed and not node.holes)
+        return (recorded or (node in computed and not node.holes)) and node.op is not Op.SCAN and not too_large(node)
 
     roots = (*backward.values, *backward.requires)
     needed = [node for node in walk(roots, lambda n: () if available(n) else n.args) if available(node)]
     order_matters = fragile(forward.values, maxima=True)
 
     def costly(node: Node) -> bool:
+        if node in kept or not available(node):
+            return node in kept
         if node.op is Op.REDUCE:  # the backward may add in another order, which a comparison would notice
             rounds = node.attr in ("sum", "prod") and dtypes.is_float(node.dtype)
             return volume(node.over) > tuning.WIDEST_RECOMPUTED or (rounds and node in order_matters)
@@ -45,7 +52,7 @@ def choose_saved(forward: Graph, backward: Graph) -> list[Node]:
     region = walk(needed, lambda node: () if costly(node) else node.args)
     reduced: set[Node] = set()  # only these are worth a buffer: any other is a few instructions from an input
     for node in region:
-        if node.op is Op.REDUCE or costly(node) or not reduced.isdisjoint(node.args):
+        if (node.op is Op.REDUCE and node.attr != "unrolled") or costly(node) or not reduced.isdisjoint(node.args):
             reduced.add(node)
     if not reduced:
         return []
@@ -55,7 +62,7 @@ def choose_saved(forward: Graph, backward: Graph) -> list[Node]:
     for node, number in numbers.items():
         # Among equal cuts: an input, and then the latest value.
         capacity = scale * _cost(node) + (0 if node.op is Op.INPUT else 2 * len(region) - number)
-        can_cut = node.op is Op.INPUT or node in reduced
+        can_cut = node.op is Op.INPUT or (node in reduced and available(node))
         flow.add_edge(2 * number, 2 * number + 1, **{"capacity": capacity} if can_cut else {})
         starts = [source] if node.op is Op.INPUT or costly(node) else [2 * numbers[arg] + 1 for arg in node.args]
         flow.add_edges_from((start, 2 * number) for start in starts)

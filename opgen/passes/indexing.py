@@ -14,7 +14,7 @@ from opgen.passes.spread import Spreader
 _IN_MEMORY = (Op.INPUT, Op.DOT, Op.SORT, Op.RUN, Op.SEGMENT_SUM, Op.IOTA)
 
 
-def index(x: Node, indices: Mapping[Axis, Node]) -> Node:
+def index(x: Node, indices: Mapping[Axis, Node], *, always_push: bool = False) -> Node:
     """`x` at `indices`, which are in range. Pointwise work on loads is done at those places alone."""
 
     def varies(node: Node) -> bool:
@@ -27,11 +27,16 @@ def index(x: Node, indices: Mapping[Axis, Node]) -> Node:
         return _rename_dot(x, indices) or build.lookup(x, indices)
     region = walk([x], operands)
     sources = [n.args[0] if n.op is Op.LOOKUP else n for n in region if varies(n) and n.op not in POINTWISE]
+    # A computed source is then stored instead of x. That pays where x is much larger, as an outer product is.
     names_registers = all(a.static and a.length <= tuning.SHORT_AXIS and i.op is Op.CONST for a, i in indices.items())
-    if x.op in POINTWISE and (
-        len(region) > tuning.LARGEST_PUSHED
-        or any(source.op not in _IN_MEMORY for source in sources)
-        or (names_registers and x.op is not Op.WHERE and any(source.op is not Op.IOTA for source in sources))
+    if (
+        x.op in POINTWISE
+        and not always_push
+        and (
+            len(region) > tuning.LARGEST_PUSHED
+            or any(source.op not in _IN_MEMORY and 4 * volume(source.axes) > volume(x.axes) for source in sources)
+            or (names_registers and x.op is not Op.WHERE and any(source.op is not Op.IOTA for source in sources))
+        )
     ):
         return build.lookup(x, indices)
     done: dict[Node, Node] = {}
@@ -67,7 +72,7 @@ def _rename_dot(x: Node, indices: Mapping[Axis, Node]) -> Node | None:
     twins = {axis: fresh(axis, taken) for axis in x.over if axis in targets}
     moved = {**indices, **{axis: build.iota(twin) for axis, twin in twins.items()}}
     left, right = (index(arg, moved) for arg in x.args)
-    return build.dot(left, right, [twins.get(axis, axis) for axis in x.over])
+    return build.dot(left, right, [twins.get(axis, axis) for axis in x.over], x.attr)
 
 
 def lower(node: Node, spreader: Spreader, names: Names) -> Node | None:
@@ -80,6 +85,9 @@ def lower(node: Node, spreader: Spreader, names: Names) -> Node | None:
             (over,), (into,) = node.over, node.into
             moved = index(node.args[0], {over: build.clamp(build.add(build.iota(into), node.attr), node.over)})
             return build.where(build.inside_window(over, into, node.attr), moved, 0)
+        case Op.REDUCE if node.attr == "unrolled":
+            picks = (build.unflatten(build.const(number, "int64"), node.over) for number in range(volume(node.over)))
+            return functools.reduce(build.add, (index(node.args[0], pick, always_push=True) for pick in picks))
         case Op.REDUCE if single := {axis: build.const(0, "int64") for axis in node.over if axis.size == 1}:
             return build.reduce(node.attr, index(node.args[0], single), set(node.over) - set(single))
         case Op.SCATTER:

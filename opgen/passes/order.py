@@ -1,11 +1,12 @@
 """The order of a graph's axes in memory."""
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Iterable, Mapping
 
 import networkx as nx
 
 from opgen.ir.graph import Graph
-from opgen.ir.nodes import Axes, Axis, volume
+from opgen.ir.nodes import Axes, Axis, Node, volume
 
 
 class AxisOrder:
@@ -27,3 +28,16 @@ class AxisOrder:
             return self._ranks.get(axis, len(self._ranks) if axis.static else -1), axis.name, str(axis.size)
 
         return tuple(sorted(axes, key=rank))
+
+    def with_renamed(self, renames: Mapping[Axis, Axis]) -> "AxisOrder":
+        """An order in which each new axis stands where its old one does."""
+        twin = copy.copy(self)
+        twin._ranks = self._ranks | {new: self._ranks[old] for old, new in renames.items() if old in self._ranks}
+        return twin
+
+
+def dot_layouts(node: Node, order: AxisOrder) -> list[Axes]:
+    """The orders of axes in which a product of matrices can write a dot, the preferred one first."""
+    a, b = (arg.axes.difference(node.over) for arg in node.args)
+    layouts = [order(a & b) + order(first - second) + order(second - first) for first, second in ((a, b), (b, a))]
+    return sorted(layouts, key=lambda layout: layout[-1] != order(node.axes)[-1])

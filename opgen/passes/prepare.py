@@ -2,9 +2,10 @@
 
 import functools
 
-from opgen.ir import build, dtypes
+from opgen.ir import build
 from opgen.ir.graph import Graph
 from opgen.ir.nodes import Node, Op
+from opgen.ir.precision import HALVES
 from opgen.passes import indexing
 from opgen.passes.order import AxisOrder
 from opgen.passes.prefixes import as_prefix_sum
@@ -24,18 +25,24 @@ def expand_products(graph: Graph, *, batch_invariant: bool) -> Graph:
     """A product in a scan's step, or under `batch_invariant` any, becomes a multiply and a sum inside a kernel."""
 
     def expand(node: Node) -> Node | None:
-        in_kernel = node.op is Op.DOT and (batch_invariant or node.holes)
-        if in_kernel:
-            return build.reduce("sum", build.mul(*node.args, attr="term"), node.over)
-        return build.rebuild(node, list(map(_widened, node.args))) if node.op is Op.DOT else None
+        if node.op is not Op.DOT:
+            return None
+        if not (batch_invariant or node.holes):
+            alike = len(set(map(build.storage, node.args))) == 1 and node.dtype == "float32"
+            return (
+                node
+                if node.attr or (alike and build.storage(node.args[0]) in HALVES)
+                else build.rebuild(node, list(map(_widened, node.args)))
+            )
+        total = build.reduce("sum", build.mul(*node.args, attr="term"), node.over)
+        return build.apply(Op.NARROW, total, attr=node.attr.result) if node.attr and node.attr.result else total
 
     return graph.rewrite(expand, graph.names)
 
 
 def _widened(operand: Node) -> Node:
-    """No library reads a float8 operand for us. As a value of its own, a kernel stores it in the compute dtype."""
-    source = operand.args[0] if operand.op is Op.LOOKUP else operand
-    return build.apply(Op.STOP, operand) if source.op is Op.INPUT and source.attr[1] in dtypes.FLOAT8S else operand
+    """A product that rounds nothing takes the compute dtype. As a value of its own, a kernel stores an operand so."""
+    return build.apply(Op.STOP, operand) if build.storage(operand) != operand.dtype else operand
 
 
 def split_reductions(graph: Graph) -> Graph:

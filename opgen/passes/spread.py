@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from opgen.ir import build, dtypes
 from opgen.ir.graph import Graph
+from opgen.ir.naming import candidates
 from opgen.ir.nodes import Axes, Axis, Node, Op, make, volume
 from opgen.passes import tuning
 
@@ -43,5 +44,5 @@ class Spreader:
         rows = rows.args[0] if rows.op is Op.STOP else rows
         parts = Axis("...part", f"parts({', '.join(axis.name for axis in across)})")
         partial = make(Op.PARTIAL, (rows,), node.dtype, node.attr, across, (parts,), node.bounds and dtypes.INT64)
-        self.names.setdefault(partial, f"partial_{self.names.get(node, node.attr)}")
+        self.names.setdefault(partial, f"partial_{candidates(node, self.names)[0]}")
         return build.reduce(node.attr, partial, [parts])

@@ -39,6 +39,8 @@ BUFFER_COST = 4  # bytes for each row, which stand for the instructions that one
 LONGEST_COPIED = 48  # pointwise nodes in a row; a longer chain that has several users is computed once
 LARGEST_PUSHED = 64  # nodes that are computed again at a look-up's indices
 MOST_SLICES = 8  # equal parts of an axis that become a factor of it
+WIDEST_PAIR_PRODUCT = 4  # the side of a product over pairs that is left to kernels, as three coordinates are
+WIDEST_UNCUT = 32 << 20  # bytes of a chunk's one row; above that, an axis of comptime size is cut too
 MOST_PAIRED = 12  # tasks that are merged pair by pair, if they do not fit one kernel
 
 

@@ -8,28 +8,22 @@ from opgen.ir.graph import Graph, Port, substitute
 from opgen.ir.nodes import Axes, Axis, Node, Op, Scan
 from opgen.ir.plan import Dot, Matrices
 from opgen.ir.positions import positional
-from opgen.passes.order import AxisOrder
 from opgen.schedule.memory import Memory
 
 
 def viewed(operand: Node) -> tuple[Node, dict[Axis, Axis]]:
     """The value that must be in memory for a dot's operand, and the names that the operand gives its axes."""
     if operand.op is Op.LOOKUP:
-        renames = {old: build.direct_axis(index) for old, index in zip(operand.over, operand.args[1:])}
+        indices = {old: index for old, index in zip(operand.over, operand.args[1:]) if old.size != 1 or index.axes}
+        renames = {old: build.direct_axis(index) for old, index in indices.items()}
         same = {old: new for old, new in renames.items() if new and new.size == old.size}
-        if len(same) == len(renames) and len(operand.axes) == len(operand.args[0].axes):
+        dropped = len(operand.over) - len(indices)
+        if len(same) == len(renames) and len(operand.axes) == len(operand.args[0].axes) - dropped:
             return operand.args[0], same
     return operand, {}
 
 
-def dot_layouts(node: Node, order: AxisOrder) -> list[Axes]:
-    """The orders of axes in which a product of matrices can write a dot, the preferred one first."""
-    a, b = (arg.axes.difference(node.over) for arg in node.args)
-    layouts = [order(a & b) + order(first - second) + order(second - first) for first, second in ((a, b), (b, a))]
-    return sorted(layouts, key=lambda layout: layout[-1] != order(node.axes)[-1])
-
-
-def dot_step(node: Node, homes: Mapping[Node, Memory]) -> Dot:
+def dot_step(node: Node, homes: Mapping[Node, Memory], *, accumulate: bool) -> Dot:
     result = homes[node]
     left, right = node.args if result.axes[-1] in node.args[1].axes else reversed(node.args)
     batch, rows, columns = (
@@ -45,9 +39,8 @@ def dot_step(node: Node, homes: Mapping[Node, Memory]) -> Dot:
 
     source, renames = viewed(left)
     inner = tuple(axis for old in homes[source].axes if (axis := renames.get(old, old)) in node.over)
-    return Dot(
-        matrices(left, batch, rows, inner), matrices(right, batch, inner, columns), matrices(node, batch, rows, columns)
-    )
+    operands = matrices(left, batch, rows, inner), matrices(right, batch, inner, columns)
+    return Dot(*operands, matrices(node, batch, rows, columns), accumulate)
 
 
 def loop_operands(loop: Node, traces: Sequence[Node]) -> list[Node]:

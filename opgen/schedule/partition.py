@@ -12,6 +12,7 @@ import networkx as nx
 from opgen.ir.graph import count_uses
 from opgen.ir.nodes import Node, Op, volume, walk
 from opgen.passes import tuning
+from opgen.passes.pairs import Sizes
 from opgen.schedule.kernel import HEAVY
 from opgen.schedule.memory import Store
 
@@ -24,7 +25,7 @@ def producer(value: Node) -> Node:
     return value.args[0] if value.op in (Op.TRACE, Op.FINAL, Op.RUN) else value
 
 
-def find_anchors(roots: Sequence[Node]) -> set[Node]:
+def find_anchors(roots: Sequence[Node], sizes: Sizes) -> set[Node]:
     """The values, scans' results among them, that no task computes for itself."""
     anchors, uses = set[Node](), count_uses(roots)
     lengths: dict[Node, int] = {}
@@ -33,6 +34,7 @@ def find_anchors(roots: Sequence[Node]) -> set[Node]:
             anchors.add(node.args[0])
         lengths[node] = 1 + max((lengths[arg] for arg in node.args if arg not in anchors), default=0)
         shared = lengths[node] > tuning.LONGEST_COPIED and uses[node] > 1 and not node.on_host
+        shared = shared and not sizes.outgrows_ports(node.axes)
         if not node.holes and (node.op in HEAVY or node.op in (Op.TRACE, Op.FINAL, Op.DOT, Op.SORT, Op.RUN) or shared):
             anchors.add(node)
     return {node for node in anchors if node.op is not Op.INPUT}

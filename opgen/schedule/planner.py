@@ -1,17 +1,18 @@
 """From a graph to its schedule: buffers, and the kernels and library calls that fill them, in order."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from opgen.errors import SpecError
 from opgen.ir import build
-from opgen.ir.graph import Graph, substitute
+from opgen.ir.graph import Graph, Names, count_uses, substitute
 from opgen.ir.naming import candidates
-from opgen.ir.nodes import Node, Op, Scan, walk
-from opgen.ir.plan import Dot, Sort
+from opgen.ir.nodes import Axis, Node, Op, Scan, walk
+from opgen.ir.plan import Cut, Dot, Sort
 from opgen.ir.printer import formula
-from opgen.passes.order import AxisOrder
+from opgen.passes.order import AxisOrder, dot_layouts
+from opgen.passes.pairs import Sizes
 from opgen.passes.prepare import prepare
 from opgen.schedule import library
 from opgen.schedule.kernel import Kernel
@@ -26,6 +27,8 @@ from opgen.schedule.rotation import as_dot, rotate
 class PlacedKernel:
     kernel: Kernel
     placement: Placement
+    order: AxisOrder
+    names: Names
 
 
 @dataclass(frozen=True)
@@ -39,14 +42,36 @@ class ScanLoop:
     traces: tuple[Memory, ...]
 
 
+@dataclass(frozen=True)
+class ChunkLoop:
+    cuts: tuple[Cut, ...]
+    reverse: bool
+    body: "Schedule"
+    arrays: tuple[tuple[str, tuple[int | None, ...]], ...]
+
+
+Step = PlacedKernel | Dot | Sort | ScanLoop | ChunkLoop
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What, beside a graph, decides its schedule."""
+
+    strided: frozenset[str]  # the ports whose arrays may have gaps
+    batch_invariant: bool  # no library chooses the order of a sum
+    order: AxisOrder | None = None  # by default, that of the graph's own ports
+    accumulators: Mapping[str, str] = field(default_factory=dict)  # outputs, each with the input that it updates
+    # The axes of values that another graph computes too. Such a sum gets a kernel of its own, and so the same bits.
+    recomputed: tuple[frozenset[Axis], ...] = ()
+
+
 @dataclass
 class Schedule:
     graph: Graph
-    order: AxisOrder
     inputs: list[Memory]
     outputs: list[Memory]
     temporaries: list[Memory] = field(default_factory=list)
-    steps: list[PlacedKernel | Dot | Sort | ScanLoop] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
 
     def __str__(self) -> str:
         lines = []
@@ -55,31 +80,35 @@ class Schedule:
                 reads = dict.fromkeys(load.memory.name for load in step.kernel.loads.values())
                 lines += [f"kernel: {', '.join(reads)} -> {', '.join(s.memory.name for s in step.kernel.stores)}"]
                 lines += [f"    {line}" for line in step.placement.describe()]
-            elif isinstance(step, ScanLoop):
-                lines += [f"loop over {step.scan.time}:", *(f"    {line}" for line in str(step.body).splitlines())]
+            elif isinstance(step, ScanLoop | ChunkLoop):
+                over = step.scan.time if isinstance(step, ScanLoop) else ", ".join(cut.length for cut in step.cuts)
+                lines += [f"loop over {over}:", *(f"    {line}" for line in str(step.body).splitlines())]
             else:
                 lines += [str(step)]
         return "\n".join(lines)
 
 
-def schedule(graph: Graph, *, packed: int = 0, batch_invariant: bool = False) -> Schedule:
-    """The last `packed` inputs are contiguous. Under `batch_invariant` no library chooses the order of a sum."""
-    names = graph.names
-    planner = _Planner(graph, packed, batch_invariant)
-    for loop in reversed([] if batch_invariant else list(planner.loops)):  # a later one may read an earlier one
-        if loop in planner.loops and (rotated := rotate(loop, planner.results[loop], names)):
-            graph = dataclasses.replace(graph, values=substitute(graph.values, rotated, names))
-            planner = _Planner(graph, packed, batch_invariant)
-    return planner.plan()
+def schedule(graph: Graph, setting: Setting, taken: set[str] | None = None) -> Schedule:
+    """The names of the temporaries join those that are `taken`."""
+    planner = _Planner(graph, setting, set(taken or ()))
+    for loop in reversed([] if setting.batch_invariant else list(planner.loops)):  # a later one may read an earlier one
+        if loop in planner.loops and (rotated := rotate(loop, planner.results[loop], graph.names)):
+            graph = dataclasses.replace(graph, values=substitute(graph.values, rotated, graph.names))
+            planner = _Planner(graph, setting, set(taken or ()))
+    found = planner.plan()
+    if taken is not None:
+        taken |= planner.taken
+    return found
 
 
 class _Planner:
-    def __init__(self, graph: Graph, packed: int, batch_invariant: bool) -> None:
-        self.graph, self.batch_invariant, self.order = graph, batch_invariant, AxisOrder(graph)
-        strided = len(graph.inputs) - packed
-        inputs = [Memory.of(port, strided=number < strided) for number, port in enumerate(graph.inputs)]
-        self.schedule = Schedule(graph, self.order, inputs, [Memory.of(port) for port in graph.outputs])
-        self.taken = {port.name for port in graph.inputs + graph.outputs}
+    def __init__(self, graph: Graph, setting: Setting, taken: set[str]) -> None:
+        self.graph, self.setting, self.order = graph, setting, setting.order or AxisOrder(graph)
+        inputs, outputs = (
+            [Memory.of(p, strided=p.name in setting.strided) for p in ports] for ports in (graph.inputs, graph.outputs)
+        )
+        self.schedule = Schedule(graph, inputs, outputs)
+        self.taken = taken | {port.name for port in graph.inputs + graph.outputs}
         self.stores = [Store(*pair) for pair in zip(self.schedule.outputs, graph.values) if 0 not in pair[0].shape]
         self.nodes = walk(store.value for store in self.stores)
         by_name = {memory.name: memory for memory in inputs}
@@ -89,7 +118,9 @@ class _Planner:
             if node.op in (Op.TRACE, Op.FINAL):
                 self.results.setdefault(node.args[0], []).append(node)
 
-        self.anchors = find_anchors([store.value for store in self.stores])
+        self.anchors = find_anchors([store.value for store in self.stores], Sizes(graph))
+        self.uses = count_uses(store.value for store in self.stores)
+        self.accumulating: set[Node] = set()  # the products that add to an output
         self.loops = {node: self._carries(node) for node in self.results if not self._fits_one_kernel(node)}
 
     def plan(self) -> Schedule:
@@ -122,7 +153,7 @@ class _Planner:
         if value not in self.homes:
             memory = buffer_for(value, self.order)
             if value.op is Op.DOT:
-                memory = memory._replace(dims=tuple((axis,) for axis in library.dot_layouts(value, self.order)[0]))
+                memory = memory._replace(dims=tuple((axis,) for axis in dot_layouts(value, self.order)[0]))
             elif value.op in (Op.SORT, Op.RUN):
                 memory = Memory("", "int64", tuple((axis,) for axis in value.into))
             else:  # a loop's step should find its part in one piece
@@ -134,12 +165,26 @@ class _Planner:
     def _adopt(self, store: Store) -> bool:
         """Lets an anchor live in the output that it is, if nothing is lost or rearranged on the way."""
         memory, value = store
-        dims = (tuple(axis for axis in dim if axis.size != 1 or axis in value.axes) for dim in memory.dims)
-        memory = memory._replace(dims=tuple(filter(None, dims))) if value.op is Op.DOT else memory
-        exact = memory.dtype in (value.dtype, build.storage(value)) and set(memory.axes) == value.axes
+        adds = value.op is Op.ADD and value.args[1].op is Op.DOT and self.uses[value.args[1]] == 1 == self.uses[value]
+        if (
+            adds
+            and value.args[0].op is Op.INPUT
+            and self.setting.accumulators.get(memory.name) == value.args[0].attr[0]
+        ):
+            self.accumulating |= {value.args[1]} if self._adopt(Store(memory, value.args[1])) else set()
+            return value.args[1] in self.accumulating
+        dtypes = {value.dtype, build.storage(value)}
+        if value.op is Op.DOT:
+            dims = (tuple(axis for axis in dim if axis.size != 1 or axis in value.axes) for dim in memory.dims)
+            memory = memory._replace(dims=tuple(filter(None, dims)))
+            operands = set(map(build.storage, value.args))
+            dtypes |= (
+                operands if len(operands) == self.uses[value] == 1 else set()
+            )  # the library rounds as a store would
+        exact = memory.dtype in dtypes and set(memory.axes) == value.axes
         if value not in self.anchors or value in self.kept or not exact or producer(value) in self.loops:
             return False
-        if value.op is Op.DOT and memory.axes not in library.dot_layouts(value, self.order):
+        if value.op is Op.DOT and memory.axes not in dot_layouts(value, self.order):
             return False
         self.homes[value] = memory
         self.kept.add(value)
@@ -208,8 +253,10 @@ class _Planner:
                 return self._home(node) if outside else None
 
             kernel = Kernel(stores, source)
-            placement = place(kernel, self.order, alone=len(group) == 1)
-            self.placed[group] = PlacedKernel(kernel, placement) if placement else None
+            sums = (node for node in kernel.heavy if node.op is Op.REDUCE and node.attr in ("sum", "prod"))
+            apart = len(group) > 1 and any(axes <= node.axes for node in sums for axes in self.setting.recomputed)
+            placement = None if apart else place(kernel, self.order, alone=len(group) == 1)
+            self.placed[group] = PlacedKernel(kernel, placement, self.order, self.graph.names) if placement else None
         return self.placed[group]
 
     def _shape(self, group: Group) -> Roles | None:
@@ -218,7 +265,7 @@ class _Planner:
 
     def _add_step(self, group: Group) -> None:
         task = next(iter(group))
-        step: PlacedKernel | Dot | Sort | ScanLoop | None
+        step: Step | None
         written: Sequence[Memory]
         if isinstance(task, Store) or task not in self.calls:
             step = self._placed(group)
@@ -231,7 +278,7 @@ class _Planner:
             written = [store.memory for store in step.kernel.stores]
         elif task.op is Op.DOT:
             written = [self._home(task)]
-            step = library.dot_step(task, self.homes)
+            step = library.dot_step(task, self.homes, accumulate=task in self.accumulating)
         elif task.op is Op.SORT:
             written = [self._home(node) for node in (task, *build.runs(task))]
             step = Sort(self.inits[task][0].memory.name, *(memory.name for memory in written))
@@ -248,8 +295,9 @@ class _Planner:
         counter = f"{starts[0].name}.step"
         body = library.loop_body(self.graph, loop, traces, starts, homes, counter)
 
-        body = prepare(body.rewrite(as_dot, body.names), batch_invariant=self.batch_invariant)
-        inner = schedule(body, batch_invariant=self.batch_invariant)
+        invariant = self.setting.batch_invariant
+        body = prepare(body.rewrite(as_dot, body.names), batch_invariant=invariant)
+        inner = schedule(body, Setting(frozenset(port.name for port in body.inputs), invariant))
         finals = tuple(self._home(build.final(loop, number)) for number in range(len(starts)))
         inputs = tuple(homes[node] for node in self.calls[loop])
         return ScanLoop(Scan.of(loop), counter, inner, starts, inputs, finals, tuple(homes[trace] for trace in traces))

@@ -248,13 +248,14 @@ def test_nvcc_or_else_nvrtc_compiles_a_file_as_it_stands(opgen, scratch):
 
     opgen("generate", "router_weights", "-o", "out")
     source = min(scratch.glob("out/*.cu"))
-    header = source.read_text().partition("\n\n")[0]
-    assert all(word in header for word in ("router_weights", "logits", "ids", "threads"))
+    text = source.read_text()
+    assert all(word in text.partition(") {")[0] for word in ("router_weights", "logits", "ids", "threads"))
     if shutil.which("nvcc"):
         subprocess.run(["nvcc", "-arch=sm_90", "--cubin", source, "-o", "out.cubin"], check=True)
         cubin = (scratch / "out.cubin").read_bytes()
     else:
-        cubin = nvrtc.compile_source(source.read_text(), "sm_90").cubin
+        header = (scratch / "out/opgen.cuh").read_text()
+        cubin = nvrtc.compile_source(text.replace('#include "opgen.cuh"', header), "sm_90").cubin
     assert b"router_weights" in cubin
 
 
