@@ -8,7 +8,7 @@
 // time: 4 per thread, in vectors of 4
 extern "C" __global__ void __launch_bounds__(256) attention_forward(
         const float* __restrict__ grouped_dot_k_ptr,  // [batch, 2, source, 2, time]
-        float* __restrict__ p_ptr,                    // [batch, 2, source, 2, time]
+        bf16* __restrict__ p_ptr,                     // [batch, 2, source, 2, time]
         float* __restrict__ inv_total_ptr,            // [batch, 2, 2, time], may be null
         float* __restrict__ peak_ptr,                 // [batch, 2, 2, time], may be null
         long long n_batch,
@@ -78,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(256) attention_forward(
     UNROLL for (int i = 0; i < 4; ++i) total[i] *= small_exp(max_nan(previous_peak[i], -3.4028235e+38f) - peak[i]);
     block_reduce_each<4, Sum, 0xf8>(total, per_thread);
 
-    // p = where(visible, e * inv_total, 0)
+    // p = narrow(new_p, bfloat16)
     float inv_total[4];
     UNROLL for (int i = 0; i < 4; ++i) inv_total[i] = rcp(total[i]);
     for (long long source_start = 0; source_start < n_source; source_start += 64) {
@@ -96,7 +96,8 @@ extern "C" __global__ void __launch_bounds__(256) attention_forward(
                 const float scores = grouped_dot_k[i][j] * 0.125f;
                 const float score = visible ? scores : -INF;
                 const float e = small_exp(score - peak[j]);
-                p[i][j] = visible ? e * inv_total[j] : 0.0f;
+                const float new_p = visible ? e * inv_total[j] : 0.0f;
+                p[i][j] = to_float(round_to<bf16>(new_p));
             }
         }
         if (live) {
@@ -114,33 +115,6 @@ extern "C" __global__ void __launch_bounds__(256) attention_forward(
     }
     if (peak_ptr && live && (threadIdx.x & 0xf8) == 0) {
         store_ragged<4, 1, 8, 16>(peak_ptr + batch * (4 * n_time) + kv_head * (2 * n_time) + group * n_time + time, peak, time_left, staging);
-    }
-}
-
-// Launch ceil(batch * 2 * 2 * time * ceil(64 / 64) * 8 / 128) blocks of 128 threads.
-// dim: 8 per thread, in vectors of 4
-extern "C" __global__ void __launch_bounds__(128) attention_write_y(
-        const float* __restrict__ new_y_ptr,  // [batch, 2, 2, time, 64], aligned to 16 bytes
-        bf16* __restrict__ y_ptr,             // [batch, 4, time, 64]
-        long long n_batch,
-        long long n_time) {
-    // This thread's elements
-    const long long item = blockIdx.x * 128LL + threadIdx.x;
-    if (item >= n_batch * n_time * 2 * 2 * 8) return;
-    const unsigned dim_thread = item % 8;
-    const int dim = dim_thread / 8 * 64 + dim_thread % 8 * 4;
-    const long long time = item / 8 % n_time;
-    const int group = item / 8 / n_time % 2;
-    const int kv_head = item / 8 / n_time / 2 % 2;
-    const long long batch = item / 8 / n_time / 2 / 2;
-
-    // y = new_y
-    float new_y[8];
-    UNROLL for (int i = 0; i < 8; i += 4) {
-        load_vector<4>(&new_y[i], new_y_ptr + batch * (256 * n_time) + kv_head * (128 * n_time) + group * (64 * n_time) + time * 64 + dim + i * 8);
-    }
-    UNROLL for (int i = 0; i < 8; i += 4) {
-        store_vector<4>(y_ptr + batch * (256 * n_time) + kv_head * (64 * n_time * 2) + group * (64 * n_time) + time * 64 + dim + i * 8, &new_y[i]);
     }
 }
 
@@ -182,6 +156,34 @@ extern "C" __global__ void __launch_bounds__(256) attention_reduce_new_any_visib
     if (live && (threadIdx.x & 0xf8) == 0) {
         store_ragged<8, 1, 8, 8>(new_any_visible_ptr + source, any_visible, source_left, staging);
     }
+}
+
+// Launch ceil(batch * 2 * source * ceil(64 / 8) / 128) blocks of 128 threads.
+// dim: 8 per thread, in vectors of 8
+extern "C" __global__ void __launch_bounds__(128) attention_write_masked_k(
+        const bool* __restrict__ new_any_visible_ptr,  // [source]
+        const bf16* __restrict__ k_ptr,                // [batch, 2, source, 64], aligned to 16 bytes
+        long long k_batch_stride,                      // from one batch to the next
+        long long k_kv_head_stride,                    // from one kv_head to the next
+        long long k_source_stride,                     // from one source to the next
+        bf16* __restrict__ masked_k_ptr,               // [batch, 2, source, 64], aligned to 16 bytes
+        long long n_batch,
+        long long n_source) {
+    // This thread's elements
+    const long long item = blockIdx.x * 128LL + threadIdx.x;
+    if (item >= n_batch * n_source * 2 * 8) return;
+    const int dim = item % 8 * 8;
+    const long long source = item / 8 % n_source;
+    const int kv_head = item / 8 / n_source % 2;
+    const long long batch = item / 8 / n_source / 2;
+
+    // masked_k = where(new_any_visible, k, 0)
+    const bool new_any_visible = load(new_any_visible_ptr + source);
+    float k[8];
+    load_vector<8>(k, k_ptr + batch * k_batch_stride + kv_head * k_kv_head_stride + source * k_source_stride + dim);
+    float masked_k[8];
+    UNROLL for (int i = 0; i < 8; ++i) masked_k[i] = new_any_visible ? k[i] : 0.0f;
+    store_vector<8>(masked_k_ptr + batch * (128 * n_source) + kv_head * (64 * n_source) + source * 64 + dim, masked_k);
 }
 
 // Launch ceil(ceil(time / 64) * 8 / 8) blocks of 256 threads.
@@ -239,9 +241,9 @@ extern "C" __global__ void __launch_bounds__(256) attention_backward(
         long long q_batch_stride,                     // from one batch to the next
         long long q_kv_head_stride,                   // from one kv_head to the next
         long long q_time_stride,                      // from one time to the next
-        float* __restrict__ masked_inv_total_dy_ptr,  // [batch, 2, source, 2, time]
-        float* __restrict__ p_ptr,                    // [batch, 2, source, 2, time]
-        float* __restrict__ masked_grouped_ptr,       // [batch, 2, 2, time, 64]
+        bf16* __restrict__ dscores_ptr,               // [batch, 2, source, 2, time]
+        bf16* __restrict__ p_ptr,                     // [batch, 2, source, 2, time]
+        bf16* __restrict__ masked_grouped_ptr,        // [batch, 2, 2, time, 64]
         long long n_batch,
         long long n_time,
         long long n_source,
@@ -305,8 +307,7 @@ extern "C" __global__ void __launch_bounds__(256) attention_backward(
     }
     block_reduce_each<4, Sum, 0xf8>(sum, per_thread);
 
-    // masked_inv_total_dy = where(visible, 0.125 * inv_total * e * (dy_dot_v - sum), 0); p = where(visible,
-    //     e_inv_total, 0)
+    // dscores = narrow(new_dscores, bfloat16); p = narrow(new_p, bfloat16)
     bool any_visible[4];
     load_ragged<4, 1, 8, 16>(any_visible, any_visible_ptr + time, time_left, staging);
     float q[4][2];
@@ -326,8 +327,8 @@ extern "C" __global__ void __launch_bounds__(256) attention_backward(
         UNROLL for (int i = 0; i < 2; ++i) {
             load_ragged<4, 1, 8, 16>(&dy_dot_v[i][0], dy_dot_v_ptr + batch * (4 * n_source * n_time) + kv_head * (2 * n_source * n_time) + min(source + i * 32, n_source - 1) * (2 * n_time) + group * n_time + time, time_left, staging);
         }
+        float dscores[2][4];
         float p[2][4];
-        float masked_inv_total_dy[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
             UNROLL for (int j = 0; j < 4; ++j) {
                 const long long distance = wrapping_sub(time_plus_offset[j], int(source + i * 32));
@@ -336,14 +337,16 @@ extern "C" __global__ void __launch_bounds__(256) attention_backward(
                 const float score = visible ? scores : -INF;
                 const float e = small_exp(score - peak[j]);
                 const float e_inv_total = e * inv_total[j];
-                p[i][j] = visible ? e_inv_total : 0.0f;
-                masked_inv_total_dy[i][j] = visible ? scaled_inv_total[j] * e * (dy_dot_v[i][j] - sum[j]) : 0.0f;
+                const float new_dscores = visible ? scaled_inv_total[j] * e * (dy_dot_v[i][j] - sum[j]) : 0.0f;
+                dscores[i][j] = to_float(round_to<bf16>(new_dscores));
+                const float new_p = visible ? e_inv_total : 0.0f;
+                p[i][j] = to_float(round_to<bf16>(new_p));
             }
         }
         if (live) {
             UNROLL for (int i = 0; i < 2; ++i) {
                 if (i * 32 < source_left) {
-                    store_ragged<4, 1, 8, 16>(masked_inv_total_dy_ptr + batch * (4 * n_source * n_time) + kv_head * (2 * n_source * n_time) + (source + i * 32) * (2 * n_time) + group * n_time + time, &masked_inv_total_dy[i][0], time_left, staging);
+                    store_ragged<4, 1, 8, 16>(dscores_ptr + batch * (4 * n_source * n_time) + kv_head * (2 * n_source * n_time) + (source + i * 32) * (2 * n_time) + group * n_time + time, &dscores[i][0], time_left, staging);
                 }
             }
         }
@@ -370,19 +373,175 @@ extern "C" __global__ void __launch_bounds__(256) attention_backward(
     }
 }
 
+// Launch ceil(batch_chunk * 2 * 2 * ceil(time_chunk / 32) * 8 / 8) blocks of 256 threads.
+// source: 32 threads x 2 per thread, looped
+// time: 4 per thread, in vectors of 4
+extern "C" __global__ void __launch_bounds__(256) attention_chunked_forward(
+        const float* __restrict__ grouped_dot_k_ptr,  // [batch_chunk, 2, source, 2, time_chunk]
+        bf16* __restrict__ p_ptr,                     // [batch_chunk, 2, source, 2, time_chunk]
+        float* __restrict__ inv_total_ptr,            // [batch_chunk, 2, 2, time_chunk]
+        long long inv_total_batch_stride,             // from one batch to the next
+        long long inv_total_kv_head_stride,           // from one kv_head to the next
+        long long inv_total_group_stride,             // from one group to the next
+        float* __restrict__ peak_ptr,                 // [batch_chunk, 2, 2, time_chunk]
+        long long peak_batch_stride,                  // from one batch to the next
+        long long peak_kv_head_stride,                // from one kv_head to the next
+        long long peak_group_stride,                  // from one group to the next
+        long long n_batch_chunk,
+        long long n_time_chunk,
+        long long n_source,
+        int time_start,
+        long long offset) {
+    __shared__ __align__(16) unsigned char staging[4096];
+    __shared__ __align__(16) float per_thread[1024];
+
+    // This thread's row, and its first element in it
+    const long long time_threads = (n_time_chunk + 31) / 32 * 8;
+    const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
+    const bool live = item < n_batch_chunk * time_threads * 2 * 2;
+    const long long flat = live ? item : threadIdx.x % 8;
+    const long long time = flat % time_threads * 4;
+    const int time_left = min(n_time_chunk - time, 32LL);
+    const int group = flat / time_threads % 2;
+    const int kv_head = flat / time_threads / 2 % 2;
+    const long long batch = flat / time_threads / 2 / 2;
+
+    // peak = max(score, source); total = sum(exp(score - peak), source)
+    float peak[4];
+    float total[4] = {};
+    long long time_plus_offset[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        peak[i] = -INF;
+        time_plus_offset[i] = wrapping_add(int((long long)int(time + i) + time_start), offset);
+    }
+    for (long long source_start = 0; source_start < n_source; source_start += 64) {
+        const long long source = source_start + threadIdx.x / 8;
+        const int source_left = min(n_source - source, 64LL);
+        float grouped_dot_k[2][4];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            load_ragged<4, 1, 8, 16>(&grouped_dot_k[i][0], grouped_dot_k_ptr + batch * (4 * n_source * n_time_chunk) + kv_head * (2 * n_source * n_time_chunk) + min(source + i * 32, n_source - 1) * (2 * n_time_chunk) + group * n_time_chunk + time, time_left, staging);
+        }
+        float score[2][4];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            UNROLL for (int j = 0; j < 4; ++j) {
+                const long long distance = wrapping_sub(time_plus_offset[j], int(source + i * 32));
+                const bool visible = 0 <= distance;
+                const float scores = grouped_dot_k[i][j] * 0.125f;
+                score[i][j] = visible ? scores : -INF;
+            }
+        }
+        float previous_peak[4];
+        UNROLL for (int i = 0; i < 4; ++i) previous_peak[i] = peak[i];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < source_left) peak[j] = max_nan(peak[j], score[i][j]);
+        }
+        float total_subtotal[4];
+        UNROLL for (int i = 0; i < 4; ++i) {
+            total[i] *= small_exp(max_nan(previous_peak[i], -3.4028235e+38f) - max_nan(peak[i], -3.4028235e+38f));
+            total_subtotal[i] = -0.0f;
+        }
+        UNROLL for (int i = 0; i < 2; ++i) {
+            UNROLL for (int j = 0; j < 4; ++j) {
+                if (i * 32 < source_left) {
+                    total_subtotal[j] += small_exp(score[i][j] - max_nan(peak[j], -3.4028235e+38f));
+                }
+            }
+        }
+        UNROLL for (int i = 0; i < 4; ++i) total[i] += total_subtotal[i];
+    }
+    float previous_peak[4];
+    UNROLL for (int i = 0; i < 4; ++i) previous_peak[i] = peak[i];
+    block_reduce_each<4, Max, 0xf8>(peak, per_thread);
+    UNROLL for (int i = 0; i < 4; ++i) total[i] *= small_exp(max_nan(previous_peak[i], -3.4028235e+38f) - peak[i]);
+    block_reduce_each<4, Sum, 0xf8>(total, per_thread);
+
+    // p = narrow(new_p, bfloat16)
+    float inv_total[4];
+    UNROLL for (int i = 0; i < 4; ++i) inv_total[i] = rcp(total[i]);
+    for (long long source_start = 0; source_start < n_source; source_start += 64) {
+        const long long source = source_start + threadIdx.x / 8;
+        const int source_left = min(n_source - source, 64LL);
+        float grouped_dot_k[2][4];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            load_ragged<4, 1, 8, 16>(&grouped_dot_k[i][0], grouped_dot_k_ptr + batch * (4 * n_source * n_time_chunk) + kv_head * (2 * n_source * n_time_chunk) + min(source + i * 32, n_source - 1) * (2 * n_time_chunk) + group * n_time_chunk + time, time_left, staging);
+        }
+        float p[2][4];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            UNROLL for (int j = 0; j < 4; ++j) {
+                const long long distance = wrapping_sub(time_plus_offset[j], int(source + i * 32));
+                const bool visible = 0 <= distance;
+                const float scores = grouped_dot_k[i][j] * 0.125f;
+                const float score = visible ? scores : -INF;
+                const float e = small_exp(score - peak[j]);
+                const float new_p = visible ? e * inv_total[j] : 0.0f;
+                p[i][j] = to_float(round_to<bf16>(new_p));
+            }
+        }
+        if (live) {
+            UNROLL for (int i = 0; i < 2; ++i) {
+                if (i * 32 < source_left) {
+                    store_ragged<4, 1, 8, 16>(p_ptr + batch * (4 * n_source * n_time_chunk) + kv_head * (2 * n_source * n_time_chunk) + (source + i * 32) * (2 * n_time_chunk) + group * n_time_chunk + time, &p[i][0], time_left, staging);
+                }
+            }
+        }
+    }
+
+    // inv_total = 1 / total
+    if (live && (threadIdx.x & 0xf8) == 0) {
+        store_ragged<4, 1, 8, 16>(inv_total_ptr + batch * inv_total_batch_stride + kv_head * inv_total_kv_head_stride + group * inv_total_group_stride + time, inv_total, time_left, staging);
+    }
+
+    // Store peak
+    if (live && (threadIdx.x & 0xf8) == 0) {
+        store_ragged<4, 1, 8, 16>(peak_ptr + batch * peak_batch_stride + kv_head * peak_kv_head_stride + group * peak_group_stride + time, peak, time_left, staging);
+    }
+}
+
+// Launch ceil(ceil(source / 64) * 8 / 8) blocks of 256 threads.
+// time: 32 threads x 1 per thread, looped
+// source: 8 per thread, in vectors of 8
+extern "C" __global__ void __launch_bounds__(256) attention_chunked_reduce_any_visible(
+        bool* __restrict__ any_visible_ptr,  // [source]
+        long long n_source,
+        long long n_time,
+        long long offset) {
+    __shared__ __align__(16) int per_thread[256];
+    __shared__ __align__(16) unsigned char staging[2048];
+
+    // This thread's row, and its first element in it
+    const long long source_threads = (n_source + 63) / 64 * 8;
+    const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
+    const bool live = item < source_threads;
+    const long long source = (live ? item : threadIdx.x % 8) * 8;
+    const int source_left = min(n_source - source, 64LL);
+
+    // any_visible = any(visible, time)
+    bool any_visible[8] = {};
+    for (long long time_start = 0; time_start < n_time; time_start += 32) {
+        const long long time = time_start + threadIdx.x / 8;
+        const int time_left = min(n_time - time, 32LL);
+        const long long time_plus_offset = wrapping_add(int(time), offset);
+        UNROLL for (int i = 0; i < 8; ++i) {
+            const long long distance = wrapping_sub(time_plus_offset, int(source + i));
+            const bool visible = 0 <= distance;
+            if (0 < time_left) any_visible[i] |= visible;
+        }
+    }
+    UNROLL for (int i = 0; i < 8; ++i) {
+        any_visible[i] = block_reduce_strided<Greatest, 0xf8>(int(any_visible[i]), per_thread);
+    }
+
+    // Store any_visible
+    if (live && (threadIdx.x & 0xf8) == 0) {
+        store_ragged<8, 1, 8, 8>(any_visible_ptr + source, any_visible, source_left, staging);
+    }
+}
+
 // Launch ceil(batch * 2 * source * ceil(64 / 64) * 8 / 128) blocks of 128 threads.
 // dim: 8 per thread, in vectors of 4
-extern "C" __global__ void __launch_bounds__(128) attention_write_masked_k(
-        const bool* __restrict__ new_any_visible_ptr,         // [source]
-        const bf16* k_ptr,                                    // [batch, 2, source, 64]
-        long long k_batch_stride,                             // from one batch to the next
-        long long k_kv_head_stride,                           // from one kv_head to the next
-        long long k_source_stride,                            // from one source to the next
-        const float* __restrict__ inv_total_dot_grouped_ptr,  // [batch, 2, source, 64], aligned to 16 bytes
-        const float* __restrict__ dy_dot_p_ptr,               // [batch, 2, source, 64], aligned to 16 bytes
-        float* __restrict__ masked_k_ptr,                     // [batch, 2, source, 64], aligned to 16 bytes
-        bf16* dk_ptr,                                         // [batch, 2, source, 64]
-        bf16* dv_ptr,                                         // [batch, 2, source, 64]
+extern "C" __global__ void __launch_bounds__(128) attention_chunked_write_dk_sum(
+        float* __restrict__ dk_sum_ptr,  // [batch, 2, source, 64], aligned to 16 bytes
+        float* __restrict__ dv_sum_ptr,  // [batch, 2, source, 64], aligned to 16 bytes
         long long n_batch,
         long long n_source) {
     // This thread's elements
@@ -394,60 +553,281 @@ extern "C" __global__ void __launch_bounds__(128) attention_write_masked_k(
     const int kv_head = item / 8 / n_source % 2;
     const long long batch = item / 8 / n_source / 2;
 
-    // masked_k = where(new_any_visible, k, 0)
-    const bool new_any_visible = load(new_any_visible_ptr + source);
-    float k[8];
+    // dk_sum = 0
+    float dk_sum[8];
+    UNROLL for (int i = 0; i < 8; ++i) dk_sum[i] = 0.0f;
     UNROLL for (int i = 0; i < 8; i += 4) {
-        load_vector<4>(&k[i], k_ptr + batch * k_batch_stride + kv_head * k_kv_head_stride + source * k_source_stride + dim + i * 8);
-    }
-    float inv_total_dot_grouped[8];
-    UNROLL for (int i = 0; i < 8; i += 4) {
-        load_vector<4>(&inv_total_dot_grouped[i], inv_total_dot_grouped_ptr + batch * (128 * n_source) + kv_head * (64 * n_source) + source * 64 + dim + i * 8);
-    }
-    float dy_dot_p[8];
-    UNROLL for (int i = 0; i < 8; i += 4) {
-        load_vector<4>(&dy_dot_p[i], dy_dot_p_ptr + batch * (128 * n_source) + kv_head * (64 * n_source) + source * 64 + dim + i * 8);
-    }
-    float masked_k[8];
-    UNROLL for (int i = 0; i < 8; ++i) masked_k[i] = new_any_visible ? k[i] : 0.0f;
-    UNROLL for (int i = 0; i < 8; i += 4) {
-        store_vector<4>(masked_k_ptr + batch * (128 * n_source) + kv_head * (64 * n_source) + source * 64 + dim + i * 8, &masked_k[i]);
+        store_vector<4>(dk_sum_ptr + batch * (128 * n_source) + kv_head * (64 * n_source) + source * 64 + dim + i * 8, &dk_sum[i]);
     }
 
-    // dk = inv_total_dot_grouped
+    // dv_sum = 0
+    float dv_sum[8];
+    UNROLL for (int i = 0; i < 8; ++i) dv_sum[i] = 0.0f;
     UNROLL for (int i = 0; i < 8; i += 4) {
-        store_vector<4>(dk_ptr + batch * (128 * n_source) + kv_head * (64 * n_source) + source * 64 + dim + i * 8, &inv_total_dot_grouped[i]);
-    }
-
-    // dv = dy_dot_p
-    UNROLL for (int i = 0; i < 8; i += 4) {
-        store_vector<4>(dv_ptr + batch * (128 * n_source) + kv_head * (64 * n_source) + source * 64 + dim + i * 8, &dy_dot_p[i]);
+        store_vector<4>(dv_sum_ptr + batch * (128 * n_source) + kv_head * (64 * n_source) + source * 64 + dim + i * 8, &dv_sum[i]);
     }
 }
 
-// Launch ceil(batch * 2 * 2 * time * ceil(64 / 64) * 8 / 128) blocks of 128 threads.
-// dim: 8 per thread, in vectors of 4
-extern "C" __global__ void __launch_bounds__(128) attention_write_dq(
-        const float* __restrict__ inv_total_dot_k_ptr,  // [batch, 2, 2, time, 64], aligned to 16 bytes
-        bf16* __restrict__ dq_ptr,                      // [batch, 4, time, 64]
-        long long n_batch,
-        long long n_time) {
+// Launch ceil(batch_chunk * 2 * source * ceil(64 / 8) / 128) blocks of 128 threads.
+// dim: 8 per thread, in vectors of 8
+extern "C" __global__ void __launch_bounds__(128) attention_chunked_write_masked_k(
+        const bool* __restrict__ any_visible_ptr,  // [source]
+        const bf16* __restrict__ k_ptr,            // [batch_chunk, 2, source, 64], aligned to 16 bytes
+        long long k_batch_stride,                  // from one batch to the next
+        long long k_kv_head_stride,                // from one kv_head to the next
+        long long k_source_stride,                 // from one source to the next
+        bf16* __restrict__ masked_k_ptr,           // [batch_chunk, 2, source, 64], aligned to 16 bytes
+        long long n_batch_chunk,
+        long long n_source) {
     // This thread's elements
     const long long item = blockIdx.x * 128LL + threadIdx.x;
-    if (item >= n_batch * n_time * 2 * 2 * 8) return;
+    if (item >= n_batch_chunk * n_source * 2 * 8) return;
+    const int dim = item % 8 * 8;
+    const long long source = item / 8 % n_source;
+    const int kv_head = item / 8 / n_source % 2;
+    const long long batch = item / 8 / n_source / 2;
+
+    // masked_k = where(any_visible, k, 0)
+    const bool any_visible = load(any_visible_ptr + source);
+    float k[8];
+    load_vector<8>(k, k_ptr + batch * k_batch_stride + kv_head * k_kv_head_stride + source * k_source_stride + dim);
+    float masked_k[8];
+    UNROLL for (int i = 0; i < 8; ++i) masked_k[i] = any_visible ? k[i] : 0.0f;
+    store_vector<8>(masked_k_ptr + batch * (128 * n_source) + kv_head * (64 * n_source) + source * 64 + dim, masked_k);
+}
+
+// Launch ceil(ceil(time_chunk / 64) * 8 / 8) blocks of 256 threads.
+// source: 32 threads x 1 per thread, looped
+// time: 8 per thread, in vectors of 8
+extern "C" __global__ void __launch_bounds__(256) attention_chunked_reduce_new_any_visible(
+        bool* __restrict__ new_any_visible_ptr,  // [time_chunk]
+        long long n_time_chunk,
+        long long n_source,
+        int time_start,
+        long long offset) {
+    __shared__ __align__(16) int per_thread[256];
+    __shared__ __align__(16) unsigned char staging[2048];
+
+    // This thread's row, and its first element in it
+    const long long time_threads = (n_time_chunk + 63) / 64 * 8;
+    const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
+    const bool live = item < time_threads;
+    const long long time = (live ? item : threadIdx.x % 8) * 8;
+    const int time_left = min(n_time_chunk - time, 64LL);
+
+    // any_visible = any(visible, source)
+    bool any_visible[8] = {};
+    long long time_plus_offset[8];
+    UNROLL for (int i = 0; i < 8; ++i) {
+        time_plus_offset[i] = wrapping_add(int((long long)int(time + i) + time_start), offset);
+    }
+    for (long long source_start = 0; source_start < n_source; source_start += 32) {
+        const long long source = source_start + threadIdx.x / 8;
+        const int source_left = min(n_source - source, 32LL);
+        UNROLL for (int i = 0; i < 8; ++i) {
+            const long long distance = wrapping_sub(time_plus_offset[i], int(source));
+            const bool visible = 0 <= distance;
+            if (0 < source_left) any_visible[i] |= visible;
+        }
+    }
+    UNROLL for (int i = 0; i < 8; ++i) {
+        any_visible[i] = block_reduce_strided<Greatest, 0xf8>(int(any_visible[i]), per_thread);
+    }
+
+    // Store new_any_visible
+    if (live && (threadIdx.x & 0xf8) == 0) {
+        store_ragged<8, 1, 8, 8>(new_any_visible_ptr + time, any_visible, time_left, staging);
+    }
+}
+
+// Launch ceil(batch_chunk * 2 * 2 * ceil(time_chunk / 32) * 8 / 8) blocks of 256 threads.
+// source: 32 threads x 2 per thread, looped
+// dim: 32 threads x 2 per thread, in vectors of 2
+// time: 4 per thread, in vectors of 4
+extern "C" __global__ void __launch_bounds__(256) attention_chunked_backward(
+        const float* __restrict__ inv_total_ptr,       // [batch_chunk, 2, 2, time_chunk]
+        long long inv_total_batch_stride,              // from one batch to the next
+        long long inv_total_kv_head_stride,            // from one kv_head to the next
+        long long inv_total_group_stride,              // from one group to the next
+        const float* __restrict__ grouped_dot_k_ptr,   // [batch_chunk, 2, source, 2, time_chunk]
+        const float* __restrict__ peak_ptr,            // [batch_chunk, 2, 2, time_chunk]
+        long long peak_batch_stride,                   // from one batch to the next
+        long long peak_kv_head_stride,                 // from one kv_head to the next
+        long long peak_group_stride,                   // from one group to the next
+        const float* __restrict__ dy_dot_v_ptr,        // [batch_chunk, 2, source, 2, time_chunk]
+        const bool* __restrict__ new_any_visible_ptr,  // [time_chunk]
+        const bf16* __restrict__ q_ptr,                // [batch_chunk, 4, time_chunk, 64]
+        long long q_batch_stride,                      // from one batch to the next
+        long long q_kv_head_stride,                    // from one kv_head to the next
+        long long q_time_stride,                       // from one time to the next
+        bf16* __restrict__ dscores_ptr,                // [batch_chunk, 2, source, 2, time_chunk]
+        bf16* __restrict__ p_ptr,                      // [batch_chunk, 2, source, 2, time_chunk]
+        bf16* __restrict__ masked_grouped_ptr,         // [batch_chunk, 2, 2, time_chunk, 64]
+        long long n_batch_chunk,
+        long long n_time_chunk,
+        long long n_source,
+        int time_start,
+        long long offset) {
+    __shared__ __align__(16) unsigned char staging[4096];
+    __shared__ __align__(16) float per_thread[1024];
+
+    // This thread's row, and its first element in it
+    const long long time_threads = (n_time_chunk + 31) / 32 * 8;
+    const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
+    const bool live = item < n_batch_chunk * time_threads * 2 * 2;
+    const long long flat = live ? item : threadIdx.x % 8;
+    const long long time = flat % time_threads * 4;
+    const int time_left = min(n_time_chunk - time, 32LL);
+    const int group = flat / time_threads % 2;
+    const int kv_head = flat / time_threads / 2 % 2;
+    const long long batch = flat / time_threads / 2 / 2;
+    const int dim = threadIdx.x / 8 * 2;
+
+    // sum = sum(where(visible, dy_dot_v * e_inv_total, 0), source)
+    float sum[4] = {};
+    float inv_total[4];
+    load_ragged<4, 1, 8, 16>(inv_total, inv_total_ptr + batch * inv_total_batch_stride + kv_head * inv_total_kv_head_stride + group * inv_total_group_stride + time, time_left, staging);
+    float peak[4];
+    load_ragged<4, 1, 8, 16>(peak, peak_ptr + batch * peak_batch_stride + kv_head * peak_kv_head_stride + group * peak_group_stride + time, time_left, staging);
+    long long time_plus_offset[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        time_plus_offset[i] = wrapping_add(int((long long)int(time + i) + time_start), offset);
+    }
+    for (long long source_start = 0; source_start < n_source; source_start += 64) {
+        const long long source = source_start + threadIdx.x / 8;
+        const int source_left = min(n_source - source, 64LL);
+        float grouped_dot_k[2][4];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            load_ragged<4, 1, 8, 16>(&grouped_dot_k[i][0], grouped_dot_k_ptr + batch * (4 * n_source * n_time_chunk) + kv_head * (2 * n_source * n_time_chunk) + min(source + i * 32, n_source - 1) * (2 * n_time_chunk) + group * n_time_chunk + time, time_left, staging);
+        }
+        float dy_dot_v[2][4];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            load_ragged<4, 1, 8, 16>(&dy_dot_v[i][0], dy_dot_v_ptr + batch * (4 * n_source * n_time_chunk) + kv_head * (2 * n_source * n_time_chunk) + min(source + i * 32, n_source - 1) * (2 * n_time_chunk) + group * n_time_chunk + time, time_left, staging);
+        }
+        bool visible[2][4];
+        float e_inv_total[2][4];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            UNROLL for (int j = 0; j < 4; ++j) {
+                const long long distance = wrapping_sub(time_plus_offset[j], int(source + i * 32));
+                visible[i][j] = 0 <= distance;
+                const float scores = grouped_dot_k[i][j] * 0.125f;
+                const float score = visible[i][j] ? scores : -INF;
+                const float e = small_exp(score - peak[j]);
+                e_inv_total[i][j] = e * inv_total[j];
+            }
+        }
+        float sum_subtotal[4];
+        UNROLL for (int i = 0; i < 4; ++i) sum_subtotal[i] = -0.0f;
+        UNROLL for (int i = 0; i < 2; ++i) {
+            UNROLL for (int j = 0; j < 4; ++j) {
+                if (i * 32 < source_left) {
+                    sum_subtotal[j] += visible[i][j] ? dy_dot_v[i][j] * e_inv_total[i][j] : 0.0f;
+                }
+            }
+        }
+        UNROLL for (int i = 0; i < 4; ++i) sum[i] += sum_subtotal[i];
+    }
+    block_reduce_each<4, Sum, 0xf8>(sum, per_thread);
+
+    // dscores = narrow(new_dscores, bfloat16); p = narrow(new_p, bfloat16)
+    bool new_any_visible[4];
+    load_ragged<4, 1, 8, 16>(new_any_visible, new_any_visible_ptr + time, time_left, staging);
+    float q[4][2];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        load_vector<2>(&q[i][0], q_ptr + batch * q_batch_stride + kv_head * (q_kv_head_stride * 2) + group * q_kv_head_stride + min(time + i, n_time_chunk - 1) * q_time_stride + dim);
+    }
+    float scaled_inv_total[4];
+    UNROLL for (int i = 0; i < 4; ++i) scaled_inv_total[i] = 0.125f * inv_total[i];
+    for (long long source_start = 0; source_start < n_source; source_start += 64) {
+        const long long source = source_start + threadIdx.x / 8;
+        const int source_left = min(n_source - source, 64LL);
+        float grouped_dot_k[2][4];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            load_ragged<4, 1, 8, 16>(&grouped_dot_k[i][0], grouped_dot_k_ptr + batch * (4 * n_source * n_time_chunk) + kv_head * (2 * n_source * n_time_chunk) + min(source + i * 32, n_source - 1) * (2 * n_time_chunk) + group * n_time_chunk + time, time_left, staging);
+        }
+        float dy_dot_v[2][4];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            load_ragged<4, 1, 8, 16>(&dy_dot_v[i][0], dy_dot_v_ptr + batch * (4 * n_source * n_time_chunk) + kv_head * (2 * n_source * n_time_chunk) + min(source + i * 32, n_source - 1) * (2 * n_time_chunk) + group * n_time_chunk + time, time_left, staging);
+        }
+        float dscores[2][4];
+        float p[2][4];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            UNROLL for (int j = 0; j < 4; ++j) {
+                const long long distance = wrapping_sub(time_plus_offset[j], int(source + i * 32));
+                const bool visible = 0 <= distance;
+                const float scores = grouped_dot_k[i][j] * 0.125f;
+                const float score = visible ? scores : -INF;
+                const float e = small_exp(score - peak[j]);
+                const float e_inv_total = e * inv_total[j];
+                const float new_dscores = visible ? scaled_inv_total[j] * e * (dy_dot_v[i][j] - sum[j]) : 0.0f;
+                dscores[i][j] = to_float(round_to<bf16>(new_dscores));
+                const float new_p = visible ? e_inv_total : 0.0f;
+                p[i][j] = to_float(round_to<bf16>(new_p));
+            }
+        }
+        if (live) {
+            UNROLL for (int i = 0; i < 2; ++i) {
+                if (i * 32 < source_left) {
+                    store_ragged<4, 1, 8, 16>(dscores_ptr + batch * (4 * n_source * n_time_chunk) + kv_head * (2 * n_source * n_time_chunk) + (source + i * 32) * (2 * n_time_chunk) + group * n_time_chunk + time, &dscores[i][0], time_left, staging);
+                }
+            }
+        }
+        if (live) {
+            UNROLL for (int i = 0; i < 2; ++i) {
+                if (i * 32 < source_left) {
+                    store_ragged<4, 1, 8, 16>(p_ptr + batch * (4 * n_source * n_time_chunk) + kv_head * (2 * n_source * n_time_chunk) + (source + i * 32) * (2 * n_time_chunk) + group * n_time_chunk + time, &p[i][0], time_left, staging);
+                }
+            }
+        }
+    }
+
+    // masked_grouped = where(new_any_visible, q, 0)
+    float masked_grouped[4][2];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        UNROLL for (int j = 0; j < 2; ++j) masked_grouped[i][j] = new_any_visible[i] ? q[i][j] : 0.0f;
+    }
+    if (live) {
+        UNROLL for (int i = 0; i < 4; ++i) {
+            if (i < time_left) {
+                store_vector<2>(masked_grouped_ptr + batch * (256 * n_time_chunk) + kv_head * (128 * n_time_chunk) + group * (64 * n_time_chunk) + (time + i) * 64 + dim, &masked_grouped[i][0]);
+            }
+        }
+    }
+}
+
+// Launch ceil(batch * 2 * source * ceil(64 / 64) * 8 / 128) blocks of 128 threads.
+// dim: 8 per thread, in vectors of 4
+extern "C" __global__ void __launch_bounds__(128) attention_chunked_write_dk(
+        const float* __restrict__ dk_sum_ptr,  // [batch, 2, source, 64], aligned to 16 bytes
+        const float* __restrict__ dv_sum_ptr,  // [batch, 2, source, 64], aligned to 16 bytes
+        bf16* __restrict__ dk_ptr,             // [batch, 2, source, 64]
+        bf16* __restrict__ dv_ptr,             // [batch, 2, source, 64]
+        long long n_batch,
+        long long n_source) {
+    // This thread's elements
+    const long long item = blockIdx.x * 128LL + threadIdx.x;
+    if (item >= n_batch * n_source * 2 * 8) return;
     const unsigned dim_thread = item % 8;
     const int dim = dim_thread / 8 * 64 + dim_thread % 8 * 4;
-    const long long time = item / 8 % n_time;
-    const int group = item / 8 / n_time % 2;
-    const int kv_head = item / 8 / n_time / 2 % 2;
-    const long long batch = item / 8 / n_time / 2 / 2;
+    const long long source = item / 8 % n_source;
+    const int kv_head = item / 8 / n_source % 2;
+    const long long batch = item / 8 / n_source / 2;
 
-    // dq = inv_total_dot_k
-    float inv_total_dot_k[8];
+    // dk = dk_sum
+    float dk_sum[8];
     UNROLL for (int i = 0; i < 8; i += 4) {
-        load_vector<4>(&inv_total_dot_k[i], inv_total_dot_k_ptr + batch * (256 * n_time) + kv_head * (128 * n_time) + group * (64 * n_time) + time * 64 + dim + i * 8);
+        load_vector<4>(&dk_sum[i], dk_sum_ptr + batch * (128 * n_source) + kv_head * (64 * n_source) + source * 64 + dim + i * 8);
+    }
+    float dv_sum[8];
+    UNROLL for (int i = 0; i < 8; i += 4) {
+        load_vector<4>(&dv_sum[i], dv_sum_ptr + batch * (128 * n_source) + kv_head * (64 * n_source) + source * 64 + dim + i * 8);
     }
     UNROLL for (int i = 0; i < 8; i += 4) {
-        store_vector<4>(dq_ptr + batch * (256 * n_time) + kv_head * (64 * n_time * 2) + group * (64 * n_time) + time * 64 + dim + i * 8, &inv_total_dot_k[i]);
+        store_vector<4>(dk_ptr + batch * (128 * n_source) + kv_head * (64 * n_source) + source * 64 + dim + i * 8, &dk_sum[i]);
+    }
+
+    // dv = dv_sum
+    UNROLL for (int i = 0; i < 8; i += 4) {
+        store_vector<4>(dv_ptr + batch * (128 * n_source) + kv_head * (64 * n_source) + source * 64 + dim + i * 8, &dv_sum[i]);
     }
 }

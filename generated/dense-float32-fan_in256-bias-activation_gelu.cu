@@ -41,12 +41,12 @@ extern "C" __global__ void __launch_bounds__(128) dense_forward(
 // fan_out: 4 per thread, in vectors of 4
 // each block sums its share of row
 extern "C" __global__ void __launch_bounds__(512, 1) dense_backward(
-        const float* __restrict__ dy_ptr,            // [rows, fan_out]
-        long long dy_stride,                         // from one row to the next
-        const float* __restrict__ product_ptr,       // [rows, fan_out]
-        const float* __restrict__ bias_ptr,          // [fan_out]
-        float* __restrict__ scaled_dy_x_plus_x_ptr,  // [rows, fan_out]
-        float* __restrict__ partial_sum_dy_x_ptr,    // [parts(rows), fan_out]
+        const float* __restrict__ dy_ptr,          // [rows, fan_out]
+        long long dy_stride,                       // from one row to the next
+        const float* __restrict__ product_ptr,     // [rows, fan_out]
+        const float* __restrict__ bias_ptr,        // [fan_out]
+        float* __restrict__ dproduct_ptr,          // [rows, fan_out]
+        float* __restrict__ partial_sum_dy_x_ptr,  // [parts(rows), fan_out]
         long long n_parts,
         long long n_fan_out,
         long long n_rows) {
@@ -73,17 +73,17 @@ extern "C" __global__ void __launch_bounds__(512, 1) dense_backward(
             float product[4];
             load_ragged<4, 1, 32, 16>(product, product_ptr + row * n_fan_out + fan_out, fan_out_left, staging);
 
-            // scaled_dy_x_plus_x = 0.5 * dy * erfc_x_plus_x_x
-            float scaled_dy_x_plus_x[4];
+            // dproduct = 0.5 * dy * erfc_x_plus_x_x
+            float dproduct[4];
             UNROLL for (int i = 0; i < 4; ++i) {
                 const float x = product[i] + bias[i];
                 const float scaled_x = x * -0.70710677f;
                 const float erfc_x_plus_x_x = erfcf(scaled_x) + 0.7978846f * x * expf(-(scaled_x * scaled_x));
+                dproduct[i] = 0.5f * dy[i] * erfc_x_plus_x_x;
                 if (live) partial_sum_dy_x[i] += dy[i] * erfc_x_plus_x_x;
-                scaled_dy_x_plus_x[i] = 0.5f * dy[i] * erfc_x_plus_x_x;
             }
             if (live) {
-                store_ragged<4, 1, 32, 16>(scaled_dy_x_plus_x_ptr + row * n_fan_out + fan_out, scaled_dy_x_plus_x, fan_out_left, staging);
+                store_ragged<4, 1, 32, 16>(dproduct_ptr + row * n_fan_out + fan_out, dproduct, fan_out_left, staging);
             }
         }
     }

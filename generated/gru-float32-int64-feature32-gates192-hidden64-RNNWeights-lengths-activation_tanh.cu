@@ -294,20 +294,20 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_backward(
 // unit: 8 threads x 8 per thread, in vectors of 4
 // feature: 8 threads x 4 per thread, in vectors of 4
 // each block sums its share of batch, time
-extern "C" __global__ void __launch_bounds__(512, 1) gru_sum_masked_x_new_plus_reset_h_new(
-        const long long* __restrict__ lengths_ptr,              // [batch]
-        const float* __restrict__ dcandidate_product_ptr,       // [batch, time, 64], aligned to 16 bytes
-        const float* __restrict__ dh_reset_ptr,                 // [batch, time, 64], aligned to 16 bytes
-        const float* __restrict__ dh_update_ptr,                // [batch, time, 64], aligned to 16 bytes
-        const float* __restrict__ x_ptr,                        // [batch, time, 32], aligned to 16 bytes
-        long long x_batch_stride,                               // from one batch to the next
-        long long x_time_stride,                                // from one time to the next
-        const float* __restrict__ new_dgates_ptr,               // [batch, time, 3, 64], aligned to 16 bytes
-        float* __restrict__ masked_x_new_plus_reset_h_new_ptr,  // [batch, time, 3, 64], aligned to 16 bytes
-        float* __restrict__ masked_x_ptr,                       // [batch, time, 32], aligned to 16 bytes
-        float* __restrict__ dgates_ptr,                         // [batch, time, 3, 64], aligned to 16 bytes
-        float* __restrict__ partial_dforward_b_ih_ptr,          // [parts(batch, time), 3, 64], aligned to 16 bytes
-        float* __restrict__ partial_dforward_b_hh_ptr,          // [parts(batch, time), 3, 64], aligned to 16 bytes
+extern "C" __global__ void __launch_bounds__(512, 1) gru_sum_dprojected(
+        const long long* __restrict__ lengths_ptr,         // [batch]
+        const float* __restrict__ dcandidate_product_ptr,  // [batch, time, 64], aligned to 16 bytes
+        const float* __restrict__ dh_reset_ptr,            // [batch, time, 64], aligned to 16 bytes
+        const float* __restrict__ dh_update_ptr,           // [batch, time, 64], aligned to 16 bytes
+        const float* __restrict__ x_ptr,                   // [batch, time, 32], aligned to 16 bytes
+        long long x_batch_stride,                          // from one batch to the next
+        long long x_time_stride,                           // from one time to the next
+        const float* new_dgates_ptr,                       // [batch, time, 3, 64], aligned to 16 bytes
+        float* dprojected_ptr,                             // [batch, time, 3, 64], aligned to 16 bytes
+        float* __restrict__ masked_x_ptr,                  // [batch, time, 32], aligned to 16 bytes
+        float* __restrict__ dgates_ptr,                    // [batch, time, 3, 64], aligned to 16 bytes
+        float* __restrict__ partial_dforward_b_ih_ptr,     // [parts(batch, time), 3, 64], aligned to 16 bytes
+        float* __restrict__ partial_dforward_b_hh_ptr,     // [parts(batch, time), 3, 64], aligned to 16 bytes
         long long n_parts,
         long long n_batch,
         long long n_time) {
@@ -318,13 +318,12 @@ extern "C" __global__ void __launch_bounds__(512, 1) gru_sum_masked_x_new_plus_r
     const int unit = threadIdx.x % 8 * 4;
     const int feature = threadIdx.x % 8 * 4;
 
-    // partial_dforward_b_ih = partial_sum(masked_dcandidate_product, (batch, time)); partial_dforward_b_hh =
+    // partial_dforward_b_ih = partial_sum(new_dprojected, (batch, time)); partial_dforward_b_hh =
     //     partial_sum(dgates, (batch, time))
     float partial_dforward_b_ih[3][8] = {};
     float partial_dforward_b_hh[3][8] = {};
     for (long long first = part * 64; first < n_batch * n_time; first += n_parts * 64) {
-        // masked_x_new_plus_reset_h_new = where(valid, where(arange(gate) == 2, dcandidate_product,
-        //     where(arange(gate) == 0, dh_reset, where(arange(gate) == 1, dh_update, 0))), nan)
+        // dprojected = where(valid, dprojected, nan)
         const long long index = first + threadIdx.x / 8;
         const bool present = index < n_batch * n_time;
         const long long flat = present ? index : first;
@@ -352,27 +351,27 @@ extern "C" __global__ void __launch_bounds__(512, 1) gru_sum_masked_x_new_plus_r
             }
         }
         const bool valid = 0 <= lengths && lengths <= n_time;
-        float dcandidate_product_or_dh_reset[3][8];
+        float dprojected[3][8];
         UNROLL for (int i = 0; i < 8; ++i) {
-            dcandidate_product_or_dh_reset[0][i] = dh_reset[i];
-            dcandidate_product_or_dh_reset[1][i] = dh_update[i];
-            dcandidate_product_or_dh_reset[2][i] = dcandidate_product[i];
+            dprojected[0][i] = dh_reset[i];
+            dprojected[1][i] = dh_update[i];
+            dprojected[2][i] = dcandidate_product[i];
         }
-        float masked_dcandidate_product[3][8];
+        float new_dprojected[3][8];
         float dgates[3][8];
         const bool time_below_lengths = int(time) < min(lengths, n_time);
         UNROLL for (int i = 0; i < 3; ++i) {
             UNROLL for (int j = 0; j < 8; ++j) {
-                masked_dcandidate_product[i][j] = valid ? dcandidate_product_or_dh_reset[i][j] : NOT_A_NUMBER;
+                new_dprojected[i][j] = valid ? dprojected[i][j] : NOT_A_NUMBER;
                 dgates[i][j] = valid ? new_dgates[i][j] : NOT_A_NUMBER;
-                if (present) partial_dforward_b_ih[i][j] += masked_dcandidate_product[i][j];
+                if (present) partial_dforward_b_ih[i][j] += new_dprojected[i][j];
                 if (present) partial_dforward_b_hh[i][j] += dgates[i][j];
             }
         }
         if (present) {
             UNROLL for (int i = 0; i < 3; ++i) {
                 UNROLL for (int j = 0; j < 8; j += 4) {
-                    store_vector<4>(masked_x_new_plus_reset_h_new_ptr + batch * (192 * n_time) + time * 192 + i * 64 + unit + j * 8, &masked_dcandidate_product[i][j]);
+                    store_vector<4>(dprojected_ptr + batch * (192 * n_time) + time * 192 + i * 64 + unit + j * 8, &new_dprojected[i][j]);
                 }
             }
         }
@@ -475,9 +474,9 @@ extern "C" __global__ void __launch_bounds__(256) gru_sum_dforward_b_ih(
 // Launch ceil(batch * time * ceil(32 / 4) / 128) blocks of 128 threads.
 // feature: 4 per thread, in vectors of 4
 extern "C" __global__ void __launch_bounds__(128) gru_write_dx(
-        const long long* __restrict__ lengths_ptr,           // [batch]
-        const float* __restrict__ forward_w_ih_product_ptr,  // [batch, time, 32], aligned to 16 bytes
-        float* __restrict__ dx_ptr,                          // [batch, time, 32], aligned to 16 bytes
+        const long long* __restrict__ lengths_ptr,  // [batch]
+        const float* __restrict__ dx_sum_ptr,       // [batch, time, 32], aligned to 16 bytes
+        float* __restrict__ dx_ptr,                 // [batch, time, 32], aligned to 16 bytes
         long long n_batch,
         long long n_time) {
     // This thread's elements
@@ -487,17 +486,15 @@ extern "C" __global__ void __launch_bounds__(128) gru_write_dx(
     const long long time = item / 8 % n_time;
     const long long batch = item / 8 / n_time;
 
-    // Load lengths, forward.w_ih_product
+    // Load lengths, dx_sum
     const long long lengths = load(lengths_ptr + batch);
-    float forward_w_ih_product[4];
-    load_vector<4>(forward_w_ih_product, forward_w_ih_product_ptr + batch * (32 * n_time) + time * 32 + feature);
+    float dx_sum[4];
+    load_vector<4>(dx_sum, dx_sum_ptr + batch * (32 * n_time) + time * 32 + feature);
 
-    // dx = where(valid, where(arange(time) < minimum(lengths, n_time), forward_w_ih_product, 0), nan)
+    // dx = where(valid, where(arange(time) < minimum(lengths, n_time), dx_sum, 0), nan)
     const bool valid = 0 <= lengths && lengths <= n_time;
     const bool time_below_lengths = int(time) < min(lengths, n_time);
     float dx[4];
-    UNROLL for (int i = 0; i < 4; ++i) {
-        dx[i] = valid ? (time_below_lengths ? forward_w_ih_product[i] : 0.0f) : NOT_A_NUMBER;
-    }
+    UNROLL for (int i = 0; i < 4; ++i) dx[i] = valid ? (time_below_lengths ? dx_sum[i] : 0.0f) : NOT_A_NUMBER;
     store_vector<4>(dx_ptr + batch * (32 * n_time) + time * 32 + feature, dx);
 }

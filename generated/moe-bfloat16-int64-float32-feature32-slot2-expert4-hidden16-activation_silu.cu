@@ -3,117 +3,294 @@
 
 #include "opgen.cuh"
 
-// Launch rows blocks of 512 threads.
+// Launch rows blocks of 256 threads.
 // slot: 1 thread x 2 per thread, in vectors of 2
-// hidden: 8 threads x 2 per thread, in vectors of 2
-// feature: 16 threads x 2 per thread, in vectors of 2
-extern "C" __global__ void __launch_bounds__(512) moe_forward(
-        const long long* __restrict__ ids_ptr,  // [rows, 2], aligned to 16 bytes
-        long long ids_stride,                   // from one row to the next
-        const float* __restrict__ weights_ptr,  // [rows, 2]
-        long long weights_stride,               // from one row to the next
-        const bf16* __restrict__ x_ptr,         // [rows, 32]
-        long long x_stride,                     // from one row to the next
-        const bf16* __restrict__ gate_ptr,      // [4, 16, 32]
-        long long gate_expert_stride,           // from one expert to the next
-        long long gate_hidden_stride,           // from one hidden to the next
-        const bf16* __restrict__ up_ptr,        // [4, 16, 32]
-        long long up_expert_stride,             // from one expert to the next
-        long long up_hidden_stride,             // from one hidden to the next
-        const bf16* __restrict__ down_ptr,      // [4, 32, 16]
-        long long down_expert_stride,           // from one expert to the next
-        long long down_feature_stride,          // from one feature to the next
-        bf16* __restrict__ y_ptr) {             // [rows, 32]
-    __shared__ __align__(16) float per_thread[2048];
-
+// hidden: 4 threads x 4 per thread, in vectors of 4
+// feature: 8 threads x 4 per thread, in vectors of 4
+extern "C" __global__ void __launch_bounds__(256, 1) moe_reduce_valid(
+        const long long* __restrict__ ids_ptr,        // [rows, 2], aligned to 16 bytes
+        long long ids_stride,                         // from one row to the next
+        const bf16* __restrict__ x_ptr,               // [rows, 32]
+        long long x_stride,                           // from one row to the next
+        const bf16* __restrict__ gate_ptr,            // [4, 16, 32]
+        long long gate_expert_stride,                 // from one expert to the next
+        long long gate_hidden_stride,                 // from one hidden to the next
+        const bf16* __restrict__ up_ptr,              // [4, 16, 32]
+        long long up_expert_stride,                   // from one expert to the next
+        long long up_hidden_stride,                   // from one hidden to the next
+        bool* __restrict__ valid_ptr,                 // [rows]
+        float* __restrict__ new_x_ptr,                // [rows, 2, 16], aligned to 16 bytes
+        float* __restrict__ sum_x_gathered_up_ptr) {  // [rows, 2, 16], aligned to 16 bytes
     // This thread's row, and its first element in it
     const long long row = blockIdx.x;
-    const int hidden = threadIdx.x / 16 % 8 * 2;
-    const int feature = threadIdx.x % 16 * 2;
+    const int hidden = threadIdx.x / 8 % 4 * 4;
+    const int feature = threadIdx.x % 8 * 4;
 
-    // Load ids, weights, x
+    // Load ids, x
     long long ids[2];
     load_vector<2>(ids, ids_ptr + row * ids_stride);
-    float weights[2];
-    load_vector<2>(weights, weights_ptr + row * weights_stride);
-    float x[2];
-    load_vector<2>(x, x_ptr + row * x_stride + feature);
+    float x[4];
+    load_vector<4>(x, x_ptr + row * x_stride + feature);
 
     // valid = all((0 <= ids) & (ids < 4), slot)
     int clamped_clamped_ids[2];
     UNROLL for (int i = 0; i < 2; ++i) clamped_clamped_ids[i] = int(max(min(ids[i], 3LL), 0LL));
-    float gate_at[2][2][2];
+    float gate_at[2][4][4];
     UNROLL for (int i = 0; i < 2; ++i) {
-        UNROLL for (int j = 0; j < 2; ++j) {
-            load_vector<2>(&gate_at[i][j][0], gate_ptr + clamped_clamped_ids[i] * gate_expert_stride + (hidden + j) * gate_hidden_stride + feature);
+        UNROLL for (int j = 0; j < 4; ++j) {
+            load_vector<4>(&gate_at[i][j][0], gate_ptr + clamped_clamped_ids[i] * gate_expert_stride + (hidden + j) * gate_hidden_stride + feature);
         }
     }
-    float up_at[2][2][2];
+    float up_at[2][4][4];
     UNROLL for (int i = 0; i < 2; ++i) {
-        UNROLL for (int j = 0; j < 2; ++j) {
-            load_vector<2>(&up_at[i][j][0], up_ptr + clamped_clamped_ids[i] * up_expert_stride + (hidden + j) * up_hidden_stride + feature);
-        }
-    }
-    float down_at[2][2][2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        UNROLL for (int j = 0; j < 2; ++j) {
-            load_vector<2>(&down_at[i][j][0], down_ptr + clamped_clamped_ids[i] * down_expert_stride + (feature + j) * down_feature_stride + hidden);
+        UNROLL for (int j = 0; j < 4; ++j) {
+            load_vector<4>(&up_at[i][j][0], up_ptr + clamped_clamped_ids[i] * up_expert_stride + (hidden + j) * up_hidden_stride + feature);
         }
     }
     bool valid = true;
     UNROLL for (int i = 0; i < 2; ++i) valid &= 0 <= ids[i] && ids[i] < 4;
 
     // new_x = sum(x * gate_at, feature)
-    float new_x[2][2] = {};
+    float x_gate[2][4][4];
+    float new_x[2][4];
     UNROLL for (int i = 0; i < 2; ++i) {
-        UNROLL for (int j = 0; j < 2; ++j) {
-            UNROLL for (int k = 0; k < 2; ++k) new_x[i][j] += x[k] * gate_at[i][j][k];
+        UNROLL for (int j = 0; j < 4; ++j) {
+            UNROLL for (int k = 0; k < 4; ++k) x_gate[i][j][k] = x[k] * gate_at[i][j][k];
+            new_x[i][j] = tree_sum<4>(&x_gate[i][j][0]);
         }
     }
     UNROLL for (int i = 0; i < 2; ++i) {
-        UNROLL for (int j = 0; j < 2; ++j) new_x[i][j] = warp_reduce<Sum, 0xf>(new_x[i][j]);
+        UNROLL for (int j = 0; j < 4; ++j) new_x[i][j] = warp_reduce<Sum, 0x7>(new_x[i][j]);
     }
 
     // sum_x_up = sum(x * up_at, feature)
-    float gated[2][2];
-    float sum_x_up[2][2] = {};
+    float x_up[2][4][4];
+    float sum_x_up[2][4];
     UNROLL for (int i = 0; i < 2; ++i) {
-        UNROLL for (int j = 0; j < 2; ++j) {
-            gated[i][j] = new_x[i][j] * fast_sigmoid(new_x[i][j]);
-            UNROLL for (int k = 0; k < 2; ++k) sum_x_up[i][j] += x[k] * up_at[i][j][k];
+        UNROLL for (int j = 0; j < 4; ++j) {
+            UNROLL for (int k = 0; k < 4; ++k) x_up[i][j][k] = x[k] * up_at[i][j][k];
+            sum_x_up[i][j] = tree_sum<4>(&x_up[i][j][0]);
         }
     }
     UNROLL for (int i = 0; i < 2; ++i) {
-        UNROLL for (int j = 0; j < 2; ++j) sum_x_up[i][j] = warp_reduce<Sum, 0xf>(sum_x_up[i][j]);
+        UNROLL for (int j = 0; j < 4; ++j) sum_x_up[i][j] = warp_reduce<Sum, 0x7>(sum_x_up[i][j]);
     }
 
-    // outputs = sum(inner * down_at, hidden)
-    float outputs[2][2] = {};
-    UNROLL for (int i = 0; i < 2; ++i) {
-        UNROLL for (int j = 0; j < 2; ++j) {
-            const float inner = gated[i][j] * sum_x_up[i][j];
-            UNROLL for (int k = 0; k < 2; ++k) outputs[i][k] += inner * down_at[i][k][j];
+    // Store valid
+    if (threadIdx.x == 0) store(valid_ptr + row, valid);
+
+    // Store new_x
+    if ((threadIdx.x & 0xe7) == 0) {
+        UNROLL for (int i = 0; i < 2; ++i) store_vector<4>(new_x_ptr + row * 32 + i * 16 + hidden, &new_x[i][0]);
+    }
+
+    // Store sum_x_gathered_up
+    if ((threadIdx.x & 0xe7) == 0) {
+        UNROLL for (int i = 0; i < 2; ++i) {
+            store_vector<4>(sum_x_gathered_up_ptr + row * 32 + i * 16 + hidden, &sum_x_up[i][0]);
         }
     }
-    block_reduce_each<4, Sum, 0x70>(&outputs[0][0], per_thread);
+}
+
+// Launch ceil(rows * 32 / 128) blocks of 128 threads.
+// slot: 1 thread x 2 per thread
+extern "C" __global__ void __launch_bounds__(128) moe_forward(
+        const bool* __restrict__ valid_ptr,               // [rows]
+        const float* __restrict__ weights_ptr,            // [rows, 2]
+        long long weights_stride,                         // from one row to the next
+        const float* __restrict__ new_x_ptr,              // [rows, 2, 16]
+        const float* __restrict__ sum_x_gathered_up_ptr,  // [rows, 2, 16]
+        const long long* __restrict__ ids_ptr,            // [rows, 2]
+        long long ids_stride,                             // from one row to the next
+        const bf16* __restrict__ down_ptr,                // [4, 32, 16]
+        long long down_expert_stride,                     // from one expert to the next
+        long long down_feature_stride,                    // from one feature to the next
+        bf16* __restrict__ y_ptr,                         // [rows, 32]
+        long long n_rows) {
+    // This thread's elements
+    const long long item = blockIdx.x * 128LL + threadIdx.x;
+    if (item >= n_rows * 32) return;
+    const int feature = item % 32;
+    const long long row = item / 32;
+
+    // Load valid, weights, new_x, sum_x_gathered_up, ids
+    const bool valid = load(valid_ptr + row);
+    float weights[2];
+    UNROLL for (int i = 0; i < 2; ++i) weights[i] = load(weights_ptr + row * weights_stride + i);
+    float new_x[2];
+    UNROLL for (int i = 0; i < 2; ++i) new_x[i] = load(new_x_ptr + row * 32 + i * 16);
+    float sum_x_gathered_up[2];
+    UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16);
+    long long ids[2];
+    UNROLL for (int i = 0; i < 2; ++i) ids[i] = load(ids_ptr + row * ids_stride + i);
+    float new_x_value[2];
+    UNROLL for (int i = 0; i < 2; ++i) new_x_value[i] = load(new_x_ptr + row * 32 + i * 16 + 1);
+    float sum_x_gathered_up_value[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        sum_x_gathered_up_value[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 1);
+    }
+    float other_new_x[2];
+    UNROLL for (int i = 0; i < 2; ++i) other_new_x[i] = load(new_x_ptr + row * 32 + i * 16 + 2);
+    float other_sum_x_gathered_up[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        other_sum_x_gathered_up[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 2);
+    }
+    float loaded_new_x[2];
+    UNROLL for (int i = 0; i < 2; ++i) loaded_new_x[i] = load(new_x_ptr + row * 32 + i * 16 + 3);
+    float loaded_sum_x_gathered_up[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        loaded_sum_x_gathered_up[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 3);
+    }
+    float new_x_2[2];
+    UNROLL for (int i = 0; i < 2; ++i) new_x_2[i] = load(new_x_ptr + row * 32 + i * 16 + 4);
+    float sum_x_gathered_up_2[2];
+    UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up_2[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 4);
+    float new_x_3[2];
+    UNROLL for (int i = 0; i < 2; ++i) new_x_3[i] = load(new_x_ptr + row * 32 + i * 16 + 5);
+    float sum_x_gathered_up_3[2];
+    UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up_3[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 5);
+    float new_x_4[2];
+    UNROLL for (int i = 0; i < 2; ++i) new_x_4[i] = load(new_x_ptr + row * 32 + i * 16 + 6);
+    float sum_x_gathered_up_4[2];
+    UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up_4[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 6);
+    float new_x_5[2];
+    UNROLL for (int i = 0; i < 2; ++i) new_x_5[i] = load(new_x_ptr + row * 32 + i * 16 + 7);
+    float sum_x_gathered_up_5[2];
+    UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up_5[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 7);
+    float new_x_6[2];
+    UNROLL for (int i = 0; i < 2; ++i) new_x_6[i] = load(new_x_ptr + row * 32 + i * 16 + 8);
+    float sum_x_gathered_up_6[2];
+    UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up_6[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 8);
+    float new_x_7[2];
+    UNROLL for (int i = 0; i < 2; ++i) new_x_7[i] = load(new_x_ptr + row * 32 + i * 16 + 9);
+    float sum_x_gathered_up_7[2];
+    UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up_7[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 9);
+    float new_x_8[2];
+    UNROLL for (int i = 0; i < 2; ++i) new_x_8[i] = load(new_x_ptr + row * 32 + i * 16 + 10);
+    float sum_x_gathered_up_8[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        sum_x_gathered_up_8[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 10);
+    }
+    float new_x_9[2];
+    UNROLL for (int i = 0; i < 2; ++i) new_x_9[i] = load(new_x_ptr + row * 32 + i * 16 + 11);
+    float sum_x_gathered_up_9[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        sum_x_gathered_up_9[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 11);
+    }
+    float new_x_10[2];
+    UNROLL for (int i = 0; i < 2; ++i) new_x_10[i] = load(new_x_ptr + row * 32 + i * 16 + 12);
+    float sum_x_gathered_up_10[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        sum_x_gathered_up_10[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 12);
+    }
+    float new_x_11[2];
+    UNROLL for (int i = 0; i < 2; ++i) new_x_11[i] = load(new_x_ptr + row * 32 + i * 16 + 13);
+    float sum_x_gathered_up_11[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        sum_x_gathered_up_11[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 13);
+    }
+    float new_x_12[2];
+    UNROLL for (int i = 0; i < 2; ++i) new_x_12[i] = load(new_x_ptr + row * 32 + i * 16 + 14);
+    float sum_x_gathered_up_12[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        sum_x_gathered_up_12[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 14);
+    }
+    float new_x_13[2];
+    UNROLL for (int i = 0; i < 2; ++i) new_x_13[i] = load(new_x_ptr + row * 32 + i * 16 + 15);
+    float sum_x_gathered_up_13[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        sum_x_gathered_up_13[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 15);
+    }
 
     // y = sum(weights * outputs, slot)
-    float y[2] = {};
+    int clamped_clamped_ids[2];
+    UNROLL for (int i = 0; i < 2; ++i) clamped_clamped_ids[i] = int(max(min(ids[i], 3LL), 0LL));
+    float down_at[2];
     UNROLL for (int i = 0; i < 2; ++i) {
-        UNROLL for (int j = 0; j < 2; ++j) y[j] += weights[i] * outputs[i][j];
+        down_at[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride));
+    }
+    float down[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        down[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 1));
+    }
+    float down_value[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        down_value[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 2));
+    }
+    float other_down[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        other_down[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 3));
+    }
+    float loaded_down[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        loaded_down[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 4));
+    }
+    float down_at_2[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        down_at_2[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 5));
+    }
+    float down_at_3[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        down_at_3[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 6));
+    }
+    float down_at_4[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        down_at_4[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 7));
+    }
+    float down_at_5[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        down_at_5[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 8));
+    }
+    float down_at_6[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        down_at_6[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 9));
+    }
+    float down_at_7[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        down_at_7[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 10));
+    }
+    float down_at_8[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        down_at_8[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 11));
+    }
+    float down_at_9[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        down_at_9[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 12));
+    }
+    float down_at_10[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        down_at_10[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 13));
+    }
+    float down_at_11[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        down_at_11[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 14));
+    }
+    float down_at_12[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        down_at_12[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 15));
+    }
+    float y = 0.0f;
+    UNROLL for (int i = 0; i < 2; ++i) {
+        const float new_x_plus_new_x = new_x[i] * fast_sigmoid(new_x[i]) * sum_x_gathered_up[i] * down_at[i] + new_x_value[i] * fast_sigmoid(new_x_value[i]) * sum_x_gathered_up_value[i] * down[i];
+        const float new_x_plus_new_x_plus_new_x_down = new_x_plus_new_x + other_new_x[i] * fast_sigmoid(other_new_x[i]) * other_sum_x_gathered_up[i] * down_value[i] + loaded_new_x[i] * fast_sigmoid(loaded_new_x[i]) * loaded_sum_x_gathered_up[i] * other_down[i];
+        const float new_x_plus_new_x_plus_new_x_down_plus_new_x_sum_x_gathered_up_down = new_x_plus_new_x_plus_new_x_down + new_x_2[i] * fast_sigmoid(new_x_2[i]) * sum_x_gathered_up_2[i] * loaded_down[i] + new_x_3[i] * fast_sigmoid(new_x_3[i]) * sum_x_gathered_up_3[i] * down_at_2[i];
+        const float new_new_x_plus_new_x = new_x_plus_new_x_plus_new_x_down_plus_new_x_sum_x_gathered_up_down + new_x_4[i] * fast_sigmoid(new_x_4[i]) * sum_x_gathered_up_4[i] * down_at_3[i] + new_x_5[i] * fast_sigmoid(new_x_5[i]) * sum_x_gathered_up_5[i] * down_at_4[i];
+        const float next_new_x_plus_new_x = new_new_x_plus_new_x + new_x_6[i] * fast_sigmoid(new_x_6[i]) * sum_x_gathered_up_6[i] * down_at_5[i] + new_x_7[i] * fast_sigmoid(new_x_7[i]) * sum_x_gathered_up_7[i] * down_at_6[i];
+        const float other_new_x_plus_new_x = next_new_x_plus_new_x + new_x_8[i] * fast_sigmoid(new_x_8[i]) * sum_x_gathered_up_8[i] * down_at_7[i] + new_x_9[i] * fast_sigmoid(new_x_9[i]) * sum_x_gathered_up_9[i] * down_at_8[i];
+        const float new_x_plus_new_x_2 = other_new_x_plus_new_x + new_x_10[i] * fast_sigmoid(new_x_10[i]) * sum_x_gathered_up_10[i] * down_at_9[i] + new_x_11[i] * fast_sigmoid(new_x_11[i]) * sum_x_gathered_up_11[i] * down_at_10[i];
+        const float outputs = new_x_plus_new_x_2 + new_x_12[i] * fast_sigmoid(new_x_12[i]) * sum_x_gathered_up_12[i] * down_at_11[i] + new_x_13[i] * fast_sigmoid(new_x_13[i]) * sum_x_gathered_up_13[i] * down_at_12[i];
+        y += weights[i] * outputs;
     }
 
     // y = where(valid, y, nan)
-    float y_out[2];
-    UNROLL for (int i = 0; i < 2; ++i) y_out[i] = valid ? y[i] : NOT_A_NUMBER;
-    if ((threadIdx.x & 0x1f0) == 0) store_vector<2>(y_ptr + row * 32 + feature, y_out);
+    store(y_ptr + row * 32 + feature, round_to<bf16>(valid ? y : NOT_A_NUMBER));
 }
 
 // Launch rows blocks of 512 threads.
 // slot: 1 thread x 2 per thread, in vectors of 2
 // hidden: 8 threads x 2 per thread, in vectors of 2
 // feature: 16 threads x 2 per thread, in vectors of 2
-extern "C" __global__ void __launch_bounds__(512) moe_reduce_valid(
+extern "C" __global__ void __launch_bounds__(512) moe_backward_reduce_valid(
         const long long* __restrict__ ids_ptr,                // [rows, 2], aligned to 16 bytes
         long long ids_stride,                                 // from one row to the next
         const bf16* __restrict__ dy_ptr,                      // [rows, 32]
@@ -136,8 +313,7 @@ extern "C" __global__ void __launch_bounds__(512) moe_reduce_valid(
         bool* __restrict__ valid_ptr,                         // [rows]
         float* __restrict__ sum_dy_ptr,                       // [rows, 2, 16]
         float* __restrict__ new_x_ptr,                        // [rows, 2, 16]
-        float* __restrict__ sum_x_gathered_up_ptr,            // [rows, 2, 16]
-        float* __restrict__ outputs_ptr) {                    // [rows, 2, 32]
+        float* __restrict__ sum_x_gathered_up_ptr) {          // [rows, 2, 16]
     __shared__ __align__(16) float per_thread[2048];
 
     // This thread's row, and its first element in it
@@ -208,15 +384,14 @@ extern "C" __global__ void __launch_bounds__(512) moe_reduce_valid(
 
     // sum_weights_plus_weights = sum(weights_sum_dy * gated * up_at + weights_sum_dy * sigmoid_x * sum_x_up * (1 +
     //     new_x * sigmoid(-new_x)) * gate_at, (hidden, slot))
-    float gated[2][2];
     float weights_sum_dy_gated[2][2];
     float weights_x_shifted_x[2][2];
     UNROLL for (int i = 0; i < 2; ++i) {
         UNROLL for (int j = 0; j < 2; ++j) {
             const float weights_sum_dy = weights[i] * sum_dy[i][j];
             const float sigmoid_x = fast_sigmoid(new_x[i][j]);
-            gated[i][j] = new_x[i][j] * sigmoid_x;
-            weights_sum_dy_gated[i][j] = weights_sum_dy * gated[i][j];
+            const float gated = new_x[i][j] * sigmoid_x;
+            weights_sum_dy_gated[i][j] = weights_sum_dy * gated;
             weights_x_shifted_x[i][j] = weights_sum_dy * sigmoid_x * sum_x_up[i][j] * (1.0f + new_x[i][j] * fast_sigmoid(-new_x[i][j]));
         }
     }
@@ -232,18 +407,6 @@ extern "C" __global__ void __launch_bounds__(512) moe_reduce_valid(
     }
     UNROLL for (int i = 0; i < 2; ++i) {
         sum_weights_plus_weights[i] = warp_reduce<Sum, 0x7>(sum_weights_plus_weights[i]);
-    }
-
-    // outputs = sum(inner * down_at, hidden)
-    float outputs[2][2] = {};
-    UNROLL for (int i = 0; i < 2; ++i) {
-        UNROLL for (int j = 0; j < 2; ++j) {
-            const float inner = gated[i][j] * sum_x_up[i][j];
-            UNROLL for (int k = 0; k < 2; ++k) outputs[i][k] += inner * down_at[i][k][j];
-        }
-    }
-    UNROLL for (int i = 0; i < 2; ++i) {
-        UNROLL for (int j = 0; j < 2; ++j) outputs[i][j] = warp_reduce<Sum, 0x7>(outputs[i][j]);
     }
 
     // clamped_clamped_ids = maximum(minimum(ids, 3), 0)
@@ -273,39 +436,34 @@ extern "C" __global__ void __launch_bounds__(512) moe_reduce_valid(
             store_vector<2>(sum_x_gathered_up_ptr + row * 32 + i * 16 + hidden, &sum_x_up[i][0]);
         }
     }
-
-    // Store outputs
-    if ((threadIdx.x & 0x187) == 0) {
-        UNROLL for (int i = 0; i < 2; ++i) {
-            store_vector<2>(outputs_ptr + row * 64 + i * 32 + feature, &outputs[i][0]);
-        }
-    }
 }
 
-// Launch n_parts = min(ceil(rows / 4), 128) blocks of 256 threads.
+// Launch n_parts = min(ceil(rows / 2), 128) blocks of 256 threads.
 // slot: 1 thread x 2 per thread, in vectors of 2
-// expert: 2 threads x 2 per thread
+// expert: 1 thread x 4 per thread
 // hidden: 4 threads x 4 per thread, in vectors of 4
-// feature: 8 threads x 4 per thread, in vectors of 4
+// feature: 32 threads x 1 per thread
 // each block sums its share of row
 extern "C" __global__ void __launch_bounds__(256, 1) moe_backward(
-        const bool* __restrict__ valid_ptr,                         // [rows]
-        const bf16* __restrict__ dy_ptr,                            // [rows, 32]
-        long long dy_stride,                                        // from one row to the next
-        const float* __restrict__ outputs_ptr,                      // [rows, 2, 32], aligned to 16 bytes
-        const unsigned char* __restrict__ clamped_clamped_ids_ptr,  // [rows, 2]
-        const float* __restrict__ weights_ptr,                      // [rows, 2]
-        long long weights_stride,                                   // from one row to the next
-        const float* __restrict__ sum_dy_ptr,                       // [rows, 2, 16], aligned to 16 bytes
-        const float* __restrict__ new_x_ptr,                        // [rows, 2, 16], aligned to 16 bytes
-        const float* __restrict__ sum_x_gathered_up_ptr,            // [rows, 2, 16], aligned to 16 bytes
-        const bf16* __restrict__ x_ptr,                             // [rows, 32]
-        long long x_stride,                                         // from one row to the next
-        float* __restrict__ dweights_ptr,                           // [rows, 2]
-        bool* __restrict__ partial_valid_ptr,                       // [parts(rows)]
-        float* __restrict__ partial_sum_ptr,                        // [parts(rows), 4, 16, 32], aligned to 16 bytes
-        float* __restrict__ new_partial_sum_ptr,                    // [parts(rows), 4, 16, 32], aligned to 16 bytes
-        float* __restrict__ sum_weights_plus_weights_ptr,           // [parts(rows), 4, 16, 32], aligned to 16 bytes
+        const bool* __restrict__ valid_ptr,                            // [rows]
+        const bf16* __restrict__ dy_ptr,                               // [rows, 32]
+        long long dy_stride,                                           // from one row to the next
+        const float* __restrict__ new_x_ptr,                           // [rows, 2, 16], aligned to 16 bytes
+        const float* __restrict__ sum_x_gathered_up_ptr,               // [rows, 2, 16], aligned to 16 bytes
+        const unsigned char* __restrict__ clamped_clamped_ids_ptr,     // [rows, 2]
+        const float* __restrict__ weights_ptr,                         // [rows, 2]
+        long long weights_stride,                                      // from one row to the next
+        const float* __restrict__ sum_dy_ptr,                          // [rows, 2, 16], aligned to 16 bytes
+        const bf16* __restrict__ x_ptr,                                // [rows, 32]
+        long long x_stride,                                            // from one row to the next
+        const bf16* __restrict__ down_ptr,                             // [4, 32, 16]
+        long long down_expert_stride,                                  // from one expert to the next
+        long long down_feature_stride,                                 // from one feature to the next
+        float* __restrict__ dweights_ptr,                              // [rows, 2]
+        bool* __restrict__ partial_valid_ptr,                          // [parts(rows)]
+        float* __restrict__ partial_sum_weights_plus_weights_ptr,      // [parts(rows), 4, 16, 32]
+        float* __restrict__ new_partial_sum_weights_plus_weights_ptr,  // [parts(rows), 4, 16, 32]
+        float* __restrict__ sum_weights_plus_weights_ptr,              // [parts(rows), 4, 16, 32]
         long long n_parts,
         long long n_rows) {
     __shared__ __align__(16) int per_thread[256];
@@ -313,139 +471,294 @@ extern "C" __global__ void __launch_bounds__(256, 1) moe_backward(
 
     // This thread's row, and its first element in it
     const int part = blockIdx.x;
-    const int expert = threadIdx.x / 32 % 2;
-    const int hidden = threadIdx.x / 8 % 4 * 4;
-    const int feature = threadIdx.x % 8 * 4;
+    const int hidden = threadIdx.x / 32 % 4 * 4;
+    const int feature = threadIdx.x % 32;
 
-    // partial_valid = partial_all(valid, ...); partial_sum = partial_sum(where(expert_is_clamped_clamped_ids,
-    //     weights_x_x[0], 0) + where(expert_is_gathered_clamped_clamped_ids, weights_x_x[1], 0), ...);
-    //     new_partial_sum = partial_sum(where(expert_is_clamped_clamped_ids, weights_sum_dy_gated_x[0], 0) +
-    //     where(expert_is_gathered_clamped_clamped_ids, weights_sum_dy_gated_x[1], 0), ...);
-    //     sum_weights_plus_weights = partial_sum(where(expert_is_clamped_clamped_ids, weights_dy_inner[0], 0) +
-    //     where(expert_is_gathered_clamped_clamped_ids, weights_dy_inner[1], 0), ...)
+    // partial_valid = partial_all(valid, ...); partial_sum_weights_plus_weights =
+    //     partial_sum(where(expert_is_clamped_clamped_ids, weights_x_x[0], 0) +
+    //     where(expert_is_gathered_clamped_clamped_ids, weights_x_x[1], 0), ...);
+    //     new_partial_sum_weights_plus_weights = partial_sum(where(expert_is_clamped_clamped_ids,
+    //     weights_sum_dy_gated_x[0], 0) + where(expert_is_gathered_clamped_clamped_ids, weights_sum_dy_gated_x[1],
+    //     0), ...); sum_weights_plus_weights = partial_sum(where(expert_is_clamped_clamped_ids,
+    //     weights_dy_inner[0], 0) + where(expert_is_gathered_clamped_clamped_ids, weights_dy_inner[1], 0), ...)
     bool partial_valid = true;
-    float partial_sum[2][4][4] = {};
-    float new_partial_sum[2][4][4] = {};
-    float sum_weights_plus_weights[2][4][4] = {};
-    for (long long row = part * 4 + threadIdx.x / 64; row < n_rows; row += n_parts * 4) {
+    float partial_sum_weights_plus_weights[4][4] = {};
+    float new_partial_sum_weights_plus_weights[4][4] = {};
+    float sum_weights_plus_weights[4][4] = {};
+    for (long long row = part * 2 + threadIdx.x / 128; row < n_rows; row += n_parts * 2) {
         // This row's share of the sums over rows
         const bool valid = load(valid_ptr + row);
-        float dy[4];
-        load_vector<4>(dy, dy_ptr + row * dy_stride + feature);
-        float outputs[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            load_vector<4>(&outputs[i][0], outputs_ptr + row * 64 + i * 32 + feature);
-        }
+        const float dy = to_float(load(dy_ptr + row * dy_stride + feature));
+        float new_x[2];
+        UNROLL for (int i = 0; i < 2; ++i) new_x[i] = load(new_x_ptr + row * 32 + i * 16);
+        float sum_x_gathered_up[2];
+        UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16);
         int clamped_clamped_ids[2];
         load_vector<2>(clamped_clamped_ids, clamped_clamped_ids_ptr + row * 2);
+        float new_x_value[2];
+        UNROLL for (int i = 0; i < 2; ++i) new_x_value[i] = load(new_x_ptr + row * 32 + i * 16 + 1);
+        float sum_x_gathered_up_value[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            sum_x_gathered_up_value[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 1);
+        }
+        float other_new_x[2];
+        UNROLL for (int i = 0; i < 2; ++i) other_new_x[i] = load(new_x_ptr + row * 32 + i * 16 + 2);
+        float other_sum_x_gathered_up[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            other_sum_x_gathered_up[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 2);
+        }
+        float loaded_new_x[2];
+        UNROLL for (int i = 0; i < 2; ++i) loaded_new_x[i] = load(new_x_ptr + row * 32 + i * 16 + 3);
+        float loaded_sum_x_gathered_up[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            loaded_sum_x_gathered_up[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 3);
+        }
+        float new_x_2[2];
+        UNROLL for (int i = 0; i < 2; ++i) new_x_2[i] = load(new_x_ptr + row * 32 + i * 16 + 4);
+        float sum_x_gathered_up_2[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            sum_x_gathered_up_2[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 4);
+        }
+        float new_x_3[2];
+        UNROLL for (int i = 0; i < 2; ++i) new_x_3[i] = load(new_x_ptr + row * 32 + i * 16 + 5);
+        float sum_x_gathered_up_3[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            sum_x_gathered_up_3[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 5);
+        }
+        float new_x_4[2];
+        UNROLL for (int i = 0; i < 2; ++i) new_x_4[i] = load(new_x_ptr + row * 32 + i * 16 + 6);
+        float sum_x_gathered_up_4[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            sum_x_gathered_up_4[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 6);
+        }
+        float new_x_5[2];
+        UNROLL for (int i = 0; i < 2; ++i) new_x_5[i] = load(new_x_ptr + row * 32 + i * 16 + 7);
+        float sum_x_gathered_up_5[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            sum_x_gathered_up_5[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 7);
+        }
+        float new_x_6[2];
+        UNROLL for (int i = 0; i < 2; ++i) new_x_6[i] = load(new_x_ptr + row * 32 + i * 16 + 8);
+        float sum_x_gathered_up_6[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            sum_x_gathered_up_6[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 8);
+        }
+        float new_x_7[2];
+        UNROLL for (int i = 0; i < 2; ++i) new_x_7[i] = load(new_x_ptr + row * 32 + i * 16 + 9);
+        float sum_x_gathered_up_7[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            sum_x_gathered_up_7[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 9);
+        }
+        float new_x_8[2];
+        UNROLL for (int i = 0; i < 2; ++i) new_x_8[i] = load(new_x_ptr + row * 32 + i * 16 + 10);
+        float sum_x_gathered_up_8[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            sum_x_gathered_up_8[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 10);
+        }
+        float new_x_9[2];
+        UNROLL for (int i = 0; i < 2; ++i) new_x_9[i] = load(new_x_ptr + row * 32 + i * 16 + 11);
+        float sum_x_gathered_up_9[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            sum_x_gathered_up_9[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 11);
+        }
+        float new_x_10[2];
+        UNROLL for (int i = 0; i < 2; ++i) new_x_10[i] = load(new_x_ptr + row * 32 + i * 16 + 12);
+        float sum_x_gathered_up_10[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            sum_x_gathered_up_10[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 12);
+        }
+        float new_x_11[2];
+        UNROLL for (int i = 0; i < 2; ++i) new_x_11[i] = load(new_x_ptr + row * 32 + i * 16 + 13);
+        float sum_x_gathered_up_11[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            sum_x_gathered_up_11[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 13);
+        }
+        float new_x_12[2];
+        UNROLL for (int i = 0; i < 2; ++i) new_x_12[i] = load(new_x_ptr + row * 32 + i * 16 + 14);
+        float sum_x_gathered_up_12[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            sum_x_gathered_up_12[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 14);
+        }
+        float new_x_13[2];
+        UNROLL for (int i = 0; i < 2; ++i) new_x_13[i] = load(new_x_ptr + row * 32 + i * 16 + 15);
+        float sum_x_gathered_up_13[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            sum_x_gathered_up_13[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 15);
+        }
         float weights[2];
         load_vector<2>(weights, weights_ptr + row * weights_stride);
         float sum_dy[2][4];
         UNROLL for (int i = 0; i < 2; ++i) load_vector<4>(&sum_dy[i][0], sum_dy_ptr + row * 32 + i * 16 + hidden);
-        float new_x[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) load_vector<4>(&new_x[i][0], new_x_ptr + row * 32 + i * 16 + hidden);
-        float sum_x_gathered_up[2][4];
+        float new_x_14[2][4];
+        UNROLL for (int i = 0; i < 2; ++i) load_vector<4>(&new_x_14[i][0], new_x_ptr + row * 32 + i * 16 + hidden);
+        float sum_x_gathered_up_14[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            load_vector<4>(&sum_x_gathered_up[i][0], sum_x_gathered_up_ptr + row * 32 + i * 16 + hidden);
+            load_vector<4>(&sum_x_gathered_up_14[i][0], sum_x_gathered_up_ptr + row * 32 + i * 16 + hidden);
         }
-        float x[4];
-        load_vector<4>(x, x_ptr + row * x_stride + feature);
+        const float x = to_float(load(x_ptr + row * x_stride + feature));
+        float down_at[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            down_at[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride));
+        }
+        float down[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            down[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 1));
+        }
+        float down_value[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            down_value[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 2));
+        }
+        float other_down[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            other_down[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 3));
+        }
+        float loaded_down[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            loaded_down[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 4));
+        }
+        float down_at_2[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            down_at_2[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 5));
+        }
+        float down_at_3[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            down_at_3[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 6));
+        }
+        float down_at_4[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            down_at_4[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 7));
+        }
+        float down_at_5[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            down_at_5[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 8));
+        }
+        float down_at_6[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            down_at_6[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 9));
+        }
+        float down_at_7[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            down_at_7[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 10));
+        }
+        float down_at_8[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            down_at_8[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 11));
+        }
+        float down_at_9[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            down_at_9[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 12));
+        }
+        float down_at_10[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            down_at_10[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 13));
+        }
+        float down_at_11[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            down_at_11[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 14));
+        }
+        float down_at_12[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            down_at_12[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 15));
+        }
         partial_valid &= valid;
-        bool expert_is_clamped_clamped_ids[2];
+        bool expert_is_clamped_clamped_ids[4];
+        UNROLL for (int i = 0; i < 4; ++i) expert_is_clamped_clamped_ids[i] = i == clamped_clamped_ids[0];
         float weights_sum_dy[2][4];
         float sigmoid_x[2][4];
-        float weights_x_x[2][4][4];
-        bool expert_is_gathered_clamped_clamped_ids[2];
+        float weights_x_x[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            expert_is_clamped_clamped_ids[i] = expert + i * 2 == clamped_clamped_ids[0];
             UNROLL for (int j = 0; j < 4; ++j) {
                 weights_sum_dy[i][j] = weights[i] * sum_dy[i][j];
-                sigmoid_x[i][j] = fast_sigmoid(new_x[i][j]);
-                const float weights_x = weights_sum_dy[i][j] * sigmoid_x[i][j] * sum_x_gathered_up[i][j] * (1.0f + new_x[i][j] * fast_sigmoid(-new_x[i][j]));
-                UNROLL for (int k = 0; k < 4; ++k) weights_x_x[i][j][k] = weights_x * x[k];
+                sigmoid_x[i][j] = fast_sigmoid(new_x_14[i][j]);
+                const float weights_x = weights_sum_dy[i][j] * sigmoid_x[i][j] * sum_x_gathered_up_14[i][j] * (1.0f + new_x_14[i][j] * fast_sigmoid(-new_x_14[i][j]));
+                weights_x_x[i][j] = weights_x * x;
             }
-            expert_is_gathered_clamped_clamped_ids[i] = expert + i * 2 == clamped_clamped_ids[1];
+        }
+        bool expert_is_gathered_clamped_clamped_ids[4];
+        UNROLL for (int i = 0; i < 4; ++i) {
+            expert_is_gathered_clamped_clamped_ids[i] = i == clamped_clamped_ids[1];
+            UNROLL for (int j = 0; j < 4; ++j) {
+                partial_sum_weights_plus_weights[i][j] += (expert_is_clamped_clamped_ids[i] ? weights_x_x[0][j] : 0.0f) + (expert_is_gathered_clamped_clamped_ids[i] ? weights_x_x[1][j] : 0.0f);
+            }
         }
         float gated[2][4];
-        float weights_sum_dy_gated_x[2][4][4];
+        float weights_sum_dy_gated_x[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
             UNROLL for (int j = 0; j < 4; ++j) {
-                UNROLL for (int k = 0; k < 4; ++k) {
-                    partial_sum[i][j][k] += (expert_is_clamped_clamped_ids[i] ? weights_x_x[0][j][k] : 0.0f) + (expert_is_gathered_clamped_clamped_ids[i] ? weights_x_x[1][j][k] : 0.0f);
-                }
-                gated[i][j] = new_x[i][j] * sigmoid_x[i][j];
-                const float weights_sum_dy_gated = weights_sum_dy[i][j] * gated[i][j];
-                UNROLL for (int k = 0; k < 4; ++k) weights_sum_dy_gated_x[i][j][k] = weights_sum_dy_gated * x[k];
+                gated[i][j] = new_x_14[i][j] * sigmoid_x[i][j];
+                weights_sum_dy_gated_x[i][j] = weights_sum_dy[i][j] * gated[i][j] * x;
             }
         }
-        float weights_dy[2][4];
-        float inner[2][4];
-        float weights_dy_inner[2][4][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
+        UNROLL for (int i = 0; i < 4; ++i) {
             UNROLL for (int j = 0; j < 4; ++j) {
-                UNROLL for (int k = 0; k < 4; ++k) {
-                    new_partial_sum[i][j][k] += (expert_is_clamped_clamped_ids[i] ? weights_sum_dy_gated_x[0][j][k] : 0.0f) + (expert_is_gathered_clamped_clamped_ids[i] ? weights_sum_dy_gated_x[1][j][k] : 0.0f);
-                }
-                weights_dy[i][j] = weights[i] * dy[j];
-                inner[i][j] = gated[i][j] * sum_x_gathered_up[i][j];
-            }
-            UNROLL for (int j = 0; j < 4; ++j) {
-                UNROLL for (int k = 0; k < 4; ++k) weights_dy_inner[i][j][k] = weights_dy[i][k] * inner[i][j];
+                new_partial_sum_weights_plus_weights[i][j] += (expert_is_clamped_clamped_ids[i] ? weights_sum_dy_gated_x[0][j] : 0.0f) + (expert_is_gathered_clamped_clamped_ids[i] ? weights_sum_dy_gated_x[1][j] : 0.0f);
             }
         }
+        float weights_dy_inner[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
+            const float weights_dy = weights[i] * dy;
             UNROLL for (int j = 0; j < 4; ++j) {
-                UNROLL for (int k = 0; k < 4; ++k) {
-                    sum_weights_plus_weights[i][j][k] += (expert_is_clamped_clamped_ids[i] ? weights_dy_inner[0][j][k] : 0.0f) + (expert_is_gathered_clamped_clamped_ids[i] ? weights_dy_inner[1][j][k] : 0.0f);
-                }
+                const float inner = gated[i][j] * sum_x_gathered_up_14[i][j];
+                weights_dy_inner[i][j] = weights_dy * inner;
+            }
+        }
+        UNROLL for (int i = 0; i < 4; ++i) {
+            UNROLL for (int j = 0; j < 4; ++j) {
+                sum_weights_plus_weights[i][j] += (expert_is_clamped_clamped_ids[i] ? weights_dy_inner[0][j] : 0.0f) + (expert_is_gathered_clamped_clamped_ids[i] ? weights_dy_inner[1][j] : 0.0f);
             }
         }
 
         // sum_outputs_dy = sum(dy * outputs, feature)
-        float dy_outputs[2][4];
-        float sum_outputs_dy[2];
+        float sum_outputs_dy[2] = {};
         UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) dy_outputs[i][j] = dy[j] * outputs[i][j];
-            sum_outputs_dy[i] = tree_sum<4>(&dy_outputs[i][0]);
+            const float new_x_plus_new_x = new_x[i] * fast_sigmoid(new_x[i]) * sum_x_gathered_up[i] * down_at[i] + new_x_value[i] * fast_sigmoid(new_x_value[i]) * sum_x_gathered_up_value[i] * down[i];
+            const float new_x_plus_new_x_plus_new_x_down = new_x_plus_new_x + other_new_x[i] * fast_sigmoid(other_new_x[i]) * other_sum_x_gathered_up[i] * down_value[i] + loaded_new_x[i] * fast_sigmoid(loaded_new_x[i]) * loaded_sum_x_gathered_up[i] * other_down[i];
+            const float new_x_plus_new_x_plus_new_x_down_plus_new_x_sum_x_gathered_up_down = new_x_plus_new_x_plus_new_x_down + new_x_2[i] * fast_sigmoid(new_x_2[i]) * sum_x_gathered_up_2[i] * loaded_down[i] + new_x_3[i] * fast_sigmoid(new_x_3[i]) * sum_x_gathered_up_3[i] * down_at_2[i];
+            const float new_new_x_plus_new_x = new_x_plus_new_x_plus_new_x_down_plus_new_x_sum_x_gathered_up_down + new_x_4[i] * fast_sigmoid(new_x_4[i]) * sum_x_gathered_up_4[i] * down_at_3[i] + new_x_5[i] * fast_sigmoid(new_x_5[i]) * sum_x_gathered_up_5[i] * down_at_4[i];
+            const float next_new_x_plus_new_x = new_new_x_plus_new_x + new_x_6[i] * fast_sigmoid(new_x_6[i]) * sum_x_gathered_up_6[i] * down_at_5[i] + new_x_7[i] * fast_sigmoid(new_x_7[i]) * sum_x_gathered_up_7[i] * down_at_6[i];
+            const float other_new_x_plus_new_x = next_new_x_plus_new_x + new_x_8[i] * fast_sigmoid(new_x_8[i]) * sum_x_gathered_up_8[i] * down_at_7[i] + new_x_9[i] * fast_sigmoid(new_x_9[i]) * sum_x_gathered_up_9[i] * down_at_8[i];
+            const float new_x_plus_new_x_2 = other_new_x_plus_new_x + new_x_10[i] * fast_sigmoid(new_x_10[i]) * sum_x_gathered_up_10[i] * down_at_9[i] + new_x_11[i] * fast_sigmoid(new_x_11[i]) * sum_x_gathered_up_11[i] * down_at_10[i];
+            const float outputs = new_x_plus_new_x_2 + new_x_12[i] * fast_sigmoid(new_x_12[i]) * sum_x_gathered_up_12[i] * down_at_11[i] + new_x_13[i] * fast_sigmoid(new_x_13[i]) * sum_x_gathered_up_13[i] * down_at_12[i];
+            sum_outputs_dy[i] += dy * outputs;
         }
-        UNROLL for (int i = 0; i < 2; ++i) sum_outputs_dy[i] = warp_reduce<Sum, 0x7>(sum_outputs_dy[i]);
+        UNROLL for (int i = 0; i < 2; ++i) sum_outputs_dy[i] = warp_reduce<Sum, 0x1f>(sum_outputs_dy[i]);
 
         // dweights = where(valid, sum_outputs_dy, nan)
         float dweights[2];
         UNROLL for (int i = 0; i < 2; ++i) dweights[i] = valid ? sum_outputs_dy[i] : NOT_A_NUMBER;
-        if (threadIdx.x % 64 == 0) store_vector<2>(dweights_ptr + row * 2, dweights);
+        if (threadIdx.x % 128 == 0) store_vector<2>(dweights_ptr + row * 2, dweights);
     }
-    partial_valid = !block_reduce_strided<Greatest, 0xc0>(int(!partial_valid), per_thread);
-    block_reduce_each<32, Sum, 0xc0>(&partial_sum[0][0][0], per_thread_float);
-    block_reduce_each<32, Sum, 0xc0>(&new_partial_sum[0][0][0], per_thread_float);
-    block_reduce_each<32, Sum, 0xc0>(&sum_weights_plus_weights[0][0][0], per_thread_float);
+    partial_valid = !block_reduce_strided<Greatest, 0x80>(int(!partial_valid), per_thread);
+    block_reduce_each<16, Sum, 0x80>(&partial_sum_weights_plus_weights[0][0], per_thread_float);
+    block_reduce_each<16, Sum, 0x80>(&new_partial_sum_weights_plus_weights[0][0], per_thread_float);
+    block_reduce_each<16, Sum, 0x80>(&sum_weights_plus_weights[0][0], per_thread_float);
 
     // Store partial_valid
     if (threadIdx.x == 0) store(partial_valid_ptr + part, partial_valid);
 
-    // Store partial_sum
-    if ((threadIdx.x & 0xc0) == 0) {
-        UNROLL for (int i = 0; i < 2; ++i) {
+    // Store partial_sum_weights_plus_weights
+    if ((threadIdx.x & 0x80) == 0) {
+        UNROLL for (int i = 0; i < 4; ++i) {
             UNROLL for (int j = 0; j < 4; ++j) {
-                store_vector<4>(partial_sum_ptr + part * 2048LL + (expert + i * 2) * 512 + (hidden + j) * 32 + feature, &partial_sum[i][j][0]);
+                store(partial_sum_weights_plus_weights_ptr + part * 2048LL + i * 512 + (hidden + j) * 32 + feature, partial_sum_weights_plus_weights[i][j]);
             }
         }
     }
 
-    // Store new_partial_sum
-    if ((threadIdx.x & 0xc0) == 0) {
-        UNROLL for (int i = 0; i < 2; ++i) {
+    // Store new_partial_sum_weights_plus_weights
+    if ((threadIdx.x & 0x80) == 0) {
+        UNROLL for (int i = 0; i < 4; ++i) {
             UNROLL for (int j = 0; j < 4; ++j) {
-                store_vector<4>(new_partial_sum_ptr + part * 2048LL + (expert + i * 2) * 512 + (hidden + j) * 32 + feature, &new_partial_sum[i][j][0]);
+                store(new_partial_sum_weights_plus_weights_ptr + part * 2048LL + i * 512 + (hidden + j) * 32 + feature, new_partial_sum_weights_plus_weights[i][j]);
             }
         }
     }
 
     // Store sum_weights_plus_weights
-    if ((threadIdx.x & 0xc0) == 0) {
-        UNROLL for (int i = 0; i < 2; ++i) {
+    if ((threadIdx.x & 0x80) == 0) {
+        UNROLL for (int i = 0; i < 4; ++i) {
             UNROLL for (int j = 0; j < 4; ++j) {
-                store_vector<4>(sum_weights_plus_weights_ptr + part * 2048LL + (expert + i * 2) * 512 + (hidden + j) * 32 + feature, &sum_weights_plus_weights[i][j][0]);
+                store(sum_weights_plus_weights_ptr + part * 2048LL + i * 512 + (hidden + j) * 32 + feature, sum_weights_plus_weights[i][j]);
             }
         }
     }
@@ -483,13 +796,13 @@ extern "C" __global__ void __launch_bounds__(128) moe_reduce_new_valid(
 // part: 32 threads x 2 per thread, looped
 // feature: 4 per thread, in vectors of 4
 extern "C" __global__ void __launch_bounds__(256) moe_sum_dgate(
-        const float* __restrict__ partial_sum_ptr,               // [parts(rows), 4, 16, 32], aligned to 16 bytes
-        const float* __restrict__ new_partial_sum_ptr,           // [parts(rows), 4, 16, 32], aligned to 16 bytes
-        const float* __restrict__ sum_weights_plus_weights_ptr,  // [parts(rows), 4, 16, 32], aligned to 16 bytes
-        const bool* __restrict__ new_valid_ptr,                  // one element
-        bf16* __restrict__ dgate_ptr,                            // [4, 16, 32]
-        bf16* __restrict__ dup_ptr,                              // [4, 16, 32]
-        bf16* __restrict__ ddown_ptr,                            // [4, 32, 16]
+        const float* __restrict__ partial_sum_weights_plus_weights_ptr,      // [parts(rows), 4, 16, 32], aligned to 16 bytes
+        const float* __restrict__ new_partial_sum_weights_plus_weights_ptr,  // [parts(rows), 4, 16, 32], aligned to 16 bytes
+        const float* __restrict__ sum_weights_plus_weights_ptr,              // [parts(rows), 4, 16, 32], aligned to 16 bytes
+        const bool* __restrict__ new_valid_ptr,                              // one element
+        bf16* __restrict__ dgate_ptr,                                        // [4, 16, 32]
+        bf16* __restrict__ dup_ptr,                                          // [4, 16, 32]
+        bf16* __restrict__ ddown_ptr,                                        // [4, 32, 16]
         long long n_parts) {
     __shared__ __align__(16) float per_thread[1024];
 
@@ -499,74 +812,87 @@ extern "C" __global__ void __launch_bounds__(256) moe_sum_dgate(
     const int hidden = item / 8 % 16;
     const int expert = item / 8 / 16;
 
-    // sum_partial_sum = sum(partial_sum, ...part); new_sum_partial_sum = sum(new_partial_sum, ...part);
-    //     next_sum_partial_sum = sum(sum_weights_plus_weights, ...part)
-    float sum_partial_sum[4] = {};
-    float new_sum_partial_sum[4] = {};
-    float next_sum_partial_sum[4] = {};
+    // sum_partial_sum_weights_plus_weights = sum(partial_sum_weights_plus_weights, ...part);
+    //     new_sum_partial_sum_weights_plus_weights = sum(new_partial_sum_weights_plus_weights, ...part);
+    //     next_sum_partial_sum_weights_plus_weights = sum(sum_weights_plus_weights, ...part)
+    float sum_partial_sum_weights_plus_weights[4] = {};
+    float new_sum_partial_sum_weights_plus_weights[4] = {};
+    float next_sum_partial_sum_weights_plus_weights[4] = {};
     for (long long part_start = 0; part_start < n_parts; part_start += 64) {
         const long long part = part_start + threadIdx.x / 8;
         const int part_left = min(n_parts - part, 64LL);
-        float partial_sum[2][4];
+        float partial_sum_weights_plus_weights[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            load_vector<4>(&partial_sum[i][0], partial_sum_ptr + min(part + i * 32, n_parts - 1) * 2048 + expert * 512 + hidden * 32 + feature);
+            load_vector<4>(&partial_sum_weights_plus_weights[i][0], partial_sum_weights_plus_weights_ptr + min(part + i * 32, n_parts - 1) * 2048 + expert * 512 + hidden * 32 + feature);
         }
-        float new_partial_sum[2][4];
+        float new_partial_sum_weights_plus_weights[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            load_vector<4>(&new_partial_sum[i][0], new_partial_sum_ptr + min(part + i * 32, n_parts - 1) * 2048 + expert * 512 + hidden * 32 + feature);
+            load_vector<4>(&new_partial_sum_weights_plus_weights[i][0], new_partial_sum_weights_plus_weights_ptr + min(part + i * 32, n_parts - 1) * 2048 + expert * 512 + hidden * 32 + feature);
         }
         float sum_weights_plus_weights[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
             load_vector<4>(&sum_weights_plus_weights[i][0], sum_weights_plus_weights_ptr + min(part + i * 32, n_parts - 1) * 2048 + expert * 512 + hidden * 32 + feature);
         }
-        float sum_partial_sum_subtotal[4];
-        UNROLL for (int i = 0; i < 4; ++i) sum_partial_sum_subtotal[i] = -0.0f;
+        float sum_partial_sum_weights_plus_weights_subtotal[4];
+        UNROLL for (int i = 0; i < 4; ++i) sum_partial_sum_weights_plus_weights_subtotal[i] = -0.0f;
         UNROLL for (int i = 0; i < 2; ++i) {
             UNROLL for (int j = 0; j < 4; ++j) {
-                if (i * 32 < part_left) sum_partial_sum_subtotal[j] += partial_sum[i][j];
+                if (i * 32 < part_left) {
+                    sum_partial_sum_weights_plus_weights_subtotal[j] += partial_sum_weights_plus_weights[i][j];
+                }
             }
         }
-        float new_sum_partial_sum_subtotal[4];
+        float new_sum_partial_sum_weights_plus_weights_subtotal[4];
         UNROLL for (int i = 0; i < 4; ++i) {
-            sum_partial_sum[i] += sum_partial_sum_subtotal[i];
-            new_sum_partial_sum_subtotal[i] = -0.0f;
+            sum_partial_sum_weights_plus_weights[i] += sum_partial_sum_weights_plus_weights_subtotal[i];
+            new_sum_partial_sum_weights_plus_weights_subtotal[i] = -0.0f;
         }
         UNROLL for (int i = 0; i < 2; ++i) {
             UNROLL for (int j = 0; j < 4; ++j) {
-                if (i * 32 < part_left) new_sum_partial_sum_subtotal[j] += new_partial_sum[i][j];
+                if (i * 32 < part_left) {
+                    new_sum_partial_sum_weights_plus_weights_subtotal[j] += new_partial_sum_weights_plus_weights[i][j];
+                }
             }
         }
-        float next_sum_partial_sum_subtotal[4];
+        float next_sum_partial_sum_weights_plus_weights_subtotal[4];
         UNROLL for (int i = 0; i < 4; ++i) {
-            new_sum_partial_sum[i] += new_sum_partial_sum_subtotal[i];
-            next_sum_partial_sum_subtotal[i] = -0.0f;
+            new_sum_partial_sum_weights_plus_weights[i] += new_sum_partial_sum_weights_plus_weights_subtotal[i];
+            next_sum_partial_sum_weights_plus_weights_subtotal[i] = -0.0f;
         }
         UNROLL for (int i = 0; i < 2; ++i) {
             UNROLL for (int j = 0; j < 4; ++j) {
-                if (i * 32 < part_left) next_sum_partial_sum_subtotal[j] += sum_weights_plus_weights[i][j];
+                if (i * 32 < part_left) {
+                    next_sum_partial_sum_weights_plus_weights_subtotal[j] += sum_weights_plus_weights[i][j];
+                }
             }
         }
-        UNROLL for (int i = 0; i < 4; ++i) next_sum_partial_sum[i] += next_sum_partial_sum_subtotal[i];
+        UNROLL for (int i = 0; i < 4; ++i) {
+            next_sum_partial_sum_weights_plus_weights[i] += next_sum_partial_sum_weights_plus_weights_subtotal[i];
+        }
     }
-    block_reduce_each<4, Sum, 0xf8>(sum_partial_sum, per_thread);
-    block_reduce_each<4, Sum, 0xf8>(new_sum_partial_sum, per_thread);
-    block_reduce_each<4, Sum, 0xf8>(next_sum_partial_sum, per_thread);
+    block_reduce_each<4, Sum, 0xf8>(sum_partial_sum_weights_plus_weights, per_thread);
+    block_reduce_each<4, Sum, 0xf8>(new_sum_partial_sum_weights_plus_weights, per_thread);
+    block_reduce_each<4, Sum, 0xf8>(next_sum_partial_sum_weights_plus_weights, per_thread);
 
-    // dgate = where(new_valid, sum_partial_sum, nan)
+    // dgate = where(new_valid, sum_partial_sum_weights_plus_weights, nan)
     const bool new_valid = load(new_valid_ptr);
     float dgate[4];
-    UNROLL for (int i = 0; i < 4; ++i) dgate[i] = new_valid ? sum_partial_sum[i] : NOT_A_NUMBER;
+    UNROLL for (int i = 0; i < 4; ++i) {
+        dgate[i] = new_valid ? sum_partial_sum_weights_plus_weights[i] : NOT_A_NUMBER;
+    }
     if ((threadIdx.x & 0xf8) == 0) store_vector<4>(dgate_ptr + expert * 512 + hidden * 32 + feature, dgate);
 
-    // dup = where(new_valid, new_sum_partial_sum, nan)
+    // dup = where(new_valid, new_sum_partial_sum_weights_plus_weights, nan)
     float dup[4];
-    UNROLL for (int i = 0; i < 4; ++i) dup[i] = new_valid ? new_sum_partial_sum[i] : NOT_A_NUMBER;
+    UNROLL for (int i = 0; i < 4; ++i) {
+        dup[i] = new_valid ? new_sum_partial_sum_weights_plus_weights[i] : NOT_A_NUMBER;
+    }
     if ((threadIdx.x & 0xf8) == 0) store_vector<4>(dup_ptr + expert * 512 + hidden * 32 + feature, dup);
 
-    // ddown = where(new_valid, next_sum_partial_sum, nan)
+    // ddown = where(new_valid, next_sum_partial_sum_weights_plus_weights, nan)
     if ((threadIdx.x & 0xf8) == 0) {
         UNROLL for (int i = 0; i < 4; ++i) {
-            store(ddown_ptr + expert * 512 + (feature + i) * 16 + hidden, round_to<bf16>(new_valid ? next_sum_partial_sum[i] : NOT_A_NUMBER));
+            store(ddown_ptr + expert * 512 + (feature + i) * 16 + hidden, round_to<bf16>(new_valid ? next_sum_partial_sum_weights_plus_weights[i] : NOT_A_NUMBER));
         }
     }
 }

@@ -180,11 +180,11 @@ extern "C" __global__ void __launch_bounds__(128, 1) rnn_backward(
 // each block sums its share of batch, time
 extern "C" __global__ void __launch_bounds__(256) rnn_sum_dtotal(
         const long long* __restrict__ lengths_ptr,      // [batch]
-        const float* __restrict__ new_dtotal_ptr,       // [batch, time, 64], aligned to 16 bytes
+        const float* new_dtotal_ptr,                    // [batch, time, 64], aligned to 16 bytes
         const float* __restrict__ x_ptr,                // [batch, time, 32], aligned to 16 bytes
         long long x_batch_stride,                       // from one batch to the next
         long long x_time_stride,                        // from one time to the next
-        float* __restrict__ dtotal_ptr,                 // [batch, time, 64], aligned to 16 bytes
+        float* dtotal_ptr,                              // [batch, time, 64], aligned to 16 bytes
         float* __restrict__ masked_x_ptr,               // [batch, time, 32], aligned to 16 bytes
         float* __restrict__ partial_dforward_b_hh_ptr,  // [parts(batch, time), 64], aligned to 16 bytes
         long long n_parts,
@@ -247,29 +247,12 @@ extern "C" __global__ void __launch_bounds__(256) rnn_sum_dtotal(
     }
 }
 
-// Launch 4 blocks of 128 threads.
-// feature: 4 per thread, in vectors of 4
-extern "C" __global__ void __launch_bounds__(128) rnn_write_gathered_forward_w_ih(
-        const float* __restrict__ forward_w_ih_ptr,       // [64, 32], aligned to 16 bytes
-        long long forward_w_ih_stride,                    // from one gate to the next
-        float* __restrict__ gathered_forward_w_ih_ptr) {  // [64, 32], aligned to 16 bytes
-    // This thread's elements
-    const long long item = blockIdx.x * 128LL + threadIdx.x;
-    const int feature = item % 8 * 4;
-    const int unit = item / 8;
-
-    // gathered_forward.w_ih = forward.w_ih
-    float forward_w_ih[4];
-    load_vector<4>(forward_w_ih, forward_w_ih_ptr + unit * forward_w_ih_stride + feature);
-    store_vector<4>(gathered_forward_w_ih_ptr + unit * 32 + feature, forward_w_ih);
-}
-
 // Launch ceil(batch * time * ceil(32 / 4) / 128) blocks of 128 threads.
 // feature: 4 per thread, in vectors of 4
 extern "C" __global__ void __launch_bounds__(128) rnn_write_dx(
-        const long long* __restrict__ lengths_ptr,              // [batch]
-        const float* __restrict__ dtotal_dot_forward_w_ih_ptr,  // [batch, time, 32], aligned to 16 bytes
-        float* __restrict__ dx_ptr,                             // [batch, time, 32], aligned to 16 bytes
+        const long long* __restrict__ lengths_ptr,  // [batch]
+        const float* __restrict__ dx_sum_ptr,       // [batch, time, 32], aligned to 16 bytes
+        float* __restrict__ dx_ptr,                 // [batch, time, 32], aligned to 16 bytes
         long long n_batch,
         long long n_time) {
     // This thread's elements
@@ -279,18 +262,16 @@ extern "C" __global__ void __launch_bounds__(128) rnn_write_dx(
     const long long time = item / 8 % n_time;
     const long long batch = item / 8 / n_time;
 
-    // Load lengths, dtotal_dot_forward.w_ih
+    // Load lengths, dx_sum
     const long long lengths = load(lengths_ptr + batch);
-    float dtotal_dot_forward_w_ih[4];
-    load_vector<4>(dtotal_dot_forward_w_ih, dtotal_dot_forward_w_ih_ptr + batch * (32 * n_time) + time * 32 + feature);
+    float dx_sum[4];
+    load_vector<4>(dx_sum, dx_sum_ptr + batch * (32 * n_time) + time * 32 + feature);
 
-    // dx = where(valid, where(arange(time) < minimum(lengths, n_time), dtotal_dot_forward_w_ih, 0), nan)
+    // dx = where(valid, where(arange(time) < minimum(lengths, n_time), dx_sum, 0), nan)
     const bool valid = 0 <= lengths && lengths <= n_time;
     const bool time_below_lengths = int(time) < min(lengths, n_time);
     float dx[4];
-    UNROLL for (int i = 0; i < 4; ++i) {
-        dx[i] = valid ? (time_below_lengths ? dtotal_dot_forward_w_ih[i] : 0.0f) : NOT_A_NUMBER;
-    }
+    UNROLL for (int i = 0; i < 4; ++i) dx[i] = valid ? (time_below_lengths ? dx_sum[i] : 0.0f) : NOT_A_NUMBER;
     store_vector<4>(dx_ptr + batch * (32 * n_time) + time * 32 + feature, dx);
 }
 
