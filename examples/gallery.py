@@ -56,10 +56,11 @@ def forces(
 ) -> Annotated[og.Float, "atom xyz"]:
     """The forces of a Lennard-Jones potential. Each pair is listed at both its atoms, and -1 fills a spare slot."""
     others = og.gather(positions, "atom", neighbours, fill=0.0)
+    paired = (neighbours >= 0) & (neighbours != og.arange("atom"))
 
     def energy(own):
         attraction = (width * width / og.sum((own - others) ** 2, "xyz")) ** 3
-        return og.where(neighbours >= 0, 4 * depth * attraction * (attraction - 1), 0)
+        return og.where(paired, 4 * depth * attraction * (attraction - 1), 0)
 
     return -og.grad(energy)(positions)
 
