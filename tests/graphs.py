@@ -17,7 +17,8 @@ def function_of(op, *args, **kwargs):
 def differentiated(op, *args, **kwargs):
     """The simplified forward and its backward."""
     function = function_of(op, *args, **kwargs)
-    return compiler.differentiate(function.graph, function.variant())
+    graphs = compiler.state_after("differentiate", function.graph, function.variant()).graphs
+    return graphs["forward"], graphs.get("backward")
 
 
 def program_of(op, *args, **kwargs):
