@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import pytest
 import torch
 from examples.test_row_examples import example
 from torch_twin import assert_matches
