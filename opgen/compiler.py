@@ -201,11 +201,15 @@ def state_after(name: str, graph: Graph, variant: Variant) -> State:
 
 
 def compile_program(graph: Graph, variant: Variant) -> Program:
-    state = state_after(NAMES[-1], graph, variant)
+    return program_of(state_after(NAMES[-1], graph, variant))
+
+
+def program_of(state: State) -> Program:
+    """From any state after `lower`."""
     plans, chunked = state.plans, None
     if state.chunking:
         plain, forward, backward = (plans.get(role + _CHUNKED) for role in ("plain", "forward", "backward"))
         assert forward
         cuts, serial = state.chunking.cuts, state.chunking.serial
-        chunked = Chunked(cuts, state.units, serial, variant.batch_invariant, plain, forward, backward)
-    return Program(graph.name, state.source, plans["forward"], plans.get("backward"), chunked)
+        chunked = Chunked(cuts, state.units, serial, state.variant.batch_invariant, plain, forward, backward)
+    return Program(state.graphs["forward"].name, state.source, plans["forward"], plans.get("backward"), chunked)

@@ -102,8 +102,8 @@ def config(**changes: Any) -> contextlib.AbstractContextManager[None]:
         if name not in known:
             raise ArgumentError(f"config has no option {name!r}. {suggest(name, known, 'options')}")
     for name in ("workspace", "cache_size"):
-        if isinstance(size := changes.get(name), numbers.Real) and not isinstance(size, bool) and size % 1 == 0:
-            changes[name] = int(size)  # such as 1e9, or a NumPy integer
+        if isinstance(changes.get(name), numbers.Real) and type(changes[name]) is not bool and changes[name] % 1 == 0:
+            changes[name] = int(changes[name])  # such as 1e9, or a NumPy integer
     if changes.get("cache_dir") is not None:
         changes["cache_dir"] = os.fspath(changes["cache_dir"])
     return _configured(dataclasses.replace(current(), **changes))

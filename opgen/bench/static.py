@@ -101,7 +101,7 @@ class Rehearsal(backends.Backend):
     def multiplier(self, adapter: Adapter, device: Any, gemm: backends.Gemm) -> backends.Multiplier:
         return lambda *addresses: self._call(addresses)
 
-    def sort(self, adapter: Adapter, *arrays: Any) -> None:  # type: ignore[override]
+    def sort(self, adapter: Adapter, *arrays: Any) -> None:
         self._call(array.ctypes.data for array in arrays)
 
     def _call(self, addresses: Iterable[int]) -> None:

@@ -21,7 +21,7 @@ _LANGUAGES = {"cuda": "cuda", "math": "python", "plan": "text", "ir": "python", 
 def show(
     arguments: words.Words,
     math: Annotated[bool, typer.Option("--math", help="The formulas of the outputs and the gradients.")] = False,
-    plan: Annotated[bool, typer.Option("--plan", help="The launches, their placement, and what is saved.")] = False,
+    plan: Annotated[bool, typer.Option("--plan", help="The launches, buffers, memory and estimated times.")] = False,
     ir: Annotated[bool, typer.Option("--ir", help="The compiler's state after a pass: see --after.")] = False,
     sass: Annotated[bool, typer.Option("--sass", help="The machine code. Needs CuPy and nvdisasm.")] = False,
     dot: Annotated[bool, typer.Option("--dot", help="The graphs, for Graphviz.")] = False,
@@ -56,7 +56,7 @@ def _text(specialization: Specialization, view: str, arch: str, after: str) -> s
         case "math":
             return str(specialization.formulas)
         case "plan":
-            return str(specialization.plan)
+            return specialization.plan_with_cost()
         case "ir":
             return str(specialization.ir(after))
         case "dot":

@@ -109,7 +109,7 @@ class ExpressionPrinter:
     def collective(self, helper: str, kind: str, threads: Threads, args: list[Expr], *counts: int) -> str:
         constants = [*counts, _REDUCTIONS[kind][dtypes.is_float(args[0].type)], f"{threads.mask:#x}"]
         scratch = [threads.scratch] if threads.scratch else []
-        return self.call(helper, args + scratch, constants + [threads.group] * bool(threads.group))  # type: ignore[arg-type,operator]
+        return self.call(helper, args + scratch, constants + [threads.group] * bool(threads.group))  # type: ignore[arg-type]
 
     def _print(self, x: Expr) -> Printed:
         match x:
@@ -147,7 +147,7 @@ class ExpressionPrinter:
             case Apply(op=Op.CAST):
                 return self._cast(first, x.type)
             case Apply(op=Op.NOT, args=(Apply(op=Op.LT | Op.EQ) as test,)) if not dtypes.is_float(test.args[0].type):
-                return self._infix(*test.args, ">=" if test.op is Op.LT else "!=", COMPARE)
+                return self._infix(test, ">=" if test.op is Op.LT else "!=", COMPARE)
             case Apply(op=Op.NOT | Op.NEG):
                 symbol = "-" if op is Op.NEG else "!" if x.type == "bool" else "~"
                 return Printed(symbol + self._print(first).within(ATOM), UNARY)
@@ -155,16 +155,16 @@ class ExpressionPrinter:
                 return Printed("{} ? {} : {}".format(*(self._print(arg).within(OR) for arg in x.args)), CHOICE)
         infix = _ON_BOOLS if x.type == "bool" else _INFIX if real else _ON_INTEGERS
         if op in infix:
-            return self._infix(*x.args, *infix[op])
+            return self._infix(x, *infix[op])
         if not real and op in _INTEGER_FUNCTIONS:
             return Printed(self.call(_INTEGER_FUNCTIONS[op], x.args))
         return Printed(
             self.call(_HELPERS.get(op) or _MATH_LIBRARY.get(op, op.value) + "f" * (x.type == "float32"), x.args)
         )
 
-    def _infix(self, left: Expr, right: Expr, symbol: str, level: int) -> Printed:
+    def _infix(self, x: Apply, symbol: str, level: int) -> Printed:
         """Mixed && and ||, and anything beside a bitwise operator, get parentheses that only a reader needs."""
-        a, b = self._print(left), self._print(right)
+        a, b = map(self._print, x.args)
         first, second = {OR: (OR, BITS), BITS: (UNARY, UNARY), COMPARE: (SUM, SUM)}.get(level, (level, level + 1))
         first = BITS if level == OR and a.level == AND else first
         return Printed(f"{a.within(first)} {symbol} {b.within(second)}", level)

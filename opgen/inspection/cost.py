@@ -1,47 +1,107 @@
 """What a call costs, from its bound plans. Nothing runs and nothing is allocated, so any size can be asked for."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from opgen.inspection import h100
 from opgen.ir.plan import Program
+from opgen.lower.statements import KernelCode
 from opgen.runtime.arrays import Adapter
-from opgen.runtime.backends import Backend, Gemm
+from opgen.runtime.backends import Backend
 from opgen.runtime.bound import BoundPlan
 from opgen.runtime.runner import Runner, in_units
+from opgen.runtime.steps import BoundLaunch
 
 
-@dataclass(frozen=True)
+class Step(NamedTuple):
+    """A kernel or a library call, and how often a call makes it. The other figures are for one time.
+
+    `seconds` is an estimate for an H100, and `limit` names what bounds it there.
+    """
+
+    name: str
+    backward: bool
+    times: int
+    seconds: float
+    limit: str
+    bytes_moved: int
+    instructions: int  # warp-instructions
+
+
+class Held(NamedTuple):
+    """A buffer that a call allocates, beside its outputs."""
+
+    name: str
+    backward: bool
+    dtype: str
+    shape: tuple[int, ...]
+    bytes: int
+
+
+@dataclass(frozen=True, repr=False)
 class Cost:
     """`peak_bytes` is the most held at once, beyond the arguments, outputs, cotangents and gradients.
 
     `saved_bytes` is the part of that which is held from the forward to the backward. `launches` counts kernels and
-    library calls. `product_flops` has 2mnk of every product of matrices, by the dtype of its operands.
+    library calls. `product_flops` has 2mnk of every product of matrices, by the dtype of its operands. `seconds` is an
+    estimate for an H100.
     """
 
     peak_bytes: int
     saved_bytes: int
     launches: int
     product_flops: dict[str, int]
-    plans: tuple[BoundPlan, ...] = field(repr=False, compare=False, default=())
+    seconds: float
+    steps: tuple[Step, ...] = field(default=())
+    buffers: tuple[Held, ...] = field(default=())
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         flops = ", ".join(f"{count:.3g} in {dtype}" for dtype, count in self.product_flops.items())
-        memory = f"peak memory {in_units(self.peak_bytes)}, of which {in_units(self.saved_bytes)} is saved"
-        return "\n".join([memory, f"launches {self.launches}", *[f"product flops {flops}"] * bool(flops)])
+        lines = [f"peak memory: {in_units(self.peak_bytes)}, of which {in_units(self.saved_bytes)} saved"]
+        lines += [f"launches: {self.launches}", *[f"product flops: {flops}"] * bool(flops)]
+        return "\n".join([*lines, f"estimated time on an H100: {in_time(self.seconds)}"])
+
+    def in_detail(self) -> str:
+        lines = []
+        for backward in sorted({item.backward for item in (*self.steps, *self.buffers)}):
+            lines += [f"{'backward' if backward else 'forward'} (times are estimates):"]
+            for held in (held for held in self.buffers if held.backward == backward):
+                lines += [f"    {held.name}: {held.dtype}[{', '.join(map(str, held.shape))}], {in_units(held.bytes)}"]
+            for step in (step for step in self.steps if step.backward == backward):
+                name = f"{f'{step.times} x ' * (step.times > 1)}{step.name}"
+                lines += [
+                    f"    {name}: moves {in_units(step.bytes_moved)} in {in_time(step.seconds)}, bound by {step.limit}"
+                ]
+        return "\n".join([*lines, repr(self)])
 
 
-def bind(program: Program, sizes: Mapping[str, int], roles: Sequence[str]) -> tuple[BoundPlan, ...]:
-    return tuple(Runner(program, role, Backend()).bind(Adapter(), None, sizes) for role in roles)
+def in_time(seconds: float) -> str:
+    scale, unit = next(pair for pair in ((1, "s"), (1e-3, "ms"), (1e-6, "us")) if seconds >= pair[0] or pair[1] == "us")
+    return f"{seconds / scale:.{3 + (seconds / scale >= 999.5)}g} {unit}"
 
 
-def cost_of(plans: tuple[BoundPlan, ...], saves: bool) -> Cost:
-    forward, *backward = plans
-    saved = sum(forward.bytes(buffer.name) for buffer in forward.plan.saved) * saves
-    work, flops = [item for plan in plans for item in plan.work], Counter[str]()
-    for times, item in work:
-        if isinstance(item, Gemm):
-            flops[item.left.dtype] += times * 2 * math.prod(item[:4])
-    peak = max([forward.peak, *(saved + plan.peak for plan in backward)])
-    return Cost(peak, saved, sum(times for times, _ in work), dict(+flops), plans)
+def cost_of(program: Program, kernels: Sequence[KernelCode], sizes: Mapping[str, int], *, backward: bool) -> Cost:
+    roles = ("forward", "backward") if backward else ("plain",)
+    plans = [Runner(program, role, Backend()).bind(Adapter(), None, sizes) for role in roles]
+    saved = sum(plans[0].bytes(buffer.name) for buffer in plans[0].plan.saved) * backward
+    codes, steps, flops, seconds = {kernel.name: kernel for kernel in kernels}, [], Counter[str](), 0.0
+    for role, plan in zip(roles, plans):
+        own = []
+        for times, item in (pair for pair in plan.work if pair[0]):
+            found = h100.estimate(item, codes)
+            own.append(Step(found.name, role == "backward", times, *found[1:5]))
+            for dtype, count in [*filter(None, [found.flops]), *(item.flops if isinstance(item, BoundLaunch) else ())]:
+                flops[dtype] += times * count
+        host = h100.HOST_PER_CALL + h100.HOST_PER_LAUNCH * (sum(step.times for step in own) - 1)
+        steps, seconds = steps + own, seconds + max(sum(step.times * step.seconds for step in own), host)
+    peak = max([plans[0].peak, *(saved + plan.peak for plan in plans[1:])])
+    buffers = tuple(held for role, plan in zip(roles, plans) for held in _held(plan, role == "backward"))
+    return Cost(peak, saved, sum(step.times for step in steps), dict(+flops), seconds, tuple(steps), buffers)
+
+
+def _held(plan: BoundPlan, backward: bool) -> list[Held]:
+    own = [b for b in (*plan.plan.saved, *plan.plan.temporaries) if b.name not in plan.null]
+    held = [Held(b.name, backward, b.dtype, plan.shapes[b.name], plan.bytes(b.name)) for b in own]
+    return held + [inner for body in plan.bodies for inner in _held(body, backward)]

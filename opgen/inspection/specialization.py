@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opgen.errors import ArgumentError, suggest
-from opgen.inspection import cost, samples, signatures
-from opgen.inspection.cost import Cost
+from opgen.inspection import samples, signatures
 from opgen.interop.numpy import NumPyAdapter
 from opgen.ir import dtypes
+from opgen.ir.naming import readable
 from opgen.ir.plan import Program
 from opgen.ops import Op
 from opgen.runtime import backends
@@ -24,6 +24,8 @@ from opgen.runtime.simulator import Traffic
 if TYPE_CHECKING:
     from opgen.autodiff.formulas import Formulas
     from opgen.compiler import State
+    from opgen.inspection.cost import Cost
+    from opgen.lower.statements import KernelCode
 
 _ROWS, _OTHER_SIZES = 4096, 8
 
@@ -127,15 +129,29 @@ class Specialization:
                 kernels.setdefault(used.name, CompiledKernel(used.name, backward, *resources, binary.cubin))
         return list(kernels.values())
 
-    def cost(self, /, rows: int | None = None, *, backward: bool = True, **sizes: int) -> Cost:
+    def cost(self, /, rows: int | None = None, *, backward: bool = True, **sizes: int) -> "Cost":
         """What the forward and the default backward cost, or without `backward` a call that needs no gradient.
 
         Sizes are given as for `profile`. It runs and allocates nothing.
         """
-        program, saves = self._function.program(self._variant), backward and self._variant.backward is not None
-        return cost.cost_of(
-            cost.bind(program, self._sizes(rows, sizes), ("forward", "backward") if saves else ("plain",)), saves
+        from opgen.inspection.cost import cost_of
+
+        program, kernels = self._compiled
+        return cost_of(program, kernels, self._sizes(rows, sizes), backward=backward and program.backward is not None)
+
+    @functools.cached_property
+    def _compiled(self) -> tuple[Program, Sequence["KernelCode"]]:
+        from opgen import compiler
+
+        state = self.ir("fuse_loops")
+        return compiler.program_of(state), state.kernels
+
+    def plan_with_cost(self) -> str:
+        """What `opgen show --plan` prints."""
+        sizes = ", ".join(
+            f"{readable(name.rpartition('.')[2] or name, 'rows')}={n}" for name, n in self._sizes(None, {}).items()
         )
+        return f"{self.plan}\n\n{f'At {sizes}:' if sizes else 'Cost:'}\n{self.cost().in_detail()}"
 
     def profile(self, /, rows: int | None = None, **sizes: int) -> list[ProfiledLaunch]:
         """Runs the forward and the backward on random data in the simulator, and counts each launch's bytes.

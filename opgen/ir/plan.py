@@ -15,7 +15,7 @@ from typing import Any
 from opgen.errors import BackendError
 from opgen.ir.transforms import Transform, Vjp
 
-FORMAT = 4  # 3 lacks `Chunks`, `Chunked`, `Buffer.overwrites` and `Dot.accumulate`
+FORMAT = 4  # 3 has fewer kinds of step, and lacks some of the fields that have defaults
 
 ALIGNED = 16  # bytes
 
@@ -110,6 +110,7 @@ class Launch:
     placement: tuple[str, ...]  # for reading
     shared: int = 0  # bytes of dynamic shared memory
     joins: tuple[str, ...] = ()  # the sizes of all its arrays, if it may take them as one long row
+    products: tuple[tuple[str, Count], ...] = ()  # the dtype and the flops of each product that it computes itself
 
     @property
     def buffers(self) -> tuple[str, ...]:

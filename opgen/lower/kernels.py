@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Mapping
 
+from opgen.ir import build
 from opgen.ir.naming import readable
-from opgen.ir.nodes import Axes
+from opgen.ir.nodes import Axes, Op, ordered
 from opgen.ir.plan import Count, Launch
 from opgen.lower import dense, grouped
 from opgen.lower.builder import Builder, variable
@@ -71,13 +72,23 @@ class LoweredKernel:
         joins = tuple(str(axis.size) for axis in self.joinable)
         notes = (*placement.describe(), *["rows with no gaps are passed as one long row"] * bool(joins))
         arguments = tuple(parameter.argument for parameter in parameters)
-        launch = Launch(name, self._grid(sizes), placement.block, arguments, writes, notes, shared.dynamic, joins)
+        launch = Launch(
+            name, self._grid(sizes), placement.block, arguments, writes, notes, shared.dynamic, joins, self._products()
+        )
         grid = " * ".join(map(str, launch.grid))
         for size, count in sizes.items():
             grid = grid.replace(size, f"n_parts = {count}" if len(launch.grid) == 1 else f"(n_parts = {count})")
         heading = [f"Launch {readable(grid, 'rows')} blocks of {launch.block_text}.", *map(readable, notes)]
         code = KernelCode(name, placement.block, self._needs_all_registers(), heading, parameters, shared.arrays, body)
+        code.registers = min(placement.pressure + tuning.OTHER_REGISTERS, tuning.MOST_REGISTERS // placement.block, 255)
+        code.shared_bytes = shared.static + shared.dynamic
         return grouped.wrap(code, self.block, self.overwritten) if self.overwritten else code, launch
+
+    def _products(self) -> tuple[tuple[str, Count], ...]:
+        sums = (node for node in self.kernel.heavy if node.op in (Op.REDUCE, Op.PARTIAL))
+        terms = [node.args[0] for node in sums if node.args[0].op is Op.MUL and node.args[0].attr == "term"]
+        counts = (Count(((2, 1), *((axis.size, 1) for axis in ordered(term.axes)))) for term in terms)
+        return tuple((build.storage(term.args[0]), count) for term, count in zip(terms, counts))
 
     def _needs_all_registers(self) -> bool:
         kernel, placement = self.kernel, self.placement

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import operator
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from opgen.ir import dtypes
@@ -11,7 +12,7 @@ from opgen.lower.access import Accessor
 from opgen.lower.arithmetic import type_of
 from opgen.lower.builder import Array, variable
 from opgen.lower.exchanges import Exchanger
-from opgen.lower.expressions import ZERO, Call, Expr, integer
+from opgen.lower.expressions import ZERO, Call, Expr, integer, lift
 from opgen.lower.grid import Grid, axis_names
 from opgen.lower.positions import Positions
 from opgen.lower.ranking import Ranker
@@ -40,6 +41,7 @@ class Lowering:
         self.alignments: dict[str, int] = {}
         self.in_place = {(s.memory.name, a.memory.name) for s in kernel.stores for a in kernel.loads.values()}
         self._written: list[str] = []
+        self._expected: dict[Axis, tuple[Expr, Expr]] = {}
         self._counts: dict[Axis, Expr] = {}
 
     def lower(self, block: Expr) -> None:
@@ -152,7 +154,7 @@ class Lowering:
     def _segment(self, axis: Axis) -> Iterator[None]:
         """A loop over the entries that a sorted scatter adds to one target."""
         member = variable(axis_names(axis), "int64")
-        with self.code.looping(axis, For(member, ZERO, self._counts[axis])):
+        with self.code.looping(axis, For(member, ZERO, self._counts[axis], expected=self._expected[axis])):
             self.positions.start_at(axis, member)
             yield
 
@@ -192,6 +194,10 @@ class Lowering:
             return
         if node.op is Op.SEGMENT_SUM:
             self.need(node.args[1:])
+            # Ids are skewed in practice: a quarter of a padded batch's tokens are one token.
+            entries, size = self.positions.parameters.size(node.over[0]), self.positions.parameters.size
+            targets = functools.reduce(operator.mul, map(size, self.code.order(node.args[1].axes)), lift(1))
+            self._expected[node.over[0]] = (entries + targets - 1) // targets, (entries + 3) // 4
             self._counts[node.over[0]] = self.values.at(node.args[1], {})
 
         def shape(other: Node) -> object:

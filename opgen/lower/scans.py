@@ -31,9 +31,10 @@ class Scanner:
             length = Apply(Op.MAXIMUM, (length, Const(0, length.type)), length.type)
         length = code.let(("length", "n_steps"), length, "int32")
         code.end_phase("The initial carries")
+        size = self.positions.parameters.size(scan.time)
         name = readable(scan.time.name).partition("'")[0]
         counter = variable("step" if scan.reverse else (name, "step"), "int32")
-        with code.looping(scan.time, For(counter, ZERO, length)):
+        with code.looping(scan.time, For(counter, ZERO, length, expected=(size, size))):
             self.positions.start_at(
                 scan.time, code.let((name, "now"), length - 1 - counter) if scan.reverse else counter
             )
@@ -49,7 +50,7 @@ class Scanner:
         code.keep(loop, Array(counter))
         if sinks and scan.lengths is not build.size((scan.time,)):
             padding, values.past_length = variable((name, "step"), "int32"), True
-            with code.looping(scan.time, For(padding, length, self.positions.parameters.size(scan.time))):
+            with code.looping(scan.time, For(padding, length, size, expected=(ZERO, ZERO))):
                 self.positions.start_at(scan.time, padding)
                 self.run(sinks)
             values.past_length = False

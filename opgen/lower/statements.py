@@ -106,6 +106,7 @@ class Invoke:
     function: str
     args: tuple[Expr, ...]
     constants: tuple[Expr | int | str, ...] = ()
+    instructions: float = 0  # about how many it takes, if that does not follow from its name
 
 
 @dataclass
@@ -116,12 +117,15 @@ class If:
 
 @dataclass
 class For:
+    """Where data decides the trips, `expected` has the `stop` to assume: of an average thread, and of the longest."""
+
     var: Var
     start: Expr
     stop: Expr
     step: Expr = ONE
     unroll: bool | None = None  # None leaves it to the CUDA compiler
     body: list["Statement"] = field(default_factory=list)
+    expected: tuple[Expr, Expr] | None = None
 
 
 @dataclass
@@ -177,6 +181,9 @@ class KernelCode:
     body: list[Statement]
     columns: list[Parameter] = field(default_factory=list)
     sets: int = 0
+    registers: int = 32  # about how many a thread takes
+    shared_bytes: int = 0
+    product_dtype: str = ""  # of its tensor-core instructions' operands
 
 
 @functools.cache
@@ -207,7 +214,7 @@ _T = TypeVar("_T")
 def replaced(root: _T, rule: Callable[[Any], Any]) -> _T:
     """A copy in which each part is replaced by what `rule` gives for it, unless that is None."""
     if isinstance(root, list | tuple):
-        return type(root)(replaced(node, rule) for node in root)  # type: ignore[return-value]
+        return type(root)(replaced(node, rule) for node in root)
     if (new := rule(root)) is not None:
         return new
     changes = {name: replaced(getattr(root, name), rule) for name in _fields(type(root))}  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ from opgen.ir.nodes import POINTWISE, Axis, Node, Op, Scan, walk
 from opgen.ir.printer import formula
 from opgen.lower.arithmetic import pointwise, type_of
 from opgen.lower.builder import Array, Element
-from opgen.lower.expressions import ZERO, Const, Expr, Var, convert, integer
+from opgen.lower.expressions import ZERO, Const, Expr, Var, convert, integer, lift
 from opgen.lower.positions import Positions
 from opgen.lower.statements import Text
 from opgen.schedule.kernel import Kernel
@@ -146,7 +146,7 @@ class Values:
             size = positions.parameters.size(axis)
             return flat * (convert(size, "int64") if wide else size) + position
 
-        return functools.reduce(extend, axes, ZERO)
+        return functools.reduce(extend, axes, lift(0))
 
     def describe(self, name: str | Var, root: Node) -> Text:
         """A comment's formula, down to the values that are loaded, have several uses, or have a name of the spec's."""

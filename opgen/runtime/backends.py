@@ -164,7 +164,7 @@ class Simulated(Backend):
                 if out.dtype == compute and not gemm.accumulate:
                     np.matmul(a, b, out=out)
                 else:
-                    np.add(a @ b, out if gemm.accumulate else compute(-0.0), out=out, casting="unsafe")
+                    np.add(np.matmul(a, b), out if gemm.accumulate else compute(-0.0), out=out, casting="unsafe")
 
         return multiply
 

@@ -42,7 +42,7 @@ class Ready(NamedTuple):
     run: Run
     work: Sequence[tuple[int, Any]]
     transient: int = 0  # the most bytes that it holds while it runs
-    largest: tuple[int, str] = (0, "")  # the bytes and the name of the largest buffer among those
+    body: "BoundPlan | None" = None  # of a loop
 
 
 class Site(NamedTuple):
@@ -99,7 +99,7 @@ class BoundPlan:
         self.host = HostValues(plan.host, self.sizes)
         self.first_host_value = len(self._template)
         self._template += [0] * len(plan.host)
-        self._last: tuple[Sequence[float], Values] = ((object(),), [])  # type: ignore[arg-type]
+        self._last: tuple[Sequence[object], Values] = ((object(),), [])
 
         touched = {name for step in plan.steps for name in step.buffers}
         before, after = self._place(given, staged, touched)
@@ -175,7 +175,9 @@ class BoundPlan:
         outputs = set(self.results[: len(self.plan.outputs)])
         sizes = {slot: self.bytes(name) * (slot not in outputs) for slot, name in own.items()}
         self.output_bytes = sum(self.bytes(own[slot]) for slot in outputs.intersection(own))
-        self.largest = max([(0, ""), *((self.bytes(n), n) for n in own.values()), *(r.largest for r, _ in steps)])
+        self.bodies = [ready.body for ready, _ in steps if ready.body]
+        self.largest: tuple[int, str] = max([(0, ""), *((self.bytes(n), n) for n in own.values())])
+        self.largest = max([self.largest, *(body.largest for body in self.bodies)])
         always = [slot for slot in own if resident or (slot in self.results and slot not in first)]
         self.resident += [allocation for slot in always for allocation in self._allocations[slot]]
         self.work = [item for ready, _ in steps for item in ready.work]

@@ -84,8 +84,9 @@ class Function:
         wrt = (() if self.transforms else range(len(self.inputs))) if wrt is None else wrt
         saves_for, backward = (Vjp(self.reached(wrt, p), p) for p in (self.floats, present or self.floats))
         chosen = options.current()
-        products = (chosen.batch_invariant, chosen.autocast) if self.has_dot else (False, None)
-        return Variant(self.transforms, *((saves_for, backward) if saves_for.wrt else (None, None)), *products)
+        invariant, autocast = (chosen.batch_invariant, chosen.autocast) if self.has_dot else (False, None)
+        plain = Variant(self.transforms, batch_invariant=invariant, autocast=autocast)
+        return dataclasses.replace(plain, saves_for=saves_for, backward=backward) if saves_for.wrt else plain
 
     def program(self, variant: Variant) -> Program:
         if variant not in self._programs:

@@ -55,7 +55,7 @@ def bind_loop(step: Loop, plan: BoundPlan) -> Ready:
 
     work = [(times * steps, item) for times, item in body.work]
     work += [(1, Copy(plan.bytes(name))) for name in step.finals if steps % 2 == 0]
-    return Ready(run, work, body.peak, body.largest)
+    return Ready(run, work, body.peak, body)
 
 
 def bind_chunks(step: Chunks, plan: BoundPlan) -> Ready:
@@ -88,5 +88,5 @@ def bind_chunks(step: Chunks, plan: BoundPlan) -> Ready:
             body = bodies[tuple(number == full for number, full in zip(chunk, whole))]
             body.run([arrays[slot] for slot in slots], addresses, {**scalars, **starts})
 
-    peak = max((body.peak for body in bodies.values()), default=0)
-    return Ready(run, work, peak, max((body.largest for body in bodies.values()), default=(0, "")))
+    largest = max(bodies.values(), key=lambda body: body.peak, default=None)
+    return Ready(run, work, largest.peak if largest else 0, largest)

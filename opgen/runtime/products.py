@@ -82,7 +82,7 @@ def bind_dot(step: Dot, plan: BoundPlan) -> Ready | None:
     direct = [_in_place(view, dtype, transposable=view is not result) for view, dtype in zip(views, wanted)]
     packed = [Operand(dtype, False, view.sizes[2], view.sizes[1] * view.sizes[2]) for view, dtype in zip(views, wanted)]
     a, b, c = (operand or copy for operand, copy in zip(direct, packed))
-    gemm = Gemm(*result.sizes, left.sizes[2], a, b, c, step.accumulate)
+    gemm = Gemm(result.sizes[0], result.sizes[1], result.sizes[2], left.sizes[2], a, b, c, step.accumulate)
     multiply, workspace = backend.multiplier(adapter, device, gemm), plan.workspace
     copied = [number for number, operand in enumerate(direct) if operand is None]
     if not copied:
@@ -94,8 +94,8 @@ def bind_dot(step: Dot, plan: BoundPlan) -> Ready | None:
         for number, copy in copies.items():
             if number < 2 or step.accumulate:
                 adapter.copy_into(copy, as_array(views[number], values, arrays))
-        addresses = (adapter.address(copies[n]) if n in copies else values[view.slot] for n, view in enumerate(views))
-        multiply(*addresses, values[workspace])
+        a, b, c = (adapter.address(copies[n]) if n in copies else values[view.slot] for n, view in enumerate(views))
+        multiply(a, b, c, values[workspace])
         if 2 in copies:
             adapter.copy_into(as_array(result, values, arrays), copies[2])
 

@@ -20,6 +20,7 @@ class BoundLaunch(NamedTuple):
     grid: int
     known: tuple[int | None, ...]
     bytes: dict[str, int]  # of each buffer that it touches
+    flops: list[tuple[str, int]]  # of the products that it computes without tensor cores
 
 
 class BoundSort(NamedTuple):
@@ -67,7 +68,8 @@ def bind_launch(step: Launch, plan: BoundPlan) -> Ready | None:
     def run(values: Values, arrays: list[Any], scalars: Scalars) -> None:
         launch(grid, arguments(values), regions)
 
-    return Ready(run, [(1, BoundLaunch(step, grid, constants, {name: plan.bytes(name) for name in present}))])
+    flops = [(dtype, count(plan.sizes)) for dtype, count in step.products]
+    return Ready(run, [(1, BoundLaunch(step, grid, constants, {name: plan.bytes(name) for name in present}, flops))])
 
 
 def _span(plan: BoundPlan, name: str) -> tuple[int, int]:

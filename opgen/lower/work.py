@@ -1,0 +1,242 @@
+"""Counts the work of one launch from its kernel IR, without running it.
+
+A few blocks stand for all. The index arithmetic of their threads is evaluated, which gives each loop's trips, each
+branch's takers and each request's sectors. A loop's first iteration stands for its others.
+"""
+
+import math
+import operator
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from opgen.ir import dtypes
+from opgen.ir.nodes import Op
+from opgen.lower import instructions
+from opgen.lower.expressions import BLOCK, THREAD, Address, Apply, Call, Const, Expr, Item, Load, Reduce, Var
+from opgen.lower.statements import (
+    Assign,
+    Barrier,
+    Declare,
+    For,
+    If,
+    KernelCode,
+    LoadVector,
+    ReduceEach,
+    ReducePair,
+    Return,
+    Statement,
+    Store,
+    StoreVector,
+    parts,
+    variables,
+)
+from opgen.passes.tuning import WARP
+
+SECTOR = 32  # bytes
+
+_INTEGER_OPS: dict[Op, Any] = {
+    **{op: getattr(operator, op.value) for op in (Op.ADD, Op.SUB, Op.MUL, Op.LT, Op.LE, Op.EQ, Op.NEG)},
+    **{Op.FLOORDIV: np.floor_divide, Op.MOD: np.mod, Op.MINIMUM: np.minimum, Op.MAXIMUM: np.maximum},
+    **{Op.AND: np.bitwise_and, Op.OR: np.bitwise_or, Op.WHERE: np.where, Op.NOT: np.logical_not},
+    Op.CAST: np.asarray,
+}
+
+
+@dataclass
+class Work:
+    """`thread_instructions` and `waits`, the rounds of loads that depend on each other, are the longest thread's."""
+
+    bytes_moved: float = 0
+    sectors: float = 0  # that each request touches, summed
+    warp_instructions: float = 0
+    thread_instructions: float = 0
+    waits: float = 0
+    mma_flops: float = 0
+    requested: Counter[tuple[int, Var]] = field(default_factory=Counter, repr=False)  # sectors, by access
+
+
+def measure(kernel: KernelCode, grid: int, known: Mapping[Var, int], sizes: Mapping[Var, int]) -> Work:
+    """`known` has the integer parameters, and 0 for a null pointer. `sizes` has the bytes behind each other pointer."""
+    blocks = sorted({0, min(grid // 2 | 1, grid - 1), 3 * grid // 4})
+    with np.errstate(all="ignore"):
+        samples = [_Block(kernel, number, known, sizes).work for number in blocks]
+    share, requested = grid / len(samples), Counter[tuple[int, Var]]()
+    for sample in samples:
+        requested.update(sample.requested)
+    # Caches serve what several threads read in one pass. They get no credit for a second pass.
+    by_pass = Counter[tuple[int, Var]]()
+    for key, sectors in requested.items():
+        by_pass[key] += sectors * share * SECTOR  # type: ignore[assignment]
+    return Work(
+        bytes_moved=sum(min(size, sizes[pointer]) for (_, pointer), size in by_pass.items()),
+        sectors=share * sum(requested.values()),
+        warp_instructions=share * sum(sample.warp_instructions for sample in samples),
+        thread_instructions=max(sample.thread_instructions for sample in samples),
+        waits=max(sample.waits for sample in samples),
+        mma_flops=share * sum(sample.mma_flops for sample in samples),
+    )
+
+
+class _Block:
+    def __init__(self, kernel: KernelCode, number: int, known: Mapping[Var, int], sizes: Mapping[Var, int]) -> None:
+        self.sizes, self.work, self.threads = sizes, Work(), np.arange(kernel.block)
+        self.values: dict[Var, Any] = {**dict.fromkeys(sizes, 0), **known, THREAD: self.threads, BLOCK: number}
+        self.active = np.ones(kernel.block, bool)
+        self.mean = self.most = 1.0  # how often the statement runs: in an average thread, and in the longest
+        self.unrolled = 1  # the part of that which is unrolled
+        self.rounds: dict[Var, int] = {}  # of loads, that a value waits for
+        self.floor = self.reached = 0  # the round before which no load can be issued, and the last round so far
+        self.passes = self.open_loops = 0
+        self._run(kernel.body)
+        self.work.waits += self.reached
+
+    def _value(self, x: Expr) -> Any:
+        """For each thread, or None for what is not an integer. A loaded integer is a function of its address."""
+        match x:
+            case Const() if not dtypes.is_float(x.type):
+                return np.int64(min(x.value, 2**62))
+            case Var():
+                return self.values.get(x)
+            case Item():
+                return self.values.get(x.array)
+            case Address():
+                terms = [self.values.get(x.base, 0), *map(self._value, x.offsets)]
+                return sum(self.threads * 7919 if term is None else term for term in terms)
+            case Load() if x.type in dtypes.INTS:
+                return self._value(x.address) * 7919 % 1009
+            case Call(function="opaque"):
+                return self._value(x.args[0])
+            case Call(function="aligned"):
+                return np.all(
+                    [self._value(p) * dtypes.itemsize(p.type) % 16 + 0 * self.threads == 0 for p in x.args], 0
+                )
+            case Apply() if x.op in _INTEGER_OPS and not dtypes.is_float(x.type):
+                args = [self._condition(arg) if x.type == "bool" == arg.type else self._value(arg) for arg in x.args]
+                args = [self._condition(a) if isinstance(a, Var) and a.pointer else v for a, v in zip(x.args, args)]
+                return None if any(arg is None for arg in args) else _INTEGER_OPS[x.op](*args)
+        return None
+
+    def _condition(self, x: Expr) -> Any:
+        if isinstance(x, Var) and x.pointer:
+            return np.bool_(x in self.sizes)
+        value = self._value(x)
+        return value if value is None else np.asarray(value) != 0
+
+    def _issue(self, count: float) -> None:
+        self.work.warp_instructions += count * self.mean * self.active.reshape(-1, WARP).any(1).sum()
+        self.work.thread_instructions += count * self.most
+
+    def _access(self, address: Address, width: Any, requests: int = 1) -> None:
+        """Each thread reaches `width` elements at once, at as many places as there are `requests`."""
+        if address.base not in self.sizes:
+            return
+        size = dtypes.itemsize(address.type)
+        first = (self._value(address) + 0 * self.threads) * size
+        ends = np.stack([first, first + np.maximum(width * size - 1, 0)]) // SECTOR
+        taking = self.active & (np.asarray(width) > 0)
+        warps = np.sort(np.where(taking, ends, -(2**60)).T.reshape(-1, 2 * WARP))
+        sectors = (np.diff(warps) != 0).sum() + (warps[:, 0] != -(2**60)).sum()
+        self.work.requested[self.passes * bool(self.open_loops), address.base] += sectors * requests * self.mean  # type: ignore[assignment]
+
+    def _vector(self, statement: LoadVector | StoreVector) -> None:
+        address, width, ragged = statement.address, statement.width, statement.ragged
+        pieces = -(-width * dtypes.itemsize(address.type) // 16)
+        if ragged is None:
+            self._issue(instructions.of_vector(statement, staged=False))
+            return self._access(address, width // pieces, pieces)
+        left = self._value(ragged.left) + 0 * self.threads
+        steps = np.clip(-(-left[self.active].max(initial=0) // (ragged.lanes * width)), 0, ragged.count)
+        misaligned = (
+            self._value(address) * dtypes.itemsize(address.type) % min(width * dtypes.itemsize(address.type), 16)
+        )
+        staged = (
+            (misaligned != 0) | ((left % width != 0) & (left > 0) & (left < ragged.count * ragged.lanes * width))
+        )[self.active].any()
+        self._issue(instructions.of_vector(statement, staged=staged))
+        return self._access(address, np.clip(left, 0, width // pieces), pieces * steps)
+
+    def _wait(self, statement: Statement) -> int:
+        """The round of loads after which a statement has its result."""
+        ready = max((self.rounds.get(var, 0) for var in variables(statement)), default=0)
+        loads = (part for part in parts(statement) if isinstance(part, Load | LoadVector))
+        for load in (load for load in loads if load.address.base in self.sizes):
+            needs = (self.rounds.get(var, 0) for var in variables(load.address))
+            ready = max(ready, 1 + max(self.floor, *needs))
+        self.reached = max(self.reached, ready)
+        return ready
+
+    def _run(self, body: Sequence[Statement]) -> None:
+        for statement in body:
+            if not self.active.any():
+                return
+            if isinstance(statement, For):
+                self._loop(statement)
+            elif isinstance(statement, If):
+                self._branch(statement)
+            elif isinstance(statement, Return):
+                self.active = np.zeros_like(self.active)
+            else:
+                self._simple(statement)
+
+    def _simple(self, statement: Statement) -> None:
+        ready = self._wait(statement)
+        if isinstance(statement, LoadVector | StoreVector):
+            self._vector(statement)
+        self._issue(instructions.of_statement(statement, self.unrolled))
+        self.work.mma_flops += instructions.flops_of(statement) * self.mean * len(self.threads) // WARP
+        for part in parts(statement):
+            if isinstance(part, Load | Store):
+                self._access(part.address, 1)
+            elif isinstance(part, Barrier) or (
+                isinstance(part, Reduce | ReduceEach | ReducePair) and part.threads.scratch
+            ):
+                self.floor = self.reached
+        if isinstance(statement, Declare | Assign | LoadVector):
+            (target, *_) = variables(statement)
+            self.rounds[target] = ready
+            if isinstance(statement, LoadVector):
+                self.values[target] = self._value(Load(statement.address, statement.address.type))
+            elif statement.value is not None and not getattr(statement, "op", None):
+                self.values[target] = self._value(statement.value)
+
+    def _branch(self, statement: If) -> None:
+        before, taken = self.active, self._condition(statement.condition)
+        self._issue(instructions.BRANCH)
+        entering = before if taken is None else before & taken
+        self.active = entering
+        self._run(statement.body)
+        self.active = before & ~(entering & ~self.active)
+
+    def _trips(self, loop: For) -> tuple[float, float, np.ndarray]:
+        """In an average thread and in the longest, and which threads enter."""
+        start, step = (self._value(x) for x in (loop.start, loop.step))
+        usual, longest = (self._value(x) for x in loop.expected or (loop.stop, loop.stop))
+        start = 0 if start is None or loop.expected else start
+        trips, most = (np.maximum(-(-(stop - start) // step), 0) + 0 * self.threads for stop in (usual, longest))
+        entering = self.active & (most > 0)
+        return (trips[entering].mean(), most[entering].max(), entering) if entering.any() else (0, 0, entering)
+
+    def _loop(self, loop: For) -> None:
+        mean, most, entering = self._trips(loop)
+        saved = self.mean, self.most, self.unrolled, self.active
+        self.mean, self.most, self.active = self.mean * mean, self.most * most, entering
+        self.values[loop.var] = 0 if loop.expected else self._value(loop.start)
+        if loop.unroll:
+            self.unrolled *= max(math.ceil(most), 1)
+            self._run(loop.body)
+        else:
+            self.passes += not self.open_loops and loop.var.names[0].endswith(("_start", "_done"))
+            along_row = loop.var.names[0].endswith(("_start", "_done"))
+            self.open_loops += along_row
+            self.floor = first = max(self.floor, *(self.rounds.get(var, 0) for var in variables([loop.stop, loop.var])))
+            before, self.reached = self.reached, first
+            self._issue(instructions.ITERATION)
+            self._run(loop.body)
+            self.work.waits += (self.reached - first) * max(most - 1, 0) * saved[1]
+            self.floor = self.reached = max(self.reached, before)
+            self.open_loops -= along_row
+        self.mean, self.most, self.unrolled, self.active = saved
