@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 COMPAT ?= .compat
 REPORT ?= build/gpu-check
 
-.PHONY: bench compat gpu-check demo test lint oldest-nvrtc nvcc-check generated
+.PHONY: bench compat gpu-check demo test lint oldest-nvrtc nvcc-check browser-check generated
 
 # Generates the router, runs it forward and backward, and says what came out.
 demo: $(VENV)/.demo
@@ -26,6 +26,10 @@ oldest-nvrtc: $(VENV)/.dev $(VENV)/nvrtc-12.1
 # Builds the C launchers and their example with NVIDIA's own compiler, and runs their launches in the simulator.
 nvcc-check: $(VENV)/.dev $(VENV)/nvcc
 	OPGEN_TEST_NVCC=$(abspath $(VENV))/nvcc/nvidia/cu13/bin/nvcc $(BIN)/pytest tests/packages/test_launchers.py
+
+# Drives the page of `opgen show --html` in the Chromium on PATH.
+browser-check: $(VENV)/.dev $(VENV)/browser
+	PYTHONPATH=$(VENV)/browser $(BIN)/pytest tests/inspection/test_page_in_chromium.py
 
 # Run this after a change to specs/ or to the compiler, and commit the result.
 generated: $(VENV)/.demo
@@ -50,6 +54,9 @@ $(VENV)/peers: | $(BIN)/python
 
 $(VENV)/nvrtc-12.1: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ nvidia-cuda-nvrtc-cu12==12.1.105
+
+$(VENV)/browser: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --target $@ playwright
 
 # nvcc and CMake look for the toolkit's layout, which the wheels lack.
 $(VENV)/nvcc: | $(BIN)/python

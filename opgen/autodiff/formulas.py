@@ -115,19 +115,19 @@ class Formulas(dict[str, Any]):
 
     def __init__(self, gradients: dict[str, Any], sections: dict[str, list[Line]], requires: Sequence[Any]) -> None:
         super().__init__(gradients)
-        self._sections, self._requires = {title: lines for title, lines in sections.items() if lines}, requires
+        self.sections, self.requires = {title: lines for title, lines in sections.items() if lines}, requires
         self.definitions = dict(line for lines in sections.values() for line in lines)
 
     def __repr__(self) -> str:
         def text(expression: Any) -> str:
             return sympy.sstr(expression, order="none", full_prec=False)
 
-        parts = [[f"# {title}", *(f"{a} = {text(b)}" for a, b in lines)] for title, lines in self._sections.items()]
-        parts += [["# NaN unless", *map(text, self._requires)]] if self._requires else []
+        parts = [[f"# {title}", *(f"{a} = {text(b)}" for a, b in lines)] for title, lines in self.sections.items()]
+        parts += [["# NaN unless", *map(text, self.requires)]] if self.requires else []
         return "\n\n".join(map("\n".join, parts))
 
     def _repr_latex_(self) -> str:
-        every = [*self.definitions, *self.definitions.values(), *self._requires]
+        every = [*self.definitions, *self.definitions.values(), *self.requires]
         words = {symbol for expression in every for symbol in expression.free_symbols if len(symbol.name) > 1}
         names = {s: r"\mathit{" + s.name.replace("_", r"\_") + "}" for s in words}
 
@@ -135,9 +135,9 @@ class Formulas(dict[str, Any]):
             return sympy.latex(expression, order="none", symbol_names=names, mul_symbol=r"\,")
 
         rows = []
-        for title, lines in self._sections.items():
+        for title, lines in self.sections.items():
             rows += [rf"& \textbf{{{title}}}", *(f"{tex(a)} &= {tex(b)}" for a, b in lines)]
-        rows += [rf"\text{{NaN unless}} &\quad {tex(condition)}" for condition in self._requires]
+        rows += [rf"\text{{NaN unless}} &\quad {tex(condition)}" for condition in self.requires]
         return "$$\\begin{aligned}\n" + " \\\\\n".join(rows) + "\n\\end{aligned}$$"
 
 

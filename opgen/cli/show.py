@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -25,18 +26,24 @@ def show(
     ir: Annotated[bool, typer.Option("--ir", help="The compiler's state after a pass: see --after.")] = False,
     sass: Annotated[bool, typer.Option("--sass", help="The machine code. Needs CuPy and nvdisasm.")] = False,
     dot: Annotated[bool, typer.Option("--dot", help="The graphs, for Graphviz.")] = False,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page of linked views.")] = None,
     after: Annotated[str | None, typer.Option(metavar="PASS", help=_AFTER)] = None,
     arch: Annotated[str, typer.Option(metavar="sm_NN", help="The target of --sass.")] = "sm_90",
 ) -> None:
     """Print an op's CUDA, or another view of it."""
     ir = ir or (after is not None and not dot)
     views = [view for view, on in {"math": math, "plan": plan, "ir": ir, "sass": sass, "dot": dot}.items() if on]
+    views += ["html"] * (html is not None)
     if len(views) > 1:
         raise ArgumentError(f"--{views[0]} and --{views[1]} are different views. Give one.")
     view = views[0] if views else "cuda"
     with contextlib.redirect_stdout(sys.stderr):  # what a spec prints must not end up in `opgen show ... > file.cu`
         text = _text(_specialize(arguments), view, arch, after or "differentiate")
-    terminal.print_code(text, _LANGUAGES[view])
+    if html is None:
+        terminal.print_code(text, _LANGUAGES[view])
+    else:
+        html.expanduser().write_text(text, encoding="utf-8")
+        print(f"Wrote {html}.")
 
 
 def _specialize(arguments: list[str]) -> Specialization:
@@ -57,6 +64,8 @@ def _text(specialization: Specialization, view: str, arch: str, after: str) -> s
             return str(specialization.formulas)
         case "plan":
             return specialization.plan_with_cost()
+        case "html":
+            return specialization.html()
         case "ir":
             return str(specialization.ir(after))
         case "dot":

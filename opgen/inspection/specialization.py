@@ -81,6 +81,18 @@ class Specialization:
         fence = "`" * 4  # longer than any that a comment holds
         return f"`{repr(self)[1:-1]}`\n\n{self.formulas._repr_latex_()}\n\n{fence}cuda\n{self.source}\n{fence}\n"
 
+    def _repr_html_(self) -> str:
+        from opgen.inspection import page
+
+        return page.framed(self.html(), repr(self)[1:-1])
+
+    def html(self, /, rows: int | None = None, **sizes: int) -> str:
+        """A page that shows the spec beside its formulas, its plan and its CUDA. Sizes are given as for `cost`."""
+        from opgen.inspection import page
+
+        cost = self.cost(rows, backward=True, **sizes)
+        return page.render(self._bound, self.formulas, self.plan, self._sizes(rows, sizes), cost)
+
     @property
     def source(self) -> str:
         """One self-contained .cu text, with the forward and the backward kernels."""

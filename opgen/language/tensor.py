@@ -27,7 +27,7 @@ class Tensor:
         self.node = node
         self.dims: Axes = tuple(dims)  # the node may lack some of them: it is constant along those
         self.tracer = tracer.current()
-        self.tracer.note_tensor()
+        self.tracer.note_tensor(node)
 
     @property
     def axes(self) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from opgen.ir.precision import mark_products
 from opgen.language import outside, tracer
 from opgen.language.annotations import TensorType
 from opgen.language.calls import declare_axes, fix_sizes, match_outputs
+from opgen.language.origins import Origins
 from opgen.language.spec import ScalarLeaf, Spec, TensorLeaf
 from opgen.language.tensor import Tensor
 from opgen.language.tracer import MAX_NODES, PHANTOM, Frame, Tracer, actual_size, is_dots, traced_axis
@@ -39,6 +40,7 @@ class Trace:
     tied: tuple[tuple[Place, Place], ...]
     input_groups: tuple[tuple[tuple[int, ...], ...], ...]  # for each dimension of each port, those of the array
     output_dims: tuple[tuple[Place | int, ...], ...]
+    origins: Origins
 
     def fits(self, shapes: Shapes) -> bool:
         return all(shapes[i][d] == size for (i, d), size in self.pinned) and all(
@@ -114,6 +116,7 @@ def trace(spec: Spec, arguments: dict[str, Any], leaves: Sequence[Any], default_
             while name in taken:
                 name += "_out"
             taken.add(name)
+            state.outputs[name] = tensor.node
             dtype = _output_dtype(declared, tensors, compute, default_int)
             ports.append(Port(name, dtype, tuple((axis,) for axis in tensor.dims)))
         values, requires = tuple(tensor.node for tensor, _ in outputs), tuple(node for node, _ in state.requires)
@@ -232,6 +235,7 @@ def _finish(graph: Graph, state: Tracer, tensors: Sequence[TensorLeaf], single: 
         tied=tuple((place, other) for place, other in sources if not isinstance(other, int) and other != place),
         input_groups=tuple(map(real_dims, graph.inputs)),
         output_dims=tuple(tuple(source(axis) for axis in port.axes if axis != PHANTOM) for port in graph.outputs),
+        origins=Origins(state.made_at, state.names, state.outputs, [node for node, _ in state.requires]),
     )
 
 

@@ -19,6 +19,7 @@ from opgen.ir.graph import Names
 from opgen.ir.nodes import Axes, Axis, Node
 from opgen.language import advice
 from opgen.language.annotations import check_axis_name
+from opgen.language.origins import Line
 
 MAX_NODES = 10_000
 AxisLike = str | EllipsisType | Sequence[str | EllipsisType]
@@ -116,6 +117,8 @@ class Tracer:
         self.renames: list[tuple[Axis, Axis]] = []
         self.requires: list[tuple[Node, str]] = []
         self.names: Names = {}
+        self.made_at: dict[Node, list[Line]] = {}
+        self.outputs: dict[str, Node] = {}
         self.missing: dict[Node, Node] = {}  # each gather of integers, and where an id out of range made it 0
         self.keys: list[Node] = []
         self.draws = 0
@@ -143,17 +146,21 @@ class Tracer:
             frame = frame.f_back
         return frame
 
-    def note_tensor(self) -> None:
-        """Counts a new tensor, and on each new line of the spec reads the names of the earlier ones."""
+    def note_tensor(self, node: Node) -> None:
+        """Counts a new tensor, notes its lines, and on each new line of the spec reads the earlier ones' names."""
         self._tensors += 1
         if self._tensors > 10 * MAX_NODES:
             raise too_large()
         frame: FrameType | None = self.user_frame()
-        while frame and frame.f_code is not self._outside and self._lines.get(frame) != frame.f_lineno:
+        lines = []
+        while frame and frame.f_code is not self._outside:
             if is_users(frame.f_code.co_filename):
-                self._lines[frame] = frame.f_lineno
-                self._read_names(frame)
+                lines.append((frame.f_code, frame.f_lineno))
+                if self._lines.get(frame) != frame.f_lineno:
+                    self._lines[frame] = frame.f_lineno
+                    self._read_names(frame)
             frame = frame.f_back
+        self.made_at.setdefault(node, lines)
 
     def _read_names(self, frame: FrameType) -> None:
         for name, value in frame.f_locals.items():
