@@ -103,6 +103,9 @@ class CuPyAdapter(Adapter):
     def memory(self, array: Any) -> tuple[int, Shape | None]:
         return array.data.ptr, element_strides(array)
 
+    def strides(self, array: Any) -> Shape | None:
+        return element_strides(array)
+
     def written(self, arrays: Sequence[Any]) -> None:
         for array in arrays:
             changes.note_write(self, array, array.data.mem.ptr)

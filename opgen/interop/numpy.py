@@ -63,6 +63,9 @@ class NumPyAdapter(Adapter):
             return 0, None
         return array.ctypes.data, element_strides(array)
 
+    def strides(self, array: Any) -> Shape | None:
+        return element_strides(array)
+
     def address(self, array: Any) -> int:
         return array.ctypes.data
 

@@ -1,9 +1,10 @@
 """Runs a spec on the description of a call, and gives its graph with the conditions under which that graph holds."""
 
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +42,7 @@ class Trace:
     input_groups: tuple[tuple[tuple[int, ...], ...], ...]  # for each dimension of each port, those of the array
     output_dims: tuple[tuple[Place | int, ...], ...]
     origins: Origins
+    split: "Callable[[frozenset[Place]], Trace]"  # the same trace, in which each of these dimensions starts a new axis
 
     def fits(self, shapes: Shapes) -> bool:
         return all(shapes[i][d] == size for (i, d), size in self.pinned) and all(
@@ -151,15 +153,15 @@ def _size_classes(state: Tracer) -> dict[Axis, list[Axis]]:
     return classes
 
 
-def _dot_groups(graph: Graph, dots: Axes, static: set[Axis], renamed: set[Axis]) -> list[Axes]:
-    """Runs of adjacent axes of `...` that nothing in the graph tells apart."""
+def _dot_groups(graph: Graph, dots: Axes, static: set[Axis], renamed: set[Axis], starts: set[Axis]) -> list[Axes]:
+    """Runs of adjacent axes of `...` that nothing in the graph tells apart. Each of `starts` begins one."""
     unordered = (Op.INPUT, Op.HOLE, Op.REDUCE, Op.DOT, Op.SIZE, Op.TRACE, Op.FINAL)
     uses = {(port.axes, True) for port in graph.inputs + graph.outputs}
     for node in graph.nodes():
         uses.update([(node.over, node.op not in (*unordered, Op.SCATTER)), (node.into, node.op not in unordered)])
 
     def together(a: Axis, b: Axis) -> bool:
-        if (a in static) != (b in static) or {a, b} & renamed:
+        if (a in static) != (b in static) or {a, b} & renamed or b in starts:
             return False
         return all(
             (a in axes) == (b in axes) and not (a in axes and in_order and axes.index(b) != axes.index(a) + 1)
@@ -175,7 +177,9 @@ def _dot_groups(graph: Graph, dots: Axes, static: set[Axis], renamed: set[Axis])
     return groups
 
 
-def _finish(graph: Graph, state: Tracer, tensors: Sequence[TensorLeaf], single: bool) -> Trace:
+def _finish(
+    graph: Graph, state: Tracer, tensors: Sequence[TensorLeaf], single: bool, gaps: frozenset[Place] = frozenset()
+) -> Trace:
     """Decides which sizes are comptime, gives each axis its final size, and joins the axes of `...`."""
     places: dict[Axis, list[Place]] = {}
     labels: dict[Axis, str] = {}
@@ -193,7 +197,8 @@ def _finish(graph: Graph, state: Tracer, tensors: Sequence[TensorLeaf], single: 
     static.discard(PHANTOM)
 
     dots = state.frames[0].dots
-    groups = _dot_groups(graph, dots, static, set(itertools.chain(*state.renames)))
+    starts = {axis for axis, found in places.items() if not gaps.isdisjoint(found)}
+    groups = _dot_groups(graph, dots, static, set(itertools.chain(*state.renames)), starts)
     mapping: dict[Axis, Axes] = dict.fromkeys(dots, ())
     if groups[:1] == [(PHANTOM,)] and len(groups) > 1 and groups[1][0] not in static:
         del groups[0]  # another run-time axis leads
@@ -236,6 +241,7 @@ def _finish(graph: Graph, state: Tracer, tensors: Sequence[TensorLeaf], single: 
         input_groups=tuple(map(real_dims, graph.inputs)),
         output_dims=tuple(tuple(source(axis) for axis in port.axes if axis != PHANTOM) for port in graph.outputs),
         origins=Origins(state.made_at, state.names, state.outputs, [node for node, _ in state.requires]),
+        split=functools.cache(functools.partial(_finish, graph, state, tensors, single)),
     )
 
 

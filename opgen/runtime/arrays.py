@@ -73,6 +73,10 @@ class Adapter:
         """Like `memory`, also for an array that a framework only traces: a storage, an address in it, and strides."""
         return None, *self.memory(array)
 
+    def strides(self, array: Any) -> Shape | None:
+        """The strides in elements, if a view's are known. Those of a traced array are examples."""
+        return None
+
     def address(self, array: Any) -> int:
         """The address alone, of an array that has a layout. It is 0 if the array has lost its memory."""
         return self.memory(array)[0]

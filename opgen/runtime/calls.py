@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from opgen.errors import ArgumentError
 from opgen.ir.transforms import InMemory
 from opgen.language.spec import Spec
-from opgen.language.trace import DRAW_OFFSET, Trace, trace
+from opgen.language.trace import DRAW_OFFSET, Place, Trace, trace
 from opgen.language.tracer import users_stack_level
+from opgen.runtime import views
 from opgen.runtime.arrays import Adapter, Device, Shape, adapter_of
 from opgen.runtime.binding import Arguments
 from opgen.runtime.function import Function
@@ -34,6 +35,8 @@ class Match(NamedTuple):
     output_shapes: list[Shape]
     direct: bool  # the arrays are the adapter's own, and have their ports' shapes
     watch: Watch  # it holds until this has changed
+    joins: tuple[views.Join, ...] = ()  # the dimensions that its ports merge, and that a view may keep apart
+    gaps: frozenset[Place] = frozenset()  # those that it keeps apart for a view
 
 
 class Call(NamedTuple):
@@ -90,29 +93,44 @@ class Signatures:
             return self._match_symbolic(arguments, watch)
         if found is None:
             arguments.check()
-            adapter, shapes = arguments.adapter(), arguments.shapes
-            traced, function = self._trace(arguments, adapter, watch)
-            ports = traced.port_shapes(shapes)
-            direct = ports == shapes and all(given.adapter is adapter for given in arguments.given)
-            device = arguments.given[0].device if arguments.given else None
-            found = Match(traced, function, adapter, device, ports, traced.output_shapes(shapes), direct, watch)
-            if watch.names == names:  # or else the key may lack an attribute that the spec has now been seen to read
-                kept(self._matches, key, found)
-        return found
+            found = self._new_match(arguments, *self._trace(arguments, watch), watch)
+            if watch.names != names:  # the key may lack an attribute that the spec has now been seen to read
+                return self._for_views(arguments, found, views.gaps(arguments, found.joins))
+            kept(self._matches, key, found)
+        if not (found.joins and (gaps := views.gaps(arguments, found.joins))):
+            return found
+        key = (key, gaps)
+        return self._matches.get(key) or kept(self._matches, key, self._for_views(arguments, found, gaps))
 
     def _match_symbolic(self, arguments: Arguments, watch: Watch) -> Match:
         """Traces at example sizes. The framework learns what the trace relies on from the comparisons made here."""
         arguments.check()
-        adapter, shapes = arguments.adapter(), arguments.shapes
         example = copy.copy(arguments)
-        example.shapes = [tuple(map(adapter.example_size, shape)) for shape in shapes]
-        traced, function = self._trace(example, adapter, watch)
-        if not traced.fits(shapes):
+        example.shapes = [tuple(map(arguments.adapter().example_size, shape)) for shape in arguments.shapes]
+        traced, function = self._trace(example, watch)
+        if not traced.fits(arguments.shapes):
             raise ArgumentError(f"{self.spec.name}: an axis whose size is comptime has a size that depends on data.")
-        ports, device = traced.port_shapes(shapes), arguments.given[0].device
-        return Match(traced, function, adapter, device, ports, traced.output_shapes(shapes), direct=False, watch=watch)
+        found = self._new_match(arguments, traced, function, watch)
+        return self._for_views(arguments, found, views.gaps(example, found.joins))
 
-    def _trace(self, arguments: Arguments, adapter: Adapter, watch: Watch) -> tuple[Trace, Function]:
+    def _new_match(self, arguments: Arguments, traced: Trace, function: Function, watch: Watch) -> Match:
+        adapter, shapes = arguments.adapter(), arguments.shapes
+        ports, device = traced.port_shapes(shapes), arguments.given[0].device if arguments.given else None
+        same_ranks = list(map(len, ports)) == list(map(len, shapes)) and all(map(all, traced.input_groups))
+        direct = same_ranks and all(given.adapter is adapter for given in arguments.given)
+        joins = () if adapter.sharded else views.joins(arguments, traced, function)
+        return Match(traced, function, adapter, device, ports, traced.output_shapes(shapes), direct, watch, joins)
+
+    def _for_views(self, arguments: Arguments, match: Match, gaps: frozenset[Place]) -> Match:
+        """The match whose kernels take a stride at each gap. Its function depends only on how many gaps there are."""
+        if not gaps:
+            return match
+        traced = match.trace.split(gaps)
+        return self._new_match(arguments, traced, self._shared(traced), match.watch)._replace(gaps=gaps)
+
+    def _trace(self, arguments: Arguments, watch: Watch) -> tuple[Trace, Function]:
+        adapter = arguments.adapter()
+
         def key() -> tuple[Any, ...]:
             return watch, state(arguments.held, watch.names), *arguments.key, adapter.default_int
 

@@ -42,7 +42,7 @@ class Function:
             if isinstance(transform, InMemory):
                 self.scalars = [name for name in self.scalars if name not in dict(transform.scalars)]
         self.floats = tuple(number for number, port in enumerate(self.outputs) if dtypes.is_float(port.dtype))
-        self.filename = f"{graph.name}.cu"
+        self.filename, self.shipped = f"{graph.name}.cu", False
         self.check = ScalarChecks(graph, reasons, self.inputs, self.scalars)
         self.checked_scalars = self.check.numbers
         self.has_dot = any(node.op is Op.DOT for node in graph.nodes())
@@ -96,7 +96,7 @@ class Function:
     def adopt(self, program: Program, filename: str) -> None:
         """Runs `program`, which a generated package holds, for the forward and the default backward."""
         self._programs[dataclasses.replace(self.variant(), batch_invariant=False, autocast=None)] = program
-        self.filename = filename
+        self.filename, self.shipped = filename, True
         self.digest = store.digest(self.digest, program.to_json())  # frameworks look functions up by it
 
     def runner(self, backend: str, wrt: tuple[int, ...] | None, present: tuple[int, ...] | None = None) -> Runner:

@@ -69,13 +69,27 @@ def run(call: Call, targets: Sequence[Any]) -> Any:
         for target, shape, flat in zip(targets, match.output_shapes, shapes)
     ]
     results = []
-    outputs = call.function.run(adapter, call.arrays, call.scalars, direct)
+    arrays = [_apart(adapter, array, direct) for array in call.arrays] if match.gaps else call.arrays
+    outputs = call.function.run(adapter, arrays, call.scalars, direct)
     for output, target, written, shape in zip(outputs, targets, direct, match.output_shapes):
         results.append(reshaped(adapter, output, shape) if target is None else target)
         if target is not None and written is None:
             adapter.copy_into(target, reshaped(adapter, output, shape))
     adapter.written(given)
     return results[0] if match.trace.single else tuple(results)
+
+
+def _apart(adapter: Adapter, array: Any, targets: Sequence[Any]) -> Any:
+    """An input, or its copy if it is a view with gaps that a target overlaps."""
+
+    def elements(x: Any) -> Elements:
+        (dtype, shape, _), (address, strides) = adapter.describe(x), adapter.memory(x)
+        return Elements(address, shape, strides or (), dtypes.itemsize(dtype))
+
+    own = elements(array)
+    if not own.strides or is_contiguous(own.shape, own.strides):
+        return array
+    return adapter.copy(array) if any(x is not None and overlap(own, elements(x)) for x in targets) else array
 
 
 def _assign(call: Call, targets: Sequence[Any]) -> Any:

@@ -44,7 +44,7 @@ def test_a_moved_package_runs_its_edited_files_and_compiles_other_signatures(opg
     shutil.move("out", "autre endroit")
     edit("autre endroit")
     op = load("autre endroit").scaled
-    for x in (X, X[0], X.reshape(2, 1, 8)):
+    for x in (X, X[0], X.reshape(2, 1, 8), np.tile(X, (3, 2, 1))[:, 1:]):
         np.testing.assert_allclose(op(x), scaled(x, 321), rtol=1e-6)
     np.testing.assert_allclose(op(X[:, :5]), scaled(X[:, :5]), rtol=1e-6)
     ones = np.ones_like(X)

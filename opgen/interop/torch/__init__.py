@@ -36,6 +36,10 @@ class TorchAdapter(TensorMemory):
             return None, array.data_ptr(), array.stride()
         return storage._cdata, array.storage_offset() * array.element_size(), array.stride()
 
+    def strides(self, array: Any) -> Shape | None:
+        strides = tuple([n if isinstance(n, int) else n.node.hint for n in array.stride()])
+        return None if None in strides else strides
+
     def number(self, array: Any) -> float | int | None:
         return array.item() if array.is_cpu and dispatch.has_memory((array,)) else None
 

@@ -1,0 +1,71 @@
+"""Finds where the axes behind `...` do not merge in a call's arrays, so that a view is read where it lies.
+
+The op then runs with `...` as several axes, each with its stride. Kernels count the rows of those in one sequence, so a
+sum across rows keeps its order. Where it would not, or where a copy is faster, the view is copied.
+"""
+
+import itertools
+import math
+from typing import NamedTuple
+
+from opgen.ir import dtypes
+from opgen.ir.nodes import Axis, Op
+from opgen.language.trace import Place, Trace
+from opgen.runtime.arrays import adapter_of
+from opgen.runtime.binding import Arguments
+from opgen.runtime.function import Function
+
+SHORTEST_RUN = 32  # elements. Eight threads share a run of an elementwise kernel, and a shorter one leaves them idle.
+
+
+class Join(NamedTuple):
+    """Dimensions of an array that its port merges. If `innermost`, kernels move vectors along them."""
+
+    array: int
+    dims: tuple[int, ...]
+    innermost: bool
+
+
+def joins(arguments: Arguments, trace: Trace, function: Function) -> tuple[Join, ...]:
+    """Those that may be split. A comptime size may not: each way to factor it would have kernels of its own."""
+    if function.shipped or function.has_dot:  # a matrix library takes one stride, and each product would copy anew
+        return ()
+    found = tuple(
+        (axis, Join(number, dims, _is_innermost(function, axis)))
+        for number, (port, groups) in enumerate(zip(function.inputs, trace.input_groups))
+        for axis, dims in zip(port.axes, groups)
+        if len(dims) > 1 and not axis.static
+    )
+    if any(join.innermost and _is_summed(arguments, function, axis) for axis, join in found):
+        return ()  # a gap would move the edges of the vectors, and so change the sum's order
+    return tuple(join for _, join in found)
+
+
+def _is_innermost(function: Function, axis: Axis) -> bool:
+    """Whether one of the largest arrays that have this axis ends with it."""
+    having = [port.axes for port in function.inputs + function.outputs if axis in port.axes]
+    return any(axes[-1] == axis and len(axes) == max(map(len, having)) for axes in having)
+
+
+def _is_summed(arguments: Arguments, function: Function, axis: Axis) -> bool:
+    """Whether the forward adds floats along this axis, or the gradient of an input or of a scalar may."""
+    reductions = (node for node in function.graph.nodes() if node.op is Op.REDUCE and axis in node.over)
+    return (
+        any(dtypes.is_float(node.dtype) for node in reductions)
+        or any(port.differentiable and axis not in port.axes for port in function.inputs)
+        or any(map(adapter_of, arguments.scalars.values()))
+    )
+
+
+def gaps(arguments: Arguments, joins: tuple[Join, ...]) -> frozenset[Place]:
+    """The dimensions that do not merge with the one before. An array that is copied in any case has none."""
+    found = []
+    for number, dims, innermost in joins:
+        shape, strides = arguments.shapes[number], arguments.given[number].adapter.strides(arguments.arrays[number])
+        if strides is None or 0 in shape or (strides[-1] != 1 and shape[-1] != 1):
+            continue
+        long = [dim for dim in dims if shape[dim] > 1]
+        own = [inner for outer, inner in itertools.pairwise(long) if strides[outer] != shape[inner] * strides[inner]]
+        if own and not (innermost and math.prod(shape[own[-1] :]) < SHORTEST_RUN):
+            found += [(number, dim) for dim in own]
+    return frozenset(found)
