@@ -1,5 +1,6 @@
 """What each pointwise op means, in NumPy, on float64, int64 and bool."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,8 +13,23 @@ from opgen.ir.nodes import Op
 _erf, _erfc = np.frompyfunc(math.erf, 1, 1), np.frompyfunc(math.erfc, 1, 1)
 
 
+def _as_in_c(of_arrays: Callable[..., Any], of_numbers: Callable[..., float]) -> Callable[..., Any]:
+    """NumPy's last bit depends on the processor. Single numbers get the C library's, as they do in a C launcher."""
+
+    def function(*args: Any) -> Any:
+        if all(arg.ndim == 0 and arg.dtype == np.float64 for arg in args):
+            with contextlib.suppress(OverflowError, ValueError):  # where C gives an infinity or NaN
+                return np.float64(of_numbers(*args))
+        return of_arrays(*args)
+
+    return function
+
+
+_exp = _as_in_c(np.exp, math.exp)
+
+
 def _sigmoid(x: Any) -> Any:
-    small = np.exp(-np.abs(x))
+    small = _exp(-np.abs(x))
     return np.where(x >= 0, 1.0, small) / (1.0 + small)
 
 
@@ -34,31 +50,31 @@ _FUNCTIONS: dict[Op, Callable[..., Any]] = {
     Op.DIV: np.divide,
     Op.FLOORDIV: np.floor_divide,
     Op.MOD: np.mod,
-    Op.POW: np.power,
-    Op.EXP: np.exp,
-    Op.EXP2: np.exp2,
-    Op.EXPM1: np.expm1,
-    Op.LOG: np.log,
-    Op.LOG2: np.log2,
-    Op.LOG1P: np.log1p,
+    Op.POW: _as_in_c(np.power, math.pow),
+    Op.EXP: _exp,
+    Op.EXP2: _as_in_c(np.exp2, math.exp2),
+    Op.EXPM1: _as_in_c(np.expm1, math.expm1),
+    Op.LOG: _as_in_c(np.log, math.log),
+    Op.LOG2: _as_in_c(np.log2, math.log2),
+    Op.LOG1P: _as_in_c(np.log1p, math.log1p),
     Op.SQRT: np.sqrt,
     Op.RSQRT: lambda x: 1.0 / np.sqrt(x),
-    Op.TANH: np.tanh,
+    Op.TANH: _as_in_c(np.tanh, math.tanh),
     Op.SECH2: lambda x: 4.0 * _sigmoid(2.0 * x) * _sigmoid(-2.0 * x),
     Op.SIGMOID: _sigmoid,
     Op.SOFTPLUS: lambda x: np.logaddexp(x, 0.0),
     Op.ERF: lambda x: np.asarray(_erf(x), np.float64),
     Op.ERFC: lambda x: np.asarray(_erfc(x), np.float64),
-    Op.SIN: np.sin,
-    Op.COS: np.cos,
-    Op.TAN: np.tan,
-    Op.ASIN: np.arcsin,
-    Op.ACOS: np.arccos,
-    Op.ATAN: np.arctan,
-    Op.ATAN2: np.arctan2,
+    Op.SIN: _as_in_c(np.sin, math.sin),
+    Op.COS: _as_in_c(np.cos, math.cos),
+    Op.TAN: _as_in_c(np.tan, math.tan),
+    Op.ASIN: _as_in_c(np.arcsin, math.asin),
+    Op.ACOS: _as_in_c(np.arccos, math.acos),
+    Op.ATAN: _as_in_c(np.arctan, math.atan),
+    Op.ATAN2: _as_in_c(np.arctan2, math.atan2),
     Op.HYPOT: np.hypot,
-    Op.SINH: np.sinh,
-    Op.COSH: np.cosh,
+    Op.SINH: _as_in_c(np.sinh, math.sinh),
+    Op.COSH: _as_in_c(np.cosh, math.cosh),
     Op.LGAMMA: gamma.lgamma,
     Op.DIGAMMA: lambda x: gamma.polygamma(0, x),
     Op.POLYGAMMA: gamma.polygamma,
@@ -79,8 +95,8 @@ _FUNCTIONS: dict[Op, Callable[..., Any]] = {
     Op.NOT: np.invert,
     Op.WHERE: np.where,
     Op.STOP: lambda x: x,
-    Op.FAST_EXP: np.exp,
-    Op.SMALL_EXP: np.exp,
+    Op.FAST_EXP: _exp,
+    Op.SMALL_EXP: _exp,
     Op.FAST_SIGMOID: _sigmoid,
     Op.FAST_RCP: lambda x: 1.0 / x,
 }

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import from_c
 import numpy as np
-import pytest
 
 import opgen.templates
 from opgen.emit import host
@@ -20,11 +19,10 @@ OPERANDS = {
     "float64": [0.0, -0.0, 0.1, 0.5, -2.5, 3.0, 1 + 2**-8 + 2**-30, 3e-8, 65520.0, -1e30, 3.4e38, math.inf, math.nan],
     "int64": [0, 1, -1, 2, -7, 300, 2**62 + 1, -(2**63)],
 }
+OPERANDS["float64"] += np.random.default_rng(0).uniform(-1, 3, 40).tolist()  # enough to meet a last bit that differs
 OPERANDS["float32"] = [*OPERANDS["float64"], float(np.float32(0.1))]
 OPERANDS["bool"] = [0, 1]
 BINARY = "add sub mul div floordiv mod pow atan2 hypot maximum minimum or_else lt le eq and or xor"
-# IEEE 754 does not fix the last bit of the others, and NumPy has versions of its own for some processors.
-EXACT = "neg add sub mul div floordiv mod sqrt rsqrt abs sign floor ceil round maximum minimum or_else cast narrow"
 
 
 def cases():
@@ -69,7 +67,4 @@ def test_every_operation_agrees(tmp_path):
             if value.op == "pow" and value.dtype == "int64" and given[1] < 0:
                 continue  # NumPy refuses it
             found, expected = function(*given), python(dict(zip("abc", given)))[-1]
-            if value.op in EXACT.split() or value.dtype != "float64":
-                assert repr(found) == repr(expected), (value, given)
-            else:
-                assert found == pytest.approx(expected, rel=2e-15, abs=0, nan_ok=True), (value, given)
+            assert repr(found) == repr(expected), (value, given)
