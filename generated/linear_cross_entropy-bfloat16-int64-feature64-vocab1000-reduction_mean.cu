@@ -127,45 +127,42 @@ extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_sum_loss(
     if (clamped_count_ptr && live && threadIdx.x % 64 == 0) store(clamped_count_ptr, clamped_count);
 }
 
-// Launch n_parts = min(ceil(rows / 16), 128) blocks of 512 threads.
+// Launch n_parts = min(ceil(rows / 8), 1024) blocks of 256 threads.
 // vocab: 32 threads x 32 per thread, in vectors of 4
 // feature: 32 threads x 2 per thread, in vectors of 2
 // each block sums its share of row
-extern "C" __global__ void __launch_bounds__(512, 1) linear_cross_entropy_backward(
-        const long long* __restrict__ labels_ptr,            // [rows]
-        const float* __restrict__ total_ptr,                 // [rows]
-        const float* __restrict__ logits_ptr,                // [rows, 1000], aligned to 16 bytes
-        const float* __restrict__ peak_ptr,                  // [rows]
-        const bf16* __restrict__ x_ptr,                      // [rows, 64]
-        long long x_stride,                                  // from one row to the next
-        const float* __restrict__ clamped_count_ptr,         // one element
-        bf16* __restrict__ dlogits_ptr,                      // [rows, 1000]
-        bf16* __restrict__ masked_masked_x_ptr,              // [rows, 64]
-        bool* __restrict__ partial_any_label_smoothing_ptr,  // [parts(rows), 1000]
-        bool* __restrict__ partial_valid_ptr,                // [parts(rows)]
+extern "C" __global__ void __launch_bounds__(256) linear_cross_entropy_backward(
+        const long long* __restrict__ labels_ptr,     // [rows]
+        const float* __restrict__ total_ptr,          // [rows]
+        const float* __restrict__ logits_ptr,         // [rows, 1000], aligned to 16 bytes
+        const float* __restrict__ peak_ptr,           // [rows]
+        const bf16* __restrict__ x_ptr,               // [rows, 64]
+        long long x_stride,                           // from one row to the next
+        const float* __restrict__ clamped_count_ptr,  // one element
+        bf16* __restrict__ dlogits_ptr,               // [rows, 1000]
+        bf16* __restrict__ masked_masked_x_ptr,       // [rows, 64]
+        bool* __restrict__ partial_valid_ptr,         // [parts(rows)]
         long long n_parts,
         long long n_rows,
-        int label_smoothing_in_range,                        // 0 < label_smoothing
         long long ignore_index,
+        int label_smoothing_in_range,                 // 0 < label_smoothing
         float label_smoothing,
-        float scaled_label_smoothing) {                      // 0.001 * label_smoothing
-    __shared__ __align__(16) int per_thread[512];
+        float scaled_label_smoothing) {               // 0.001 * label_smoothing
+    __shared__ __align__(16) int per_thread[256];
 
     // This thread's row, and its first element in it
     const int part = blockIdx.x;
     const int vocab = threadIdx.x % 32 * 4;
     const int feature = threadIdx.x % 32 * 2;
 
-    // partial_any_label_smoothing = partial_any(label_smoothing_or_labels_or_labels_and_vocab, ...); partial_valid
-    //     = partial_all(valid, ...)
-    bool partial_any_label_smoothing[32] = {};
+    // partial_valid = partial_all(valid, ...)
     bool partial_valid = true;
     const float clamped_count = load(clamped_count_ptr);
     const float inv_clamped_count = 1.0f / clamped_count;
     const float clamped_count_term = -inv_clamped_count + (label_smoothing_in_range ? label_smoothing / clamped_count : 0.0f);
     const float masked_label_smoothing = label_smoothing_in_range ? -(scaled_label_smoothing / clamped_count) : 0.0f;
-    for (long long row = part * 16 + threadIdx.x / 32; row < n_rows; row += n_parts * 16) {
-        // This row's share of the sums over rows
+    for (long long row = part * 8 + threadIdx.x / 32; row < n_rows; row += n_parts * 8) {
+        // Load labels, total, logits, peak, x
         const long long labels = load(labels_ptr + row);
         const float total = load(total_ptr + row);
         float logits[32];
@@ -175,97 +172,76 @@ extern "C" __global__ void __launch_bounds__(512, 1) linear_cross_entropy_backwa
         const float peak = load(peak_ptr + row);
         float x[2];
         load_vector<2>(x, x_ptr + row * x_stride + feature);
-        const bool labels_in_range_in_range = 0 <= labels && labels < 1000;
-        const bool label_smoothing_or_labels = label_smoothing_in_range || labels_in_range_in_range;
-        const int clamped_clamped_labels = int(max(min(labels, 999LL), 0LL));
-        bool vocab_is_clamped_labels[32];
-        bool label_smoothing_or_labels_or_labels_and_vocab[32];
-        UNROLL for (int i = 0; i < 32; ++i) {
-            vocab_is_clamped_labels[i] = vocab + i / 4 * 128 + i % 4 == clamped_clamped_labels;
-            label_smoothing_or_labels_or_labels_and_vocab[i] = label_smoothing_or_labels || (labels_in_range_in_range && vocab_is_clamped_labels[i]);
-            partial_any_label_smoothing[i] |= label_smoothing_or_labels_or_labels_and_vocab[i];
-        }
-        const bool labels_is_ignore_index = labels == ignore_index;
-        const bool valid = labels_is_ignore_index || labels_in_range_in_range;
-        partial_valid &= valid;
 
-        // any_label_smoothing = any(label_smoothing_or_labels_or_labels_and_vocab, vocab)
+        // dlogits = narrow(new_dlogits, bfloat16)
+        const bool labels_is_ignore_index = labels == ignore_index;
+        const bool labels_in_range_in_range = 0 <= labels && labels < 1000;
+        const bool valid = labels_is_ignore_index || labels_in_range_in_range;
+        const int clamped_clamped_labels = int(max(min(labels, 999LL), 0LL));
         const float masked_clamped_count = labels_in_range_in_range ? (labels_is_ignore_index ? 0.0f : clamped_count_term) : 0.0f;
         const float inv_total = rcp(total);
         const float clamped_count_inv_total = inv_clamped_count * inv_total;
         float dlogits[32];
-        bool any_label_smoothing = false;
         UNROLL for (int i = 0; i < 32; ++i) {
             const float e = fast_exp(logits[i] - peak);
-            const float new_dlogits = (vocab_is_clamped_labels[i] ? masked_clamped_count : 0.0f) + (labels_is_ignore_index ? 0.0f : (labels_in_range_in_range ? clamped_count_inv_total * e : 0.0f) + masked_label_smoothing);
+            const float new_dlogits = (vocab + i / 4 * 128 + i % 4 == clamped_clamped_labels ? masked_clamped_count : 0.0f) + (labels_is_ignore_index ? 0.0f : (labels_in_range_in_range ? clamped_count_inv_total * e : 0.0f) + masked_label_smoothing);
             dlogits[i] = to_float(round_to<bf16>(new_dlogits));
-            if (vocab + i / 4 * 128 < 1000) any_label_smoothing |= label_smoothing_or_labels_or_labels_and_vocab[i];
         }
-        any_label_smoothing = warp_any<0x1f>(any_label_smoothing);
-
-        // dlogits = narrow(new_dlogits, bfloat16)
+        const bool label_smoothing_or_labels = label_smoothing_in_range || labels_in_range_in_range;
+        partial_valid &= valid;
         UNROLL for (int i = 0; i < 32; i += 4) {
             if (vocab + i * 32 < 1000) store_vector<4>(dlogits_ptr + row * 1000 + vocab + i * 32, &dlogits[i]);
         }
 
-        // masked_masked_x = where(any_label_smoothing, where(labels_is_ignore_index, 0, x), 0)
+        // masked_masked_x = where(label_smoothing_in_range | labels_in_range_in_range,
+        //     where(labels_is_ignore_index, 0, x), 0)
         float masked_masked_x[2];
         UNROLL for (int i = 0; i < 2; ++i) {
-            masked_masked_x[i] = any_label_smoothing ? (labels_is_ignore_index ? 0.0f : x[i]) : 0.0f;
+            masked_masked_x[i] = label_smoothing_or_labels ? (labels_is_ignore_index ? 0.0f : x[i]) : 0.0f;
         }
         store_vector<2>(masked_masked_x_ptr + row * 64 + feature, masked_masked_x);
     }
-    UNROLL for (int i = 0; i < 32; ++i) {
-        partial_any_label_smoothing[i] = block_reduce_strided<Greatest, 0x1e0>(int(partial_any_label_smoothing[i]), per_thread);
-    }
-    partial_valid = !block_reduce_strided<Greatest, 0x1e0>(int(!partial_valid), per_thread);
-
-    // Store partial_any_label_smoothing
-    if ((threadIdx.x & 0x1e0) == 0) {
-        UNROLL for (int i = 0; i < 32; i += 4) {
-            if (vocab + i * 32 < 1000) {
-                store_vector<4>(partial_any_label_smoothing_ptr + part * 1000LL + vocab + i * 32, &partial_any_label_smoothing[i]);
-            }
-        }
-    }
+    partial_valid = !block_reduce_strided<Greatest, 0xe0>(int(!partial_valid), per_thread);
 
     // Store partial_valid
     if (threadIdx.x == 0) store(partial_valid_ptr + part, partial_valid);
 }
 
-// Launch 16 blocks of 256 threads.
-// part: 32 threads x 1 per thread, looped
-// vocab: 8 per thread, in vectors of 8
-extern "C" __global__ void __launch_bounds__(256) linear_cross_entropy_reduce_any_partial_any_label_smoothing(
-        const bool* __restrict__ partial_any_label_smoothing_ptr,  // [parts(rows), 1000]
-        bool* __restrict__ any_partial_any_label_smoothing_ptr,    // [1000]
-        long long n_parts) {
-    __shared__ __align__(16) int per_thread[256];
+// Launch ceil(rows * ceil(64 / 64) * 8 / 128) blocks of 128 threads.
+// feature: 8 per thread, in vectors of 4
+extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_write_dx(
+        const long long* __restrict__ labels_ptr,  // [rows]
+        const float* __restrict__ dx_sum_ptr,      // [rows, 64], aligned to 16 bytes
+        const float* __restrict__ dloss_ptr,       // one element
+        bf16* __restrict__ dx_ptr,                 // [rows, 64]
+        long long n_rows,
+        long long ignore_index,
+        int label_smoothing_in_range) {            // 0 < label_smoothing
+    // This thread's elements
+    const long long item = blockIdx.x * 128LL + threadIdx.x;
+    if (item >= n_rows * 8) return;
+    const unsigned feature_thread = item % 8;
+    const int feature = feature_thread / 8 * 64 + feature_thread % 8 * 4;
+    const long long row = item / 8;
 
-    // This thread's row, and its first element in it
-    const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
-    const bool live = item < 125;
-    const int vocab = (live ? item : 0) * 8;
+    // Load labels, dx_sum
+    const long long labels = load(labels_ptr + row);
+    float dx_sum[8];
+    UNROLL for (int i = 0; i < 8; i += 4) load_vector<4>(&dx_sum[i], dx_sum_ptr + row * 64 + feature + i * 8);
 
-    // any_partial_any_label_smoothing = any(partial_any_label_smoothing, ...part)
-    bool any_partial_any_label_smoothing[8] = {};
-    for (long long part_start = 0; part_start < n_parts; part_start += 32) {
-        const long long part = part_start + threadIdx.x / 8;
-        const int part_left = min(n_parts - part, 32LL);
-        bool partial_any_label_smoothing[8];
-        load_vector<8>(partial_any_label_smoothing, partial_any_label_smoothing_ptr + min(part, n_parts - 1) * 1000 + vocab);
-        UNROLL for (int i = 0; i < 8; ++i) {
-            if (0 < part_left) any_partial_any_label_smoothing[i] |= partial_any_label_smoothing[i];
-        }
-    }
+    // dx = where(valid, where(counted & (label_smoothing_in_range | labels_in_range_in_range), new_dx_sum, 0), nan)
+    const bool labels_is_ignore_index = labels == ignore_index;
+    const bool labels_in_range_in_range = 0 <= labels && labels < 1000;
+    const bool valid = labels_is_ignore_index || labels_in_range_in_range;
+    const bool counted = !labels_is_ignore_index;
+    const bool counted_and_label_smoothing = counted && (label_smoothing_in_range || labels_in_range_in_range);
+    const float dloss = load(dloss_ptr);
+    float dx[8];
     UNROLL for (int i = 0; i < 8; ++i) {
-        any_partial_any_label_smoothing[i] = block_reduce_strided<Greatest, 0xf8>(int(any_partial_any_label_smoothing[i]), per_thread);
+        const float new_dx_sum = dx_sum[i] == 0.0f ? 0.0f : dx_sum[i] * dloss;
+        dx[i] = valid ? (counted_and_label_smoothing ? new_dx_sum : 0.0f) : NOT_A_NUMBER;
     }
-
-    // Store any_partial_any_label_smoothing
-    if (live && (threadIdx.x & 0xf8) == 0) {
-        store_vector<8>(any_partial_any_label_smoothing_ptr + vocab, any_partial_any_label_smoothing);
-    }
+    UNROLL for (int i = 0; i < 8; i += 4) store_vector<4>(dx_ptr + row * 64 + feature + i * 8, &dx[i]);
 }
 
 // Launch 1 blocks of 128 threads.
@@ -297,77 +273,34 @@ extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_reduce_va
 }
 
 // Launch 63 blocks of 128 threads.
-// feature: 8 per thread, in vectors of 8
-extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_write_masked_weight(
-        const bool* __restrict__ any_partial_any_label_smoothing_ptr,  // [1000]
-        const bf16* weight_ptr,                                        // [1000, 64], aligned to 16 bytes
-        long long weight_stride,                                       // from one vocab to the next
-        const bool* __restrict__ valid_ptr,                            // one element
-        const float* __restrict__ dweight_sum_ptr,                     // [1000, 64], aligned to 16 bytes
-        const float* __restrict__ dloss_ptr,                           // one element
-        bf16* __restrict__ masked_weight_ptr,                          // [1000, 64], aligned to 16 bytes
-        bf16* dweight_ptr) {                                           // [1000, 64], aligned to 16 bytes
+// feature: 8 per thread, in vectors of 4
+extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_write_dweight(
+        const bool* __restrict__ valid_ptr,         // one element
+        const float* __restrict__ dweight_sum_ptr,  // [1000, 64], aligned to 16 bytes
+        const float* __restrict__ dloss_ptr,        // one element
+        bf16* __restrict__ dweight_ptr) {           // [1000, 64]
     // This thread's elements
     const long long item = blockIdx.x * 128LL + threadIdx.x;
     if (item >= 8000) return;
-    const int feature = item % 8 * 8;
+    const unsigned feature_thread = item % 8;
+    const int feature = feature_thread / 8 * 64 + feature_thread % 8 * 4;
     const int vocab = item / 8;
 
-    // Load any_partial_any_label_smoothing, weight, valid, dweight_sum, dloss
-    const bool any_partial_any_label_smoothing = load(any_partial_any_label_smoothing_ptr + vocab);
-    float weight[8];
-    load_vector<8>(weight, weight_ptr + vocab * weight_stride + feature);
+    // Load valid, dweight_sum, dloss
     const bool valid = load(valid_ptr);
     float dweight_sum[8];
-    load_vector<8>(dweight_sum, dweight_sum_ptr + vocab * 64 + feature);
-    const float dloss = load(dloss_ptr);
-
-    // masked_weight = where(any_partial_any_label_smoothing, weight, 0)
-    float new_dweight_sum[8];
-    float masked_weight[8];
-    UNROLL for (int i = 0; i < 8; ++i) {
-        new_dweight_sum[i] = dweight_sum[i] == 0.0f ? 0.0f : dweight_sum[i] * dloss;
-        masked_weight[i] = any_partial_any_label_smoothing ? weight[i] : 0.0f;
+    UNROLL for (int i = 0; i < 8; i += 4) {
+        load_vector<4>(&dweight_sum[i], dweight_sum_ptr + vocab * 64 + feature + i * 8);
     }
-    store_vector<8>(masked_weight_ptr + vocab * 64 + feature, masked_weight);
+    const float dloss = load(dloss_ptr);
 
     // dweight = where(valid, new_dweight_sum, nan)
     float dweight[8];
-    UNROLL for (int i = 0; i < 8; ++i) dweight[i] = valid ? new_dweight_sum[i] : NOT_A_NUMBER;
-    store_vector<8>(dweight_ptr + vocab * 64 + feature, dweight);
-}
-
-// Launch ceil(rows * ceil(64 / 64) * 8 / 128) blocks of 128 threads.
-// feature: 8 per thread, in vectors of 4
-extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_write_dx(
-        const long long* __restrict__ labels_ptr,  // [rows]
-        const float* __restrict__ dx_sum_ptr,      // [rows, 64], aligned to 16 bytes
-        const float* __restrict__ dloss_ptr,       // one element
-        bf16* __restrict__ dx_ptr,                 // [rows, 64]
-        long long n_rows,
-        long long ignore_index) {
-    // This thread's elements
-    const long long item = blockIdx.x * 128LL + threadIdx.x;
-    if (item >= n_rows * 8) return;
-    const unsigned feature_thread = item % 8;
-    const int feature = feature_thread / 8 * 64 + feature_thread % 8 * 4;
-    const long long row = item / 8;
-
-    // Load labels, dx_sum
-    const long long labels = load(labels_ptr + row);
-    float dx_sum[8];
-    UNROLL for (int i = 0; i < 8; i += 4) load_vector<4>(&dx_sum[i], dx_sum_ptr + row * 64 + feature + i * 8);
-
-    // dx = where(valid, where(labels_is_ignore_index, 0, new_dx_sum), nan)
-    const bool labels_is_ignore_index = labels == ignore_index;
-    const bool valid = labels_is_ignore_index || (0 <= labels && labels < 1000);
-    const float dloss = load(dloss_ptr);
-    float dx[8];
     UNROLL for (int i = 0; i < 8; ++i) {
-        const float new_dx_sum = dx_sum[i] == 0.0f ? 0.0f : dx_sum[i] * dloss;
-        dx[i] = valid ? (labels_is_ignore_index ? 0.0f : new_dx_sum) : NOT_A_NUMBER;
+        const float new_dweight_sum = dweight_sum[i] == 0.0f ? 0.0f : dweight_sum[i] * dloss;
+        dweight[i] = valid ? new_dweight_sum : NOT_A_NUMBER;
     }
-    UNROLL for (int i = 0; i < 8; i += 4) store_vector<4>(dx_ptr + row * 64 + feature + i * 8, &dx[i]);
+    UNROLL for (int i = 0; i < 8; i += 4) store_vector<4>(dweight_ptr + vocab * 64 + feature + i * 8, &dweight[i]);
 }
 
 // Launch n_parts = min(ceil(ceil(rows / 64) * 32 / 256), 1024) blocks of 256 threads.
@@ -471,31 +404,10 @@ extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_chunked_w
     }
 }
 
-// Launch 1 blocks of 128 threads.
-// vocab: 16 per thread, in vectors of 8
-extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_chunked_write_any_label_smoothing(
-        bool* __restrict__ any_label_smoothing_ptr) {  // [1000]
-    // This thread's elements
-    const long long item = blockIdx.x * 128LL + threadIdx.x;
-    if (item >= 64) return;
-    const unsigned vocab_thread = item;
-    const int vocab = vocab_thread / 32 * 512 + vocab_thread % 32 * 8;
-
-    // any_label_smoothing = False
-    bool any_label_smoothing[16];
-    UNROLL for (int i = 0; i < 16; ++i) any_label_smoothing[i] = false;
-    UNROLL for (int i = 0; i < 16; i += 8) {
-        if (vocab + i * 32 < 1000) {
-            store_vector<8>(any_label_smoothing_ptr + vocab + i * 32, &any_label_smoothing[i]);
-        }
-    }
-}
-
-// Launch n_parts = min(ceil(rows_chunk / 16), 128) blocks of 512 threads.
+// Launch ceil(rows_chunk / 4) blocks of 128 threads.
 // vocab: 32 threads x 32 per thread, in vectors of 4
 // feature: 32 threads x 2 per thread, in vectors of 2
-// each block sums its share of row
-extern "C" __global__ void __launch_bounds__(512, 1) linear_cross_entropy_chunked_forward(
+extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_chunked_forward(
         const float* __restrict__ logits_ptr,                      // [rows_chunk, 1000], aligned to 16 bytes
         const long long* __restrict__ labels_ptr,                  // [rows_chunk]
         const bf16* __restrict__ x_ptr,                            // [rows_chunk, 64]
@@ -509,218 +421,43 @@ extern "C" __global__ void __launch_bounds__(512, 1) linear_cross_entropy_chunke
         float* __restrict__ peak_ptr,                              // [rows_chunk]
         float* __restrict__ total_ptr,                             // [rows_chunk]
         float* __restrict__ sum_lead_ptr,                          // [rows_chunk]
-        bool* __restrict__ partial_any_label_smoothing_ptr,        // [parts(rows), 1000]
-        long long n_parts,
         long long n_rows_chunk,
-        int label_smoothing_in_range,                              // 0 < label_smoothing
-        long long ignore_index) {
-    __shared__ __align__(16) int per_thread[512];
-
+        long long ignore_index,
+        int label_smoothing_in_range) {                            // 0 < label_smoothing
     // This thread's row, and its first element in it
-    const int part = blockIdx.x;
+    const long long item = blockIdx.x * 4LL + threadIdx.x / 32;
+    const bool live = item < n_rows_chunk;
+    const long long row = live ? item : 0;
     const int vocab = threadIdx.x % 32 * 4;
     const int feature = threadIdx.x % 32 * 2;
 
-    // partial_any_label_smoothing = partial_any(label_smoothing_or_labels_or_labels_and_vocab, ...)
-    bool partial_any_label_smoothing[32] = {};
-    const float count_plus_label_smoothing = load(count_plus_label_smoothing_ptr);
-    const float inv_clamped_count = load(inv_clamped_count_ptr);
-    const float masked_label_smoothing = load(masked_label_smoothing_ptr);
-    for (long long row = part * 16 + threadIdx.x / 32; row < n_rows_chunk; row += n_parts * 16) {
-        // Load logits, labels, x
-        float logits[32];
-        UNROLL for (int i = 0; i < 32; i += 4) {
-            load_vector<4>(&logits[i], logits_ptr + row * 1000 + min(vocab + i * 32, 996));
-        }
-        const long long labels = load(labels_ptr + row);
-        float x[2];
-        load_vector<2>(x, x_ptr + row * x_stride + feature);
-
-        // This row's share of the sums over rows
-        const int clamped_clamped_labels = int(max(min(labels, 999LL), 0LL));
-        const float logits_at = load(logits_ptr + row * 1000 + clamped_clamped_labels);
-        const bool labels_in_range_in_range = 0 <= labels && labels < 1000;
-        const bool label_smoothing_or_labels = label_smoothing_in_range || labels_in_range_in_range;
-        bool vocab_is_clamped_labels[32];
-        bool label_smoothing_or_labels_or_labels_and_vocab[32];
-        UNROLL for (int i = 0; i < 32; ++i) {
-            vocab_is_clamped_labels[i] = vocab + i / 4 * 128 + i % 4 == clamped_clamped_labels;
-            label_smoothing_or_labels_or_labels_and_vocab[i] = label_smoothing_or_labels || (labels_in_range_in_range && vocab_is_clamped_labels[i]);
-            partial_any_label_smoothing[i] |= label_smoothing_or_labels_or_labels_and_vocab[i];
-        }
-
-        // peak = max(logits, vocab)
-        float peak = -INF;
-        UNROLL for (int i = 0; i < 32; ++i) if (vocab + i / 4 * 128 < 1000) peak = max_nan(peak, logits[i]);
-        peak = warp_reduce<Max, 0x1f>(peak);
-
-        // total = sum(e, vocab)
-        float e[32];
-        float total_terms[32] = {};
-        UNROLL for (int i = 0; i < 32; ++i) {
-            e[i] = fast_exp(logits[i] - peak);
-            if (vocab + i / 4 * 128 < 1000) total_terms[i] = e[i];
-        }
-        float total = tree_sum<32>(total_terms);
-        total = warp_reduce<Sum, 0x1f>(total);
-
-        // any_label_smoothing = any(label_smoothing_or_labels_or_labels_and_vocab, vocab)
-        const bool labels_is_ignore_index = labels == ignore_index;
-        const float masked_count_plus_label_smoothing = labels_in_range_in_range ? (labels_is_ignore_index ? 0.0f : count_plus_label_smoothing) : 0.0f;
-        const float inv_total = rcp(total);
-        const float inv_clamped_count_inv_total = inv_clamped_count * inv_total;
-        float dlogits[32];
-        bool any_label_smoothing = false;
-        UNROLL for (int i = 0; i < 32; ++i) {
-            const float new_dlogits = (vocab_is_clamped_labels[i] ? masked_count_plus_label_smoothing : 0.0f) + (labels_is_ignore_index ? 0.0f : (labels_in_range_in_range ? inv_clamped_count_inv_total * e[i] : 0.0f) + masked_label_smoothing);
-            dlogits[i] = to_float(round_to<bf16>(new_dlogits));
-            if (vocab + i / 4 * 128 < 1000) any_label_smoothing |= label_smoothing_or_labels_or_labels_and_vocab[i];
-        }
-        any_label_smoothing = warp_any<0x1f>(any_label_smoothing);
-
-        // sum_lead = sum(lead, vocab)
-        const float masked_logits = labels_in_range_in_range ? logits_at : NOT_A_NUMBER;
-        float sum_lead_terms[32] = {};
-        UNROLL for (int i = 0; i < 32; ++i) {
-            const float lead = masked_logits - logits[i];
-            if (vocab + i / 4 * 128 < 1000) sum_lead_terms[i] = lead;
-        }
-        float sum_lead = tree_sum<32>(sum_lead_terms);
-        sum_lead = warp_reduce<Sum, 0x1f>(sum_lead);
-
-        // dlogits = narrow(new_dlogits, bfloat16)
-        UNROLL for (int i = 0; i < 32; i += 4) {
-            if (vocab + i * 32 < 1000) store_vector<4>(dlogits_ptr + row * 1000 + vocab + i * 32, &dlogits[i]);
-        }
-
-        // masked_masked_x = where(any_label_smoothing, where(labels_is_ignore_index, 0, x), 0)
-        float masked_masked_x[2];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            masked_masked_x[i] = any_label_smoothing ? (labels_is_ignore_index ? 0.0f : x[i]) : 0.0f;
-        }
-        store_vector<2>(masked_masked_x_ptr + row * 64 + feature, masked_masked_x);
-
-        // gathered_logits = logits
-        if (threadIdx.x % 32 == 0) store(gathered_logits_ptr + row, logits_at);
-
-        // Store peak
-        if (threadIdx.x % 32 == 0) store(peak_ptr + row, peak);
-
-        // Store total
-        if (threadIdx.x % 32 == 0) store(total_ptr + row, total);
-
-        // Store sum_lead
-        if (threadIdx.x % 32 == 0) store(sum_lead_ptr + row, sum_lead);
-    }
-    UNROLL for (int i = 0; i < 32; ++i) {
-        partial_any_label_smoothing[i] = block_reduce_strided<Greatest, 0x1e0>(int(partial_any_label_smoothing[i]), per_thread);
-    }
-
-    // Store partial_any_label_smoothing
-    if ((threadIdx.x & 0x1e0) == 0) {
-        UNROLL for (int i = 0; i < 32; i += 4) {
-            if (vocab + i * 32 < 1000) {
-                store_vector<4>(partial_any_label_smoothing_ptr + part * 1000LL + vocab + i * 32, &partial_any_label_smoothing[i]);
-            }
-        }
-    }
-}
-
-// Launch 16 blocks of 256 threads.
-// part: 32 threads x 1 per thread, looped
-// vocab: 8 per thread, in vectors of 8
-extern "C" __global__ void __launch_bounds__(256) linear_cross_entropy_chunked_reduce_any_label_smoothing_next(
-        const bool* __restrict__ partial_any_label_smoothing_ptr,  // [parts(rows), 1000]
-        const bool* __restrict__ any_label_smoothing_ptr,          // [1000]
-        bool* __restrict__ any_label_smoothing_next_ptr,           // [1000]
-        long long n_parts) {
-    __shared__ __align__(16) int per_thread[256];
-
-    // This thread's row, and its first element in it
-    const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
-    const bool live = item < 125;
-    const int vocab = (live ? item : 0) * 8;
-
-    // any_partial_any_label_smoothing = any(partial_any_label_smoothing, ...part)
-    bool any_partial_any_label_smoothing[8] = {};
-    for (long long part_start = 0; part_start < n_parts; part_start += 32) {
-        const long long part = part_start + threadIdx.x / 8;
-        const int part_left = min(n_parts - part, 32LL);
-        bool partial_any_label_smoothing[8];
-        load_vector<8>(partial_any_label_smoothing, partial_any_label_smoothing_ptr + min(part, n_parts - 1) * 1000 + vocab);
-        UNROLL for (int i = 0; i < 8; ++i) {
-            if (0 < part_left) any_partial_any_label_smoothing[i] |= partial_any_label_smoothing[i];
-        }
-    }
-    UNROLL for (int i = 0; i < 8; ++i) {
-        any_partial_any_label_smoothing[i] = block_reduce_strided<Greatest, 0xf8>(int(any_partial_any_label_smoothing[i]), per_thread);
-    }
-
-    // any_label_smoothing.next = any_label_smoothing | any_partial_any_label_smoothing
-    bool any_label_smoothing[8];
-    load_vector<8>(any_label_smoothing, any_label_smoothing_ptr + vocab);
-    bool any_label_smoothing_next[8];
-    UNROLL for (int i = 0; i < 8; ++i) {
-        any_label_smoothing_next[i] = any_label_smoothing[i] || any_partial_any_label_smoothing[i];
-    }
-    if (live && (threadIdx.x & 0xf8) == 0) {
-        store_vector<8>(any_label_smoothing_next_ptr + vocab, any_label_smoothing_next);
-    }
-}
-
-// Launch 63 blocks of 128 threads.
-// feature: 8 per thread, in vectors of 8
-extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_chunked_write_masked_weight(
-        const bool* __restrict__ any_label_smoothing_ptr,  // [1000]
-        const bf16* __restrict__ weight_ptr,               // [1000, 64], aligned to 16 bytes
-        long long weight_stride,                           // from one vocab to the next
-        bf16* __restrict__ masked_weight_ptr) {            // [1000, 64], aligned to 16 bytes
-    // This thread's elements
-    const long long item = blockIdx.x * 128LL + threadIdx.x;
-    if (item >= 8000) return;
-    const int feature = item % 8 * 8;
-    const int vocab = item / 8;
-
-    // masked_weight = where(any_label_smoothing, weight, 0)
-    const bool any_label_smoothing = load(any_label_smoothing_ptr + vocab);
-    float weight[8];
-    load_vector<8>(weight, weight_ptr + vocab * weight_stride + feature);
-    float masked_weight[8];
-    UNROLL for (int i = 0; i < 8; ++i) masked_weight[i] = any_label_smoothing ? weight[i] : 0.0f;
-    store_vector<8>(masked_weight_ptr + vocab * 64 + feature, masked_weight);
-}
-
-// Launch ceil(rows_chunk * ceil(1000 / 1024) * 32 / 128) blocks of 128 threads.
-// vocab: 32 per thread, in vectors of 4
-extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_chunked_write_dlogits(
-        const long long* __restrict__ labels_ptr,                  // [rows_chunk]
-        const float* __restrict__ total_ptr,                       // [rows_chunk]
-        const float* __restrict__ logits_ptr,                      // [rows_chunk, 1000], aligned to 16 bytes
-        const float* __restrict__ peak_ptr,                        // [rows_chunk]
-        const float* __restrict__ count_plus_label_smoothing_ptr,  // one element
-        const float* __restrict__ inv_clamped_count_ptr,           // one element
-        const float* __restrict__ masked_label_smoothing_ptr,      // one element
-        bf16* __restrict__ dlogits_ptr,                            // [rows_chunk, 1000]
-        long long n_rows_chunk,
-        long long ignore_index) {
-    // This thread's elements
-    const long long item = blockIdx.x * 128LL + threadIdx.x;
-    if (item >= n_rows_chunk * 32) return;
-    const unsigned vocab_thread = item % 32;
-    const int vocab = vocab_thread / 32 * 1024 + vocab_thread % 32 * 4;
-    const long long row = item / 32;
-
-    // Load labels, total, logits, peak
-    const long long labels = load(labels_ptr + row);
-    const float total = load(total_ptr + row);
+    // Load logits, labels, x
     float logits[32];
     UNROLL for (int i = 0; i < 32; i += 4) {
         load_vector<4>(&logits[i], logits_ptr + row * 1000 + min(vocab + i * 32, 996));
     }
-    const float peak = load(peak_ptr + row);
+    const long long labels = load(labels_ptr + row);
+    float x[2];
+    load_vector<2>(x, x_ptr + row * x_stride + feature);
 
-    // dlogits = narrow(new_dlogits, bfloat16)
+    // peak = max(logits, vocab)
     const int clamped_clamped_labels = int(max(min(labels, 999LL), 0LL));
+    const float logits_at = load(logits_ptr + row * 1000 + clamped_clamped_labels);
+    float peak = -INF;
+    UNROLL for (int i = 0; i < 32; ++i) if (vocab + i / 4 * 128 < 1000) peak = max_nan(peak, logits[i]);
+    peak = warp_reduce<Max, 0x1f>(peak);
+
+    // total = sum(e, vocab)
+    float e[32];
+    float total_terms[32] = {};
+    UNROLL for (int i = 0; i < 32; ++i) {
+        e[i] = fast_exp(logits[i] - peak);
+        if (vocab + i / 4 * 128 < 1000) total_terms[i] = e[i];
+    }
+    float total = tree_sum<32>(total_terms);
+    total = warp_reduce<Sum, 0x1f>(total);
+
+    // sum_lead = sum(lead, vocab)
     const bool labels_in_range_in_range = 0 <= labels && labels < 1000;
     const bool labels_is_ignore_index = labels == ignore_index;
     const float count_plus_label_smoothing = load(count_plus_label_smoothing_ptr);
@@ -730,14 +467,44 @@ extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_chunked_w
     const float inv_clamped_count_inv_total = inv_clamped_count * inv_total;
     const float masked_label_smoothing = load(masked_label_smoothing_ptr);
     float dlogits[32];
+    const bool label_smoothing_or_labels = label_smoothing_in_range || labels_in_range_in_range;
+    const float masked_logits = labels_in_range_in_range ? logits_at : NOT_A_NUMBER;
+    float sum_lead_terms[32] = {};
     UNROLL for (int i = 0; i < 32; ++i) {
-        const float e = fast_exp(logits[i] - peak);
-        const float new_dlogits = (vocab + i / 4 * 128 + i % 4 == clamped_clamped_labels ? masked_count_plus_label_smoothing : 0.0f) + (labels_is_ignore_index ? 0.0f : (labels_in_range_in_range ? inv_clamped_count_inv_total * e : 0.0f) + masked_label_smoothing);
+        const float new_dlogits = (vocab + i / 4 * 128 + i % 4 == clamped_clamped_labels ? masked_count_plus_label_smoothing : 0.0f) + (labels_is_ignore_index ? 0.0f : (labels_in_range_in_range ? inv_clamped_count_inv_total * e[i] : 0.0f) + masked_label_smoothing);
         dlogits[i] = to_float(round_to<bf16>(new_dlogits));
+        const float lead = masked_logits - logits[i];
+        if (vocab + i / 4 * 128 < 1000) sum_lead_terms[i] = lead;
     }
-    UNROLL for (int i = 0; i < 32; i += 4) {
-        if (vocab + i * 32 < 1000) store_vector<4>(dlogits_ptr + row * 1000 + vocab + i * 32, &dlogits[i]);
+    float sum_lead = tree_sum<32>(sum_lead_terms);
+    sum_lead = warp_reduce<Sum, 0x1f>(sum_lead);
+
+    // dlogits = narrow(new_dlogits, bfloat16)
+    if (live) {
+        UNROLL for (int i = 0; i < 32; i += 4) {
+            if (vocab + i * 32 < 1000) store_vector<4>(dlogits_ptr + row * 1000 + vocab + i * 32, &dlogits[i]);
+        }
     }
+
+    // masked_masked_x = where(label_smoothing_in_range | labels_in_range_in_range, where(labels_is_ignore_index, 0,
+    //     x), 0)
+    float masked_masked_x[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        masked_masked_x[i] = label_smoothing_or_labels ? (labels_is_ignore_index ? 0.0f : x[i]) : 0.0f;
+    }
+    if (live) store_vector<2>(masked_masked_x_ptr + row * 64 + feature, masked_masked_x);
+
+    // gathered_logits = logits
+    if (live && threadIdx.x % 32 == 0) store(gathered_logits_ptr + row, logits_at);
+
+    // Store peak
+    if (live && threadIdx.x % 32 == 0) store(peak_ptr + row, peak);
+
+    // Store total
+    if (live && threadIdx.x % 32 == 0) store(total_ptr + row, total);
+
+    // Store sum_lead
+    if (live && threadIdx.x % 32 == 0) store(sum_lead_ptr + row, sum_lead);
 }
 
 // Launch n_parts = min(ceil(ceil(rows / 64) * 32 / 256), 1024) blocks of 256 threads.
@@ -858,7 +625,8 @@ extern "C" __global__ void __launch_bounds__(256) linear_cross_entropy_chunked_b
         bool* __restrict__ partial_valid_ptr,      // [parts(rows)]
         long long n_parts,
         long long n_rows,
-        long long ignore_index) {
+        long long ignore_index,
+        int label_smoothing_in_range) {            // 0 < label_smoothing
     __shared__ __align__(16) int per_thread[256];
 
     // This thread's row, and its first element in it
@@ -869,7 +637,8 @@ extern "C" __global__ void __launch_bounds__(256) linear_cross_entropy_chunked_b
     bool partial_valid = true;
     const float dloss = load(dloss_ptr);
     for (long long first = part * 64; first < n_rows; first += n_parts * 64) {
-        // dx = where(valid, where(labels_is_ignore_index, 0, new_dx_sum), nan)
+        // dx = where(valid, where(counted & (label_smoothing_in_range | labels_in_range_in_range), new_dx_sum, 0),
+        //     nan)
         const long long index = first + threadIdx.x / 4;
         const bool present = index < n_rows;
         const long long row = present ? index : first;
@@ -877,13 +646,16 @@ extern "C" __global__ void __launch_bounds__(256) linear_cross_entropy_chunked_b
         float dx_sum[16];
         UNROLL for (int i = 0; i < 16; i += 4) load_vector<4>(&dx_sum[i], dx_sum_ptr + row * 64 + feature + i * 4);
         const bool labels_is_ignore_index = labels == ignore_index;
-        const bool valid = labels_is_ignore_index || (0 <= labels && labels < 1000);
+        const bool labels_in_range_in_range = 0 <= labels && labels < 1000;
+        const bool valid = labels_is_ignore_index || labels_in_range_in_range;
+        const bool counted = !labels_is_ignore_index;
+        const bool counted_and_label_smoothing = counted && (label_smoothing_in_range || labels_in_range_in_range);
         float new_dx_sum[16];
         UNROLL for (int i = 0; i < 16; ++i) new_dx_sum[i] = dx_sum[i] == 0.0f ? 0.0f : dx_sum[i] * dloss;
         if (present) partial_valid &= valid;
         float dx[16];
         UNROLL for (int i = 0; i < 16; ++i) {
-            dx[i] = valid ? (labels_is_ignore_index ? 0.0f : new_dx_sum[i]) : NOT_A_NUMBER;
+            dx[i] = valid ? (counted_and_label_smoothing ? new_dx_sum[i] : 0.0f) : NOT_A_NUMBER;
         }
         if (present) {
             UNROLL for (int i = 0; i < 16; i += 4) store_vector<4>(dx_ptr + row * 64 + feature + i * 4, &dx[i]);

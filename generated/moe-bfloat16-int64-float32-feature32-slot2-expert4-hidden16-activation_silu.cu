@@ -896,3 +896,912 @@ extern "C" __global__ void __launch_bounds__(256) moe_sum_dgate(
         }
     }
 }
+
+// Launch ceil(rows_chunk * 2 * 16 / 64) blocks of 128 threads.
+// feature: 2 threads x 16 per thread, in vectors of 8
+extern "C" __global__ void __launch_bounds__(128) moe_chunked_sum_new_x(
+        const bf16* __restrict__ x_ptr,         // [rows_chunk, 32], aligned to 16 bytes
+        long long x_stride,                     // from one row to the next
+        const long long* __restrict__ ids_ptr,  // [rows_chunk, 2]
+        long long ids_stride,                   // from one row to the next
+        const bf16* __restrict__ gate_ptr,      // [4, 16, 32], aligned to 16 bytes
+        long long gate_expert_stride,           // from one expert to the next
+        long long gate_hidden_stride,           // from one hidden to the next
+        float* __restrict__ new_x_ptr,          // [rows_chunk, 2, 16]
+        long long n_rows_chunk) {
+    // This thread's row, and its first element in it
+    const long long item = blockIdx.x * 64LL + threadIdx.x / 2;
+    const bool live = item < n_rows_chunk * 2 * 16;
+    const long long flat = live ? item : 0;
+    const int hidden = flat % 16;
+    const int slot = flat / 16 % 2;
+    const long long row = flat / 16 / 2;
+    const int feature = threadIdx.x % 2 * 8;
+
+    // Load x, ids
+    float x[16];
+    UNROLL for (int i = 0; i < 16; i += 8) load_vector<8>(&x[i], x_ptr + row * x_stride + feature + i * 2);
+    const long long ids = load(ids_ptr + row * ids_stride + slot);
+
+    // new_x = sum(x * gate_at, feature)
+    const int clamped_clamped_ids = int(max(min(ids, 3LL), 0LL));
+    float gate_at[16];
+    UNROLL for (int i = 0; i < 16; i += 8) {
+        load_vector<8>(&gate_at[i], gate_ptr + clamped_clamped_ids * gate_expert_stride + hidden * gate_hidden_stride + feature + i * 2);
+    }
+    float x_gate[16];
+    UNROLL for (int i = 0; i < 16; ++i) x_gate[i] = x[i] * gate_at[i];
+    float new_x = tree_sum<16>(x_gate);
+    new_x = warp_reduce<Sum, 0x1>(new_x);
+
+    // Store new_x
+    if (live && threadIdx.x % 2 == 0) store(new_x_ptr + row * 32 + slot * 16 + hidden, new_x);
+}
+
+// Launch ceil(rows_chunk * 2 * 16 / 64) blocks of 128 threads.
+// feature: 2 threads x 16 per thread, in vectors of 8
+extern "C" __global__ void __launch_bounds__(128) moe_chunked_sum_sum_x_gathered_up(
+        const bf16* __restrict__ x_ptr,             // [rows_chunk, 32], aligned to 16 bytes
+        long long x_stride,                         // from one row to the next
+        const long long* __restrict__ ids_ptr,      // [rows_chunk, 2]
+        long long ids_stride,                       // from one row to the next
+        const bf16* __restrict__ up_ptr,            // [4, 16, 32], aligned to 16 bytes
+        long long up_expert_stride,                 // from one expert to the next
+        long long up_hidden_stride,                 // from one hidden to the next
+        float* __restrict__ sum_x_gathered_up_ptr,  // [rows_chunk, 2, 16]
+        long long n_rows_chunk) {
+    // This thread's row, and its first element in it
+    const long long item = blockIdx.x * 64LL + threadIdx.x / 2;
+    const bool live = item < n_rows_chunk * 2 * 16;
+    const long long flat = live ? item : 0;
+    const int hidden = flat % 16;
+    const int slot = flat / 16 % 2;
+    const long long row = flat / 16 / 2;
+    const int feature = threadIdx.x % 2 * 8;
+
+    // Load x, ids
+    float x[16];
+    UNROLL for (int i = 0; i < 16; i += 8) load_vector<8>(&x[i], x_ptr + row * x_stride + feature + i * 2);
+    const long long ids = load(ids_ptr + row * ids_stride + slot);
+
+    // sum_x_up = sum(x * up_at, feature)
+    const int clamped_clamped_ids = int(max(min(ids, 3LL), 0LL));
+    float up_at[16];
+    UNROLL for (int i = 0; i < 16; i += 8) {
+        load_vector<8>(&up_at[i], up_ptr + clamped_clamped_ids * up_expert_stride + hidden * up_hidden_stride + feature + i * 2);
+    }
+    float x_up[16];
+    UNROLL for (int i = 0; i < 16; ++i) x_up[i] = x[i] * up_at[i];
+    float sum_x_up = tree_sum<16>(x_up);
+    sum_x_up = warp_reduce<Sum, 0x1>(sum_x_up);
+
+    // Store sum_x_gathered_up
+    if (live && threadIdx.x % 2 == 0) store(sum_x_gathered_up_ptr + row * 32 + slot * 16 + hidden, sum_x_up);
+}
+
+// Launch ceil(rows_chunk / 4) blocks of 128 threads.
+// slot: 1 thread x 2 per thread
+// feature: 32 threads x 1 per thread
+extern "C" __global__ void __launch_bounds__(128) moe_chunked_forward(
+        const long long* __restrict__ ids_ptr,            // [rows_chunk, 2]
+        long long ids_stride,                             // from one row to the next
+        const float* __restrict__ weights_ptr,            // [rows_chunk, 2]
+        long long weights_stride,                         // from one row to the next
+        const float* __restrict__ new_x_ptr,              // [rows_chunk, 2, 16]
+        const float* __restrict__ sum_x_gathered_up_ptr,  // [rows_chunk, 2, 16]
+        const bf16* __restrict__ down_ptr,                // [4, 32, 16]
+        long long down_expert_stride,                     // from one expert to the next
+        long long down_feature_stride,                    // from one feature to the next
+        bf16* __restrict__ y_ptr,                         // [rows_chunk, 32]
+        long long y_stride,                               // from one row to the next
+        float* __restrict__ outputs_ptr,                  // [rows_chunk, 2, 32]
+        long long outputs_row_stride,                     // from one row to the next
+        long long outputs_slot_stride,                    // from one slot to the next
+        long long n_rows_chunk) {
+    // This thread's row, and its first element in it
+    const long long item = blockIdx.x * 4LL + threadIdx.x / 32;
+    const bool live = item < n_rows_chunk;
+    const long long row = live ? item : 0;
+    const int feature = threadIdx.x % 32;
+
+    // Load ids, weights, new_x, sum_x_gathered_up
+    long long ids[2];
+    UNROLL for (int i = 0; i < 2; ++i) ids[i] = load(ids_ptr + row * ids_stride + i);
+    float weights[2];
+    UNROLL for (int i = 0; i < 2; ++i) weights[i] = load(weights_ptr + row * weights_stride + i);
+    float new_x[2];
+    UNROLL for (int i = 0; i < 2; ++i) new_x[i] = load(new_x_ptr + row * 32 + i * 16);
+    float sum_x_gathered_up[2];
+    UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16);
+    float new_x_value[2];
+    UNROLL for (int i = 0; i < 2; ++i) new_x_value[i] = load(new_x_ptr + row * 32 + i * 16 + 1);
+    float sum_x_gathered_up_value[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        sum_x_gathered_up_value[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 1);
+    }
+    float other_new_x[2];
+    UNROLL for (int i = 0; i < 2; ++i) other_new_x[i] = load(new_x_ptr + row * 32 + i * 16 + 2);
+    float other_sum_x_gathered_up[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        other_sum_x_gathered_up[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 2);
+    }
+    float loaded_new_x[2];
+    UNROLL for (int i = 0; i < 2; ++i) loaded_new_x[i] = load(new_x_ptr + row * 32 + i * 16 + 3);
+    float loaded_sum_x_gathered_up[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        loaded_sum_x_gathered_up[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 3);
+    }
+    float new_x_2[2];
+    UNROLL for (int i = 0; i < 2; ++i) new_x_2[i] = load(new_x_ptr + row * 32 + i * 16 + 4);
+    float sum_x_gathered_up_2[2];
+    UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up_2[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 4);
+    float new_x_3[2];
+    UNROLL for (int i = 0; i < 2; ++i) new_x_3[i] = load(new_x_ptr + row * 32 + i * 16 + 5);
+    float sum_x_gathered_up_3[2];
+    UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up_3[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 5);
+    float new_x_4[2];
+    UNROLL for (int i = 0; i < 2; ++i) new_x_4[i] = load(new_x_ptr + row * 32 + i * 16 + 6);
+    float sum_x_gathered_up_4[2];
+    UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up_4[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 6);
+    float new_x_5[2];
+    UNROLL for (int i = 0; i < 2; ++i) new_x_5[i] = load(new_x_ptr + row * 32 + i * 16 + 7);
+    float sum_x_gathered_up_5[2];
+    UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up_5[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 7);
+    float new_x_6[2];
+    UNROLL for (int i = 0; i < 2; ++i) new_x_6[i] = load(new_x_ptr + row * 32 + i * 16 + 8);
+    float sum_x_gathered_up_6[2];
+    UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up_6[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 8);
+    float new_x_7[2];
+    UNROLL for (int i = 0; i < 2; ++i) new_x_7[i] = load(new_x_ptr + row * 32 + i * 16 + 9);
+    float sum_x_gathered_up_7[2];
+    UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up_7[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 9);
+    float new_x_8[2];
+    UNROLL for (int i = 0; i < 2; ++i) new_x_8[i] = load(new_x_ptr + row * 32 + i * 16 + 10);
+    float sum_x_gathered_up_8[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        sum_x_gathered_up_8[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 10);
+    }
+    float new_x_9[2];
+    UNROLL for (int i = 0; i < 2; ++i) new_x_9[i] = load(new_x_ptr + row * 32 + i * 16 + 11);
+    float sum_x_gathered_up_9[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        sum_x_gathered_up_9[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 11);
+    }
+    float new_x_10[2];
+    UNROLL for (int i = 0; i < 2; ++i) new_x_10[i] = load(new_x_ptr + row * 32 + i * 16 + 12);
+    float sum_x_gathered_up_10[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        sum_x_gathered_up_10[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 12);
+    }
+    float new_x_11[2];
+    UNROLL for (int i = 0; i < 2; ++i) new_x_11[i] = load(new_x_ptr + row * 32 + i * 16 + 13);
+    float sum_x_gathered_up_11[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        sum_x_gathered_up_11[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 13);
+    }
+    float new_x_12[2];
+    UNROLL for (int i = 0; i < 2; ++i) new_x_12[i] = load(new_x_ptr + row * 32 + i * 16 + 14);
+    float sum_x_gathered_up_12[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        sum_x_gathered_up_12[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 14);
+    }
+    float new_x_13[2];
+    UNROLL for (int i = 0; i < 2; ++i) new_x_13[i] = load(new_x_ptr + row * 32 + i * 16 + 15);
+    float sum_x_gathered_up_13[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        sum_x_gathered_up_13[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 15);
+    }
+
+    // valid = all((0 <= ids) & (ids < 4), slot)
+    int clamped_clamped_ids[2];
+    UNROLL for (int i = 0; i < 2; ++i) clamped_clamped_ids[i] = int(max(min(ids[i], 3LL), 0LL));
+    float down_at[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        down_at[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride));
+    }
+    float down[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        down[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 1));
+    }
+    float down_value[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        down_value[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 2));
+    }
+    float other_down[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        other_down[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 3));
+    }
+    float loaded_down[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        loaded_down[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 4));
+    }
+    float down_at_2[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        down_at_2[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 5));
+    }
+    float down_at_3[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        down_at_3[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 6));
+    }
+    float down_at_4[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        down_at_4[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 7));
+    }
+    float down_at_5[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        down_at_5[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 8));
+    }
+    float down_at_6[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        down_at_6[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 9));
+    }
+    float down_at_7[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        down_at_7[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 10));
+    }
+    float down_at_8[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        down_at_8[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 11));
+    }
+    float down_at_9[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        down_at_9[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 12));
+    }
+    float down_at_10[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        down_at_10[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 13));
+    }
+    float down_at_11[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        down_at_11[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 14));
+    }
+    float down_at_12[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        down_at_12[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 15));
+    }
+    bool valid = true;
+    UNROLL for (int i = 0; i < 2; ++i) valid &= 0 <= ids[i] && ids[i] < 4;
+
+    // y = sum(weights * outputs, slot)
+    float outputs[2];
+    float y = 0.0f;
+    UNROLL for (int i = 0; i < 2; ++i) {
+        const float new_x_plus_new_x = new_x[i] * fast_sigmoid(new_x[i]) * sum_x_gathered_up[i] * down_at[i] + new_x_value[i] * fast_sigmoid(new_x_value[i]) * sum_x_gathered_up_value[i] * down[i];
+        const float new_x_plus_new_x_plus_new_x_down = new_x_plus_new_x + other_new_x[i] * fast_sigmoid(other_new_x[i]) * other_sum_x_gathered_up[i] * down_value[i] + loaded_new_x[i] * fast_sigmoid(loaded_new_x[i]) * loaded_sum_x_gathered_up[i] * other_down[i];
+        const float new_x_plus_new_x_plus_new_x_down_plus_new_x_sum_x_gathered_up_down = new_x_plus_new_x_plus_new_x_down + new_x_2[i] * fast_sigmoid(new_x_2[i]) * sum_x_gathered_up_2[i] * loaded_down[i] + new_x_3[i] * fast_sigmoid(new_x_3[i]) * sum_x_gathered_up_3[i] * down_at_2[i];
+        const float new_new_x_plus_new_x = new_x_plus_new_x_plus_new_x_down_plus_new_x_sum_x_gathered_up_down + new_x_4[i] * fast_sigmoid(new_x_4[i]) * sum_x_gathered_up_4[i] * down_at_3[i] + new_x_5[i] * fast_sigmoid(new_x_5[i]) * sum_x_gathered_up_5[i] * down_at_4[i];
+        const float next_new_x_plus_new_x = new_new_x_plus_new_x + new_x_6[i] * fast_sigmoid(new_x_6[i]) * sum_x_gathered_up_6[i] * down_at_5[i] + new_x_7[i] * fast_sigmoid(new_x_7[i]) * sum_x_gathered_up_7[i] * down_at_6[i];
+        const float other_new_x_plus_new_x = next_new_x_plus_new_x + new_x_8[i] * fast_sigmoid(new_x_8[i]) * sum_x_gathered_up_8[i] * down_at_7[i] + new_x_9[i] * fast_sigmoid(new_x_9[i]) * sum_x_gathered_up_9[i] * down_at_8[i];
+        const float new_x_plus_new_x_2 = other_new_x_plus_new_x + new_x_10[i] * fast_sigmoid(new_x_10[i]) * sum_x_gathered_up_10[i] * down_at_9[i] + new_x_11[i] * fast_sigmoid(new_x_11[i]) * sum_x_gathered_up_11[i] * down_at_10[i];
+        outputs[i] = new_x_plus_new_x_2 + new_x_12[i] * fast_sigmoid(new_x_12[i]) * sum_x_gathered_up_12[i] * down_at_11[i] + new_x_13[i] * fast_sigmoid(new_x_13[i]) * sum_x_gathered_up_13[i] * down_at_12[i];
+        y += weights[i] * outputs[i];
+    }
+
+    // y = where(valid, y, nan)
+    if (live) store(y_ptr + row * y_stride + feature, round_to<bf16>(valid ? y : NOT_A_NUMBER));
+
+    // outputs = ((((new_x * sigmoid(new_x) * sum_x_gathered_up * down_at + new_x_value * sigmoid(new_x_value) *
+    //     sum_x_gathered_up_value * down + other_new_x * sigmoid(other_new_x) * other_sum_x_gathered_up *
+    //     down_value + loaded_new_x * sigmoid(loaded_new_x) * loaded_sum_x_gathered_up * other_down + new_x_2 *
+    //     sigmoid(new_x_2) * sum_x_gathered_up_2 * loaded_down + new_x_3 * sigmoid(new_x_3) * sum_x_gathered_up_3 *
+    //     down_at_2 + new_x_4 * sigmoid(new_x_4) * sum_x_gathered_up_4 * down_at_3 + new_x_5 * sigmoid(new_x_5) *
+    //     sum_x_gathered_up_5 * down_at_4 + new_x_6 * sigmoid(new_x_6) * sum_x_gathered_up_6 * down_at_5 + new_x_7
+    //     * sigmoid(new_x_7) * sum_x_gathered_up_7 * down_at_6 + new_x_8 * sigmoid(new_x_8) * sum_x_gathered_up_8 *
+    //     down_at_7 + ...
+    if (live) {
+        UNROLL for (int i = 0; i < 2; ++i) {
+            store(outputs_ptr + row * outputs_row_stride + i * outputs_slot_stride + feature, outputs[i]);
+        }
+    }
+}
+
+// Launch 4 blocks of 128 threads.
+// feature: 4 per thread, in vectors of 4
+extern "C" __global__ void __launch_bounds__(128) moe_chunked_write_scattered_weights_x_x(
+        float* __restrict__ scattered_weights_x_x_ptr,      // [4, 16, 32], aligned to 16 bytes
+        float* __restrict__ scattered_weights_x_ptr,        // [4, 16, 32], aligned to 16 bytes
+        float* __restrict__ scattered_weights_inner_ptr) {  // [4, 16, 32], aligned to 16 bytes
+    // This thread's elements
+    const long long item = blockIdx.x * 128LL + threadIdx.x;
+    const int feature = item % 8 * 4;
+    const int hidden = item / 8 % 16;
+    const int expert = item / 8 / 16;
+
+    // scattered_weights_x_x = 0
+    float scattered_weights_x_x[4];
+    UNROLL for (int i = 0; i < 4; ++i) scattered_weights_x_x[i] = 0.0f;
+    store_vector<4>(scattered_weights_x_x_ptr + expert * 512 + hidden * 32 + feature, scattered_weights_x_x);
+
+    // scattered_weights_x = 0
+    float scattered_weights_x[4];
+    UNROLL for (int i = 0; i < 4; ++i) scattered_weights_x[i] = 0.0f;
+    store_vector<4>(scattered_weights_x_ptr + expert * 512 + hidden * 32 + feature, scattered_weights_x);
+
+    // scattered_weights_inner = 0
+    float scattered_weights_inner[4];
+    UNROLL for (int i = 0; i < 4; ++i) scattered_weights_inner[i] = 0.0f;
+    store_vector<4>(scattered_weights_inner_ptr + expert * 512 + hidden * 32 + feature, scattered_weights_inner);
+}
+
+// Launch ceil(rows_chunk / 128) blocks of 128 threads.
+// slot: 1 thread x 2 per thread, in vectors of 2
+extern "C" __global__ void __launch_bounds__(128) moe_chunked_reduce_valid(
+        const long long* __restrict__ ids_ptr,                // [rows_chunk, 2], aligned to 16 bytes
+        long long ids_stride,                                 // from one row to the next
+        unsigned char* __restrict__ clamped_clamped_ids_ptr,  // [rows_chunk, 2]
+        bool* __restrict__ valid_ptr,                         // [rows_chunk]
+        long long n_rows_chunk) {
+    // This thread's elements
+    const long long row = blockIdx.x * 128LL + threadIdx.x;
+    if (row >= n_rows_chunk) return;
+
+    // Load ids
+    long long ids[2];
+    load_vector<2>(ids, ids_ptr + row * ids_stride);
+
+    // valid = all((0 <= ids) & (ids < 4), slot)
+    bool valid = true;
+    UNROLL for (int i = 0; i < 2; ++i) valid &= 0 <= ids[i] && ids[i] < 4;
+
+    // clamped_clamped_ids = maximum(minimum(ids, 3), 0)
+    int clamped_clamped_ids[2];
+    UNROLL for (int i = 0; i < 2; ++i) clamped_clamped_ids[i] = int(max(min(ids[i], 3LL), 0LL));
+    store_vector<2>(clamped_clamped_ids_ptr + row * 2, clamped_clamped_ids);
+
+    // Store valid
+    store(valid_ptr + row, valid);
+}
+
+// Launch ceil(rows_chunk * 2 * ceil(16 / 8) / 16) blocks of 128 threads.
+// feature: 8 threads x 4 per thread, in vectors of 4
+// hidden: 8 per thread, in vectors of 8
+extern "C" __global__ void __launch_bounds__(128) moe_chunked_sum_sum_dy(
+        const bf16* __restrict__ dy_ptr,                            // [rows_chunk, 32]
+        long long dy_stride,                                        // from one row to the next
+        const unsigned char* __restrict__ clamped_clamped_ids_ptr,  // [rows_chunk, 2]
+        const bf16* __restrict__ down_ptr,                          // [4, 32, 16], aligned to 16 bytes
+        long long down_expert_stride,                               // from one expert to the next
+        long long down_feature_stride,                              // from one feature to the next
+        float* __restrict__ sum_dy_ptr,                             // [rows_chunk, 2, 16], aligned to 16 bytes
+        long long n_rows_chunk) {
+    // This thread's row, and its first element in it
+    const long long item = blockIdx.x * 16LL + threadIdx.x / 16 * 2 + threadIdx.x % 2;
+    const bool live = item < n_rows_chunk * 2 * 2;
+    const long long flat = live ? item : 0;
+    const int hidden = flat % 2 * 8;
+    const int slot = flat / 2 % 2;
+    const long long row = flat / 2 / 2;
+    const int feature = threadIdx.x / 2 % 8 * 4;
+
+    // Load dy, clamped_clamped_ids
+    float dy[4];
+    load_vector<4>(dy, dy_ptr + row * dy_stride + feature);
+    const int clamped_clamped_ids = load(clamped_clamped_ids_ptr + row * 2 + slot);
+    float down_at[4][8];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        load_vector<8>(&down_at[i][0], down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + hidden);
+    }
+
+    // sum_dy = sum(dy * down_at, feature)
+    float dy_down[8][4];
+    float sum_dy[8];
+    UNROLL for (int i = 0; i < 8; ++i) {
+        UNROLL for (int j = 0; j < 4; ++j) dy_down[i][j] = dy[j] * down_at[j][i];
+        sum_dy[i] = tree_sum<4>(&dy_down[i][0]);
+    }
+    UNROLL for (int i = 0; i < 8; ++i) sum_dy[i] = warp_reduce<Sum, 0xe>(sum_dy[i]);
+
+    // Store sum_dy
+    if (live && (threadIdx.x & 0xe) == 0) store_vector<8>(sum_dy_ptr + row * 32 + slot * 16 + hidden, sum_dy);
+}
+
+// Launch ceil(rows_chunk * 2 * 16 / 64) blocks of 128 threads.
+// feature: 2 threads x 16 per thread, in vectors of 8
+extern "C" __global__ void __launch_bounds__(128) moe_chunked_backward_sum_new_x(
+        const bf16* __restrict__ x_ptr,                             // [rows_chunk, 32], aligned to 16 bytes
+        long long x_stride,                                         // from one row to the next
+        const unsigned char* __restrict__ clamped_clamped_ids_ptr,  // [rows_chunk, 2]
+        const bf16* __restrict__ gate_ptr,                          // [4, 16, 32], aligned to 16 bytes
+        long long gate_expert_stride,                               // from one expert to the next
+        long long gate_hidden_stride,                               // from one hidden to the next
+        float* __restrict__ new_x_ptr,                              // [rows_chunk, 2, 16]
+        long long n_rows_chunk) {
+    // This thread's row, and its first element in it
+    const long long item = blockIdx.x * 64LL + threadIdx.x / 2;
+    const bool live = item < n_rows_chunk * 2 * 16;
+    const long long flat = live ? item : 0;
+    const int hidden = flat % 16;
+    const int slot = flat / 16 % 2;
+    const long long row = flat / 16 / 2;
+    const int feature = threadIdx.x % 2 * 8;
+
+    // Load x, clamped_clamped_ids
+    float x[16];
+    UNROLL for (int i = 0; i < 16; i += 8) load_vector<8>(&x[i], x_ptr + row * x_stride + feature + i * 2);
+    const int clamped_clamped_ids = load(clamped_clamped_ids_ptr + row * 2 + slot);
+    float gate_at[16];
+    UNROLL for (int i = 0; i < 16; i += 8) {
+        load_vector<8>(&gate_at[i], gate_ptr + clamped_clamped_ids * gate_expert_stride + hidden * gate_hidden_stride + feature + i * 2);
+    }
+
+    // new_x = sum(x * gate_at, feature)
+    float x_gate[16];
+    UNROLL for (int i = 0; i < 16; ++i) x_gate[i] = x[i] * gate_at[i];
+    float new_x = tree_sum<16>(x_gate);
+    new_x = warp_reduce<Sum, 0x1>(new_x);
+
+    // Store new_x
+    if (live && threadIdx.x % 2 == 0) store(new_x_ptr + row * 32 + slot * 16 + hidden, new_x);
+}
+
+// Launch ceil(rows_chunk * 2 * 16 / 64) blocks of 128 threads.
+// feature: 2 threads x 16 per thread, in vectors of 8
+extern "C" __global__ void __launch_bounds__(128) moe_chunked_backward_sum_sum_x_gathered_up(
+        const bf16* __restrict__ x_ptr,                             // [rows_chunk, 32], aligned to 16 bytes
+        long long x_stride,                                         // from one row to the next
+        const unsigned char* __restrict__ clamped_clamped_ids_ptr,  // [rows_chunk, 2]
+        const bf16* __restrict__ up_ptr,                            // [4, 16, 32], aligned to 16 bytes
+        long long up_expert_stride,                                 // from one expert to the next
+        long long up_hidden_stride,                                 // from one hidden to the next
+        float* __restrict__ sum_x_gathered_up_ptr,                  // [rows_chunk, 2, 16]
+        long long n_rows_chunk) {
+    // This thread's row, and its first element in it
+    const long long item = blockIdx.x * 64LL + threadIdx.x / 2;
+    const bool live = item < n_rows_chunk * 2 * 16;
+    const long long flat = live ? item : 0;
+    const int hidden = flat % 16;
+    const int slot = flat / 16 % 2;
+    const long long row = flat / 16 / 2;
+    const int feature = threadIdx.x % 2 * 8;
+
+    // Load x, clamped_clamped_ids
+    float x[16];
+    UNROLL for (int i = 0; i < 16; i += 8) load_vector<8>(&x[i], x_ptr + row * x_stride + feature + i * 2);
+    const int clamped_clamped_ids = load(clamped_clamped_ids_ptr + row * 2 + slot);
+    float up_at[16];
+    UNROLL for (int i = 0; i < 16; i += 8) {
+        load_vector<8>(&up_at[i], up_ptr + clamped_clamped_ids * up_expert_stride + hidden * up_hidden_stride + feature + i * 2);
+    }
+
+    // sum_x_up = sum(x * up_at, feature)
+    float x_up[16];
+    UNROLL for (int i = 0; i < 16; ++i) x_up[i] = x[i] * up_at[i];
+    float sum_x_up = tree_sum<16>(x_up);
+    sum_x_up = warp_reduce<Sum, 0x1>(sum_x_up);
+
+    // Store sum_x_gathered_up
+    if (live && threadIdx.x % 2 == 0) store(sum_x_gathered_up_ptr + row * 32 + slot * 16 + hidden, sum_x_up);
+}
+
+// Launch (n_parts = min(ceil(rows_chunk / 16), 128)) * 1 blocks of 256 threads.
+// slot: 1 thread x 2 per thread, in vectors of 2
+// expert: 4 threads x 1 per thread
+// hidden: 8 threads x 2 per thread, in vectors of 2
+// feature: 8 per thread, in vectors of 8
+// each block sums its share of row
+extern "C" __global__ void __launch_bounds__(256, 1) moe_chunked_backward(
+        const bool* __restrict__ valid_ptr,                            // [rows_chunk]
+        const float* __restrict__ weights_ptr,                         // [rows_chunk, 2]
+        long long weights_stride,                                      // from one row to the next
+        const float* __restrict__ sum_dy_ptr,                          // [rows_chunk, 2, 16]
+        const float* __restrict__ new_x_ptr,                           // [rows_chunk, 2, 16]
+        const unsigned char* __restrict__ clamped_clamped_ids_ptr,     // [rows_chunk, 2]
+        const float* __restrict__ sum_x_gathered_up_ptr,               // [rows_chunk, 2, 16]
+        const bf16* __restrict__ x_ptr,                                // [rows_chunk, 32], aligned to 16 bytes
+        long long x_stride,                                            // from one row to the next
+        const bf16* __restrict__ dy_ptr,                               // [rows_chunk, 32], aligned to 16 bytes
+        long long dy_stride,                                           // from one row to the next
+        const bf16* __restrict__ up_ptr,                               // [4, 16, 32], aligned to 16 bytes
+        long long up_expert_stride,                                    // from one expert to the next
+        long long up_hidden_stride,                                    // from one hidden to the next
+        const bf16* __restrict__ gate_ptr,                             // [4, 16, 32], aligned to 16 bytes
+        long long gate_expert_stride,                                  // from one expert to the next
+        long long gate_hidden_stride,                                  // from one hidden to the next
+        bf16* __restrict__ dx_ptr,                                     // [rows_chunk, 32], aligned to 16 bytes
+        long long dx_stride,                                           // from one row to the next
+        float* __restrict__ partial_sum_weights_plus_weights_ptr,      // [parts(rows), 4, 16, 32], aligned to 16 bytes
+        float* __restrict__ new_partial_sum_weights_plus_weights_ptr,  // [parts(rows), 4, 16, 32], aligned to 16 bytes
+        float* __restrict__ sum_weights_plus_weights_ptr,              // [parts(rows), 4, 16, 32], aligned to 16 bytes
+        long long n_parts,
+        long long n_rows_chunk) {
+    __shared__ __align__(16) float per_thread[1024];
+
+    // This thread's row, and its first element in it
+    const int part = blockIdx.x % n_parts;
+    const long long item = blockIdx.x / n_parts * 4LL + threadIdx.x % 4;
+    const int feature = item * 8;
+    const int expert = threadIdx.x / 32 % 4;
+    const int hidden = threadIdx.x / 4 % 8 * 2;
+
+    // partial_sum_weights_plus_weights = partial_sum(where(expert_is_clamped_clamped_ids, weights_x_x[0], 0) +
+    //     where(expert_is_gathered_clamped_clamped_ids, weights_x_x[1], 0), ...);
+    //     new_partial_sum_weights_plus_weights = partial_sum(where(expert_is_clamped_clamped_ids,
+    //     weights_sum_dy_gated_x[0], 0) + where(expert_is_gathered_clamped_clamped_ids, weights_sum_dy_gated_x[1],
+    //     0), ...); sum_weights_plus_weights = partial_sum(where(expert_is_clamped_clamped_ids,
+    //     weights_dy_inner[0], 0) + where(expert_is_gathered_clamped_clamped_ids, weights_dy_inner[1], 0), ...)
+    float partial_sum_weights_plus_weights[2][8] = {};
+    float new_partial_sum_weights_plus_weights[2][8] = {};
+    float sum_weights_plus_weights[2][8] = {};
+    for (long long run = part * 16; run < n_rows_chunk; run += n_parts * 16) {
+        for (long long row = run + threadIdx.x / 128; row < min(run + 16, n_rows_chunk); row += 2) {
+            // This row's share of the sums over rows
+            const bool valid = load(valid_ptr + row);
+            float weights[2];
+            load_vector<2>(weights, weights_ptr + row * weights_stride);
+            float sum_dy[2][2];
+            UNROLL for (int i = 0; i < 2; ++i) {
+                load_vector<2>(&sum_dy[i][0], sum_dy_ptr + row * 32 + i * 16 + hidden);
+            }
+            float new_x[2][2];
+            UNROLL for (int i = 0; i < 2; ++i) load_vector<2>(&new_x[i][0], new_x_ptr + row * 32 + i * 16 + hidden);
+            int clamped_clamped_ids[2];
+            load_vector<2>(clamped_clamped_ids, clamped_clamped_ids_ptr + row * 2);
+            float sum_x_gathered_up[2][2];
+            UNROLL for (int i = 0; i < 2; ++i) {
+                load_vector<2>(&sum_x_gathered_up[i][0], sum_x_gathered_up_ptr + row * 32 + i * 16 + hidden);
+            }
+            float x[8];
+            load_vector<8>(x, x_ptr + row * x_stride + feature);
+            float dy[8];
+            load_vector<8>(dy, dy_ptr + row * dy_stride + feature);
+            float up_at[2][2][8];
+            UNROLL for (int i = 0; i < 2; ++i) {
+                UNROLL for (int j = 0; j < 2; ++j) {
+                    load_vector<8>(&up_at[i][j][0], up_ptr + clamped_clamped_ids[i] * up_expert_stride + (hidden + j) * up_hidden_stride + feature);
+                }
+            }
+            float gate_at[2][2][8];
+            UNROLL for (int i = 0; i < 2; ++i) {
+                UNROLL for (int j = 0; j < 2; ++j) {
+                    load_vector<8>(&gate_at[i][j][0], gate_ptr + clamped_clamped_ids[i] * gate_expert_stride + (hidden + j) * gate_hidden_stride + feature);
+                }
+            }
+            const bool expert_is_clamped_clamped_ids = expert == clamped_clamped_ids[0];
+            float weights_sum_dy[2][2];
+            float sigmoid_x[2][2];
+            float weights_x[2][2];
+            float weights_x_x[2][2][8];
+            UNROLL for (int i = 0; i < 2; ++i) {
+                UNROLL for (int j = 0; j < 2; ++j) {
+                    weights_sum_dy[i][j] = weights[i] * sum_dy[i][j];
+                    sigmoid_x[i][j] = fast_sigmoid(new_x[i][j]);
+                    weights_x[i][j] = weights_sum_dy[i][j] * sigmoid_x[i][j] * sum_x_gathered_up[i][j] * (1.0f + new_x[i][j] * fast_sigmoid(-new_x[i][j]));
+                    UNROLL for (int k = 0; k < 8; ++k) weights_x_x[i][j][k] = weights_x[i][j] * x[k];
+                }
+            }
+            const bool expert_is_gathered_clamped_clamped_ids = expert == clamped_clamped_ids[1];
+            float gated[2][2];
+            float weights_sum_dy_gated[2][2];
+            float weights_sum_dy_gated_x[2][2][8];
+            UNROLL for (int i = 0; i < 2; ++i) {
+                UNROLL for (int j = 0; j < 8; ++j) {
+                    partial_sum_weights_plus_weights[i][j] += (expert_is_clamped_clamped_ids ? weights_x_x[0][i][j] : 0.0f) + (expert_is_gathered_clamped_clamped_ids ? weights_x_x[1][i][j] : 0.0f);
+                }
+                UNROLL for (int j = 0; j < 2; ++j) {
+                    gated[i][j] = new_x[i][j] * sigmoid_x[i][j];
+                    weights_sum_dy_gated[i][j] = weights_sum_dy[i][j] * gated[i][j];
+                    UNROLL for (int k = 0; k < 8; ++k) {
+                        weights_sum_dy_gated_x[i][j][k] = weights_sum_dy_gated[i][j] * x[k];
+                    }
+                }
+            }
+            float weights_dy[2][8];
+            float weights_dy_inner[2][2][8];
+            UNROLL for (int i = 0; i < 2; ++i) {
+                UNROLL for (int j = 0; j < 8; ++j) {
+                    new_partial_sum_weights_plus_weights[i][j] += (expert_is_clamped_clamped_ids ? weights_sum_dy_gated_x[0][i][j] : 0.0f) + (expert_is_gathered_clamped_clamped_ids ? weights_sum_dy_gated_x[1][i][j] : 0.0f);
+                    weights_dy[i][j] = weights[i] * dy[j];
+                }
+                UNROLL for (int j = 0; j < 2; ++j) {
+                    const float inner = gated[i][j] * sum_x_gathered_up[i][j];
+                    UNROLL for (int k = 0; k < 8; ++k) weights_dy_inner[i][j][k] = weights_dy[i][k] * inner;
+                }
+            }
+            UNROLL for (int i = 0; i < 2; ++i) {
+                UNROLL for (int j = 0; j < 8; ++j) {
+                    sum_weights_plus_weights[i][j] += (expert_is_clamped_clamped_ids ? weights_dy_inner[0][i][j] : 0.0f) + (expert_is_gathered_clamped_clamped_ids ? weights_dy_inner[1][i][j] : 0.0f);
+                }
+            }
+
+            // sum_weights = sum(weights_sum_dy_gated * up_at + weights_x * gate_at, (hidden, slot))
+            float weights_plus_weights[8][2][2];
+            float sum_weights[8];
+            UNROLL for (int i = 0; i < 8; ++i) {
+                UNROLL for (int j = 0; j < 2; ++j) {
+                    UNROLL for (int k = 0; k < 2; ++k) {
+                        weights_plus_weights[i][j][k] = weights_sum_dy_gated[j][k] * up_at[j][k][i] + weights_x[j][k] * gate_at[j][k][i];
+                    }
+                }
+                sum_weights[i] = tree_sum<4>(&weights_plus_weights[i][0][0]);
+            }
+            UNROLL for (int i = 0; i < 8; ++i) sum_weights[i] = warp_reduce<Sum, 0x1c>(sum_weights[i]);
+
+            // dx = where(valid, sum_weights, nan)
+            float dx[8];
+            UNROLL for (int i = 0; i < 8; ++i) dx[i] = valid ? sum_weights[i] : NOT_A_NUMBER;
+            if ((threadIdx.x & 0x7c) == 0) store_vector<8>(dx_ptr + row * dx_stride + feature, dx);
+        }
+    }
+    block_reduce_each<16, Sum, 0x80>(&partial_sum_weights_plus_weights[0][0], per_thread);
+    block_reduce_each<16, Sum, 0x80>(&new_partial_sum_weights_plus_weights[0][0], per_thread);
+    block_reduce_each<16, Sum, 0x80>(&sum_weights_plus_weights[0][0], per_thread);
+
+    // Store partial_sum_weights_plus_weights
+    if ((threadIdx.x & 0x80) == 0) {
+        UNROLL for (int i = 0; i < 2; ++i) {
+            store_vector<8>(partial_sum_weights_plus_weights_ptr + part * 2048LL + expert * 512 + (hidden + i) * 32 + feature, &partial_sum_weights_plus_weights[i][0]);
+        }
+    }
+
+    // Store new_partial_sum_weights_plus_weights
+    if ((threadIdx.x & 0x80) == 0) {
+        UNROLL for (int i = 0; i < 2; ++i) {
+            store_vector<8>(new_partial_sum_weights_plus_weights_ptr + part * 2048LL + expert * 512 + (hidden + i) * 32 + feature, &new_partial_sum_weights_plus_weights[i][0]);
+        }
+    }
+
+    // Store sum_weights_plus_weights
+    if ((threadIdx.x & 0x80) == 0) {
+        UNROLL for (int i = 0; i < 2; ++i) {
+            store_vector<8>(sum_weights_plus_weights_ptr + part * 2048LL + expert * 512 + (hidden + i) * 32 + feature, &sum_weights_plus_weights[i][0]);
+        }
+    }
+}
+
+// Launch 64 blocks of 256 threads.
+// part: 32 threads x 2 per thread, looped
+// feature: 4 per thread, in vectors of 4
+extern "C" __global__ void __launch_bounds__(256) moe_chunked_sum_scattered_weights_x_x_next(
+        const float* __restrict__ partial_sum_weights_plus_weights_ptr,      // [parts(rows), 4, 16, 32], aligned to 16 bytes
+        const float* __restrict__ new_partial_sum_weights_plus_weights_ptr,  // [parts(rows), 4, 16, 32], aligned to 16 bytes
+        const float* __restrict__ sum_weights_plus_weights_ptr,              // [parts(rows), 4, 16, 32], aligned to 16 bytes
+        const float* __restrict__ scattered_weights_x_x_ptr,                 // [4, 16, 32], aligned to 16 bytes
+        long long scattered_weights_x_x_expert_stride,                       // from one expert to the next
+        long long scattered_weights_x_x_hidden_stride,                       // from one hidden to the next
+        const float* __restrict__ scattered_weights_x_ptr,                   // [4, 16, 32], aligned to 16 bytes
+        long long scattered_weights_x_expert_stride,                         // from one expert to the next
+        long long scattered_weights_x_hidden_stride,                         // from one hidden to the next
+        const float* __restrict__ scattered_weights_inner_ptr,               // [4, 16, 32], aligned to 16 bytes
+        long long scattered_weights_inner_expert_stride,                     // from one expert to the next
+        long long scattered_weights_inner_hidden_stride,                     // from one hidden to the next
+        float* __restrict__ scattered_weights_x_x_next_ptr,                  // [4, 16, 32], aligned to 16 bytes
+        long long scattered_weights_x_x_next_expert_stride,                  // from one expert to the next
+        long long scattered_weights_x_x_next_hidden_stride,                  // from one hidden to the next
+        float* __restrict__ scattered_weights_x_next_ptr,                    // [4, 16, 32], aligned to 16 bytes
+        long long scattered_weights_x_next_expert_stride,                    // from one expert to the next
+        long long scattered_weights_x_next_hidden_stride,                    // from one hidden to the next
+        float* __restrict__ scattered_weights_inner_next_ptr,                // [4, 16, 32], aligned to 16 bytes
+        long long scattered_weights_inner_next_expert_stride,                // from one expert to the next
+        long long scattered_weights_inner_next_hidden_stride,                // from one hidden to the next
+        long long n_parts) {
+    __shared__ __align__(16) float per_thread[1024];
+
+    // This thread's row, and its first element in it
+    const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
+    const int feature = item % 8 * 4;
+    const int hidden = item / 8 % 16;
+    const int expert = item / 8 / 16;
+
+    // sum_partial_sum_weights_plus_weights = sum(partial_sum_weights_plus_weights, ...part);
+    //     new_sum_partial_sum_weights_plus_weights = sum(new_partial_sum_weights_plus_weights, ...part);
+    //     next_sum_partial_sum_weights_plus_weights = sum(sum_weights_plus_weights, ...part)
+    float sum_partial_sum_weights_plus_weights[4] = {};
+    float new_sum_partial_sum_weights_plus_weights[4] = {};
+    float next_sum_partial_sum_weights_plus_weights[4] = {};
+    for (long long part_start = 0; part_start < n_parts; part_start += 64) {
+        const long long part = part_start + threadIdx.x / 8;
+        const int part_left = min(n_parts - part, 64LL);
+        float partial_sum_weights_plus_weights[2][4];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            load_vector<4>(&partial_sum_weights_plus_weights[i][0], partial_sum_weights_plus_weights_ptr + min(part + i * 32, n_parts - 1) * 2048 + expert * 512 + hidden * 32 + feature);
+        }
+        float new_partial_sum_weights_plus_weights[2][4];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            load_vector<4>(&new_partial_sum_weights_plus_weights[i][0], new_partial_sum_weights_plus_weights_ptr + min(part + i * 32, n_parts - 1) * 2048 + expert * 512 + hidden * 32 + feature);
+        }
+        float sum_weights_plus_weights[2][4];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            load_vector<4>(&sum_weights_plus_weights[i][0], sum_weights_plus_weights_ptr + min(part + i * 32, n_parts - 1) * 2048 + expert * 512 + hidden * 32 + feature);
+        }
+        float sum_partial_sum_weights_plus_weights_subtotal[4];
+        UNROLL for (int i = 0; i < 4; ++i) sum_partial_sum_weights_plus_weights_subtotal[i] = -0.0f;
+        UNROLL for (int i = 0; i < 2; ++i) {
+            UNROLL for (int j = 0; j < 4; ++j) {
+                if (i * 32 < part_left) {
+                    sum_partial_sum_weights_plus_weights_subtotal[j] += partial_sum_weights_plus_weights[i][j];
+                }
+            }
+        }
+        float new_sum_partial_sum_weights_plus_weights_subtotal[4];
+        UNROLL for (int i = 0; i < 4; ++i) {
+            sum_partial_sum_weights_plus_weights[i] += sum_partial_sum_weights_plus_weights_subtotal[i];
+            new_sum_partial_sum_weights_plus_weights_subtotal[i] = -0.0f;
+        }
+        UNROLL for (int i = 0; i < 2; ++i) {
+            UNROLL for (int j = 0; j < 4; ++j) {
+                if (i * 32 < part_left) {
+                    new_sum_partial_sum_weights_plus_weights_subtotal[j] += new_partial_sum_weights_plus_weights[i][j];
+                }
+            }
+        }
+        float next_sum_partial_sum_weights_plus_weights_subtotal[4];
+        UNROLL for (int i = 0; i < 4; ++i) {
+            new_sum_partial_sum_weights_plus_weights[i] += new_sum_partial_sum_weights_plus_weights_subtotal[i];
+            next_sum_partial_sum_weights_plus_weights_subtotal[i] = -0.0f;
+        }
+        UNROLL for (int i = 0; i < 2; ++i) {
+            UNROLL for (int j = 0; j < 4; ++j) {
+                if (i * 32 < part_left) {
+                    next_sum_partial_sum_weights_plus_weights_subtotal[j] += sum_weights_plus_weights[i][j];
+                }
+            }
+        }
+        UNROLL for (int i = 0; i < 4; ++i) {
+            next_sum_partial_sum_weights_plus_weights[i] += next_sum_partial_sum_weights_plus_weights_subtotal[i];
+        }
+    }
+    block_reduce_each<4, Sum, 0xf8>(sum_partial_sum_weights_plus_weights, per_thread);
+    block_reduce_each<4, Sum, 0xf8>(new_sum_partial_sum_weights_plus_weights, per_thread);
+    block_reduce_each<4, Sum, 0xf8>(next_sum_partial_sum_weights_plus_weights, per_thread);
+
+    // scattered_weights_x_x.next = scattered_weights_x_x + sum_partial_sum_weights_plus_weights
+    float scattered_weights_x_x[4];
+    load_vector<4>(scattered_weights_x_x, scattered_weights_x_x_ptr + expert * scattered_weights_x_x_expert_stride + hidden * scattered_weights_x_x_hidden_stride + feature);
+    float scattered_weights_x[4];
+    load_vector<4>(scattered_weights_x, scattered_weights_x_ptr + expert * scattered_weights_x_expert_stride + hidden * scattered_weights_x_hidden_stride + feature);
+    float scattered_weights_inner[4];
+    load_vector<4>(scattered_weights_inner, scattered_weights_inner_ptr + expert * scattered_weights_inner_expert_stride + hidden * scattered_weights_inner_hidden_stride + feature);
+    float scattered_weights_x_x_next[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        scattered_weights_x_x_next[i] = scattered_weights_x_x[i] + sum_partial_sum_weights_plus_weights[i];
+    }
+    if ((threadIdx.x & 0xf8) == 0) {
+        store_vector<4>(scattered_weights_x_x_next_ptr + expert * scattered_weights_x_x_next_expert_stride + hidden * scattered_weights_x_x_next_hidden_stride + feature, scattered_weights_x_x_next);
+    }
+
+    // scattered_weights_x.next = scattered_weights_x + new_sum_partial_sum_weights_plus_weights
+    float scattered_weights_x_next[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        scattered_weights_x_next[i] = scattered_weights_x[i] + new_sum_partial_sum_weights_plus_weights[i];
+    }
+    if ((threadIdx.x & 0xf8) == 0) {
+        store_vector<4>(scattered_weights_x_next_ptr + expert * scattered_weights_x_next_expert_stride + hidden * scattered_weights_x_next_hidden_stride + feature, scattered_weights_x_next);
+    }
+
+    // scattered_weights_inner.next = scattered_weights_inner + next_sum_partial_sum_weights_plus_weights
+    float scattered_weights_inner_next[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        scattered_weights_inner_next[i] = scattered_weights_inner[i] + next_sum_partial_sum_weights_plus_weights[i];
+    }
+    if ((threadIdx.x & 0xf8) == 0) {
+        store_vector<4>(scattered_weights_inner_next_ptr + expert * scattered_weights_inner_next_expert_stride + hidden * scattered_weights_inner_next_hidden_stride + feature, scattered_weights_inner_next);
+    }
+}
+
+// Launch n_parts = min(ceil(rows / 64), 1024) blocks of 256 threads.
+// slot: 1 thread x 2 per thread, in vectors of 2
+// feature: 4 threads x 8 per thread, in vectors of 4
+// each block sums its share of row
+extern "C" __global__ void __launch_bounds__(256) moe_chunked_start_dweights(
+        const long long* __restrict__ ids_ptr,  // [rows, 2], aligned to 16 bytes
+        long long ids_stride,                   // from one row to the next
+        const bf16* __restrict__ dy_ptr,        // [rows, 32]
+        long long dy_stride,                    // from one row to the next
+        const float* __restrict__ outputs_ptr,  // [rows, 2, 32], aligned to 16 bytes
+        float* __restrict__ dweights_ptr,       // [rows, 2]
+        bool* __restrict__ partial_valid_ptr,   // [parts(rows)]
+        long long n_parts,
+        long long n_rows) {
+    __shared__ __align__(16) int per_thread[256];
+
+    // This thread's row, and its first element in it
+    const int part = blockIdx.x;
+    const int feature = threadIdx.x % 4 * 4;
+
+    // partial_valid = partial_all(valid, ...)
+    bool partial_valid = true;
+    for (long long first = part * 64; first < n_rows; first += n_parts * 64) {
+        // valid = all((0 <= ids) & (ids < 4), slot)
+        const long long index = first + threadIdx.x / 4;
+        const bool present = index < n_rows;
+        const long long row = present ? index : first;
+        long long ids[2];
+        load_vector<2>(ids, ids_ptr + row * ids_stride);
+        float dy[8];
+        UNROLL for (int i = 0; i < 8; i += 4) load_vector<4>(&dy[i], dy_ptr + row * dy_stride + feature + i * 4);
+        float outputs[2][8];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            UNROLL for (int j = 0; j < 8; j += 4) {
+                load_vector<4>(&outputs[i][j], outputs_ptr + row * 64 + i * 32 + feature + j * 4);
+            }
+        }
+        bool valid = true;
+        UNROLL for (int i = 0; i < 2; ++i) valid &= 0 <= ids[i] && ids[i] < 4;
+
+        // sum_outputs_dy = sum(dy * outputs, feature)
+        float dy_outputs[2][8];
+        float sum_outputs_dy[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+            UNROLL for (int j = 0; j < 8; ++j) dy_outputs[i][j] = dy[j] * outputs[i][j];
+            sum_outputs_dy[i] = tree_sum<8>(&dy_outputs[i][0]);
+        }
+        UNROLL for (int i = 0; i < 2; ++i) sum_outputs_dy[i] = warp_reduce<Sum, 0x3>(sum_outputs_dy[i]);
+
+        // dweights = where(valid, sum_outputs_dy, nan)
+        if (present) partial_valid &= valid;
+        float dweights[2];
+        UNROLL for (int i = 0; i < 2; ++i) dweights[i] = valid ? sum_outputs_dy[i] : NOT_A_NUMBER;
+        if (present && threadIdx.x % 4 == 0) store_vector<2>(dweights_ptr + row * 2, dweights);
+    }
+    partial_valid = !block_reduce_strided<Greatest, 0xfc>(int(!partial_valid), per_thread);
+
+    // Store partial_valid
+    if (threadIdx.x == 0) store(partial_valid_ptr + part, partial_valid);
+}
+
+// Launch 1 blocks of 128 threads.
+// part: 64 threads x 16 per thread, in vectors of 8, looped
+extern "C" __global__ void __launch_bounds__(128) moe_chunked_backward_reduce_valid(
+        const bool* __restrict__ partial_valid_ptr,  // [parts(rows)]
+        bool* __restrict__ valid_ptr,                // one element
+        long long n_parts) {
+    __shared__ __align__(16) unsigned char staging[1024];
+    __shared__ __align__(16) int per_warp[4];
+
+    // This thread's row, and its first element in it
+    const long long item = blockIdx.x * 2LL + threadIdx.x / 64;
+    const bool live = item < 1;
+
+    // valid = all(partial_valid, ...part)
+    bool valid = true;
+    for (long long part_start = threadIdx.x / 32 % 2 * 512; part_start < n_parts; part_start += 1024) {
+        const long long part = part_start + threadIdx.x % 32 * 8;
+        const int part_left = min(n_parts - part, 1024LL);
+        bool partial_valid[16];
+        load_ragged<8, 2, 32, 8>(partial_valid, partial_valid_ptr + part, part_left, staging);
+        UNROLL for (int i = 0; i < 16; ++i) if (i / 8 * 256 + i % 8 < part_left) valid &= partial_valid[i];
+    }
+    valid = !block_reduce<Greatest, 0x3f>(int(!valid), per_warp);
+
+    // Store valid
+    if (live && threadIdx.x % 64 == 0) store(valid_ptr, valid);
+}
+
+// Launch 4 blocks of 128 threads.
+// feature: 4 per thread, in vectors of 4
+extern "C" __global__ void __launch_bounds__(128) moe_chunked_write_dgate(
+        const bool* __restrict__ valid_ptr,                     // one element
+        const float* __restrict__ scattered_weights_x_x_ptr,    // [4, 16, 32], aligned to 16 bytes
+        const float* __restrict__ scattered_weights_x_ptr,      // [4, 16, 32], aligned to 16 bytes
+        const float* __restrict__ scattered_weights_inner_ptr,  // [4, 16, 32], aligned to 16 bytes
+        bf16* __restrict__ dgate_ptr,                           // [4, 16, 32]
+        bf16* __restrict__ dup_ptr,                             // [4, 16, 32]
+        bf16* __restrict__ ddown_ptr) {                         // [4, 32, 16]
+    // This thread's elements
+    const long long item = blockIdx.x * 128LL + threadIdx.x;
+    const int feature = item % 8 * 4;
+    const int hidden = item / 8 % 16;
+    const int expert = item / 8 / 16;
+
+    // dgate = where(valid, scattered_weights_x_x, nan)
+    const bool valid = load(valid_ptr);
+    float scattered_weights_x_x[4];
+    load_vector<4>(scattered_weights_x_x, scattered_weights_x_x_ptr + expert * 512 + hidden * 32 + feature);
+    float scattered_weights_x[4];
+    load_vector<4>(scattered_weights_x, scattered_weights_x_ptr + expert * 512 + hidden * 32 + feature);
+    float scattered_weights_inner[4];
+    load_vector<4>(scattered_weights_inner, scattered_weights_inner_ptr + expert * 512 + hidden * 32 + feature);
+    float dgate[4];
+    UNROLL for (int i = 0; i < 4; ++i) dgate[i] = valid ? scattered_weights_x_x[i] : NOT_A_NUMBER;
+    store_vector<4>(dgate_ptr + expert * 512 + hidden * 32 + feature, dgate);
+
+    // dup = where(valid, scattered_weights_x, nan)
+    float dup[4];
+    UNROLL for (int i = 0; i < 4; ++i) dup[i] = valid ? scattered_weights_x[i] : NOT_A_NUMBER;
+    store_vector<4>(dup_ptr + expert * 512 + hidden * 32 + feature, dup);
+
+    // ddown = where(valid, scattered_weights_inner, nan)
+    UNROLL for (int i = 0; i < 4; ++i) {
+        store(ddown_ptr + expert * 512 + (feature + i) * 16 + hidden, round_to<bf16>(valid ? scattered_weights_inner[i] : NOT_A_NUMBER));
+    }
+}

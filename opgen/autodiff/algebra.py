@@ -15,7 +15,7 @@ from opgen.autodiff.products import EXACT, Products, Scaled, degree, modest, mul
 from opgen.ir import build, dtypes
 from opgen.ir.graph import Graph, Names, count_uses, inherit
 from opgen.ir.nodes import Axis, Node, Op, ordered, walk
-from opgen.ir.positions import picked, settle
+from opgen.ir.positions import picked, positional, settle
 
 # Past these sizes a cotangent is frozen into one atom, which keeps the time to derive linear in the graph.
 MOST_TERMS = 16
@@ -59,7 +59,9 @@ class SumAlgebra:
     def freeze(self, cotangent: Terms) -> Masked:
         shared = frozenset.intersection(*(monomial.guards for monomial in cotangent)) if cotangent else _NONE
         rests = dict.fromkeys(monomial.guards - shared for monomial in cotangent)
-        either = build.any_of(build.all_of(self.horner.sort(rest)) for rest in rests)
+        cases = [build.all_of(self.horner.sort(rest)) for rest in rests if not any(other < rest for other in rests)]
+        covered = settle(build.any_of(filter(positional, cases))) is build.TRUE  # as the parts of an `unstack` are
+        either = build.TRUE if covered else build.any_of(cases)
         return Masked(self.horner.node(cotangent), (*self.horner.sort(shared), settle(either)))
 
     def _bounded(self, terms: Terms) -> Terms:

@@ -7,10 +7,13 @@ from opgen.ir import build, dtypes
 from opgen.ir.graph import Graph
 from opgen.ir.nodes import Axis, Node, Op, Scan, ordered, volume, walk
 from opgen.ir.plan import Count
+from opgen.options import Options
 from opgen.passes import cut, scalars, tuning
 from opgen.passes.order import AxisOrder
 from opgen.passes.pairs import Sizes
 from opgen.passes.stages import Chunking, Levels
+
+_MOVES = (Op.GATHER, Op.WINDOW, Op.RESHAPE)
 
 
 def large_values(graphs: Sequence[Graph]) -> list[Node]:
@@ -20,12 +23,29 @@ def large_values(graphs: Sequence[Graph]) -> list[Node]:
     times = {scan.time for scan in scans}
     carries = [hole.axes for scan in scans for hole in scan.holes if sizes.unlike_any_port(hole.axes)]
     found = [node for node in nodes if node.op is Op.TRACE and any(axes <= node.axes for axes in carries)]
+    scanned = {node.axes for node in walk((node for node in nodes if node.op in (Op.SCAN, Op.TRACE)), _unreduced)}
+
+    def feeds_no_scan(value: Node) -> bool:
+        return times.isdisjoint(value.axes) or not any(value.axes <= axes for axes in scanned)
+
     for node in (node for node in nodes if not node.holes):
         products = [node, *node.args] if node.op is Op.DOT else []
-        found += [value for value in products if sizes.unlike_any_port(value.axes) and times.isdisjoint(value.axes)]
-        if node.op is Op.REDUCE and node.attr != "unrolled" and times.isdisjoint(node.axes):
+        found += [value for value in products if sizes.unlike_any_port(value.axes) and feeds_no_scan(value)]
+        if node.op is Op.REDUCE and node.attr != "unrolled" and feeds_no_scan(node):
             found += [node] * sizes.outgrows_ports(node.axes)
+    shapes = {node.axes for node in found if node.op is not Op.TRACE}
+    for node in (node for node in nodes if node.op in _MOVES and not node.holes):
+        source = node.args[0].axes
+        stays_large = any(axes <= source for axes in shapes) and 4 * volume(node.axes) > volume(source)
+        if stays_large and sizes.unlike_any_port(node.axes) and feeds_no_scan(node):
+            found.append(node)
+            shapes.add(node.axes)
     return sorted(dict.fromkeys(found), key=lambda node: -volume(node.axes))
+
+
+def _unreduced(node: Node) -> tuple[Node, ...]:
+    """The operands that a scan which reads this node needs whole."""
+    return () if node.op in (Op.DOT, Op.REDUCE, Op.GATHER) and not node.holes else node.args
 
 
 def choose(graphs: Sequence[Graph], order: AxisOrder) -> tuple[Chunking, tuple[Count, ...]] | None:
@@ -47,15 +67,19 @@ def choose(graphs: Sequence[Graph], order: AxisOrder) -> tuple[Chunking, tuple[C
 
     options = values[0].args[0].over if serial else order(values[0].axes)
     costs = {axis: loops([axis]) for axis in options if axis not in factors and axis.size != 1}
-    # A run-time axis first: it is most often the rows, and its kernels are as they would be without chunks.
-    ranked = sorted(
-        (axis for axis in costs if costs[axis] < float("inf")), key=lambda a: (costs[a], a.static, -volume([a]))
-    )
+    rivals = [value for value in values if value.axes != values[0].axes and _rivals(value.axes, values[0].axes)]
+
+    def rank(axis: Axis) -> tuple[float, ...]:
+        """A run-time axis wins a tie: it is most often the rows, and its kernels are as they are without chunks."""
+        return any(axis not in value.axes for value in rivals), costs[axis], axis.static, -volume([axis])
+
+    ranked = sorted((axis for axis in costs if costs[axis] < float("inf")), key=rank)
     chosen = ranked[:1]
     for axis in ranked[1:]:
-        too_wide = 4 * volume(values[0].axes - set(chosen), run_time=1) > tuning.WIDEST_UNCUT
+        row = 4 * volume(values[0].axes - set(chosen), run_time=1)
         same_values = chunking([*chosen, axis]).large == chunking(chosen).large
-        if (too_wide or not axis.static) and same_values and loops([*chosen, axis]) <= costs[chosen[0]]:
+        most = costs[axis] if row > Options.workspace else costs[chosen[0]]  # memory comes before recomputation
+        if (row > tuning.WIDEST_UNCUT or not axis.static) and same_values and loops([*chosen, axis]) <= most:
             chosen.append(axis)
     if not chosen:
         return None
@@ -71,6 +95,12 @@ def choose(graphs: Sequence[Graph], order: AxisOrder) -> tuple[Chunking, tuple[C
         if value.axes in best.large
     )
     return best, tuple(dict.fromkeys(units))
+
+
+def _rivals(axes: frozenset[Axis], largest: frozenset[Axis]) -> bool:
+    """Whether a value may be about as large as the largest, as a slice of that is. Run-time sizes are unknown."""
+    own, others = (volume(axis for axis in each if axis.static) for each in (axes, largest))
+    return len(axes) == len(largest) and 4 * own > others
 
 
 def divide(graphs: Mapping[str, Graph], chunking: Chunking) -> tuple[dict[str, Graph], int]:

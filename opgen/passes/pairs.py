@@ -1,27 +1,43 @@
 """Tells which values outgrow every array of an op, and which short sums among those need never be stored."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterable
 
 from opgen.ir import build
 from opgen.ir.graph import Graph, Names
 from opgen.ir.nodes import Axis, Node, Op, volume
-from opgen.passes import tuning
+from opgen.passes import indexing, tuning
+
+_EXTREMES = {"max": Op.MAXIMUM, "min": Op.MINIMUM}
 
 
 class Sizes:
     """Compares a set of axes with the ports of a graph."""
 
     def __init__(self, graph: Graph) -> None:
-        self._ports = [Counter(axis.size for axis in port.axes) for port in graph.inputs + graph.outputs]
-        self._largest = max(volume(port.axes) for port in graph.inputs + graph.outputs)
+        self._ports = [port.axes for port in graph.inputs + graph.outputs]
+        self._largest = max(map(volume, self._ports))
+        self._twins: dict[Axis, frozenset[Axis]] = {}  # an axis under all of its names
+        for node in graph.nodes():
+            if node.op is Op.RESHAPE and len(node.over) == len(node.into) == 1:
+                names = self._names(*node.over) | self._names(*node.into)
+                self._twins |= dict.fromkeys(names, names)
 
-    def unlike_any_port(self, axes: Iterable[Axis]) -> bool:
-        sizes = Counter(axis.size for axis in axes if axis.size != 1)
-        return not any(sizes <= port for port in self._ports)
+    def _names(self, axis: Axis) -> frozenset[Axis]:
+        return self._twins.get(axis, frozenset({axis}))
+
+    def unlike_any_port(self, axes: frozenset[Axis]) -> bool:
+        """Sizes that are equal by chance do not hide a wide value: 4,096 tokens are not 4,096 features."""
+        wide = 4 * volume(axes, run_time=1) > tuning.WIDEST_UNCUT
+
+        def kinds(axes: Iterable[Axis]) -> Counter[object]:
+            return Counter(self._names(a) if wide and a.static else a.size for a in axes if a.size != 1)
+
+        return not any(kinds(axes) <= kinds(port) for port in self._ports)
 
     def outgrows_ports(self, axes: frozenset[Axis]) -> bool:
-        return volume(axes) > self._largest and self.unlike_any_port(axes)
+        return volume(axes) >= self._largest and self.unlike_any_port(axes)
 
 
 def unroll_pair_sums(graphs: list[Graph], names: Names) -> list[Graph]:
@@ -42,9 +58,13 @@ def unroll_pair_sums(graphs: list[Graph], names: Names) -> list[Graph]:
                 _within(side, tuning.WIDEST_PAIR_PRODUCT) and sizes.outgrows_ports(rest) for side, rest in sides.items()
             ):
                 node = build.reduce("sum", build.mul(*node.args), node.over)
-        if node.op is Op.REDUCE and node.attr == "sum" and _within(node.over, tuning.SHORT_AXIS):
-            return build.unrolled_sum(node.args[0], node.over) if sizes.outgrows_ports(node.axes) else node
-        return node
+        if not (node.op is Op.REDUCE and _within(node.over, tuning.SHORT_AXIS) and sizes.outgrows_ports(node.axes)):
+            return node
+        if node.attr in _EXTREMES:  # as in a norm; an extreme has the same bits in any order, and needs no mark
+            picks = (build.unflatten(build.const(number, "int64"), node.over) for number in range(volume(node.over)))
+            terms = (indexing.index(node.args[0], pick, always_push=True) for pick in picks)
+            return functools.reduce(functools.partial(build.apply, _EXTREMES[node.attr]), terms)
+        return build.unrolled_sum(node.args[0], node.over) if node.attr == "sum" else node
 
     return [graph.rewrite(rewrite, names) for graph in graphs]
 

@@ -58,8 +58,8 @@ def _rounded(node: Node, args: Sequence[Node], hidden: bool, names: Names) -> No
         elif not node.holes and (split := scalars.split_scalar(arg, names)):
             factor, arg = split
             masked.append(factor)
-            if half == "float16" and (bound := scalars.magnitude(arg)):
-                scale = _headroom(bound)
+            if half == "float16":
+                scale = _headroom(arg, factor)
                 inherit(names, arg, build.mul(arg, scale))
                 arg, masked[-1] = build.mul(arg, scale), build.div(factor, scale)
         operands.append(arg if build.storage(arg) == half else build.apply(Op.NARROW, arg, attr=half))
@@ -79,11 +79,14 @@ def _peel(operand: Node, over: frozenset[Axis], half: str) -> Node | None:
     return next(fitting, None)
 
 
-def _headroom(bound: Node) -> Node:
-    """A power of two that lifts values of this size to the top of float16's range.
+def _headroom(operand: Node, factor: Node) -> Node:
+    """A power of two that keeps an operand's small elements from underflowing, now that a loss scale may have left it.
 
-    A loss scale that has left the operand no longer keeps its small elements from underflowing, so this does.
+    It lifts the operand's bound to the top of float16's range. With no bound, it is the factor, if that is large.
     """
-    exponent = build.sub(_TOP_OF_FLOAT16, build.apply(Op.CEIL, build.apply(Op.LOG2, bound)))
-    clamped = build.apply(Op.MINIMUM, build.apply(Op.MAXIMUM, build.apply(Op.OR_ELSE, exponent, 0), -40), 40)
+    if bound := scalars.magnitude(operand):
+        exponent, least = build.sub(_TOP_OF_FLOAT16, build.apply(Op.CEIL, build.apply(Op.LOG2, bound))), -40
+    else:
+        exponent, least = build.apply(Op.FLOOR, build.apply(Op.LOG2, build.apply(Op.ABS, factor))), 0
+    clamped = build.apply(Op.MINIMUM, build.apply(Op.MAXIMUM, build.apply(Op.OR_ELSE, exponent, 0), least), 40)
     return build.apply(Op.EXP2, clamped)

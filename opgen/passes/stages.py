@@ -9,10 +9,10 @@ the chunks, so whatever needs it waits for a later loop.
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from opgen.ir import build
+from opgen.ir import build, dtypes
 from opgen.ir.graph import Graph, Port, substitute
 from opgen.ir.naming import candidates, first_free, readable
 from opgen.ir.nodes import Axes, Axis, Node, Op, Precision, Scan, make, walk
@@ -86,8 +86,26 @@ class Levels:
         self.whole: dict[Node, int] = {}  # how many loops must have ended before it can be had whole
         self.streamed: set[Node] = set()  # the scans that run chunk by chunk
         self.exits: set[Node] = set()
-        for node in walk(roots):
+        self._earliest: dict[Node, int] = {}
+        nodes = walk(roots)
+        for node in nodes:
             self._visit(node)
+        if self.count > 1 and not chunking.serial:
+            self._earliest = self._postponed()
+            for node in nodes if self._earliest else ():
+                self._visit(node)
+
+    def _postponed(self) -> dict[Node, int]:
+        """The exits that nothing waits for, and whose products the last loop has anyway. They are left to that one."""
+
+        def products(exits: Iterable[Node]) -> set[Node]:
+            reached = walk((arg for node in exits for arg in node.args), lambda n: () if n in self.exits else n.args)
+            return {node for node in reached if node.op is Op.DOT and self.chunking.is_large(node)}
+
+        last, awaited = max(self.loop.values()), set(walk(arg for node in self.exits for arg in node.args))
+        at_hand = products(node for node in self.exits if self.loop[node] == last)
+        early = (node for node in self.exits - awaited if self.loop[node] < last and not self._online(node))
+        return {node: last for node in early if set() < products([node]) <= at_hand}
 
     @property
     def count(self) -> int:
@@ -114,6 +132,7 @@ class Levels:
         ):
             if self._online(node):
                 inside = max(self.inside[node.args[0].args[0].args[0]], self.loop[peak_of(node)])
+            inside = max(inside, self._earliest.get(node, 0))
             self._exit(node, inside)
             whole = inside + 1
             if chunking.crosses(node):
@@ -143,7 +162,9 @@ def peak_of(total: Node) -> Node:
 
 
 def _kind(node: Node) -> str | None:
-    """How a node reduces, if it does."""
+    """How a node reduces, if it does. A gather is the sum of what each chunk holds of it."""
+    if node.op is Op.GATHER and len(node.over) == 1 and dtypes.is_float(node.dtype):
+        return None if node.over[0] in node.axes else "sum"
     if node.op not in (Op.REDUCE, Op.SCATTER, Op.DOT):
         return None
     return node.attr if node.attr in _MERGES else "sum"
@@ -343,6 +364,9 @@ class _Body:
             full = node.args[0] is build.size(node.over)
             lengths = build.size((time,)) if full else build.apply(Op.MINIMUM, left, build.size((time,)))
             return build.scan(scan._replace(time=time, lengths=lengths, initial=tuple(self.starts[node])))
+        if node.op is Op.GATHER and self.chunking.crosses(node):
+            part, ids = self._axes(node.over), build.sub(args[1], self.offsets[node.over[0]])
+            return build.where(build.in_range(ids, part), build.gather(args[0], part, build.clamp(ids, part)), 0)
         if node.op is Op.DOT and node.attr and self.chunking.crosses(node):
             return build.dot(args[0], args[1], self._axes(node.over), Precision(node.attr.operands))
         return build.rebuild(node, args, self._axes(node.over), self._axes(node.into))

@@ -1,6 +1,7 @@
 """Runs the fuzzer on the seeds FIRST to FIRST + COUNT, and prints each spec that fails.
 
-With --ptx after the two numbers, the kernels run as the PTX that NVRTC makes of them.
+With --ptx after the two numbers, the kernels run as the PTX that NVRTC makes of them. With --products, each spec has a
+large intermediate, and runs with a tiny workspace.
 """
 
 import contextlib
@@ -27,7 +28,7 @@ for seed in range(first, first + count):
     notes = []
     try:
         with ptx.executing() if through_ptx else contextlib.nullcontext():
-            try_spec(random.Random(seed), notes.append)
+            try_spec(random.Random(seed), notes.append, products="--products" in sys.argv[3:])
     except Exception:
         failures += 1
         print(

@@ -102,7 +102,8 @@ class Variable:
 
 
 class SpecWriter:
-    def __init__(self, random):
+    def __init__(self, random, products=False):
+        """With `products`, the spec has a value that outgrows its inputs, which may all have one half dtype."""
         self.random = random
         self.rng = np.random.default_rng(random.randrange(1000))
         self.dots = tuple(
@@ -110,8 +111,10 @@ class SpecWriter:
         )
         self.sizes = {"...": max(math.prod(self.dots), 1)}
         self.wide = random.random() < 0.5
+        self.half = random.choice((None, "bfloat16", "float16")) if products and not self.wide else None
+        self.most = 48 if products else 10**9  # of an axis, so that there is room for a product's
         self.lines, self.parameters, self.inputs, self.floats = [], [], {}, []
-        named = [self.new_axis(self.fitting_size(list(self.sizes))) for _ in range(random.randint(1, 3))]
+        named = [self.new_axis(self.fitting_size(list(self.sizes), self.most)) for _ in range(random.randint(1, 3))]
         self.dynamic = [axis for axis in named if random.random() < 0.2]
         self.run_time = set(self.dynamic)
         first = named[:]
@@ -137,9 +140,12 @@ class SpecWriter:
             self.float8,
             self.running,
         ]
-        for _ in range(random.randint(1, 8)):
+        if products:
+            self.widen_and_narrow(moves)
+        for _ in range(random.randint(*((0, 2) if products else (1, 8)))):
             random.choice(moves)(self.pick())
-        self.outputs = list({v.name: v for v in [self.floats[-1], *self.some(self.floats[1:-1])[:1]]}.values())
+        others = [v for v in self.floats[1:-1] if not products or self.volume(v.axes) <= self.volume(first)]
+        self.outputs = list({v.name: v for v in [self.floats[-1], *self.some(others)[:1]]}.values())
 
     @property
     def source(self):
@@ -186,6 +192,7 @@ class SpecWriter:
 
     def float_input(self, axes, spread=1.0):
         dtype = "float64" if self.wide and not self.inputs else self.random.choice(dtypes.FLOATS[: 3 + self.wide])
+        dtype = self.half or dtype
         values = np.asarray(spread * self.rng.standard_normal(self.shape(axes))).astype(dtypes.to_numpy(dtype))
         self.floats.append(self.parameter("Float", axes, values))
         return self.floats[-1]
@@ -344,6 +351,46 @@ class SpecWriter:
             axes = [a for a in rest if a != "..." and a in self.floats[0].axes and self.random.random() < 0.3]
             weight = self.float_input(axes + self.random.sample([axis, out], 2), self.sizes[axis] ** -0.5)
             self.define(f"og.dot({x.name}, {weight.name}, {axis!r})", [*rest, out])
+
+    def widen_and_narrow(self, moves):
+        """A product, a sum over pairs or a scan's outer product; some work on it; and what reduces it again."""
+        x = self.floats[0]
+        axis, kind = self.axis_of(x), self.random.choice(("product", "product", "pairs", "state"))
+        out = self.new_axis(
+            self.random.choice([n for n in (1, 7, 20, 50) if n == 1 or n * self.volume(x.axes) <= MOST_ELEMENTS][-3:])
+        )
+        if self.random.random() < 0.2:
+            self.dynamic.append(out)
+            self.run_time.add(out)
+        rest = self.without(x, axis)
+        if kind == "state" and (time := self.axis_of(Variable("", tuple(rest)))):
+            v = self.float_input([*rest, out])
+            cell = self.random.choice(("0.5 * h + k * v", "og.sigmoid(k) * h + k * v", "og.tanh(h + k * v)"))
+            step = f"lambda h, kv: (lambda k, v: (lambda new: (new, og.dot(new, k, {axis!r})))({cell}))(*kv)"
+            lengths = self.int_input(self.some(self.without(x, axis, time)), 0, self.sizes[time] + 1).name
+            options = f"{self.random.choice((lengths, None))}, {self.random.random() < 0.4}"
+            self.lines.append(f"state = og.scan({step}, 0.25, ({x.name}, {v.name}), {time!r}, {options})")
+            self.define("state[0]", [*self.without(x, time), out])
+            self.define("state[1]", v.axes)
+            return
+        weight = self.float_input(self.random.sample([axis, out], 2), self.sizes[axis] ** -0.5)
+        pairs = self.random.choice(("og.mean(({0} - {1}) ** 2, {2!r})", "og.norm({0} - {1}, {2!r})"))
+        form = pairs if kind == "pairs" else "og.dot({0}, {1}, {2!r})"
+        self.define(form.format(x.name, weight.name, axis), [*rest, out])
+        for _ in range(self.random.randint(0, 3)):
+            self.random.choice(moves)(self.floats[-1])
+        wide = self.floats[-1]
+        if out in wide.axes and self.random.random() < 0.7:
+            rest = self.without(wide, out)
+            if self.random.random() < 0.5 and self.volume([*rest, axis]) <= MOST_ELEMENTS and axis not in rest:
+                self.define(f"og.dot({wide.name}, {weight.name}, {out!r})", [*rest, axis])
+            else:
+                labels = self.int_input(rest, 0, self.sizes[out]).name
+                self.define(f"og.logsumexp({wide.name}, {out!r}) - og.gather({wide.name}, {out!r}, {labels})", rest)
+        else:
+            self.reduce(wide)
+        if self.floats[-1].axes and self.random.random() < 0.4:
+            self.define(f"og.sum({self.floats[-1].name}, {self.spelled(self.floats[-1].axes)}) / 64", ())
 
     def mask(self, x):
         if axis := self.axis_of(x):

@@ -9,6 +9,7 @@ import numpy as np
 from fuzz.spec_writer import SpecWriter
 
 import opgen as og
+from opgen.options import Options
 
 
 def load(source):
@@ -19,11 +20,11 @@ def load(source):
     return scope["fuzzed"]
 
 
-def small_seeds(first, count):
+def small_seeds(first, count, products=False):
     """A few specs give a whole warp to each of very many short rows, and take minutes."""
 
     def is_small(seed):
-        return all(0 < x.size <= 2000 for x in SpecWriter(Random(seed)).inputs.values())
+        return all(0 < x.size <= 2000 for x in SpecWriter(Random(seed), products).inputs.values())
 
     return list(itertools.islice(filter(is_small, itertools.count(first)), count))
 
@@ -88,9 +89,18 @@ def try_in_place(op, arguments):
             assert all(map(same_bits, found, (first, *others))), "writing in place changes a result"
 
 
-def try_spec(random, note=lambda text: None):
-    writer = SpecWriter(random)
-    note(writer.source + "".join(f"# {name}: {x.dtype}{list(x.shape)}\n" for name, x in writer.inputs.items()))
+def try_spec(random, note=lambda text: None, products=False):
+    """With `products`, the spec has a large intermediate, and the workspace holds a few of its rows."""
+    writer = SpecWriter(random, products)
+    largest = max(writer.volume(variable.axes) for variable in writer.floats)
+    workspace = 4 * largest // random.choice((2, 3, 7, 30)) if products else Options.workspace
+    arrays = "".join(f"# {name}: {x.dtype}{list(x.shape)}\n" for name, x in writer.inputs.items())
+    note(f"{writer.source}{arrays}# workspace: {workspace}\n")
+    with og.config(workspace=workspace):
+        try_written(writer, random)
+
+
+def try_written(writer, random):
     op, inputs, key = load(writer.source), writer.inputs, og.key(1)
     has_dot = "og.dot" in writer.source
     invariant = has_dot and random.random() < 0.4

@@ -4,11 +4,19 @@ import numpy as np
 import pytest
 import torch
 from library.against_torch import assert_close, assert_matches, assert_same_bits, integers, normal, run, to_torch
+from usage import usage
 
 import opgen as og
 from opgen.specs.linear_losses import linear_cross_entropy
+from opgen.specs.losses import cross_entropy
 
 FEATURE, VOCAB = 8, 37
+
+
+@pytest.fixture(autouse=True, params=[4 * 4 * VOCAB, 2**20], ids=["in chunks", "whole"])
+def workspace(request):
+    with og.config(workspace=request.param):
+        yield
 
 
 def oracle(x, weight, labels, bias=None, softcap=None, **options):
@@ -66,6 +74,71 @@ def test_one_gradient_alone(name):
     _, grads = run(linear_cross_entropy, **arguments, wrt=[name])
     assert list(grads) == [name]
     assert_close(grads[name], true_gradients(arguments)[name])
+
+
+def test_a_gradient_that_is_not_asked_for_costs_nothing():
+    arguments = batch(11, dtype="bfloat16") | {"bias": None}
+    both, head, tokens, plain = (
+        usage(linear_cross_entropy, **arguments, wrt=wrt) for wrt in (None, ["weight"], ["x"], [])
+    )
+    assert [sum(u.products) / (2 * 11 * FEATURE * VOCAB) for u in (both, head, tokens, plain)] == [3, 2, 2, 1]
+    if len(plain.products) > 1:  # in chunks, the forward keeps the gradients in float32, and a few numbers
+        assert both.saved_bytes - head.saved_bytes == 4 * arguments["x"].size
+        assert both.saved_bytes - tokens.saved_bytes == 4 * arguments["weight"].size
+    assert plain.saved_bytes == 0 and plain.peak_bytes < min(head.peak_bytes, tokens.peak_bytes)
+    assert max(head.peak_bytes, tokens.peak_bytes) <= both.peak_bytes
+
+
+def test_pytorch_asks_only_for_what_it_needs(monkeypatch):
+    tensors, matmul, flops = {name: torch.from_numpy(x) for name, x in batch(11).items()}, np.matmul, []
+    monkeypatch.setattr(np, "matmul", lambda a, b, **out: flops.append(a.size * b.shape[-1]) or matmul(a, b, **out))
+    tensors["x"].requires_grad_()
+    with torch.no_grad():
+        linear_cross_entropy(**tensors)
+    assert sum(flops) == 11 * FEATURE * VOCAB
+    linear_cross_entropy(**tensors).backward()
+    assert sum(flops) == 3 * 11 * FEATURE * VOCAB
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("labels", [[], [-100] * 11, [1] * 5 + [VOCAB] + [2] * 5, [-1] + [3] * 10], ids=str)
+def test_no_tokens_and_odd_labels_give_what_the_unfused_ops_give(labels, reduction):
+    arguments = batch(len(labels)) | {"labels": np.array(labels, np.int64)}
+    cotangent = np.ones(len(labels), np.float32) if reduction == "none" else 1.0
+    loss, grads = run(linear_cross_entropy, **arguments, cotangent=cotangent, reduction=reduction)
+    x, weight, labels, bias = map(to_torch, arguments.values())
+    with og.config(backend="reference"):
+        unfused = cross_entropy(x @ weight.T + bias, labels, reduction=reduction)
+        unfused.sum().backward()
+    for got, want in zip((loss, *grads.values()), (unfused, x.grad, weight.grad, bias.grad), strict=True):
+        assert_close(got, want)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_float16_with_a_loss_scale_loses_no_gradient(reduction):
+    """Half of the words have probabilities of about 1e-6, and slopes that float16 holds only under the scale."""
+    arguments, scale = batch(300, dtype="float16"), 2.0**16
+    arguments["labels"] //= 2
+    arguments["bias"][19:] = -11
+    arguments["weight"] /= 8
+    cotangent = np.float32(scale) if reduction == "mean" else np.full(300, scale / 300, np.float32)
+    _, grads = run(linear_cross_entropy, **arguments, cotangent=np.asarray(cotangent), reduction=reduction)
+    want = true_gradients(arguments, np.asarray(cotangent), reduction=reduction)
+    for name in ("x", "weight"):
+        errors = np.linalg.norm(grads[name].astype(np.float64) - want[name].numpy(), axis=1)
+        assert (errors <= 2**-8 * want[name].norm(dim=1).numpy()).all(), name
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"reduction": "sum", "bias": "bf16", "softcap": 30.0, "label_smoothing": 0.1}, {"reduction": "none"}],
+    ids=str,
+)
+def test_llama_3s_head_fits_in_3_gibibytes(options):
+    with og.config(workspace=512 << 20):
+        cost = linear_cross_entropy.specialize(x="bf16[8192, 4096]", weight="bf16[128256, 4096]", **options).cost()
+    products = 4 if options.get("reduction") == "none" else 3
+    assert cost.peak_bytes <= 3 << 30 and cost.product_flops == {"bfloat16": products * 2 * 8192 * 4096 * 128256}
 
 
 def test_a_second_backward_leaves_the_first_alone():

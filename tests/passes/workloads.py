@@ -164,6 +164,10 @@ def arguments(name, dtype):
     return [(0.4 * torch.randn(made)).to(dtype) if isinstance(made, tuple) else made() for made in CASES[name][2]]
 
 
+def widened(given):
+    return [x.double() if x.is_floating_point() else x for x in given]
+
+
 def results(function, given, frozen=()):
     """The outputs, then the gradients for fixed cotangents."""
     leaves = [x.detach().requires_grad_(x.is_floating_point() and n not in frozen) for n, x in enumerate(given)]

@@ -21,6 +21,7 @@ import opgen as og
 from opgen import nn
 from opgen.specs.dense import dense
 from opgen.specs.dropout import dropout
+from opgen.specs.linear_losses import linear_cross_entropy
 from opgen.specs.losses import cross_entropy
 from opgen.specs.norms import rms_norm
 from opgen.specs.recurrent import RNNWeights, gru
@@ -112,6 +113,37 @@ def a_mean_loss_counts_every_shards_labels(mesh):
     labels = torch.tensor([1, -100, -100, 0, 3])
     placements, counts = compare(mesh, cross_entropy, (draw(5, 4), Shard(0)), (labels, WHOLE))
     assert placements == [WHOLE] and counts == {"all_reduce": 2}
+
+
+@check
+def a_fused_loss_in_chunks(mesh):
+    labels = torch.tensor([1, -100, -100, 0, 3, 8, 2])
+    with og.config(workspace=2 * 9 * 8):
+        found = compare(mesh, linear_cross_entropy, (draw(7, 4), Shard(0)), (draw(9, 4), WHOLE), (labels, Shard(0)))
+        assert found == ([WHOLE], {"all_reduce": 2})
+        compare(mesh, linear_cross_entropy, (draw(7, 4), Shard(0)), (draw(9, 4), Shard(0)), (labels, WHOLE))
+
+
+class Head(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(draw(9, 4).detach())
+
+    def forward(self, x, labels):
+        return linear_cross_entropy(x, self.weight, labels)
+
+
+@check
+def fsdp2_frees_the_head_between_the_forward_and_the_backward(mesh):
+    head, x, labels, rank = Head(), draw(2, 7, 4), torch.randint(9, (2, 7)), mesh.get_rank()
+    weight = head.weight.detach().clone().requires_grad_()
+    torch.nn.functional.cross_entropy((x @ weight.T).flatten(0, 1), labels.flatten()).backward()
+    fully_shard(head, mesh=mesh, reshard_after_forward=True)
+    for workspace in (2 * 9 * 8, 2**20):
+        with og.config(workspace=workspace):
+            head(x[rank], labels[rank]).backward()
+        assert_close(head.weight.grad.full_tensor(), weight.grad)
+        head.zero_grad()
 
 
 @check
