@@ -14,9 +14,10 @@ from opgen.ir.plan import Chunked, Count, Plan, Program, Variant
 from opgen.ir.printer import listing
 from opgen.lower import cleanup
 from opgen.lower import listing as kernel_ir
+from opgen.lower import load_ahead as ahead
 from opgen.lower.plans import PlanWriter
 from opgen.lower.statements import KernelCode
-from opgen.passes import arithmetic, chunks, cut, factors, pairs, prepare, requirements, rounding
+from opgen.passes import arithmetic, chunks, cut, factors, pairs, pieces, prefixes, prepare, requirements, rounding
 from opgen.passes.order import AxisOrder
 from opgen.passes.stages import Chunking, Stage, split
 from opgen.schedule import planner, staging
@@ -166,6 +167,12 @@ def fuse_loops(state: State) -> State:
     return dataclasses.replace(state, kernels=tuple(kernels))
 
 
+def load_ahead(state: State) -> State:
+    for kernel in state.kernels:
+        ahead.load_ahead(kernel)
+    return state
+
+
 def emit(state: State) -> State:
     return dataclasses.replace(state, source=print_program(state.graphs["forward"].name, state.kernels))
 
@@ -183,13 +190,15 @@ PASSES: tuple[Pass, ...] = (
     save_or_recompute,
     apply_requirements,
     split_into_stages,
-    _on_each_graph(prepare.find_prefix_sums),
+    _on_each_graph(prefixes.find_prefixes),
     _on_each_graph(prepare.lower_indexing),
     expand_products,
+    _on_each_graph(pieces.split_long_rows),
     _on_each_graph(prepare.split_reductions),
     schedule,
     lower,
     fuse_loops,
+    load_ahead,
     emit,
 )
 NAMES = ("trace", *(each.__name__ for each in PASSES))

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 # Each may use those before it. Files that are not listed come last.
-_ORDER = ("memory.cuh", "ragged.cuh", "math.cuh")
+_ORDER = ("memory.cuh", "math.cuh", "float8.cuh", "ragged.cuh")
 _FUNCTION = re.compile(r"^((?:template <.*>\s)?DEVICE [^{]*?\)) \{", re.MULTILINE)
 
 

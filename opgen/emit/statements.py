@@ -132,6 +132,8 @@ class _Printer(ExpressionPrinter):
     def _vector(self, verb: str, statement: LoadVector | StoreVector, args: list[Expr]) -> str:
         if (ragged := statement.ragged) is None:
             return self.call(f"{verb}_vector", args, [statement.width])
+        if ragged.staging is None:
+            return self.call(f"{verb}_up_to", [*args, ragged.left], [statement.width * ragged.count])
         constants = [statement.width, ragged.count, ragged.lanes, ragged.slot]
         halves = verb == "load" and statement.address.type in ("float16", "bfloat16")
         return self.call(f"{verb}_ragged{'_halves' * halves}", [*args, ragged.left, ragged.staging], constants)

@@ -1,5 +1,6 @@
 """A model of how long an H100 takes for each step of a plan. It is an estimate: trust it to a factor of 2."""
 
+import collections
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -67,8 +68,12 @@ def _bound_by(name: str, limits: Mapping[str, float], moved: float) -> Estimate:
 def count(launch: BoundLaunch, kernel: KernelCode) -> work.Work:
     pairs = list(zip(kernel.parameters, launch.known))
     known = {parameter.var: value for parameter, value in pairs if value is not None}
+    host = launch.host(collections.defaultdict(int))  # a scalar is taken as 0
+    known |= {
+        p.var: host[p.argument.index] for p, _ in pairs if p.argument.kind == "value" and p.var.type in dtypes.INTS
+    }
     sizes = {p.var: launch.bytes[p.argument.name] for p, value in pairs if p.var.pointer and value is None}
-    return work.measure(kernel, launch.grid, known, sizes)
+    return work.measure(kernel, launch.grid, work.Given(known, sizes, launch.sizes))
 
 
 def _launch(launch: BoundLaunch, kernel: KernelCode) -> Estimate:
@@ -83,6 +88,7 @@ def _launch(launch: BoundLaunch, kernel: KernelCode) -> Estimate:
         "L2": found.sectors * work.SECTOR / min(L2_BYTES_PER_SECOND, busy * L2_BYTES_PER_CYCLE * CLOCK),
         "issue": found.warp_instructions / (min(SCHEDULERS * busy, warps) * CLOCK),
         "latency": waves * (found.waits * latency + found.thread_instructions / CLOCK),
+        "skew": found.straggler[0] * latency + found.straggler[1] / CLOCK,
         "arithmetic": found.mma_flops / (MMA_SYNC_SHARE * PEAK_FLOPS["bfloat16"] * busy / MULTIPROCESSORS),
     }
     flops = (kernel.product_dtype, round(found.mma_flops)) if found.mma_flops else None

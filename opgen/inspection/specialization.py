@@ -135,7 +135,8 @@ class Specialization:
         kernels: dict[str, CompiledKernel] = {}
         for title, plan in self.plan.plans().items():
             backward = title.startswith("backward")
-            for launch in plan.launches():
+            launches = plan.launches()
+            for launch in launches + [each.instead[1] for each in launches if each.instead]:
                 used = binary.kernels[launch.kernel]
                 resources = (used.registers, used.spill_bytes, used.shared_bytes + launch.shared)
                 kernels.setdefault(used.name, CompiledKernel(used.name, backward, *resources, binary.cubin))
@@ -155,7 +156,7 @@ class Specialization:
     def _compiled(self) -> tuple[Program, Sequence["KernelCode"]]:
         from opgen import compiler
 
-        state = self.ir("fuse_loops")
+        state = self.ir("load_ahead")
         return compiler.program_of(state), state.kernels
 
     def plan_with_cost(self) -> str:

@@ -70,7 +70,7 @@ def _any_value(dtype: str) -> tuple[int, int] | None:
 
 def _most(axes: Axes) -> int:
     """The most elements that the axes can span: a named axis is under 2^31."""
-    named = (axis.size if axis.static else 2**62 if "..." in axis.name + str(axis.size) else 2**31 - 1 for axis in axes)
+    named = (axis.size if axis.static else 2**62 if axis.kind or "..." in axis.name else 2**31 - 1 for axis in axes)
     return min(math.prod(int(size) for size in named), 2**62)
 
 

@@ -15,11 +15,22 @@ from typing import Any, NamedTuple, TypeVar
 from opgen.support import forks
 
 
+class Kind(enum.IntEnum):
+    """What an axis that the compiler has made is for."""
+
+    PLAIN = 0
+    PIECES = 1  # counts the pieces of a long row, each of which gets a block
+    PARTS = 2  # counts the blocks that share the rows of a sum
+    CHUNKS = 3  # counts the chunks of a loop
+    ENTRIES = 4  # counts sorted entries, which may be as many as an array has elements
+
+
 class Axis(NamedTuple):
     """A named axis. Its size is a number, or the name of a size that is known only at run time."""
 
     name: str
     size: int | str
+    kind: Kind = Kind.PLAIN
 
     @property
     def static(self) -> bool:
@@ -39,7 +50,7 @@ Axes = tuple[Axis, ...]
 
 def ordered(axes: Iterable[Axis]) -> Axes:
     """A set of axes in an order that does not depend on the hash seed."""
-    return tuple(sorted(axes, key=lambda axis: (axis.name, str(axis.size))))
+    return tuple(sorted(axes, key=lambda axis: (axis.name, str(axis.size), axis.kind)))
 
 
 def volume(axes: Iterable[Axis], run_time: int = 1024) -> int:
@@ -65,7 +76,7 @@ class Op(enum.Enum):
 
     # Pointwise
     NEG = "neg"
-    ADD = "add"
+    ADD = "add"  # attr: "window" for a position plus a start that is as aligned as its axis's length
     SUB = "sub"
     MUL = "mul"  # attr: "term" for a term of a dot, which need not be rounded before it is summed
     DIV = "div"
@@ -143,7 +154,8 @@ class Op(enum.Enum):
     # Structural, made by the scheduler
     LOOKUP = "lookup"  # (x, *indices): one index for each axis of `over`, all applied at once
     PARTIAL = "partial"  # a reduction's first stage; `into` is the axis of its partial results
-    PREFIX = "prefix"  # the running sum along `over`, which it keeps; attr: reverse
+    # Along `over`, which it keeps; attr: reverse. (x,): the running sum. (b, a, h): h before each step h = a * h + b.
+    PREFIX = "prefix"
     SORT = "sort"  # (keys,): their stable order, flat over `over`; attr: the axes that a key is flat over
     RUN = "run"  # (sort,); attr: begin or end; where each key's run does so in that order
     SEGMENT_SUM = "segment_sum"  # (x, count): reduces the first `count` elements along `over`; attr: sum or max
@@ -206,7 +218,7 @@ def _axes(op: Op, args: tuple[Node, ...], over: Axes, into: Axes) -> frozenset[A
     if op is Op.CUSTOM:
         return args[1].axes
     if op is Op.PREFIX:
-        return args[0].axes.union(over)
+        return _NONE.union(over, *(arg.axes for arg in args))
     if op in (Op.TRACE, Op.FINAL, Op.SORT):
         return frozenset(into)
     return _NONE.union(*(arg.axes for arg in args)).difference(over).union(into)

@@ -101,6 +101,18 @@ class Argument:
 
 
 @dataclass(frozen=True)
+class When:
+    """Holds if each count lies between its least and its most, and the `dense` buffers have no gaps."""
+
+    limits: tuple[tuple[Count, int, int | None], ...]
+    dense: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        tests = [f"{count} >= {least}" if most is None else f"{count} <= {most}" for count, least, most in self.limits]
+        return " and ".join([*tests, *["the arrays have no gaps"] * bool(self.dense)])
+
+
+@dataclass(frozen=True)
 class Launch:
     kernel: str
     grid: tuple[Count, ...]  # their product
@@ -111,6 +123,7 @@ class Launch:
     shared: int = 0  # bytes of dynamic shared memory
     joins: tuple[str, ...] = ()  # the sizes of all its arrays, if it may take them as one long row
     products: tuple[tuple[str, Count], ...] = ()  # the dtype and the flops of each product that it computes itself
+    instead: "tuple[When, Launch] | None" = None  # a kernel with the same results that is faster at some sizes
 
     @property
     def buffers(self) -> tuple[str, ...]:
@@ -119,7 +132,8 @@ class Launch:
     def __str__(self) -> str:
         grid = " * ".join(map(str, self.grid))
         head = f"launch {self.kernel}: {grid} blocks of {self.block_text}, writing {', '.join(self.writes)}"
-        return _indented(head, "\n".join(self.placement))
+        instead = ["if {}, instead {}".format(*self.instead)] if self.instead else []
+        return _indented(head, "\n".join([*self.placement, *instead]))
 
     def blocks(self, sizes: Mapping[str, int]) -> int:
         return math.prod(count(sizes) for count in self.grid)
@@ -279,7 +293,7 @@ class Plan:
         return sizes
 
     def __str__(self) -> str:
-        lines = [*(f"{name} = {count}" for name, count in self.sizes), *map(str, self.steps)]
+        lines = [*(f"{name} = {count}" for name, count in self.sizes if name != str(count)), *map(str, self.steps)]
         return "\n".join([*lines, *(f"save {buffer}" for buffer in self.saved)])
 
 

@@ -24,7 +24,7 @@ _INFIX = {
 }
 _UNARY, _ATOM = 6, 7
 _LONGEST = 400
-_SPELLING = {Op.FAST_EXP: "exp", Op.SMALL_EXP: "exp", Op.FAST_SIGMOID: "sigmoid"}
+_SPELLING = {Op.FAST_EXP: "exp", Op.SMALL_EXP: "exp", Op.FAST_SIGMOID: "sigmoid", Op.PREFIX: "affine_scan"}
 
 
 def reciprocal_of(number: np.floating) -> int:
@@ -75,7 +75,7 @@ def _spell(node: Node, args: list[tuple[str, int]]) -> tuple[str, int]:
         case Op.REDUCE | Op.PARTIAL:
             kind = {"peak": "max", "unrolled": "sum"}.get(node.attr, node.attr)
             return f"{'partial_' * bool(node.into)}{kind}({texts[0]}, {_axes(node.over)})", _ATOM
-        case Op.PREFIX:
+        case Op.PREFIX if len(args) == 1:
             return f"{'reverse_' * node.attr}cumsum({texts[0]}, {_axes(node.over)})", _ATOM
         case Op.GATHER | Op.LOOKUP:
             return f"{tight(0, _ATOM)}[{', '.join(texts[1:])}]", _ATOM
@@ -90,7 +90,9 @@ def _spell(node: Node, args: list[tuple[str, int]]) -> tuple[str, int]:
             return f"scan({node.over[0]})", _ATOM
         case Op.TRACE:
             return f"steps({texts[1]})", _ATOM
-    attr = node.attr and node.attr.operands if node.op is Op.DOT else None if node.attr == "term" else node.attr
+    attr = (
+        node.attr and node.attr.operands if node.op is Op.DOT else None if node.attr in ("term", False) else node.attr
+    )
     extra = [str(attr)] * (attr is not None) + [_axes(axes) for axes in (node.over, node.into) if axes]
     return f"{_SPELLING.get(node.op, node.op.value)}({', '.join(texts + extra)})", _ATOM
 

@@ -48,14 +48,14 @@ class Accessor:
             along = self.access.along(len(memory.axes) - 1 - back)
             if along is None:
                 break
-            (axis, offset), vector = along, places[along[0]].vector
+            (axis, start), vector = along, places[along[0]].vector
             if not stored.static and self.positions.unbounded:
                 return Vector({axis: vector}, vector, None)
             if not stored.static:
                 return (
                     Vector({axis: places[axis].registers}, vector, axis) if vector > 1 else Vector({axis: 1}, 1, None)
                 )
-            if offset % vector or stored.length % vector or not axis.static:
+            if (start.op is Op.CONST and start.attr % vector) or stored.length % vector or not axis.static:
                 break
             steps[axis], width = vector, width * vector
             if vector != stored.length:  # only a whole axis joins up with the next factor
@@ -73,7 +73,8 @@ class Accessor:
         for place, (number, dim, within) in enumerate(places):
             if along := self.access.along(place):
                 find = positions.clamped if clamp and along[0] != self.vector.ragged else positions.position
-                index = find(along[0], element, aligned=along[0] in self.vector.steps) + along[1]
+                index = find(along[0], element, aligned=along[0] in self.vector.steps)
+                index += integer(along[1].attr) if along[1].op is Op.CONST else self.values.at(along[1], element)
             elif axis := build.direct_axis(self.access.indices[place]):
                 index = positions.clamped(axis, element)
             else:
@@ -90,8 +91,13 @@ class Accessor:
         if axis is None:
             return None
         assert stage
-        stages = self.code.shared.scratch("staging", "uint8", stage.bytes * self.code.placement.block)
-        return Ragged(self.code.places[axis].steps, self.positions.left(axis), stages, stage.lanes, stage.bytes)
+        place = self.code.places[axis]
+        staging = (
+            self.code.shared.scratch("staging", "uint8", stage.bytes * self.code.placement.block)
+            if place.neighbours > 1
+            else None
+        )
+        return Ragged(place.steps, self.positions.left(axis), staging, place.neighbours, stage.bytes)
 
     def _one(self, element: Element, dtype: str) -> Expr:
         """Past an axis's end it gives 0 and reads nothing, which leaves the addresses a constant apart."""

@@ -42,7 +42,7 @@ def drop_unused(body: list[Statement]) -> list[Statement]:
 
 
 def _header(loop: For) -> list[object]:
-    return [loop.start, loop.stop, loop.step, loop.expected]
+    return [loop.start, loop.stop, loop.step]
 
 
 def fuse_loops(body: list[Statement]) -> list[Statement]:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import operator
+import re
 from collections.abc import Iterator, Mapping
 
 from opgen.ir.naming import readable
@@ -12,11 +13,12 @@ from opgen.lower.builder import variable
 from opgen.lower.expressions import ONE, ZERO, Apply, Const, Expr, Var, convert, integer, less, select, smaller
 from opgen.lower.positions import Positions
 from opgen.lower.statements import For, If, Return
+from opgen.passes import tuning
 
 
 def axis_names(axis: Axis, pattern: str = "{}") -> tuple[str, ...]:
     """For an index along an axis. A prime marks a copy of an axis that the compiler made."""
-    name = readable(axis.name).replace("'part", "_part")
+    name = re.sub(r"'(?=\w)", "_", readable(axis.name).removesuffix("'within"))
     name = f"other_{name.partition(chr(39))[0]}" if name.endswith("'") else name
     return pattern.format(name), pattern.format(f"{name}_index"), pattern.format(f"first_{name}")
 
@@ -112,8 +114,8 @@ class Grid:
         dtype = "int32" if volume([axis], run_time=2**31) <= 2**30 else "int64"
         start = variable(axis_names(axis, "{}_done" if backwards else "{}_start"), dtype)
         begin, own = self._own_start(axis)
-        # A warp stops where its own part of the row ends, unless the loop may have a barrier for another axis.
-        if backwards or self.places[axis].mask != self.placement.tile_mask:
+        # A warp stops where its own part of the row ends, unless the loop may have a barrier.
+        if self.roles.scanned or self.places[axis].mask != self.placement.tile_mask:
             begin, own = ZERO, begin + own
         with code.looping(axis, For(start, begin, size, integer(span))):
             if backwards:
@@ -146,6 +148,7 @@ class Grid:
             run = variable("run", "int64")
             loop = For(first, run + own, smaller(run + share * p.run_length, convert(total, "int64")), integer(share))
             outer = For(run, start, total, step, body=[loop])
+        loop.serial = tuning.SHORTEST_RUN
         with code.looping(spread[0], loop, outer):
             index: Expr = first
             live = list(positions.live)

@@ -55,8 +55,6 @@ def _invoked(statement: Invoke) -> float:
     match statement.function:
         case "draw":
             return 18 * count
-        case "warp_scan":
-            return more[0] * (2 * count + more[1].bit_count() * (3 + count))
         case "sort_keys":
             return count * count.bit_length() ** 2 * 0.6
         case "block_sort":

@@ -76,11 +76,15 @@ class LoweredKernel:
             name, self._grid(sizes), placement.block, arguments, writes, notes, shared.dynamic, joins, self._products()
         )
         grid = " * ".join(map(str, launch.grid))
-        for size, count in sizes.items():
+        for size, count in ((size, count) for size, count in sizes.items() if size.startswith("parts(")):
             grid = grid.replace(size, f"n_parts = {count}" if len(launch.grid) == 1 else f"(n_parts = {count})")
         heading = [f"Launch {readable(grid, 'rows')} blocks of {launch.block_text}.", *map(readable, notes)]
         code = KernelCode(name, placement.block, self._needs_all_registers(), heading, parameters, shared.arrays, body)
-        code.registers = min(placement.pressure + tuning.OTHER_REGISTERS, tuning.MOST_REGISTERS // placement.block, 255)
+        code.registers = min(
+            (placement.pressure or 256 * placement.lean) + tuning.OTHER_REGISTERS,
+            tuning.MOST_REGISTERS // placement.block,
+            255,
+        )
         code.shared_bytes = shared.static + shared.dynamic
         return grouped.wrap(code, self.block, self.overwritten) if self.overwritten else code, launch
 

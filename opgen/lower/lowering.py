@@ -3,25 +3,28 @@
 import contextlib
 import functools
 import itertools
-import operator
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from opgen.ir import dtypes
-from opgen.ir.nodes import Axis, Node, Op, Scan, walk
+from opgen.ir.nodes import Axis, Node, Op, Scan, volume, walk
+from opgen.ir.plan import resolve
 from opgen.lower.access import Accessor
 from opgen.lower.arithmetic import type_of
 from opgen.lower.builder import Array, variable
 from opgen.lower.exchanges import Exchanger
-from opgen.lower.expressions import ZERO, Call, Expr, integer, lift
+from opgen.lower.expressions import ZERO, Call, Expr, equal, integer
 from opgen.lower.grid import Grid, axis_names
 from opgen.lower.positions import Positions
+from opgen.lower.prefixes import prefix
 from opgen.lower.ranking import Ranker
 from opgen.lower.reductions import Reducer, Sink
 from opgen.lower.scans import SAVING, Scanner
 from opgen.lower.statements import For, Invoke, Text
 from opgen.lower.values import Values, joined
+from opgen.passes import tuning
 from opgen.schedule.kernel import Kernel
-from opgen.schedule.memory import Access, Store
+from opgen.schedule.memory import Access, Memory, Store
 
 
 class Lowering:
@@ -41,7 +44,8 @@ class Lowering:
         self.alignments: dict[str, int] = {}
         self.in_place = {(s.memory.name, a.memory.name) for s in kernel.stores for a in kernel.loads.values()}
         self._written: list[str] = []
-        self._expected: dict[Axis, tuple[Expr, Expr]] = {}
+        self._segments: dict[Axis, Node] = {}
+        self._cached: dict[Node, Accessor] = {}
         self._counts: dict[Axis, Expr] = {}
 
     def lower(self, block: Expr) -> None:
@@ -109,13 +113,12 @@ class Lowering:
     def _define(self, node: Node) -> None:
         values = self.values
         if node in self.kernel.loads:
-            accessor = self._accessor(self.kernel.loads[node], reads=True)
-            values.keep(node, accessor.load(values.names_of(node), type_of(node), node.bounds))
+            values.keep(node, self._load(node))
         elif node.op is Op.SCAN:
             sinks = self._take(store for store in self.pending if Scan.of(node).time in store.memory.axes)
             Scanner(values, self.need, self.run).scan(node, sinks)
         elif node.op is Op.PREFIX:
-            values.keep(node, self.reducer.running_sum(node))
+            values.keep(node, prefix(node, values))
         elif node.op is Op.TOP_K:
             Ranker(values, self.run, node).top_k()
         elif node.op is Op.ARGSORT:
@@ -132,6 +135,20 @@ class Lowering:
         else:
             values.keep(node, values.define(node))
 
+    def _load(self, node: Node) -> Array:
+        """A row that later passes read again is kept in shared memory, in its stored dtype."""
+        code, access, names = self.code, self.kernel.loads[node], self.values.names_of(node)
+        if node in self._cached:
+            return self._cached[node].load(names, type_of(node), node.bounds)
+        array = self._accessor(access, reads=True).load(names, type_of(node), node.bounds)
+        if node in code.placement.cached:
+            dims = tuple((axis,) for axis in code.order(node.axes.intersection(code.roles.tile)))
+            copy = Memory("", access.memory.dtype, dims)
+            base = code.shared.allocate(array.named("{}_shared"), copy.dtype, volume(copy.axes))
+            self._cached[node] = Accessor(self.values, Access.at(copy), base)
+            self._cached[node].store(names[0], array.at, array, [])
+        return array
+
     def run(self, sinks: Sequence[Sink]) -> None:
         """Emits each sink inside the loops of its axes. Sinks with the same next loop share it."""
         code = self.code
@@ -145,6 +162,8 @@ class Lowering:
         for axis, inner in groups.items():
             with self._segment(axis) if axis in self._counts else self.grid.loop_over(axis):
                 self.run(self._early_sums(inner) if axis in code.roles.spread else inner)
+                if axis in code.roles.spread and code.placement.cached:  # before the next row takes its place
+                    code.barrier()
             if axis in code.placement.loops and all(sink.store for sink in inner):
                 code.end_phase(joined([self._describe(sink.store) for sink in inner if sink.store]))
         for sink in here:
@@ -154,7 +173,16 @@ class Lowering:
     def _segment(self, axis: Axis) -> Iterator[None]:
         """A loop over the entries that a sorted scatter adds to one target."""
         member = variable(axis_names(axis), "int64")
-        with self.code.looping(axis, For(member, ZERO, self._counts[axis], expected=self._expected[axis])):
+        with self.code.looping(
+            axis,
+            For(
+                member,
+                ZERO,
+                self._counts[axis],
+                expected=functools.partial(_usual_and_longest, self._segments[axis]),
+                serial=tuning.STEPS_AHEAD // 2,
+            ),
+        ):
             self.positions.start_at(axis, member)
             yield
 
@@ -194,10 +222,7 @@ class Lowering:
             return
         if node.op is Op.SEGMENT_SUM:
             self.need(node.args[1:])
-            # Ids are skewed in practice: a quarter of a padded batch's tokens are one token.
-            entries, size = self.positions.parameters.size(node.over[0]), self.positions.parameters.size
-            targets = functools.reduce(operator.mul, map(size, self.code.order(node.args[1].axes)), lift(1))
-            self._expected[node.over[0]] = (entries + targets - 1) // targets, (entries + 3) // 4
+            self._segments[node.over[0]] = node
             self._counts[node.over[0]] = self.values.at(node.args[1], {})
 
         def shape(other: Node) -> object:
@@ -227,7 +252,13 @@ class Lowering:
         """Whether each element of a load is read only by the thread that would overwrite it."""
         placement, source, target = self.code.placement, access.memory, store.memory
         layouts = [(dtypes.itemsize(m.dtype), [axis.size for axis in m.axes]) for m in (source, target)]
-        if self.kernel.scans or layouts[0] != layouts[1] or placement.mask(access.axes) != placement.tile_mask:
+        repeated = not access.axes.issuperset(placement.roles.rows)
+        if (
+            self.kernel.scans
+            or repeated
+            or layouts[0] != layouts[1]
+            or placement.mask(access.axes) != placement.tile_mask
+        ):
             return False
         indices = zip(access.indices, Access.at(target).indices, target.axes)
         return all(a is b or (a.op is Op.CONST and axis in placement.roles.unthreaded) for a, b, axis in indices)
@@ -246,6 +277,8 @@ class Lowering:
             replicas = placement.summed_mask
         accessor = self._accessor(Access.at(memory), reads=False)
         conditions = [*[accessor.base] * (memory.name in self.optional), *self.positions.live]
+        lacking = [axis for axis in placement.roles.rows if axis not in memory.axes]  # the first position writes it
+        conditions += [equal(self.positions.first(axis), 0) for axis in lacking]
         conditions += self.positions.first_replica(replicas & ~placement.mask(memory.axes))
         held = code.find(value.args[1] if value.op is Op.TRACE and value in values.inlined else value)
         accessor.store(
@@ -268,6 +301,15 @@ class Lowering:
             else:
                 code.assign(array.at(element), Call("draw_one", args, array.type))
         return array
+
+
+def _usual_and_longest(segment: Node, sizes: Mapping[str, int]) -> tuple[int, int]:
+    """The entries to assume for a target. Ids are skewed in practice: a quarter of a padded batch is one token."""
+    (member,), count = segment.over, segment.args[1]
+    entries = int(member.size) if str(member.size).isdigit() else sizes[str(member.size)]
+    targets = max(math.prod(resolve(axis.size, sizes) for axis in count.axes), 1)
+    longest = min(-(-entries // 4), (count.bounds or dtypes.INT64)[1])
+    return min(round(entries / targets), longest), longest
 
 
 def _counts_up(index: Node, axis: Axis) -> bool:

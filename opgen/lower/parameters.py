@@ -58,8 +58,13 @@ class Parameters:
     def size(self, axis: Axis) -> Expr:
         if isinstance(axis.size, int):
             return integer(axis.size)
-        name = readable(axis.size, "rows")
-        var = Var((f"n_{name.partition('(')[0]}", f"n_{name}"), "int64")
+        given = not axis.kind and "*" not in axis.size
+        name = (
+            readable(axis.size, "rows")
+            if given
+            else f"{readable(axis.name).removesuffix('y')}{'ie' * axis.name.endswith('y')}s"
+        )
+        var = Var((f"n_{name}", f"n_{readable(axis.size, 'rows')}"), "int64")
         return self._declare(("size", axis.size), var, Argument("size", axis.size, 0, "q"))
 
     def whole_blocks(self, span: int) -> Var:

@@ -1,20 +1,24 @@
 """From a schedule to the plan that runs it, lowering each kernel on the way."""
 
+import dataclasses
 from collections.abc import Collection, Iterable
 
-from opgen.ir.naming import first_free, identifier
+from opgen.ir.naming import first_free, identifier, readable
 from opgen.ir.nodes import Op
 from opgen.ir.plan import Buffer, Chunks, Count, Dot, Launch, Loop, Plan, Sort, Step
 from opgen.lower import grouped
 from opgen.lower.kernels import LoweredKernel
 from opgen.lower.parameters import HostTable
 from opgen.lower.statements import KernelCode
+from opgen.passes import tuning
+from opgen.schedule import alternatives
 from opgen.schedule.memory import Memory
 from opgen.schedule.planner import ChunkLoop, PlacedKernel, ScanLoop, Schedule
 from opgen.schedule.planner import Step as Scheduled
 
 _VERBS = {
     Op.SCAN: "scan",
+    Op.PREFIX: "scan",
     Op.ARGSORT: "sort",
     Op.TOP_K: "rank",
     Op.SEGMENT_SUM: "scatter",
@@ -90,6 +94,8 @@ class PlanWriter:
             shapes = {memory.name: memory.shape for memory in self.schedule.temporaries}
             if isinstance(size := shapes[step.order][0], str) and shapes[step.order] != shapes[step.keys]:
                 self.sizes[size] = Count(tuple((factor, 1) for factor in shapes[step.keys]))
+            if isinstance(size, str):
+                self.sizes[f"ceil({size} / {tuning.SEGMENT_PIECE})"] = Count(((size, tuning.SEGMENT_PIECE),))
         else:
             self._may_alias(number, [step.result.buffer], ())
         return step
@@ -128,14 +134,28 @@ class PlanWriter:
         return first_free((identifier(f"{op}_{role}") for role in roles), {code.name for code in self.kernels})
 
     def _launch(self, placed: PlacedKernel, number: int) -> Launch:
-        lowered = LoweredKernel(placed, self.host, self.optional, self.overwritten)
-        for buffer, alignment in lowered.alignments.items():
+        other = (
+            None if self.overwritten else alternatives.find(placed.kernel, placed.placement, placed.order, placed.names)
+        )
+        versions = [
+            placed,
+            *([dataclasses.replace(placed, kernel=other.kernel, placement=other.placement)] if other else []),
+        ]
+        lowered = [LoweredKernel(version, self.host, self.optional, self.overwritten) for version in versions]
+        for buffer, alignment in (pair for each in lowered for pair in each.alignments.items()):
             self.alignments[buffer] = max(self.alignments.get(buffer, 0), alignment)
-        aliased = self._may_alias(number, [store.memory.name for store in placed.kernel.stores], lowered.in_place)
-        aliased |= self._reuse_memory(number, placed, lowered.in_place)
-        code, launch = lowered.finish(self._name(placed), aliased, self.sizes)
+        in_place = set.intersection(*(each.in_place for each in lowered))
+        aliased = self._may_alias(number, [store.memory.name for store in placed.kernel.stores], in_place)
+        aliased |= self._reuse_memory(number, placed, in_place)
+        code, launch = lowered[0].finish(self._name(placed), aliased, self.sizes)
         self.kernels.append(code)
-        return launch
+        if other is None:
+            return launch
+        self.sizes |= dict(other.sizes)
+        code, instead = lowered[1].finish(f"{launch.kernel}_{other.suffix}", aliased, self.sizes)
+        code.notes.insert(0, f"The same results as {launch.kernel}, and faster if {readable(other.when, 'rows')}.")
+        self.kernels.append(code)
+        return dataclasses.replace(launch, instead=(other.when, instead))
 
 
 def _reads(step: Scheduled) -> set[str]:

@@ -12,7 +12,7 @@ from opgen.ir.nodes import Axis, Node, Op
 from opgen.lower import collectives
 from opgen.lower.arithmetic import pointwise, type_of
 from opgen.lower.builder import Array, Element
-from opgen.lower.expressions import Apply, Call, Const, Expr, Var, bits, convert
+from opgen.lower.expressions import Apply, Call, Const, Expr, Var, convert
 from opgen.lower.statements import Invoke
 from opgen.lower.values import Values, joined
 from opgen.schedule.memory import Store
@@ -93,21 +93,6 @@ class Reducer:
                 self._rescale(totals[node], arrays[totals[node]], before, arrays[node], final=True)
             values.keep(node, arrays[node])
         code.end_phase(joined([values.describe(arrays[node].var, node) for node in nodes]))
-
-    def running_sum(self, node: Node) -> Array:
-        """One iteration's part of it. The sum of the earlier iterations lives just outside their loop."""
-        code, (axis,), dtype = self.code, node.over, type_of(node)
-        others, zero, place = code.order(node.axes - {axis}), Const(0, dtype), code.places[axis]
-        names = self.values.names_of(node)
-        with code.before_loop():
-            earlier = code.declare(("earlier", *(f"earlier_{name}" for name in names)), dtype, others, zero)
-        sums = code.declare(names, dtype, (*others, axis), zero)
-        with code.each(sums.axes) as element, code.when(self.positions.within([axis], element)):
-            code.assign(sums.at(element), self.values.at(node.args[0], element))
-        with code.each(others) as element:
-            constants = (place.vector, place.steps, bits(place.mask), Const(node.attr, "bool"))
-            code.add(Invoke("warp_scan", (sums.registers(element), earlier.at(element)), constants))
-        return sums
 
     def _start(self, node: Node) -> Array:
         dtype, first = type_of(node), build.identity(node.attr, node.dtype).attr

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterable, Sequence
 from opgen.ir import build
 from opgen.ir.naming import readable
 from opgen.ir.nodes import Node, Op, Scan
+from opgen.ir.plan import resolve
 from opgen.lower.arithmetic import type_of
 from opgen.lower.builder import Array, variable
 from opgen.lower.expressions import ZERO, Apply, Const
 from opgen.lower.reductions import Run, Sink
 from opgen.lower.statements import For
 from opgen.lower.values import Values
+from opgen.passes import tuning
 
 SAVING = "Save for the backward, if there is to be one"
 
@@ -31,10 +33,18 @@ class Scanner:
             length = Apply(Op.MAXIMUM, (length, Const(0, length.type)), length.type)
         length = code.let(("length", "n_steps"), length, "int32")
         code.end_phase("The initial carries")
-        size = self.positions.parameters.size(scan.time)
         name = readable(scan.time.name).partition("'")[0]
         counter = variable("step" if scan.reverse else (name, "step"), "int32")
-        with code.looping(scan.time, For(counter, ZERO, length, expected=(size, size))):
+        with code.looping(
+            scan.time,
+            For(
+                counter,
+                ZERO,
+                length,
+                expected=lambda sizes: (resolve(scan.time.size, sizes),) * 2,
+                serial=tuning.STEPS_AHEAD,
+            ),
+        ):
             self.positions.start_at(
                 scan.time, code.let((name, "now"), length - 1 - counter) if scan.reverse else counter
             )
@@ -50,7 +60,9 @@ class Scanner:
         code.keep(loop, Array(counter))
         if sinks and scan.lengths is not build.size((scan.time,)):
             padding, values.past_length = variable((name, "step"), "int32"), True
-            with code.looping(scan.time, For(padding, length, size, expected=(ZERO, ZERO))):
+            with code.looping(
+                scan.time, For(padding, length, self.positions.parameters.size(scan.time), expected=lambda _: (0, 0))
+            ):
                 self.positions.start_at(scan.time, padding)
                 self.run(sinks)
             values.past_length = False

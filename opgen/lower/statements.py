@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -51,7 +51,7 @@ class Ragged:
 
     count: int
     left: Expr
-    staging: Var
+    staging: Var | None  # a thread that has no neighbours needs none
     lanes: int
     slot: int
 
@@ -117,7 +117,10 @@ class If:
 
 @dataclass
 class For:
-    """Where data decides the trips, `expected` has the `stop` to assume: of an average thread, and of the longest."""
+    """Where data decides how far it goes, `expected` gives the distance to assume from the call's sizes.
+
+    That is a pair: for a usual thread, and for the longest.
+    """
 
     var: Var
     start: Expr
@@ -125,7 +128,8 @@ class For:
     step: Expr = ONE
     unroll: bool | None = None  # None leaves it to the CUDA compiler
     body: list["Statement"] = field(default_factory=list)
-    expected: tuple[Expr, Expr] | None = None
+    expected: Callable[[Mapping[str, int]], tuple[int, int]] | None = None
+    serial: int = 0  # the most iterations whose loads are worth issuing at once
 
 
 @dataclass

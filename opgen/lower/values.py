@@ -73,6 +73,8 @@ class Values:
 
     def _work(self, user: Node, operand: Node) -> frozenset[Axis]:
         """The axes of the loops in which `user` reads `operand`."""
+        if user.op is Op.PREFIX and user not in self.kernel.loads and operand in user.args[2:]:
+            return operand.axes
         if user.op in (Op.REDUCE, Op.PARTIAL, Op.PREFIX, Op.TOP_K, Op.ARGSORT) and user not in self.kernel.loads:
             return operand.axes.union(user.over)
         return user.axes if user.op in POINTWISE or user in self.kernel.loads else operand.axes

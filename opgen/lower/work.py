@@ -9,7 +9,7 @@ import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,6 +44,13 @@ _INTEGER_OPS: dict[Op, Any] = {
     **{Op.AND: np.bitwise_and, Op.OR: np.bitwise_or, Op.WHERE: np.where, Op.NOT: np.logical_not},
     Op.CAST: np.asarray,
 }
+_INTEGER_HELPERS = {
+    "floor_div": Op.FLOORDIV,
+    "floor_mod": Op.MOD,
+    "wrapping_add": Op.ADD,
+    "wrapping_sub": Op.SUB,
+    "wrapping_mul": Op.MUL,
+}
 
 
 @dataclass
@@ -56,14 +63,26 @@ class Work:
     thread_instructions: float = 0
     waits: float = 0
     mma_flops: float = 0
+    straggler: tuple[float, float] = (
+        0,
+        0,
+    )  # the waits and the instructions of the one thread that skewed data may give
     requested: Counter[tuple[int, Var]] = field(default_factory=Counter, repr=False)  # sectors, by access
 
 
-def measure(kernel: KernelCode, grid: int, known: Mapping[Var, int], sizes: Mapping[Var, int]) -> Work:
-    """`known` has the integer parameters, and 0 for a null pointer. `sizes` has the bytes behind each other pointer."""
+class Given(NamedTuple):
+    known: Mapping[Var, int]  # the integer parameters, and 0 for a null pointer
+    bytes: Mapping[Var, int]  # behind each other pointer
+    sizes: Mapping[str, int]
+
+
+def measure(kernel: KernelCode, grid: int, launch: Given) -> Work:
     blocks = sorted({0, min(grid // 2 | 1, grid - 1), 3 * grid // 4})
     with np.errstate(all="ignore"):
-        samples = [_Block(kernel, number, known, sizes).work for number in blocks]
+        samples = [_Block(kernel, number, launch).work for number in blocks]
+        loops = (part for part in parts(kernel.body) if isinstance(part, For) and part.expected)
+        skewed = any(len(set(loop.expected(launch.sizes))) > 1 for loop in loops)  # type: ignore[misc]
+        worst = _Block(kernel, 0, launch, skewed=True).work if skewed else Work()
     share, requested = grid / len(samples), Counter[tuple[int, Var]]()
     for sample in samples:
         requested.update(sample.requested)
@@ -72,19 +91,35 @@ def measure(kernel: KernelCode, grid: int, known: Mapping[Var, int], sizes: Mapp
     for key, sectors in requested.items():
         by_pass[key] += sectors * share * SECTOR  # type: ignore[assignment]
     return Work(
-        bytes_moved=sum(min(size, sizes[pointer]) for (_, pointer), size in by_pass.items()),
+        bytes_moved=sum(min(size, launch.bytes[pointer]) for (_, pointer), size in by_pass.items()),
         sectors=share * sum(requested.values()),
         warp_instructions=share * sum(sample.warp_instructions for sample in samples),
         thread_instructions=max(sample.thread_instructions for sample in samples),
         waits=max(sample.waits for sample in samples),
         mma_flops=share * sum(sample.mma_flops for sample in samples),
+        straggler=(worst.waits, worst.thread_instructions),
     )
 
 
 class _Block:
-    def __init__(self, kernel: KernelCode, number: int, known: Mapping[Var, int], sizes: Mapping[Var, int]) -> None:
-        self.sizes, self.work, self.threads = sizes, Work(), np.arange(kernel.block)
-        self.values: dict[Var, Any] = {**dict.fromkeys(sizes, 0), **known, THREAD: self.threads, BLOCK: number}
+    def __init__(
+        self,
+        kernel: KernelCode,
+        number: int,
+        launch: Given,
+        *,
+        skewed: bool = False,
+    ) -> None:
+        self.skewed = skewed
+        self.launch, self.sizes = launch, launch.bytes
+        self.work, self.threads = Work(), np.arange(kernel.block)
+        self.values: dict[Var, Any] = {
+            **dict.fromkeys(launch.bytes, 0),
+            **launch.known,
+            THREAD: self.threads,
+            BLOCK: number,
+        }
+        self.stops: dict[Expr, int] = {}
         self.active = np.ones(kernel.block, bool)
         self.mean = self.most = 1.0  # how often the statement runs: in an average thread, and in the longest
         self.unrolled = 1  # the part of that which is unrolled
@@ -97,6 +132,10 @@ class _Block:
     def _value(self, x: Expr) -> Any:
         """For each thread, or None for what is not an integer. A loaded integer is a function of its address."""
         match x:
+            case Var() | Apply() if self.stops and x in self.stops:
+                return np.int64(self.stops[x])
+            case Call(function=name) if name in _INTEGER_HELPERS:
+                return self._value(Apply(_INTEGER_HELPERS[name], x.args, x.type))
             case Const() if not dtypes.is_float(x.type):
                 return np.int64(min(x.value, 2**62))
             case Var():
@@ -214,29 +253,35 @@ class _Block:
     def _trips(self, loop: For) -> tuple[float, float, np.ndarray]:
         """In an average thread and in the longest, and which threads enter."""
         start, step = (self._value(x) for x in (loop.start, loop.step))
-        usual, longest = (self._value(x) for x in loop.expected or (loop.stop, loop.stop))
+        stop = loop.expected(self.launch.sizes)[self.skewed] if loop.expected else self._value(loop.stop)
         start = 0 if start is None or loop.expected else start
-        trips, most = (np.maximum(-(-(stop - start) // step), 0) + 0 * self.threads for stop in (usual, longest))
-        entering = self.active & (most > 0)
-        return (trips[entering].mean(), most[entering].max(), entering) if entering.any() else (0, 0, entering)
+        trips = np.maximum(-(-(stop - start) // step), 0) + 0 * self.threads
+        entering = self.active & (trips > 0)
+        return (trips[entering].mean(), trips[entering].max(), entering) if entering.any() else (0, 0, entering)
 
     def _loop(self, loop: For) -> None:
         mean, most, entering = self._trips(loop)
         saved = self.mean, self.most, self.unrolled, self.active
         self.mean, self.most, self.active = self.mean * mean, self.most * most, entering
         self.values[loop.var] = 0 if loop.expected else self._value(loop.start)
+        if loop.expected:  # for the guards of iterations whose loads are issued ahead
+            self.stops[loop.stop] = loop.expected(self.launch.sizes)[self.skewed]
         if loop.unroll:
             self.unrolled *= max(math.ceil(most), 1)
+            guard = loop.body[0].condition if len(loop.body) == 1 and isinstance(loop.body[0], If) else None
+            if isinstance(guard, Apply) and guard.op is Op.LT and (stop := self.stops.get(guard.args[1])) is not None:
+                self._issue(instructions.BRANCH)
+                share = stop / max(-(-stop // most) * most, 1)  # of its iterations that the serial loop has
+                self.mean, self.most = self.mean * share, self.most * share
             self._run(loop.body)
         else:
-            self.passes += not self.open_loops and loop.var.names[0].endswith(("_start", "_done"))
             along_row = loop.var.names[0].endswith(("_start", "_done"))
+            self.passes += along_row and not self.open_loops
             self.open_loops += along_row
-            self.floor = first = max(self.floor, *(self.rounds.get(var, 0) for var in variables([loop.stop, loop.var])))
-            before, self.reached = self.reached, first
+            self.floor = first = self.reached
             self._issue(instructions.ITERATION)
             self._run(loop.body)
             self.work.waits += (self.reached - first) * max(most - 1, 0) * saved[1]
-            self.floor = self.reached = max(self.reached, before)
+            self.floor = self.reached
             self.open_loops -= along_row
         self.mean, self.most, self.unrolled, self.active = saved

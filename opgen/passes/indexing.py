@@ -3,11 +3,12 @@ scatter's and sort's method.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from opgen.ir import build, dtypes
 from opgen.ir.graph import Names
-from opgen.ir.nodes import POINTWISE, Axis, Node, Op, fresh, make, ordered, volume, walk
+from opgen.ir.naming import readable
+from opgen.ir.nodes import POINTWISE, Axis, Kind, Node, Op, fresh, make, ordered, volume, walk
 from opgen.passes import tuning
 from opgen.passes.spread import Spreader
 
@@ -128,14 +129,55 @@ def _sorted_scatter(node: Node, names: Names) -> Node:
     batch, every = ordered(ids.axes.difference(over)), ordered(ids.axes)
     keys = build.add(build.mul(build.iota(*batch), build.size(into)), ids)
     total = volume(every) if all(axis.static for axis in every) else " * ".join(str(axis.size) for axis in every)
-    entry, member = Axis("...entry", total), Axis("...member", f"{total}")
+    entry = Axis("entry", total, Kind.ENTRIES)
     order = make(Op.SORT, (keys,), "int64", batch + into, every, (entry,), (0, 2**62))
     begin, end = build.runs(order)
-    place = build.lookup(order, {entry: build.add(begin, build.iota(member))})
-    count = build.sub(end, begin)
-    names.update({keys: "keys", order: "order", begin: "begin", end: "end", place: "entry", count: "count"})
-    entries = index(x, {axis: at for axis, at in build.unflatten(place, every).items() if axis in over})
-    return make(Op.SEGMENT_SUM, (entries, count), x.dtype, node.attr, (member,), (), x.bounds and dtypes.INT64)
+    names.update({keys: "keys", order: "order", begin: "begin", end: "end"})
+
+    def at(position: Node) -> Node:
+        place = build.lookup(order, {entry: position})
+        names.setdefault(place, "entry")
+        return place
+
+    def entries(position: Node) -> Node:
+        return index(x, {axis: i for axis, i in build.unflatten(at(position), every).items() if axis in over})
+
+    def reduced(terms: Callable[[Node], Node], count: Node, member: Axis) -> Node:
+        names.setdefault(count, f"n_{readable(member.name)}s")
+        arguments = (terms(build.iota(member)), count)
+        return make(Op.SEGMENT_SUM, arguments, x.dtype, node.attr, (member,), (), x.bounds and dtypes.INT64)
+
+    member, length = Axis("member", f"{total}", Kind.ENTRIES), tuning.SEGMENT_PIECE
+    if batch or (entry.static and entry.length <= 2 * length):
+        return reduced(lambda m: entries(build.add(begin, m)), build.sub(end, begin), member)
+    # One target may have most of the entries. So the sorted entries are cut into pieces, and each piece that lies
+    # within one target's run is added up first. A target then adds its loose entries, and its pieces.
+    piece = Axis("piece", -(-entry.length // length) if entry.static else f"ceil({total} / {length})", Kind.ENTRIES)
+    start, last = build.mul(build.iota(piece), length), build.sub(build.size(every), 1)
+    stop = build.add(start, length - 1)
+    first_key, last_key = (
+        index(keys, build.unflatten(at(build.apply(Op.MINIMUM, i, last)), every)) for i in (start, stop)
+    )
+    uniform = build.all_of([build.equal(first_key, last_key), build.apply(Op.LE, stop, last)])
+    pieces = reduced(
+        lambda m: entries(build.add(start, m)),
+        build.where(uniform, length, 0, "int64"),
+        member._replace(name="term"),
+    )
+    names.setdefault(pieces, "piece_sum")
+    first = build.apply(Op.FLOORDIV, build.add(begin, length - 1), length)
+    whole = build.apply(Op.MAXIMUM, build.sub(build.apply(Op.FLOORDIV, end, length), first), 0)
+    head, skipped = build.sub(build.mul(first, length), begin), build.mul(whole, length)
+    loose = build.apply(Op.MINIMUM, build.sub(build.sub(end, begin), skipped), 2 * length - 2)
+    own = reduced(
+        lambda m: entries(build.add(build.add(begin, m), build.where(build.less(m, head), 0, skipped))), loose, member
+    )
+    rest = reduced(
+        lambda m: build.lookup(pieces, {piece: build.add(first, m)}),
+        whole,
+        Axis("whole_piece", str(piece.size), Kind.ENTRIES),
+    )
+    return build.apply(Op.ADD if node.attr == "sum" else Op.MAXIMUM, own, rest)
 
 
 def _library_sort(node: Node, names: Names) -> Node:

@@ -23,9 +23,16 @@ class AxisOrder:
         order = nx.lexicographical_topological_sort(before, key=lambda axis: (axis.static, seen[axis]))
         self._ranks = {axis: number for number, axis in enumerate(order)}
 
+    def _rank(self, axis: Axis) -> int:
+        """A window lies where its axis does. Any other axis that no port has is outermost, unless its size is known."""
+        if axis in self._ranks:
+            return self._ranks[axis]
+        whole = (rank for known, rank in self._ranks.items() if axis.name == f"{known.name}'within")
+        return next(whole, len(self._ranks) if axis.static else -1)
+
     def __call__(self, axes: Iterable[Axis]) -> Axes:
         def rank(axis: Axis) -> tuple[int, str, str]:
-            return self._ranks.get(axis, len(self._ranks) if axis.static else -1), axis.name, str(axis.size)
+            return self._rank(axis), axis.name, f"{axis.size} {axis.kind}"
 
         return tuple(sorted(axes, key=rank))
 

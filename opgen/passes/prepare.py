@@ -1,19 +1,12 @@
 """The last passes over a graph. They leave only nodes that a kernel or a library call can compute."""
 
-import functools
-
 from opgen.ir import build
 from opgen.ir.graph import Graph
 from opgen.ir.nodes import Node, Op
 from opgen.ir.precision import HALVES
 from opgen.passes import indexing
-from opgen.passes.order import AxisOrder
-from opgen.passes.prefixes import as_prefix_sum
+from opgen.passes.prefixes import find_prefixes
 from opgen.passes.spread import Spreader
-
-
-def find_prefix_sums(graph: Graph) -> Graph:
-    return graph.rewrite(functools.partial(as_prefix_sum, order=AxisOrder(graph), nodes=graph.nodes()), graph.names)
 
 
 def lower_indexing(graph: Graph) -> Graph:
@@ -52,4 +45,4 @@ def split_reductions(graph: Graph) -> Graph:
 
 def prepare(graph: Graph, *, batch_invariant: bool) -> Graph:
     """All of them, for a graph that the scheduler makes."""
-    return split_reductions(expand_products(lower_indexing(find_prefix_sums(graph)), batch_invariant=batch_invariant))
+    return split_reductions(expand_products(lower_indexing(find_prefixes(graph)), batch_invariant=batch_invariant))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from opgen.ir import build, dtypes
 from opgen.ir.graph import Graph
 from opgen.ir.naming import candidates
-from opgen.ir.nodes import Axes, Axis, Node, Op, make, volume
+from opgen.ir.nodes import Axes, Axis, Kind, Node, Op, make, volume
 from opgen.passes import tuning
 
 
@@ -42,7 +42,7 @@ class Spreader:
             return None
         rows = build.reduce(node.attr, node.args[0], set(node.over) - set(across))
         rows = rows.args[0] if rows.op is Op.STOP else rows
-        parts = Axis("...part", f"parts({', '.join(axis.name for axis in across)})")
+        parts = Axis("part", f"parts({', '.join(axis.name for axis in across)})", Kind.PARTS)
         partial = make(Op.PARTIAL, (rows,), node.dtype, node.attr, across, (parts,), node.bounds and dtypes.INT64)
         self.names.setdefault(partial, f"partial_{candidates(node, self.names)[0]}")
         return build.reduce(node.attr, partial, [parts])

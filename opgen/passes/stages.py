@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from opgen.ir import build, dtypes
 from opgen.ir.graph import Graph, Port, substitute
 from opgen.ir.naming import candidates, first_free, readable
-from opgen.ir.nodes import Axes, Axis, Node, Op, Precision, Scan, make, walk
+from opgen.ir.nodes import Axes, Axis, Kind, Node, Op, Precision, Scan, make, walk
 from opgen.ir.plan import Cut
 from opgen.passes.arithmetic import is_softmax_total
 from opgen.passes.order import AxisOrder, dot_layouts
@@ -290,7 +290,7 @@ class _Splitter:
     def _checkpoints(self, loop: Node) -> list[Port]:
         """Each carry of a scan at the start of each chunk."""
         if loop not in self.checkpoints:
-            scan, chunks = Scan.of(loop), Axis("...chunk", self.chunking.cuts[0].count)
+            scan, chunks = Scan.of(loop), Axis("chunk", self.chunking.cuts[0].count, Kind.CHUNKS)
             self.checkpoints[loop] = [
                 self._port(
                     [f"{candidates(hole, self.names)[0]}_checkpoints"],
@@ -318,7 +318,9 @@ class _Splitter:
 
 def _part(port: Port, chunking: Chunking) -> Port:
     """One chunk of an array."""
-    dims = (tuple(chunking.parts.get(axis, axis) for axis in dim) for dim in port.dims if dim[0].name != "...chunk")
+    dims = (
+        tuple(chunking.parts.get(axis, axis) for axis in dim) for dim in port.dims if dim[0].kind is not Kind.CHUNKS
+    )
     return dataclasses.replace(port, dims=tuple(dims))
 
 

@@ -8,7 +8,7 @@ import ml_dtypes
 
 from opgen.ir import build, dtypes
 from opgen.ir.graph import Names
-from opgen.ir.nodes import COMPARISONS, POINTWISE, Node, Op, volume, walk
+from opgen.ir.nodes import COMPARISONS, POINTWISE, Axes, Node, Op, volume, walk
 
 _MOVES = (Op.GATHER, Op.RESHAPE, Op.WINDOW)
 
@@ -49,6 +49,15 @@ def _is_rounded_mean(node: Node) -> bool:
         return False
     stored, computed = (ml_dtypes.finfo(dtypes.to_numpy(name)) for name in (build.storage(total.args[0]), node.dtype))
     return volume(total.over, run_time=2**31) > 2 ** (computed.nmant - stored.nmant)  # else their sum has room
+
+
+def is_mean_of(mean: Node, x: Node, over: Axes) -> bool:
+    """In any of the forms that the passes before leave a mean in."""
+    if mean.op is Op.WHERE and mean.args[1].op is Op.REDUCE and mean.args[1].attr == "max":
+        mean = mean.args[2]
+    if mean.op not in (Op.DIV, Op.MUL) or mean.args[0] is not build.reduce("sum", x, over):
+        return False
+    return build.is_const(mean.args[1], volume(over) if mean.op is Op.DIV else 1 / volume(over))
 
 
 def _exact_for_equal_elements(mean: Node, names: Names) -> Node:

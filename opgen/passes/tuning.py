@@ -28,6 +28,18 @@ LEAN_REGISTERS = 92  # in arrays, that a kernel aims for once it has to move sum
 SHARED_BYTES = 36 * 1024  # of the 48 KB that need no opt-in; reductions use the rest
 OPT_IN_SHARED_BYTES = 90 * 1024  # of the 99 KB that a block can have on every supported device
 
+# Few long rows
+LONGEST_WHOLE_ROW = 65536  # elements that one block reduces; it moves those in about the time of a launch
+LONGEST_RANKED, RANKED_PIECE = 16384, 4096  # of a top-k: what a block's registers hold, and a piece of a longer row
+ENOUGH_ROWS = 1024  # to fill the device with a block for each
+LONG_SEQUENCE = 1024  # steps from which a whole block may share a scan
+ENOUGH_SEQUENCES = 65536  # threads, with 16 steps in flight from each, that keep the memory busy
+STEPS_AHEAD = 16  # whose loads a serial loop issues at once
+REGISTERS_AHEAD, INSTRUCTIONS_AHEAD = 96, 1600  # the most that those steps may take
+SEGMENT_PIECE = 128  # sorted entries of a scatter that one thread adds, before they join a long run's sum
+SHORT_ROW = 64  # elements of a last axis, below which a thread's vectors run on into the next row
+LARGEST_SQUARE = 64  # elements that a thread transposes in its registers
+
 # Sums over rows
 LONGEST_UNSPREAD = 1024  # static rows that a single stage reduces
 WIDEST_UNSPREAD = 64  # elements of a result that leaves the rows of a sequence to one block
@@ -44,6 +56,11 @@ MOST_SLICES = 8  # equal parts of an axis that become a factor of it
 WIDEST_PAIR_PRODUCT = 4  # the side of a product over pairs that is left to kernels, as three coordinates are
 WIDEST_UNCUT = 32 << 20  # bytes of a chunk's one row; above that, an axis of comptime size is cut too
 MOST_PAIRED = 12  # tasks that are merged pair by pair, if they do not fit one kernel
+
+
+def piece(length: int) -> int:
+    """The most elements in a piece of a long row. Up to 16 pieces need no launch to merge them."""
+    return max(8192, -(-length // SHORT_AXIS)) if length <= SHORT_AXIS * 16384 else max(8192, -(-length // 1024))
 
 
 def registers(block: int, *, resident: bool) -> int:
@@ -119,9 +136,14 @@ def looped_elements(static: bool, beside_rows: bool) -> int:
     return 8 if beside_rows and not static else 16
 
 
-def scan_threads(elements: int, carried: int) -> int:
-    """A step waits for the one before, so each carried element gets a thread; weights add threads as they need."""
-    return 1 if elements <= 32 else max(min(carried, 256), -(-elements // 64))
+def scan_threads(elements: int, carried: int, share_warps: bool) -> int:
+    """A step waits for the one before, so each carried element gets a thread; weights add threads as they need.
+
+    A small carry stays in one thread, or in a few if several sequences can `share_warps`.
+    """
+    if elements <= 32:
+        return max(carried // 4, 1) if share_warps else 1
+    return max(min(carried, 256), -(-elements // 64))
 
 
 def geometry(bits_per_row: int, partials: Sequence[int], other_rows: bool) -> tuple[int, int]:

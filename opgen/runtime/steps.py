@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from opgen.ir import dtypes
-from opgen.ir.plan import ALIGNED, Argument, Chunks, Dot, Launch, Loop, Sort
-from opgen.runtime.arrays import Region, extent
+from opgen.ir.plan import ALIGNED, Argument, Chunks, Dot, Launch, Loop, Sort, When
+from opgen.runtime.arrays import Region, extent, is_contiguous
 from opgen.runtime.bound import BoundPlan, Ready, Scalars, Values
+from opgen.runtime.host_values import HostValues
 from opgen.runtime.loops import bind_chunks, bind_loop
 from opgen.runtime.products import bind_dot
 
@@ -19,6 +20,8 @@ class BoundLaunch(NamedTuple):
     step: Launch
     grid: int
     known: tuple[int | None, ...]
+    sizes: dict[str, int]
+    host: HostValues
     bytes: dict[str, int]  # of each buffer that it touches
     flops: list[tuple[str, int]]  # of the products that it computes without tensor cores
 
@@ -28,6 +31,8 @@ class BoundSort(NamedTuple):
 
 
 def bind_launch(step: Launch, plan: BoundPlan) -> Ready | None:
+    if step.instead and _holds(step.instead[0], plan):
+        step = step.instead[1]
     sizes = step.joined(plan.sizes, lambda name: plan.layouts[name].strides or ())
     grid, present = step.blocks(sizes), [name for name in step.buffers if name not in plan.null]
     if not grid or plan.null.issuperset(step.writes):
@@ -69,7 +74,22 @@ def bind_launch(step: Launch, plan: BoundPlan) -> Ready | None:
         launch(grid, arguments(values), regions)
 
     flops = [(dtype, count(plan.sizes)) for dtype, count in step.products]
-    return Ready(run, [(1, BoundLaunch(step, grid, constants, {name: plan.bytes(name) for name in present}, flops))])
+    return Ready(
+        run,
+        [
+            (
+                1,
+                BoundLaunch(
+                    step, grid, constants, plan.sizes, plan.host, {name: plan.bytes(name) for name in present}, flops
+                ),
+            )
+        ],
+    )
+
+
+def _holds(when: When, plan: BoundPlan) -> bool:
+    within = (least <= count(plan.sizes) <= (most or math.inf) for count, least, most in when.limits)
+    return all(within) and all(is_contiguous(plan.shapes[name], plan.layouts[name].strides) for name in when.dense)
 
 
 def _span(plan: BoundPlan, name: str) -> tuple[int, int]:

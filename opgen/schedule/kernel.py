@@ -26,9 +26,8 @@ class Kernel:
             if memory and (source(node) or not _loaded_whole(node, memory)):
                 access = Access.at(memory, {} if source(node) else dict(zip(node.over, node.args[1:])))
                 self.loads[node] = access
-                operands = tuple(
-                    i for n, i in enumerate(access.indices) if not access.along(n) and i.op is not Op.CONST
-                )
+                indices = ((access.along(place) or (None, index))[1] for place, index in enumerate(access.indices))
+                operands = tuple(index for index in indices if index.op is not Op.CONST)
             else:
                 operands = () if node.on_host else node.args
             self._operands[node] = operands
@@ -65,6 +64,22 @@ class Kernel:
     def accesses(self) -> list[Access]:
         """Every load and store, the most bytes first."""
         return sorted([*self.loads.values(), *(Access.at(s.memory) for s in self.stores)], key=lambda a: -a.bytes)
+
+    def passes_over(self, looped: set[Axis]) -> dict[Node, int]:
+        """For each load along some looped axes, how many passes over them read it."""
+        reductions = [node for node in self.heavy if looped.intersection(node.over)]
+        levels: dict[Node, int] = {}
+        for node in self.nodes:
+            before = max((levels[arg] for arg in self.operands(node)), default=0)
+            levels[node] = levels[self.online[node]] if node in self.online else before + (node in reductions)
+        roots = [(levels[node] - 1, node.args[0]) for node in reductions]
+        roots += [(levels[s.value], s.value) for s in self.stores if looped.intersection(s.memory.axes)]
+        readers: dict[Node, set[int]] = {}
+        for level, root in roots:
+            for node in walk([root], lambda node: () if node in reductions else self.operands(node)):
+                if node in self.loads and looped <= node.axes:
+                    readers.setdefault(node, set()).add(level)
+        return {node: len(found) for node, found in readers.items()}
 
     def meetings(self) -> list[frozenset[Axis]]:
         """The sets of axes that some value, or the work on one, has together."""

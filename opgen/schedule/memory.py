@@ -54,13 +54,13 @@ class Access(NamedTuple):
     def bytes(self) -> int:
         return volume(self.axes) * dtypes.itemsize(self.memory.dtype)
 
-    def along(self, place: int) -> tuple[Axis, int] | None:
-        """The axis and the offset, if one index is just an axis's position plus a constant and no other has it."""
-        index, offset = self.indices[place], 0
-        if index.op is Op.ADD and index.args[1].op is Op.CONST:
-            index, offset = index.args[0], index.args[1].attr
+    def along(self, place: int) -> tuple[Axis, Node] | None:
+        """The axis and the start, if one index is just an axis's position plus a start, and no other has that axis."""
+        index, start = self.indices[place], build.const(0, "int64")
+        if index.op is Op.ADD and (index.args[1].op is Op.CONST or index.attr == "window"):
+            index, start = index.args
         axis = build.direct_axis(index)
-        return (axis, offset) if axis and sum(axis in other.axes for other in self.indices) == 1 else None
+        return (axis, start) if axis and sum(axis in other.axes for other in self.indices) == 1 else None
 
 
 def unique(names: Iterable[str], taken: set[str]) -> str:

@@ -71,6 +71,7 @@ class Placement:
     pressure: int = 0  # the registers that arrays hold at most
     lean: bool = False  # what all spread rows share is read again for each, from a cache, and not held
     parked: Mapping[Node, int] = dataclasses.field(default_factory=dict)  # registers of sums, moved to shared memory
+    cached: tuple[Node, ...] = ()  # the loads that a first pass keeps in shared memory for the later ones
 
     @property
     def tile_mask(self) -> int:
@@ -104,7 +105,9 @@ class Placement:
     @property
     def resident(self) -> bool:
         """Whether a block is meant to have a multiprocessor to itself, and so all of its registers."""
-        return self.most_parts == tuning.MULTIPROCESSORS or bool(self.roles.serial and self.tile_bits)
+        return self.most_parts == tuning.MULTIPROCESSORS or bool(
+            self.roles.serial and self.tile_bits and self.tiles_per_block == 1
+        )
 
     @property
     def group(self) -> int:
@@ -146,12 +149,15 @@ def _log2(count: int) -> int:
     return max(count - 1, 0).bit_length()
 
 
-def place(kernel: Kernel, order: AxisOrder, *, alone: bool = False) -> Placement | None:
-    """The placement with the fewest loops that fits the budgets. A kernel that is `alone` cannot be split further."""
+def place(kernel: Kernel, order: AxisOrder, *, alone: bool = False, whole_blocks: bool = False) -> Placement | None:
+    """The placement with the fewest loops that fits the budgets. A kernel that is `alone` cannot be split further.
+
+    With `whole_blocks`, all the threads of a block share a sequence's scan.
+    """
     roles = assign(kernel, order)
     if roles is None:
         return None
-    placer = _Placer(kernel, roles, order)
+    placer = _Placer(kernel, roles, order, whole_blocks)
     looped = {axis for axis in roles.tile if not axis.static}.union(*(node.over for node in kernel.prefixes))
     while True:
         loops = placer.loop_order(looped)
@@ -159,7 +165,11 @@ def place(kernel: Kernel, order: AxisOrder, *, alone: bool = False) -> Placement
             return None
         for placement in placer.options(loops):
             if placer.fits(placement):
-                return dataclasses.replace(placement, pressure=placer.pressure(placement))
+                alone_in_block = dataclasses.replace(placement, block=max(1 << placement.tile_bits, tuning.WARP))
+                placement = alone_in_block if not placement.low_bits and placer.cached(alone_in_block) else placement
+                return dataclasses.replace(
+                    placement, pressure=placer.pressure(placement), cached=placer.cached(placement)
+                )
         if placement.resident and roles.spread and not loops and placer.fits(lean := placer.leaner(placement)):
             return lean
         candidates = order(roles.loopable - looped)
@@ -170,8 +180,8 @@ def place(kernel: Kernel, order: AxisOrder, *, alone: bool = False) -> Placement
 
 
 class _Placer:
-    def __init__(self, kernel: Kernel, roles: Roles, order: AxisOrder) -> None:
-        self.kernel, self.roles, self.order = kernel, roles, order
+    def __init__(self, kernel: Kernel, roles: Roles, order: AxisOrder, whole_blocks: bool) -> None:
+        self.kernel, self.roles, self.order, self.whole_blocks = kernel, roles, order, whole_blocks
         self.tile = frozenset(roles.tile)
         self.meetings = kernel.meetings()
         self.accesses = kernel.accesses()
@@ -181,7 +191,54 @@ class _Placer:
         inner = next(filter(None, map(self._innermost, self.accesses)), None)
         self.wide = inner[0] if inner and inner[0] in roles.rows + roles.spread else None
         self.wide_vector = 1
+        # Whether several sequences can share a warp: they have one length, and only shuffles pass values
+        self.in_step = not (kernel.exchanges or any(Scan.of(loop).lengths.axes for loop in kernel.scans))
+        self.time = kernel.prefixes[0].over[0] if kernel.prefixes else None
+        self.crosswise = self._crosswise()
         self._most_threads = max(volume((meeting & self.tile) - roles.unthreaded) for meeting in self.meetings)
+
+    def _crosswise(self) -> Axis | None:
+        """Another row axis that is contiguous in a large array of an elementwise kernel, as in a transpose.
+
+        A thread then takes a square of elements, and reaches each array in vectors along that array's own last axis.
+        """
+        if self.kernel.heavy or self.kernel.lookups or self.tile or self.wide is None:
+            return None
+        large = (a for a in self.accesses if self.wide in a.axes and 4 * a.bytes >= self.accesses[0].bytes)
+        inner = (found[0] for a in large if (found := a.along(len(a.indices) - 1)))
+        return next((axis for axis in inner if axis != self.wide and self._vector(axis) > 1), None)
+
+    def cached(self, placement: Placement) -> tuple[Node, ...]:
+        """The loads of a looped row that more than one pass needs, as far as shared memory goes."""
+        kernel, loops = self.kernel, set(placement.loops)
+        if (
+            not loops
+            or placement.tiles_per_block > 1
+            or placement.tile_mask < tuning.WARP
+            or kernel.prefixes
+            or not all(axis.static for axis in self.tile)
+        ):
+            return ()
+        # A later pass may read a neighbour's elements, which is safe once a reduction's barrier has come between.
+        if not all(placement.mask(node.over) >= tuning.WARP for node in kernel.heavy if loops & set(node.over)):
+            return ()
+        room, chosen = tuning.OPT_IN_SHARED_BYTES - self.shared_bytes(placement), []
+        for node, passes in kernel.passes_over(loops).items():
+            size = volume(node.axes & self.tile) * dtypes.itemsize(kernel.loads[node].memory.dtype)
+            own = (
+                node.axes.issuperset(self.roles.rows + self.roles.spread)
+                and placement.mask(node.axes) == placement.tile_mask
+            )
+            if (
+                passes > 1
+                and own
+                and placement.registers(node.axes - self.tile) == 1
+                and size <= room
+                and dtypes.is_float(node.dtype)
+            ):
+                chosen.append(node)
+                room -= size
+        return tuple(chosen)
 
     def options(self, loops: Axes) -> Iterator[Placement]:
         """The table's choice, then ones that leave each thread less to hold."""
@@ -229,7 +286,7 @@ class _Placer:
         moved: Counter[int] = Counter()
         for access in self.accesses:
             if (inner := self._innermost(access)) and inner[0] == axis and self.roles.parts not in access.axes:
-                moved[inner[1]] += access.bytes
+                moved[inner[1]] += min(access.bytes, Access.at(access.memory).bytes)
         size = max(sorted(moved), key=moved.__getitem__, default=16)
         vector = 1 << _log2(min(max(16 // size, 1), tuning.WIDEST_VECTOR))
         return math.gcd(vector, axis.length) if axis.static else vector
@@ -237,7 +294,7 @@ class _Placer:
     def _wide_vector(self, axis: Axis) -> int:
         uneven = [node.args[1].axes for node in self.kernel.heavy if node.op is Op.SEGMENT_SUM]
         # Where the rows themselves are all that is contiguous, one to a thread keeps more threads busy.
-        if self.kernel.scans or self.kernel.sorts or self._staged or any(axis in axes for axes in uneven):
+        if self.kernel.scans or self.time or self.kernel.sorts or self._staged or any(axis in axes for axes in uneven):
             return 1
         return self._vector(axis)
 
@@ -261,7 +318,7 @@ class _Placer:
         others = set(roles.spread if axis in roles.spread else roles.rows) - {axis}
         if vector == 1 and not axis.static:
             return Place()
-        if threaded or self.kernel.heavy or len(self.kernel.nodes) > tuning.LONGEST_STEPPED:
+        if threaded or self.crosswise or self.kernel.heavy or len(self.kernel.nodes) > tuning.LONGEST_STEPPED:
             return Place(vector, lanes=1 if axis.static else tuning.neighbours(threaded or bool(others)))
         beside = max(volume(meeting & self.tile) for meeting in self.meetings) * self.words
         vectors = axis.length // vector if axis.static else None
@@ -275,6 +332,8 @@ class _Placer:
             return 0
         chunks = volume([self.wide]) // self.wide_vector
         bits = min(_log2(chunks), _log2(tuning.neighbours(self.wide_vector > 1 and tile_bits > 0)))
+        if self.time:  # a sector's worth, which leaves the most threads to time
+            bits = min(bits, _log2(32 // dtypes.itemsize(self.accesses[0].memory.dtype)))
         bits = min(bits, max(_MOST_BITS - _log2(self._sorting_threads()), 0))
         staged = 8 * sum(volume((node.axes | node.args[0].axes) & self.tile) for node in self._staged)
         return min(bits, max((tuning.SHARED_BYTES // staged).bit_length() - 1, 0)) if staged else bits
@@ -285,9 +344,10 @@ class _Placer:
     def first_guess(self, looped: set[Axis]) -> int:
         elements = max(volume((meeting & self.tile) - looped) for meeting in self.meetings) * self.words
         if self.kernel.scans:
-            threads = tuning.scan_threads(elements, volume((self.carried & self.tile) - self.roles.unthreaded))
-        elif self.kernel.prefixes:
-            threads = tuning.WARP
+            carried = volume((self.carried & self.tile) - self.roles.unthreaded)
+            threads = tuning.scan_threads(elements, carried, self.in_step and elements == carried * self.words)
+        elif self.time:
+            threads = tuning.LARGEST_BLOCK if self.whole_blocks else 1 if self.wide else tuning.WARP
         elif looped:
             threads = tuning.looped_threads(all(axis.static for axis in looped), self.wide is not None)
         else:
@@ -314,6 +374,8 @@ class _Placer:
         places |= {axis: Place() for axis in (*roles.serial, *roles.spread)}
         if self.wide:
             places[self.wide] = self._wide_place(self.wide, threaded=tile_bits > 0)
+        if self.crosswise:
+            places[self.crosswise] = Place(min(self._vector(self.crosswise), tuning.LARGEST_SQUARE // self.wide_vector))
         visits = self._visits()
         # A loop can do without threads, so it chooses last, unless it runs along memory.
         for axis, elements in visits[:1] + sorted(visits[1:], key=lambda visit: visit[0] in loops):
@@ -321,14 +383,16 @@ class _Placer:
             for other in {other for meeting in self.meetings if axis in meeting for other in meeting}:
                 taken |= places[other].mask
             free = [bit for bit in range(low, low + tile_bits) if not taken >> bit & 1 and axis not in roles.unthreaded]
-            if any(axis in node.over for node in self.kernel.prefixes):  # shuffles alone carry it along
-                free = [bit for bit in free if 1 << bit < tuning.WARP]
+            if axis == self.time and not self.whole_blocks:  # shuffles alone carry it along
+                free = [bit for bit in free if 1 << bit < tuning.WARP and not self.wide]
             free = [bit for count, bit in enumerate(free) if bit == free[0] + count]
             places[axis] = self._place(axis, free, elements >> tile_bits, axis in loops, innermost=axis in loops[-1:])
         shares = tile_bits or any(node.op is Op.SCATTER for node in self.kernel.exchanges)
         partials = [volume(node.axes & self.tile) for node in self.kernel.heavy if node.op is Op.PARTIAL]
         block, most_parts = tuning.geometry(low + tile_bits, partials, bool(roles.rows))
-        if self.kernel.scans and shares:  # a block to a sequence, so that every thread takes the same steps
+        if (
+            self.kernel.scans and shares and not (self.in_step and 1 << tile_bits < tuning.WARP)
+        ):  # a block to a sequence, so that every thread takes the same steps
             tile_bits = max(tile_bits, 5)
             block = 1 << tile_bits
         placement = Placement(roles, places, loops, self.wide, low, tile_bits, block, most_parts, self._stage(places))
@@ -343,9 +407,11 @@ class _Placer:
             along = access.along(len(memory.axes) - 1) if memory.axes and not memory.axes[-1].static else None
             if along and (place := places[along[0]]).vector > 1:
                 stages.append(Stage(place.neighbours, place.vector * dtypes.itemsize(memory.dtype)))
-        return max(stages, default=None)
+        return Stage(max(s.lanes for s in stages), max(s.bytes for s in stages)) if stages else None
 
     def _place(self, axis: Axis, free: list[int], share: int, looped: bool, *, innermost: bool) -> Place:
+        if axis == self.time and (self.wide or free[:1] != [0]):  # each thread takes neighbouring steps
+            return Place(tuning.STEPS_AHEAD, 1 << len(free), free[0] if free else 0, looped=True)
         if axis in self.carried:  # the highest bits: what a step contracts then gets lanes, and needs only shuffles
             free = free[max(len(free) - _log2(axis.length), 0) :]
             vector = 1 if free else math.gcd(axis.length, 4)
@@ -368,7 +434,9 @@ class _Placer:
             elements = tuning.looped_elements(axis.static, self.wide is not None)
             steps = min(steps, max(elements // vector // beside, 1) if innermost else 1)
         shift = free[0] if threads > 1 else 0
-        return Place(vector, threads, shift, steps, looped, in_warps=vector > 1 and not axis.static)
+        return Place(
+            vector, threads, shift, steps, looped, in_warps=(vector > 1 and not axis.static) or axis == self.time
+        )
 
     def widest(self, placement: Placement) -> int:
         return max(map(placement.registers, self.meetings))
@@ -416,7 +484,9 @@ class _Placer:
         if self.shared_bytes(placement) > tuning.SHARED_BYTES:
             return False
         budget = tuning.registers(placement.block, resident=placement.resident and not self.kernel.scans)
-        small = self.widest(placement) * self.words <= tuning.MOST_ELEMENTS * (2 if self.kernel.scans else 1)
+        small = self.widest(placement) * self.words <= tuning.MOST_ELEMENTS * (
+            2 if self.kernel.scans or self.crosswise else 1
+        )
         arrays = (placement.registers(node.axes) for node in self.kernel.nodes if node.op is not Op.SCAN)
         small = small and sum(count for count in arrays if count > 1) <= tuning.MOST_UNROLLED
         return (self._most_threads == 1 == self.wide_vector) or (small and self.pressure(placement) <= budget)

@@ -5,7 +5,7 @@
 
 from dataclasses import dataclass
 
-from opgen.ir.nodes import Axes, Axis, Node, Op, Scan, volume, walk
+from opgen.ir.nodes import Axes, Axis, Kind, Node, Op, Scan, volume, walk
 from opgen.passes import tuning
 from opgen.passes.order import AxisOrder
 from opgen.schedule.kernel import Kernel
@@ -20,13 +20,16 @@ class Roles:
     tile: Axes
     unthreaded: frozenset[Axis]  # of the tile, those that stay whole in each thread
     loopable: frozenset[Axis]  # of the tile, those that are only ever reduced
+    scanned: bool  # a scan that threads share runs along its looped axis
     backwards: bool  # a running sum needs the loop to go from its axis's end to the start
 
 
 def assign(kernel: Kernel, order: AxisOrder) -> Roles | None:
     partials = [node for node in kernel.heavy if node.op is Op.PARTIAL]
     segments = [node for node in kernel.heavy if node.op is Op.SEGMENT_SUM]
-    if len({node.over for node in partials}) + len(kernel.scans) + len(segments) > 1:
+    if len({node.over for node in partials}) + len(kernel.scans) + bool(segments) > 1:
+        return None
+    if len({node.over for node in segments}) < len(segments) or len({node.axes for node in segments}) > 1:
         return None
     if kernel.prefixes and (partials or len({(node.over, node.attr) for node in kernel.prefixes}) > 1):
         return None
@@ -40,8 +43,12 @@ def assign(kernel: Kernel, order: AxisOrder) -> Roles | None:
     unthreaded: list[Axis] = []
     apart = {*spread, *serial, *(axis for node in segments for axis in node.args[1].axes)}
     for axis in kernel.constant_axes():
+        if axis.kind is Kind.PIECES and any(axis in node.axes for node in kernel.heavy):
+            return None
         if axis.static and axis.length <= tuning.SHORT_AXIS and axis not in apart:
             unthreaded += [axis] * (volume([*unthreaded, axis]) <= tuning.MOST_UNTHREADED)
+    if any(axis.kind is Kind.PIECES and any(axis in node.axes for node in kernel.heavy) for axis in consumed):
+        return None
     whole = {*unthreaded, *(axis for node in mixing for axis in node.into)}
     sharing = [node for node in mixing if node.op is not Op.LOOKUP or not set(node.over) <= set(unthreaded)]
     for node in sharing:  # what goes through shared memory does so in one piece
@@ -55,6 +62,10 @@ def assign(kernel: Kernel, order: AxisOrder) -> Roles | None:
     if consumed & {*spread, *serial} or not all(work.issuperset(spread) for work in works):
         return None
     outside = {*spread, *serial, parts}
+    widest = max(works, key=volume)
+    if not kernel.heavy and all(work <= widest for work in works):
+        # A value that a long row shares is not worth a launch of its own, so the row's first thread stores it.
+        works = [work for work in works if volume(widest - work, run_time=2**31) <= tuning.LONGEST_WHOLE_ROW]
     rows = frozenset.intersection(*works) - consumed - outside - set(unthreaded)
     tile = frozenset().union(*kernel.meetings()) - rows - outside
     loopable = (tile & reduced) - whole
@@ -67,13 +78,21 @@ def assign(kernel: Kernel, order: AxisOrder) -> Roles | None:
     ):
         return None
     for node in segments:  # the threads of a warp loop for different lengths, so none may wait for another
-        if not node.args[1].axes <= rows or any(serial[0] in other.axes for other in sharing):
+        if not node.args[1].axes <= rows or any(node.over[0] in other.axes for other in sharing):
             return None
     if kernel.scans and not _scan_fits(kernel, rows, mixing):
         return None
     backwards = any(node.attr for node in kernel.prefixes)
     return Roles(
-        order(rows), order(spread), parts, serial, order(tile), frozenset(unthreaded), frozenset(loopable), backwards
+        order(rows),
+        order(spread),
+        parts,
+        serial,
+        order(tile),
+        frozenset(unthreaded),
+        frozenset(loopable),
+        bool(kernel.prefixes),
+        backwards,
     )
 
 

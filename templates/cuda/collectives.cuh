@@ -120,27 +120,6 @@ template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE T block_r
     return x;
 }
 
-//@ warp_scan
-// An inclusive prefix sum, in place, over COUNT vectors of N in each of the lanes that differ in the bits of MASK, going on from `earlier`.
-// Each level adds the last sum of a block to every sum of the next. So the sums of terms that are not negative never
-// fall, and a term of 0 repeats the sum before it, bit for bit.
-template <int N, int COUNT, unsigned MASK, bool REVERSE, class T> DEVICE void warp_scan(T* x, T& earlier) {
-    const auto at = [x](int i) -> T& { return x[REVERSE ? COUNT * N - 1 - i : i]; };
-    UNROLL for (int i = 0; i < COUNT * N; i += N) {
-        UNROLL for (int j = 1; j < N; ++j) at(i + j) += at(i + j - 1);
-        T total = at(i + N - 1);
-        UNROLL for (int bit = 1; bit < 32; bit *= 2) {
-            if (!(MASK & bit)) continue;
-            const T other = swap_lanes(total, bit);
-            const bool later = bool(threadIdx.x & bit) != REVERSE;
-            UNROLL for (int j = 0; j < N; ++j) if (later) at(i + j) += other;
-            total += other;
-        }
-        UNROLL for (int j = 0; j < N; ++j) at(i + j) += earlier;
-        earlier += total;
-    }
-}
-
 //@ warp_any
 // Whether x holds in any of the lanes whose numbers differ only in the bits of MASK.
 template <unsigned MASK> DEVICE bool warp_any(bool x) {

@@ -116,3 +116,21 @@ DEVICE void store_ragged(S* first, const T* from, int left, unsigned char* share
         }
     }
 }
+
+//@ widened
+// A stored element as a number: through to_float if its type has one.
+template <class S> DEVICE auto widened(S x, int) -> decltype(to_float(x)) { return to_float(x); }
+template <class S> DEVICE S widened(S x, long) { return x; }
+
+//@ load_up_to
+// N neighbouring elements, of which only the first `left` may exist: as a vector if they all do and it is aligned.
+template <int N, class T, class S> DEVICE void load_up_to(T* to, const S* from, int left) {
+    if (left >= N && misalignment(from, N * sizeof(S)) % 16 == 0) return load_vector<N>(to, from);
+    UNROLL for (int i = 0; i < N; ++i) to[i] = i < left ? widened(load(from + i), 0) : 0;
+}
+
+//@ store_up_to
+template <int N, class S, class T> DEVICE void store_up_to(S* to, const T* from, int left) {
+    if (left >= N && misalignment(to, N * sizeof(S)) % 16 == 0) return store_vector<N>(opaque(to), from);
+    UNROLL for (int i = 0; i < N; ++i) if (i < left) store(to + i, round_to<S>(from[i]));
+}

@@ -1,0 +1,41 @@
+"""Scans that threads share. Each iteration of the loop over time takes several tiles, and the carry passes along them.
+
+A tile is what one warp holds if time is contiguous in memory, and else one thread's steps. The carry passes
+from tile to tile in order, whichever threads hold them, so every placement of a kernel gives the same bits.
+"""
+
+from opgen.ir.nodes import Node
+from opgen.lower.arithmetic import type_of
+from opgen.lower.builder import Array
+from opgen.lower.expressions import Const, bits
+from opgen.lower.statements import Invoke
+from opgen.lower.values import Values
+from opgen.passes.tuning import WARP
+
+
+def prefix(node: Node, values: Values) -> Array:
+    """One iteration's part of it. The carry lives just outside the loop."""
+    code, (axis,), dtype, names = values.code, node.over, type_of(node), values.names_of(node)
+    place, others, affine = code.places[axis], code.order(node.axes - {axis}), len(node.args) > 1
+    with code.before_loop():
+        first = (lambda element: values.at(node.args[2], element)) if affine else lambda _: Const(0, dtype)
+        carry = code.start(("carry", *(f"{name}_carry" for name in names)), dtype, others, first)
+    arrays = []
+    for arg, neutral, own in zip(node.args[:2], (0, 1), (names, ("decay", *(f"{name}_decay" for name in names)))):
+        arrays.append(array := code.declare(own, dtype, (*others, axis), Const(neutral, dtype)))
+        with code.each(array.axes) as element, code.when(values.positions.within([axis], element)):
+            code.assign(array.at(element), values.at(arg, element))
+    lanes = place.mask % WARP if place.in_warps else 0
+    tiles = place.mask & ~lanes  # the threads that hold other tiles
+    slots = (
+        [code.shared.scratch("tiles", dtype, (code.placement.block >> lanes.bit_count()) * len(arrays))]
+        if tiles
+        else []
+    )
+    layout = (place.vector, place.steps, bits(lanes), bits(tiles), Const(node.attr, "bool"))
+    levels = lanes.bit_count() * (13 if affine else 3 + place.vector)
+    count = place.steps * (place.vector * (5 if affine else 3) + levels) + (7 if affine else 4) * 2 ** tiles.bit_count()
+    with code.each(others) as element:
+        args = (*(array.registers(element) for array in arrays), carry.at(element), *slots)
+        code.add(Invoke("affine_scan" if affine else "prefix_sum", args, layout, count))
+    return arrays[0]

@@ -1,0 +1,124 @@
+"""A second kernel for sizes at which the first is slow. Both give the same bits, and the call's sizes choose."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from opgen.ir import build
+from opgen.ir.graph import Names, inherit
+from opgen.ir.nodes import POINTWISE, Axis, Kind, Node, Op, volume
+from opgen.ir.plan import Count, When
+from opgen.passes import tuning
+from opgen.passes.order import AxisOrder
+from opgen.schedule.kernel import Kernel
+from opgen.schedule.memory import Access, Memory, Store
+from opgen.schedule.placement import Place, Placement, place
+
+
+class Alternative(NamedTuple):
+    """`suffix` ends its name. `sizes` are those that it adds to the plan."""
+
+    suffix: str
+    when: When
+    kernel: Kernel
+    placement: Placement
+    sizes: tuple[tuple[str, Count], ...] = ()
+
+
+def _count(axes: Iterable[Axis]) -> Count:
+    return Count(tuple((axis.size, 1) for axis in axes))
+
+
+def find(kernel: Kernel, placement: Placement, order: AxisOrder, names: Names) -> Alternative | None:
+    return _block_per_sequence(kernel, placement, order) or _flattened(kernel, placement, order, names)
+
+
+def _block_per_sequence(kernel: Kernel, placement: Placement, order: AxisOrder) -> Alternative | None:
+    """For few long sequences. A sum along time would add in another order, unless it only picks one step."""
+    if not kernel.prefixes:
+        return None
+    (time,), rows = kernel.prefixes[0].over, placement.roles.rows
+    others = [node for node in kernel.heavy if node.op is not Op.PREFIX]
+    most_rows = tuning.ENOUGH_SEQUENCES // placement.places[time].threads
+    if not all(map(_picks_one_step, others)) or volume([time], run_time=2**31) < tuning.LONG_SEQUENCE:
+        return None
+    wide = place(kernel, order, whole_blocks=True) if volume(rows, run_time=1) <= most_rows else None
+    if wide is None or _tile(wide.places[time]) != _tile(placement.places[time]):
+        return None
+    when = When(((_count([time]), tuning.LONG_SEQUENCE, None), (_count(rows), 0, most_rows)))
+    return Alternative("long", when, kernel, wide)
+
+
+def _tile(place: Place) -> tuple[int, ...]:
+    return place.vector, place.steps, place.neighbours * place.in_warps
+
+
+def _picks_one_step(node: Node) -> bool:
+    term = node.args[0]
+    return (
+        node.op is Op.REDUCE
+        and term.op is Op.WHERE
+        and term.args[0].op is Op.EQ
+        and term.args[0].args[0] is build.iota(*node.over)
+    )
+
+
+def _flattened(kernel: Kernel, placement: Placement, order: AxisOrder, names: Names) -> Alternative | None:
+    """For elementwise work whose last axis is short, such as three colours: vectors then run on across its ends.
+
+    An array that lacks some of the axes is read at indices that divisions give.
+    """
+    dims, last = kernel.stores[0].memory.dims, placement.wide
+    if kernel.heavy or kernel.lookups or kernel.ignores_positions() or len(kernel.nodes) > tuning.LONGEST_STEPPED:
+        return None
+    if (
+        len(dims) < 2
+        or dims[-1] != (last,)
+        or last is None
+        or any(store.memory.dims != dims for store in kernel.stores)
+    ):
+        return None
+    if last.static and (last.length % 4 == 0 or last.length >= tuning.SHORT_ROW):
+        return None
+    axes = kernel.stores[0].memory.axes
+    size = volume(axes) if all(axis.static for axis in axes) else " * ".join(str(axis.size) for axis in axes)
+    flat = Axis("element", size, Kind.ENTRIES)
+    at, rest = {}, build.iota(flat)
+    for axis in reversed(axes[1:]):
+        length = build.apply(Op.MAXIMUM, build.size((axis,)), 1)  # which makes the divisions plain ones
+        at[axis], rest = build.apply(Op.MOD, rest, length), build.apply(Op.FLOORDIV, rest, length)
+    at[axes[0]] = rest
+    sources: dict[Node, Memory] = {}
+    done: dict[Node, Node] = {}
+    dense = [store.memory.name for store in kernel.stores]
+    for node in kernel.nodes:
+        if access := kernel.loads.get(node):
+            memory, whole = access.memory, access == Access.at(access.memory) and access.memory.dims == dims
+            dense += [memory.name] * whole
+            memory = Memory(memory.name, memory.dtype, ((flat,),)) if whole else memory
+            sources[source := build.stored(memory.name, node, memory.axes, memory.dtype)] = memory
+            indices = (done.get(index) or _moved(index, at) for index in access.indices)
+            done[node] = source if whole else build.lookup(source, dict(zip(memory.axes, indices)))
+        elif node.op is Op.IOTA:
+            done[node] = build.iota(flat) if node.into == axes else _moved(node, at)
+        else:
+            done[node] = (
+                build.rebuild(node, [done[arg] for arg in node.args])
+                if node.op in POINTWISE and not node.on_host
+                else node
+            )
+        inherit(names, node, done[node])
+    stores = [Store(Memory(s.memory.name, s.memory.dtype, ((flat,),)), done[s.value]) for s in kernel.stores]
+    twin = Kernel(stores, sources.get)
+    found = place(twin, order)
+    when = When(((_count([last]), 1, tuning.SHORT_ROW - 1),), tuple(dense))
+    return found and Alternative("flat", when, twin, found, () if flat.static else ((str(size), _count(axes)),))
+
+
+def _moved(node: Node, at: dict[Axis, Node]) -> Node:
+    """An index that is made of positions and constants, in terms of the flat position."""
+    if node.op is not Op.IOTA:
+        return build.rebuild(node, [_moved(arg, at) for arg in node.args]) if node.axes else node
+    position = build.const(0, "int64")
+    for axis in node.into:
+        position = build.add(build.mul(position, build.size((axis,))), at[axis])
+    return position

@@ -1,0 +1,196 @@
+"""Ordinary shapes beside the benchmarks': few long rows, long scans, short last axes, transposes, skewed ids."""
+
+from typing import Annotated
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from graphs import PerRow, Rows
+from library.against_torch import assert_same_bits
+
+import opgen as og
+from opgen.inspection import h100
+from opgen.specs.sequences import linear_scan
+
+Images = Annotated[og.Float, "batch channel height width"]
+Steps = Annotated[og.Float, "batch time"]
+
+
+@og.op
+def softmax(x: Rows) -> Rows:
+    return og.softmax(x, "n")
+
+
+@og.op
+def spread(x: Rows) -> PerRow:
+    return og.var(x, "n") + og.logsumexp(x, "n")
+
+
+@og.op
+def running_total(x: Rows) -> Rows:
+    return og.cumsum(x, "n")
+
+
+@og.op
+def discounted(reward: Steps, discount: Steps) -> tuple[Steps, Annotated[og.Float, "batch"]]:
+    def step(later, now):
+        value = now[0] + now[1] * later
+        return value, value
+
+    first, values = og.scan(step, 0.0, (reward, discount), "time", reverse=True)
+    return values, first
+
+
+@og.op
+def top_50(x: Rows) -> tuple[Annotated[og.Float, "... slot"], Annotated[og.Int, "... slot"]]:
+    return og.top_k(x, "n", 50, "slot")
+
+
+@og.op
+def embedding(table: Annotated[og.Float, "word n"], ids: Annotated[og.Int, "..."]) -> Rows:
+    return og.gather(table, "word", ids)
+
+
+@og.op
+def column_sum(x: Annotated[og.Float, "row column"]) -> Annotated[og.Float, "column"]:
+    return og.sum(x, "row")
+
+
+@og.op
+def transpose(x: Annotated[og.Float, "row column"]) -> Annotated[og.Float, "column row"]:
+    return 2 * x
+
+
+@og.op
+def batch_norm(x: Images) -> Images:
+    across = ("batch", "height", "width")
+    return (x - og.mean(x, across)) * og.rsqrt(og.var(x, across) + 1e-5)
+
+
+@og.op
+def group_norm(x: Images, weight: Annotated[og.Float, "channel"]) -> Images:
+    grouped, within = og.split(x, "channel", group=2, member=None), ("member", "height", "width")
+    normed = (grouped - og.mean(grouped, within)) * og.rsqrt(og.var(grouped, within) + 1e-5)
+    return og.merge(normed, ("group", "member"), into="channel") * weight
+
+
+@og.op
+def pixels(x: Rows, mean: Annotated[og.Float, "n", og.Frozen]) -> Rows:
+    return (x - mean) * x
+
+
+def _recurrence(a, b, *, reverse=False):
+    h, steps = torch.zeros_like(a[:, 0]), {}
+    for t, (decay, term) in list(enumerate(zip(a.unbind(1), b.unbind(1))))[:: -1 if reverse else 1]:
+        h = steps[t] = decay * h + term
+    return torch.stack([steps[t] for t in sorted(steps)], 1)
+
+
+def _ids():
+    return torch.randint(2000, (3000,)).masked_fill(torch.rand(3000) < 0.4, 7)
+
+
+def _decays(*shape):
+    return lambda: 1 - torch.rand(shape) / 100
+
+
+# An op, its twin, and its arguments: the shape of a float array, or what makes any other.
+CASES = {
+    "softmax": (softmax, lambda x: x.softmax(-1), [(2, 70001)]),
+    "softmax in shared memory": (softmax, lambda x: x.softmax(-1), [lambda: torch.randn(2, 30008).half()]),
+    "variance": (spread, lambda x: x.var(-1, correction=0) + x.logsumexp(-1), [lambda: 100 + torch.randn(1, 300008)]),
+    "running total": (running_total, lambda x: x.cumsum(-1), [(2, 20001)]),
+    "along memory": (
+        lambda r, d: discounted(r, d)[0],
+        lambda r, d: _recurrence(d, r, reverse=True),
+        [(2, 1501), _decays(2, 1501)],
+    ),
+    "across memory": (linear_scan, _recurrence, [_decays(2, 1100, 11), (2, 1100, 11)]),
+    "top-k": (lambda x: top_50(x)[0], lambda x: x.topk(50).values, [(2, 20003)]),
+    "embedding": (embedding, lambda table, ids: table[ids], [(2000, 24), _ids]),
+    "column sum": (column_sum, lambda x: x.sum(0), [(70000, 5)]),
+    "transpose": (transpose, lambda x: 2 * x.T, [(83, 136)]),
+    "batch norm": (batch_norm, lambda x: F.batch_norm(x, None, None, training=True), [(41, 2, 40, 48)]),
+    "group norm": (group_norm, lambda x, w: F.group_norm(x, 2, w), [lambda: torch.randn(3, 14, 64, 64).half(), (14,)]),
+    "pixels": (pixels, lambda x, mean: (x - mean.detach()) * x, [(1001, 3), (3,)]),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_gives_pytorchs_results(name):
+    op, twin, made = CASES[name]
+    torch.manual_seed(0)
+    given = [torch.randn(x) if isinstance(x, tuple) else x() for x in made]
+
+    def both_ways(function, arrays):
+        y = function(first := arrays[0].detach().requires_grad_(), *arrays[1:])
+        return y, *torch.autograd.grad(y, first, torch.arange(y.numel()).cos().half().to(y.dtype).reshape(y.shape))
+
+    with og.config(sanitize=True):
+        found = both_ways(op, given)
+    for ours, theirs in zip(found, both_ways(twin, [x.double() if x.is_floating_point() else x for x in given])):
+        tolerance = 2e-5 if ours.dtype == torch.float32 else 1e-3
+        torch.testing.assert_close(ours.double(), theirs, rtol=0, atol=tolerance * theirs.abs().max().item())
+
+
+def kernels(op, **signature):
+    return {step.name for step in op.specialize(**signature).cost().steps}
+
+
+@pytest.mark.parametrize(("op", "last"), [(running_total, ()), (discounted, ()), (linear_scan, (3,))], ids=str)
+def test_a_sequence_has_the_same_bits_whichever_kernel_its_sizes_choose(op, last):
+    names, rng = list(op._spec.parameters)[: 1 + (op is not running_total)], np.random.default_rng(0)
+    long = [rng.random((2, 1500, *last), np.float32) for _ in names]
+    for x in long:
+        x[:, 900:] = 0
+    short = [x[:, :1000] for x in long]
+    assert kernels(op, **dict(zip(names, long))).isdisjoint(kernels(op, **dict(zip(names, short))))
+    first, compiled = op(*short), og.cache_info().compiles
+    second = op(*long)
+    first, second = (y[0] if op is discounted else y for y in (first, second))
+    assert_same_bits(first, np.ascontiguousarray(second[:, :1000]))
+    assert og.cache_info().compiles == compiled
+    assert op is not running_total or (np.diff(second) >= 0).all()
+
+
+def test_decays_whose_product_overflows_leave_a_zero_state_alone():
+    a, b = np.full((1, 1100, 3), 1e10, np.float32), np.zeros((1, 1100, 3), np.float32)
+    b[:, -2] = 1
+    assert linear_scan(a, b)[0, -3:, 0].tolist() == [0, 1, np.float32(1e10)]
+
+
+def test_pieces_that_are_all_masked_and_ties_across_pieces():
+    x = np.full((2, 70001), -np.inf, np.float32)
+    x[0, -2:] = 0
+    assert softmax(x)[0, -3:].tolist() == [0, 0.5, 0.5]
+    assert top_50(x[:, -20003:])[1].tolist() == [[20001, 20002, *range(48)], [*range(50)]]
+    assert spread(np.full((1, 300008), 1000.1, np.float32)) == np.float32(1000.1) + np.log(np.float32(300008))
+
+
+@pytest.mark.parametrize(
+    ("op", "signature", "arrays", "most"),
+    [
+        (linear_scan, {"a": "bf16[1,65536,1536]", "b": "bf16[1,65536,1536]", "lengths": None}, 3 + 5, 2.5),
+        (softmax, {"x": "bf16[4096,32000]"}, 2 + 3, 1.5),
+        (spread, {"x": "bf16[8,4194304]"}, 1 + 2, 1.5),
+        (column_sum, {"x": "f32[1048576,64]"}, 1 + 1, 1.5),
+        (transpose, {"x": "bf16[8192,8192]"}, 2 + 2, 1.5),
+        (batch_norm, {"x": "f16[256,64,56,56]"}, 3 + 5, 1.5),
+        (group_norm, {"x": "f16[512,20,64,64]"}, 2 + 3, 1.5),
+        (pixels, {"x": "f32[12845056,3]"}, 2 + 3, 1.5),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_the_estimate_is_near_the_time_of_the_least_bytes(op, signature, arrays, most):
+    dtype, shape = next(iter(signature.values())).rstrip("]").split("[")
+    size = np.prod(list(map(int, shape.split(",")))) * (4 if dtype == "f32" else 2)
+    assert 1 <= op.specialize(**signature).cost().seconds / (arrays * size / h100.MEMORY_BYTES_PER_SECOND) <= most
+
+
+def test_the_model_counts_the_bytes_that_the_simulator_does():
+    for op, x in ((softmax, np.zeros((64, 4096), ml_dtypes.bfloat16)), (transpose, np.zeros((256, 256), np.float32))):
+        s = op.specialize(x=x)
+        for step, launch in zip(s.cost().steps, s.profile(), strict=True):
+            assert step.bytes_moved == pytest.approx(launch.bytes_moved, rel=0.02)
