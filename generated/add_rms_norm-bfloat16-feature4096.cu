@@ -159,7 +159,7 @@ extern "C" __global__ void __launch_bounds__(256) add_rms_norm_sum_dweight(
     const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
     const int feature = item * 4;
 
-    // dweight = sum(partial_dweight, ...part)
+    // dweight = sum(partial_dweight, part)
     float dweight[4] = {};
     for (long long part_start = 0; part_start < n_parts; part_start += 64) {
         const long long part = part_start + threadIdx.x / 8;

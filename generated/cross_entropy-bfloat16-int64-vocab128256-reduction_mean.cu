@@ -3,83 +3,175 @@
 
 #include "opgen.cuh"
 
-// Launch n_parts = min(rows, 1024) blocks of 256 threads.
-// vocab: 256 threads x 16 per thread, in vectors of 8, looped
+// Launch rows * 16 blocks of 256 threads.
+// vocab'within: 256 threads x 32 per thread, in vectors of 8
+extern "C" __global__ void __launch_bounds__(256) cross_entropy_reduce_piece_peak(
+        const long long* __restrict__ labels_ptr,  // [rows]
+        const bf16* __restrict__ logits_ptr,       // [rows, 128256], aligned to 16 bytes
+        long long logits_stride,                   // from one row to the next
+        float* __restrict__ piece_peak_ptr,        // [rows, 16]
+        float* __restrict__ piece_total_ptr,       // [rows, 16]
+        float* __restrict__ piece_sum_lead_ptr) {  // [rows, 16]
+    __shared__ __align__(16) float per_warp[8];
+    __shared__ __align__(16) float per_half_warp[16];
+
+    // This thread's row, and its first element in it
+    const long long item = blockIdx.x;
+    const int vocab_piece = item % 16;
+    const long long row = item / 16;
+    const int vocab = threadIdx.x % 256 * 8;
+
+    // Load labels
+    const long long labels = load(labels_ptr + row);
+
+    // piece_peak = max(logits_at, vocab'within)
+    const int scaled_vocab_piece = vocab_piece * 8016;
+    float logits_at[32];
+    UNROLL for (int i = 0; i < 32; i += 8) {
+        load_vector<8>(&logits_at[i], logits_ptr + row * logits_stride + min(vocab + i * 256, 8008) + scaled_vocab_piece);
+    }
+    const float logits = to_float(load(logits_ptr + row * logits_stride + int(max(min(labels, 128255LL), 0LL))));
+    float piece_peak = -INF;
+    UNROLL for (int i = 0; i < 32; ++i) {
+        if (vocab + i / 8 * 2048 < 8016) piece_peak = max_nan(piece_peak, logits_at[i]);
+    }
+    piece_peak = block_reduce<Max, 0xff>(piece_peak, per_warp);
+
+    // piece_total = sum(exp(logits_at - piece_peak), vocab'within); piece_sum_lead = sum(where((0 <= labels) &
+    //     (labels < 128256), logits, nan) - logits_at, vocab'within)
+    const float masked_logits = 0 <= labels && labels < 128256 ? logits : NOT_A_NUMBER;
+    float exp_logits[32] = {};
+    UNROLL for (int i = 0; i < 32; ++i) {
+        if (vocab + i / 8 * 2048 < 8016) exp_logits[i] = fast_exp(logits_at[i] - piece_peak);
+    }
+    float piece_total = tree_sum<32>(exp_logits);
+    float logits_minus_logits[32] = {};
+    UNROLL for (int i = 0; i < 32; ++i) {
+        if (vocab + i / 8 * 2048 < 8016) logits_minus_logits[i] = masked_logits - logits_at[i];
+    }
+    float piece_sum_lead = tree_sum<32>(logits_minus_logits);
+    block_reduce_pair<Sum, 0xff>(piece_total, piece_sum_lead, per_half_warp);
+
+    // Store piece_peak
+    if (threadIdx.x == 0) store(piece_peak_ptr + row * 16 + vocab_piece, piece_peak);
+
+    // Store piece_total
+    if (threadIdx.x == 0) store(piece_total_ptr + row * 16 + vocab_piece, piece_total);
+
+    // Store piece_sum_lead
+    if (threadIdx.x == 0) store(piece_sum_lead_ptr + row * 16 + vocab_piece, piece_sum_lead);
+}
+
+// Launch n_parts = min(ceil(rows / 256), 1024) blocks of 256 threads.
 // each block sums its share of row
 extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(
-        const long long* __restrict__ labels_ptr,   // [rows]
-        const bf16* __restrict__ logits_ptr,        // [rows, 128256], aligned to 16 bytes
-        long long logits_stride,                    // from one row to the next
-        float* __restrict__ peak_ptr,               // [rows], may be null
-        float* __restrict__ total_ptr,              // [rows], may be null
-        float* __restrict__ partial_loss_ptr,       // [parts(rows)]
-        long long* __restrict__ partial_count_ptr,  // [parts(rows)]
+        const long long* __restrict__ labels_ptr,      // [rows]
+        const float* __restrict__ piece_peak_ptr,      // [rows, 16]
+        const float* __restrict__ piece_total_ptr,     // [rows, 16]
+        const float* __restrict__ piece_sum_lead_ptr,  // [rows, 16]
+        const bf16* __restrict__ logits_ptr,           // [rows, 128256]
+        long long logits_stride,                       // from one row to the next
+        float* __restrict__ total_ptr,                 // [rows], may be null
+        float* __restrict__ peak_ptr,                  // [rows], may be null
+        float* __restrict__ partial_loss_ptr,          // [parts(rows)]
+        long long* __restrict__ partial_count_ptr,     // [parts(rows)]
         long long n_parts,
         long long n_rows,
         long long ignore_index,
-        int label_smoothing_in_range,               // 0 < label_smoothing
+        int label_smoothing_in_range,                  // 0 < label_smoothing
         float label_smoothing) {
     __shared__ __align__(16) float per_warp[8];
+    __shared__ __align__(16) long long per_warp_index[8];
 
-    // This thread's row, and its first element in it
+    // This thread's elements
     const int part = blockIdx.x;
 
     // partial_loss = partial_sum(new_row_loss, ...); partial_count = partial_sum(counted, ...)
     float partial_loss = 0.0f;
     long long partial_count = 0LL;
-    for (long long row = part; row < n_rows; row += n_parts) {
-        // This row's share of the sums over rows
+    for (long long first = part * 256; first < n_rows; first += n_parts * 256) {
+        const long long index = first + threadIdx.x;
+        const bool present = index < n_rows;
+        const long long row = present ? index : first;
         const long long labels = load(labels_ptr + row);
+        const float piece_peak = load(piece_peak_ptr + row * 16);
+        const float piece_peak_value = load(piece_peak_ptr + row * 16 + 1);
+        const float other_piece_peak = load(piece_peak_ptr + row * 16 + 2);
+        const float loaded_piece_peak = load(piece_peak_ptr + row * 16 + 3);
+        const float piece_peak_2 = load(piece_peak_ptr + row * 16 + 4);
+        const float piece_peak_3 = load(piece_peak_ptr + row * 16 + 5);
+        const float piece_peak_4 = load(piece_peak_ptr + row * 16 + 6);
+        const float piece_peak_5 = load(piece_peak_ptr + row * 16 + 7);
+        const float piece_peak_6 = load(piece_peak_ptr + row * 16 + 8);
+        const float piece_peak_7 = load(piece_peak_ptr + row * 16 + 9);
+        const float piece_peak_8 = load(piece_peak_ptr + row * 16 + 10);
+        const float piece_peak_9 = load(piece_peak_ptr + row * 16 + 11);
+        const float piece_peak_10 = load(piece_peak_ptr + row * 16 + 12);
+        const float piece_peak_11 = load(piece_peak_ptr + row * 16 + 13);
+        const float piece_peak_12 = load(piece_peak_ptr + row * 16 + 14);
+        const float piece_peak_13 = load(piece_peak_ptr + row * 16 + 15);
+        const float piece_total = load(piece_total_ptr + row * 16);
+        const float piece_total_value = load(piece_total_ptr + row * 16 + 1);
+        const float other_piece_total = load(piece_total_ptr + row * 16 + 2);
+        const float loaded_piece_total = load(piece_total_ptr + row * 16 + 3);
+        const float piece_total_2 = load(piece_total_ptr + row * 16 + 4);
+        const float piece_total_3 = load(piece_total_ptr + row * 16 + 5);
+        const float piece_total_4 = load(piece_total_ptr + row * 16 + 6);
+        const float piece_total_5 = load(piece_total_ptr + row * 16 + 7);
+        const float piece_total_6 = load(piece_total_ptr + row * 16 + 8);
+        const float piece_total_7 = load(piece_total_ptr + row * 16 + 9);
+        const float piece_total_8 = load(piece_total_ptr + row * 16 + 10);
+        const float piece_total_9 = load(piece_total_ptr + row * 16 + 11);
+        const float piece_total_10 = load(piece_total_ptr + row * 16 + 12);
+        const float piece_total_11 = load(piece_total_ptr + row * 16 + 13);
+        const float piece_total_12 = load(piece_total_ptr + row * 16 + 14);
+        const float piece_total_13 = load(piece_total_ptr + row * 16 + 15);
+        const float piece_sum_lead = load(piece_sum_lead_ptr + row * 16);
+        const float piece_sum_lead_value = load(piece_sum_lead_ptr + row * 16 + 1);
+        const float other_piece_sum_lead = load(piece_sum_lead_ptr + row * 16 + 2);
+        const float loaded_piece_sum_lead = load(piece_sum_lead_ptr + row * 16 + 3);
+        const float piece_sum_lead_2 = load(piece_sum_lead_ptr + row * 16 + 4);
+        const float piece_sum_lead_3 = load(piece_sum_lead_ptr + row * 16 + 5);
+        const float piece_sum_lead_4 = load(piece_sum_lead_ptr + row * 16 + 6);
+        const float piece_sum_lead_5 = load(piece_sum_lead_ptr + row * 16 + 7);
+        const float piece_sum_lead_6 = load(piece_sum_lead_ptr + row * 16 + 8);
+        const float piece_sum_lead_7 = load(piece_sum_lead_ptr + row * 16 + 9);
+        const float piece_sum_lead_8 = load(piece_sum_lead_ptr + row * 16 + 10);
+        const float piece_sum_lead_9 = load(piece_sum_lead_ptr + row * 16 + 11);
+        const float piece_sum_lead_10 = load(piece_sum_lead_ptr + row * 16 + 12);
+        const float piece_sum_lead_11 = load(piece_sum_lead_ptr + row * 16 + 13);
+        const float piece_sum_lead_12 = load(piece_sum_lead_ptr + row * 16 + 14);
+        const float piece_sum_lead_13 = load(piece_sum_lead_ptr + row * 16 + 15);
         const float logits_at = to_float(load(logits_ptr + row * logits_stride + int(max(min(labels, 128255LL), 0LL))));
         const bool labels_is_ignore_index = labels == ignore_index;
-        const bool counted = !labels_is_ignore_index;
-        partial_count += int(counted);
-
-        // peak = max(logits, vocab); total = sum(exp(logits - peak), vocab); sum_lead = sum(lead, vocab)
-        float peak = -INF;
-        float total = 0.0f;
-        float sum_lead = 0.0f;
         const bool labels_in_range_in_range = 0 <= labels && labels < 128256;
-        const float masked_logits = labels_in_range_in_range ? logits_at : NOT_A_NUMBER;
-        for (int vocab_start = 0; vocab_start < 128256; vocab_start += 4096) {
-            const int vocab = vocab_start + threadIdx.x * 8;
-            float logits[16];
-            UNROLL for (int i = 0; i < 16; i += 8) {
-                load_vector<8>(&logits[i], logits_ptr + row * logits_stride + min(vocab + i * 256, 128248));
-            }
-            float lead[16];
-            const float previous_peak = peak;
-            UNROLL for (int i = 0; i < 16; ++i) {
-                lead[i] = masked_logits - logits[i];
-                if (vocab + i / 8 * 2048 < 128256) peak = max_nan(peak, logits[i]);
-            }
-            total *= fast_exp(max_nan(previous_peak, -3.4028235e+38f) - max_nan(peak, -3.4028235e+38f));
-            float total_subtotal = -0.0f;
-            UNROLL for (int i = 0; i < 16; ++i) {
-                if (vocab + i / 8 * 2048 < 128256) {
-                    total_subtotal += fast_exp(logits[i] - max_nan(peak, -3.4028235e+38f));
-                }
-            }
-            total += total_subtotal;
-            float sum_lead_subtotal = -0.0f;
-            UNROLL for (int i = 0; i < 16; ++i) if (vocab + i / 8 * 2048 < 128256) sum_lead_subtotal += lead[i];
-            sum_lead += sum_lead_subtotal;
-        }
-        const float previous_peak = peak;
-        peak = block_reduce<Max, 0xff>(peak, per_warp);
-        total *= fast_exp(max_nan(previous_peak, -3.4028235e+38f) - peak);
-        total = block_reduce<Sum, 0xff>(total, per_warp);
-        sum_lead = block_reduce<Sum, 0xff>(sum_lead, per_warp);
         const bool valid = labels_is_ignore_index || labels_in_range_in_range;
+        const float clamped_piece_peak = max_nan(max_nan(max_nan(max_nan(max_nan(max_nan(max_nan(piece_peak, piece_peak_value), other_piece_peak), loaded_piece_peak), piece_peak_2), piece_peak_3), piece_peak_4), piece_peak_5);
+        const float clamped_clamped_piece_peak = max_nan(max_nan(max_nan(max_nan(max_nan(max_nan(max_nan(clamped_piece_peak, piece_peak_6), piece_peak_7), piece_peak_8), piece_peak_9), piece_peak_10), piece_peak_11), piece_peak_12);
+        const float peak = max_nan(clamped_clamped_piece_peak, piece_peak_13);
+        const float piece_total_plus_piece_total = (piece_peak == -INF ? 0.0f : piece_total * fast_exp(piece_peak - peak)) + (piece_peak_value == -INF ? 0.0f : piece_total_value * fast_exp(piece_peak_value - peak));
+        const float piece_total_plus_piece_total_plus_masked_piece_total = piece_total_plus_piece_total + (other_piece_peak == -INF ? 0.0f : other_piece_total * fast_exp(other_piece_peak - peak)) + (loaded_piece_peak == -INF ? 0.0f : loaded_piece_total * fast_exp(loaded_piece_peak - peak));
+        const float piece_total_plus_piece_total_plus_masked_piece_total_plus_masked_piece_total_piece_peak = piece_total_plus_piece_total_plus_masked_piece_total + (piece_peak_2 == -INF ? 0.0f : piece_total_2 * fast_exp(piece_peak_2 - peak)) + (piece_peak_3 == -INF ? 0.0f : piece_total_3 * fast_exp(piece_peak_3 - peak));
+        const float new_piece_total_plus_piece_total = piece_total_plus_piece_total_plus_masked_piece_total_plus_masked_piece_total_piece_peak + (piece_peak_4 == -INF ? 0.0f : piece_total_4 * fast_exp(piece_peak_4 - peak)) + (piece_peak_5 == -INF ? 0.0f : piece_total_5 * fast_exp(piece_peak_5 - peak));
+        const float next_piece_total_plus_piece_total = new_piece_total_plus_piece_total + (piece_peak_6 == -INF ? 0.0f : piece_total_6 * fast_exp(piece_peak_6 - peak)) + (piece_peak_7 == -INF ? 0.0f : piece_total_7 * fast_exp(piece_peak_7 - peak));
+        const float other_piece_total_plus_piece_total = next_piece_total_plus_piece_total + (piece_peak_8 == -INF ? 0.0f : piece_total_8 * fast_exp(piece_peak_8 - peak)) + (piece_peak_9 == -INF ? 0.0f : piece_total_9 * fast_exp(piece_peak_9 - peak));
+        const float piece_total_plus_piece_total_2 = other_piece_total_plus_piece_total + (piece_peak_10 == -INF ? 0.0f : piece_total_10 * fast_exp(piece_peak_10 - peak)) + (piece_peak_11 == -INF ? 0.0f : piece_total_11 * fast_exp(piece_peak_11 - peak));
+        const float total = piece_total_plus_piece_total_2 + (piece_peak_12 == -INF ? 0.0f : piece_total_12 * fast_exp(piece_peak_12 - peak)) + (piece_peak_13 == -INF ? 0.0f : piece_total_13 * fast_exp(piece_peak_13 - peak));
         const float nll = -(labels_in_range_in_range ? logits_at - peak - logf(total) : NOT_A_NUMBER);
-        const float margin = sum_lead / 128256.0f;
+        const float piece_sum_lead_term = piece_sum_lead + piece_sum_lead_value + other_piece_sum_lead + loaded_piece_sum_lead + piece_sum_lead_2 + piece_sum_lead_3 + piece_sum_lead_4 + piece_sum_lead_5;
+        const float piece_sum_lead_plus_piece_sum_lead = piece_sum_lead_term + piece_sum_lead_6 + piece_sum_lead_7 + piece_sum_lead_8 + piece_sum_lead_9 + piece_sum_lead_10 + piece_sum_lead_11 + piece_sum_lead_12;
+        const float margin = (piece_sum_lead_plus_piece_sum_lead + piece_sum_lead_13) / 128256.0f;
         const float smoothing = label_smoothing_in_range ? label_smoothing * margin : 0.0f;
         const float row_loss = labels_is_ignore_index ? 0.0f : nll + smoothing;
         const float new_row_loss = valid ? row_loss : NOT_A_NUMBER;
-        partial_loss += new_row_loss;
-        if (peak_ptr && threadIdx.x == 0) store(peak_ptr + row, peak);
-        if (total_ptr && threadIdx.x == 0) store(total_ptr + row, total);
+        const bool counted = !labels_is_ignore_index;
+        if (present) partial_loss += new_row_loss;
+        if (present) partial_count += int(counted);
+        if (total_ptr && present) store(total_ptr + row, total);
+        if (peak_ptr && present) store(peak_ptr + row, peak);
     }
+    partial_loss = block_reduce<Sum, 0xff>(partial_loss, per_warp);
+    partial_count = block_reduce<Sum, 0xff>(partial_count, per_warp_index);
 
     // Store partial_loss
     if (threadIdx.x == 0) store(partial_loss_ptr + part, partial_loss);
@@ -104,7 +196,7 @@ extern "C" __global__ void __launch_bounds__(128) cross_entropy_sum_loss(
     const long long item = blockIdx.x * 2LL + threadIdx.x / 64;
     const bool live = item < 1;
 
-    // loss = sum(partial_loss, ...part); count = sum(partial_count, ...part)
+    // loss = sum(partial_loss, part); count = sum(partial_count, part)
     float loss = 0.0f;
     long long count = 0LL;
     for (long long part_start = threadIdx.x / 32 % 2 * 512; part_start < n_parts; part_start += 1024) {

@@ -37,6 +37,42 @@ extern "C" __global__ void __launch_bounds__(128) dense_forward(
     store_ragged<4, 8, 8, 16>(y_ptr + row * n_fan_out + fan_out, y, fan_out_left, staging);
 }
 
+// The same results as dense_forward, and faster if fan_out <= 63 and the arrays have no gaps.
+// Launch ceil(ceil(rows * fan_out / 512) * 32 / 128) blocks of 128 threads.
+// element: 16 per thread, in vectors of 4
+extern "C" __global__ void __launch_bounds__(128) dense_forward_flat(
+        const float* __restrict__ product_ptr,  // [rows * fan_out]
+        const float* __restrict__ bias_ptr,     // [fan_out]
+        float* __restrict__ y_ptr,              // [rows * fan_out]
+        long long n_elements,
+        int clamped_n_fan_out) {                // maximum(size(fan_out), 1)
+    __shared__ __align__(16) unsigned char staging[2048];
+
+    // This thread's elements
+    const long long element_threads = (n_elements + 511) / 512 * 32;
+    const long long item = blockIdx.x * 128LL + threadIdx.x;
+    if (item >= element_threads) return;
+    const long long element_thread = item;
+    const long long element = element_thread / 32 * 512 + element_thread % 32 * 4;
+    const int element_left = min(n_elements - element, 512LL);
+
+    // Load product
+    float product[16];
+    load_ragged<4, 4, 32, 16>(product, product_ptr + element, element_left, staging);
+    float bias_at[16];
+    UNROLL for (int i = 0; i < 16; ++i) {
+        bias_at[i] = load(bias_ptr + int(min(element + i / 4 * 128 + i % 4, n_elements - 1) % clamped_n_fan_out));
+    }
+
+    // y = x * (0.5 * erfc(x * -0.707106781))
+    float y[16];
+    UNROLL for (int i = 0; i < 16; ++i) {
+        const float x = product[i] + bias_at[i];
+        y[i] = x * (0.5f * erfcf(x * -0.70710677f));
+    }
+    store_ragged<4, 4, 32, 16>(y_ptr + element, y, element_left, staging);
+}
+
 // Launch (n_parts = min(ceil(rows / 128), 128)) * ceil(ceil(fan_out / 128) * 32 / 32) blocks of 512 threads.
 // fan_out: 4 per thread, in vectors of 4
 // each block sums its share of row
@@ -66,24 +102,33 @@ extern "C" __global__ void __launch_bounds__(512, 1) dense_backward(
     float bias[4];
     load_ragged<4, 1, 32, 16>(bias, bias_ptr + fan_out, fan_out_left, staging);
     for (long long run = part * 128; run < n_rows; run += n_parts * 128) {
-        for (long long row = run + threadIdx.x / 32; row < min(run + 128, n_rows); row += 16) {
-            // Load dy, product
-            float dy[4];
-            load_ragged<4, 1, 32, 16>(dy, dy_ptr + row * dy_stride + fan_out, fan_out_left, staging);
-            float product[4];
-            load_ragged<4, 1, 32, 16>(product, product_ptr + row * n_fan_out + fan_out, fan_out_left, staging);
-
-            // dproduct = 0.5 * dy * erfc_x_plus_x_x
-            float dproduct[4];
-            UNROLL for (int i = 0; i < 4; ++i) {
-                const float x = product[i] + bias[i];
-                const float scaled_x = x * -0.70710677f;
-                const float erfc_x_plus_x_x = erfcf(scaled_x) + 0.7978846f * x * expf(-(scaled_x * scaled_x));
-                dproduct[i] = 0.5f * dy[i] * erfc_x_plus_x_x;
-                if (live) partial_sum_dy_x[i] += dy[i] * erfc_x_plus_x_x;
+        for (long long row = run + threadIdx.x / 32; row < min(run + 128, n_rows); row += 32) {
+            // Load for 2 iterations at once
+            float dy[2][4];
+            float product[2][4];
+            UNROLL for (int ahead = 0; ahead < 2; ++ahead) {
+                if (row + ahead * 16 < min(run + 128, n_rows)) {
+                    load_ragged<4, 1, 32, 16>(&dy[ahead][0], dy_ptr + (row + ahead * 16) * dy_stride + fan_out, fan_out_left, staging);
+                    load_ragged<4, 1, 32, 16>(&product[ahead][0], product_ptr + (row + ahead * 16) * n_fan_out + fan_out, fan_out_left, staging);
+                }
             }
-            if (live) {
-                store_ragged<4, 1, 32, 16>(dproduct_ptr + row * n_fan_out + fan_out, dproduct, fan_out_left, staging);
+
+            // Take them in order
+            UNROLL for (int ahead = 0; ahead < 2; ++ahead) {
+                if (row + ahead * 16 < min(run + 128, n_rows)) {
+                    // dproduct = 0.5 * dy * erfc_x_plus_x_x
+                    float dproduct[4];
+                    UNROLL for (int i = 0; i < 4; ++i) {
+                        const float x = product[ahead][i] + bias[i];
+                        const float scaled_x = x * -0.70710677f;
+                        const float erfc_x_plus_x_x = erfcf(scaled_x) + 0.7978846f * x * expf(-(scaled_x * scaled_x));
+                        dproduct[i] = 0.5f * dy[ahead][i] * erfc_x_plus_x_x;
+                        if (live) partial_sum_dy_x[i] += dy[ahead][i] * erfc_x_plus_x_x;
+                    }
+                    if (live) {
+                        store_ragged<4, 1, 32, 16>(dproduct_ptr + (row + ahead * 16) * n_fan_out + fan_out, dproduct, fan_out_left, staging);
+                    }
+                }
             }
         }
     }
@@ -113,7 +158,7 @@ extern "C" __global__ void __launch_bounds__(256) dense_sum_dbias(
     const long long fan_out = (live ? item : threadIdx.x % 8) * 4;
     const int fan_out_left = min(n_fan_out - fan_out, 32LL);
 
-    // sum_dy_x = sum(partial_sum_dy_x, ...part)
+    // sum_dy_x = sum(partial_sum_dy_x, part)
     float sum_dy_x[4] = {};
     for (long long part_start = 0; part_start < n_parts; part_start += 64) {
         const long long part = part_start + threadIdx.x / 8;

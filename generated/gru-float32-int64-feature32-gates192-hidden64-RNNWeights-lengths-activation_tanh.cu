@@ -50,72 +50,85 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_forward(
     float forward_b_hh[3];
     UNROLL for (int i = 0; i < 3; ++i) forward_b_hh[i] = load(forward_b_hh_ptr + i * 64 + unit);
     const bool valid = 0 <= lengths && lengths <= n_time;
-    for (int time = 0; time < length; ++time) {
-        // Load projected
-        float projected[3];
-        UNROLL for (int i = 0; i < 3; ++i) {
-            projected[i] = load(projected_ptr + batch * (192 * n_time) + time * 192LL + i * 64 + unit);
-        }
-
-        // recurrent = sum(previous * forward_w_hh, hidden)
-        float gates[3];
-        UNROLL for (int i = 0; i < 3; ++i) gates[i] = projected[i] + forward_b_ih[i];
-        const float x_new = gates[2];
-        const float x_reset = gates[0];
-        __syncthreads();
-        if (threadIdx.x % 4 == 0) store(h_shared + unit, h);
-        __syncthreads();
-        float previous[16];
-        UNROLL for (int i = 0; i < 16; i += 4) load_vector<4>(&previous[i], h_shared + hidden + i * 4);
-        float recurrent[3] = {};
-        UNROLL for (int i = 0; i < 3; ++i) {
-            UNROLL for (int j = 0; j < 16; ++j) recurrent[i] = fmaf(previous[j], forward_w_hh[i][j], recurrent[i]);
-        }
-        UNROLL for (int i = 0; i < 3; ++i) recurrent[i] = warp_reduce<Sum, 0x3>(recurrent[i]);
-
-        // One step
-        float new_gates[3];
-        UNROLL for (int i = 0; i < 3; ++i) new_gates[i] = recurrent[i] + forward_b_hh[i];
-        const float h_reset = new_gates[0];
-        const float x_reset_plus_h_reset = x_reset + h_reset;
-        const float reset = sigmoid(x_reset_plus_h_reset);
-        const float h_new = new_gates[2];
-        const float x_new_plus_reset_h_new = x_new + reset * h_new;
-        const float candidate = tanhf(x_new_plus_reset_h_new);
-        const float x_update = gates[1];
-        const float h_update = new_gates[1];
-        const float x_update_plus_h_update = x_update + h_update;
-        const float update = sigmoid(x_update_plus_h_update);
-        const float h_minus_candidate = h - candidate;
-        const float new_h = candidate + update * h_minus_candidate;
-
-        // y = where(valid, steps(new_h), nan)
-        if (threadIdx.x % 4 == 0) {
-            store(y_ptr + batch * (64 * n_time) + time * 64LL + unit, valid ? new_h : NOT_A_NUMBER);
-        }
-
-        // Save for the backward, if there is to be one
-        if (x_update_plus_h_update_ptr && threadIdx.x % 4 == 0) {
-            store(x_update_plus_h_update_ptr + batch * (64 * n_time) + time * 64LL + unit, x_update_plus_h_update);
-        }
-        if (x_new_plus_reset_h_new_ptr && threadIdx.x % 4 == 0) {
-            store(x_new_plus_reset_h_new_ptr + batch * (64 * n_time) + time * 64LL + unit, x_new_plus_reset_h_new);
-        }
-        if (h_new_ptr && threadIdx.x % 4 == 0) store(h_new_ptr + batch * (64 * n_time) + time * 64LL + unit, h_new);
-        if (x_reset_plus_h_reset_ptr && threadIdx.x % 4 == 0) {
-            store(x_reset_plus_h_reset_ptr + batch * (64 * n_time) + time * 64LL + unit, x_reset_plus_h_reset);
-        }
-        if (h_minus_candidate_ptr && threadIdx.x % 4 == 0) {
-            store(h_minus_candidate_ptr + batch * (64 * n_time) + time * 64LL + unit, h_minus_candidate);
-        }
-        if (previous_ptr && (threadIdx.x & 0xfc) == 0) {
-            UNROLL for (int i = 0; i < 16; i += 4) {
-                store_vector<4>(previous_ptr + batch * (64 * n_time) + time * 64LL + hidden + i * 4, &previous[i]);
+    for (int time = 0; time < length; time += 4) {
+        // Load for 4 iterations at once
+        float projected[4][3];
+        UNROLL for (int ahead = 0; ahead < 4; ++ahead) {
+            if (time + ahead < length) {
+                UNROLL for (int i = 0; i < 3; ++i) {
+                    projected[ahead][i] = load(projected_ptr + batch * (192 * n_time) + (time + ahead) * 192LL + i * 64 + unit);
+                }
             }
         }
 
-        // The carries for the next step
-        h = new_h;
+        // Take them in order
+        UNROLL for (int ahead = 0; ahead < 4; ++ahead) {
+            if (time + ahead < length) {
+                // recurrent = sum(previous * forward_w_hh, hidden)
+                float gates[3];
+                UNROLL for (int i = 0; i < 3; ++i) gates[i] = projected[ahead][i] + forward_b_ih[i];
+                const float x_new = gates[2];
+                const float x_reset = gates[0];
+                __syncthreads();
+                if (threadIdx.x % 4 == 0) store(h_shared + unit, h);
+                __syncthreads();
+                float previous[16];
+                UNROLL for (int i = 0; i < 16; i += 4) load_vector<4>(&previous[i], h_shared + hidden + i * 4);
+                float recurrent[3] = {};
+                UNROLL for (int i = 0; i < 3; ++i) {
+                    UNROLL for (int j = 0; j < 16; ++j) {
+                        recurrent[i] = fmaf(previous[j], forward_w_hh[i][j], recurrent[i]);
+                    }
+                }
+                UNROLL for (int i = 0; i < 3; ++i) recurrent[i] = warp_reduce<Sum, 0x3>(recurrent[i]);
+
+                // One step
+                float new_gates[3];
+                UNROLL for (int i = 0; i < 3; ++i) new_gates[i] = recurrent[i] + forward_b_hh[i];
+                const float h_reset = new_gates[0];
+                const float x_reset_plus_h_reset = x_reset + h_reset;
+                const float reset = sigmoid(x_reset_plus_h_reset);
+                const float h_new = new_gates[2];
+                const float x_new_plus_reset_h_new = x_new + reset * h_new;
+                const float candidate = tanhf(x_new_plus_reset_h_new);
+                const float x_update = gates[1];
+                const float h_update = new_gates[1];
+                const float x_update_plus_h_update = x_update + h_update;
+                const float update = sigmoid(x_update_plus_h_update);
+                const float h_minus_candidate = h - candidate;
+                const float new_h = candidate + update * h_minus_candidate;
+
+                // y = where(valid, steps(new_h), nan)
+                if (threadIdx.x % 4 == 0) {
+                    store(y_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, valid ? new_h : NOT_A_NUMBER);
+                }
+
+                // Save for the backward, if there is to be one
+                if (x_update_plus_h_update_ptr && threadIdx.x % 4 == 0) {
+                    store(x_update_plus_h_update_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, x_update_plus_h_update);
+                }
+                if (x_new_plus_reset_h_new_ptr && threadIdx.x % 4 == 0) {
+                    store(x_new_plus_reset_h_new_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, x_new_plus_reset_h_new);
+                }
+                if (h_new_ptr && threadIdx.x % 4 == 0) {
+                    store(h_new_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, h_new);
+                }
+                if (x_reset_plus_h_reset_ptr && threadIdx.x % 4 == 0) {
+                    store(x_reset_plus_h_reset_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, x_reset_plus_h_reset);
+                }
+                if (h_minus_candidate_ptr && threadIdx.x % 4 == 0) {
+                    store(h_minus_candidate_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, h_minus_candidate);
+                }
+                if (previous_ptr && (threadIdx.x & 0xfc) == 0) {
+                    UNROLL for (int i = 0; i < 16; i += 4) {
+                        store_vector<4>(previous_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + hidden + i * 4, &previous[i]);
+                    }
+                }
+
+                // The carries for the next step
+                h = new_h;
+            }
+        }
     }
 
     // Past its length, every step gives 0
@@ -202,71 +215,93 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_backward(
             forward_w_hh[i][j] = load(forward_w_hh_ptr + i * (forward_w_hh_stride * 64) + (other_unit + j / 4 * 16 + j % 4) * forward_w_hh_stride + unit);
         }
     }
-    for (int step = 0; step < length; ++step) {
-        // sum_dgates_forward_w_hh = sum(gathered_dgates * forward_w_hh, (gate, unit'))
-        const int time = length - 1 - step;
-        const float x_update_plus_h_update = load(x_update_plus_h_update_ptr + batch * (64 * n_time) + time * 64LL + unit);
-        const float dy = load(dy_ptr + batch * dy_batch_stride + time * dy_time_stride + unit);
-        const float x_new_plus_reset_h_new = load(x_new_plus_reset_h_new_ptr + batch * (64 * n_time) + time * 64LL + unit);
-        const float h_new = load(h_new_ptr + batch * (64 * n_time) + time * 64LL + unit);
-        const float x_reset_plus_h_reset = load(x_reset_plus_h_reset_ptr + batch * (64 * n_time) + time * 64LL + unit);
-        const float h_minus_candidate = load(h_minus_candidate_ptr + batch * (64 * n_time) + time * 64LL + unit);
-        const float update = sigmoid(x_update_plus_h_update);
-        const float new_dh = dh_carry + dy;
-        const float shifted_update = 1.0f - update;
-        const float dcandidate = dy * shifted_update + dh_carry * shifted_update;
-        const float dcandidate_product = sech2(x_new_plus_reset_h_new) * dcandidate;
-        const float dreset = dcandidate_product * h_new;
-        const float reset = sigmoid(x_reset_plus_h_reset);
-        const float dh_reset = dreset * reset * sigmoid(-x_reset_plus_h_reset);
-        const float dh_new = dcandidate_product * reset;
-        const float dh_update = h_minus_candidate * update * new_dh * sigmoid(-x_update_plus_h_update);
-        float dgates[3];
-        dgates[0] = dh_reset;
-        dgates[1] = dh_update;
-        dgates[2] = dh_new;
-        __syncthreads();
-        if (threadIdx.x % 4 == 0) {
-            UNROLL for (int i = 0; i < 3; ++i) store(dgates_shared + i * 64 + unit, dgates[i]);
-        }
-        __syncthreads();
-        float gathered_dgates[3][16];
-        UNROLL for (int i = 0; i < 3; ++i) {
-            UNROLL for (int j = 0; j < 16; j += 4) {
-                load_vector<4>(&gathered_dgates[i][j], dgates_shared + i * 64 + other_unit + j * 4);
-            }
-        }
-        float sum_dgates_forward_w_hh = 0.0f;
-        UNROLL for (int i = 0; i < 3; ++i) {
-            UNROLL for (int j = 0; j < 16; ++j) {
-                sum_dgates_forward_w_hh = fmaf(gathered_dgates[i][j], forward_w_hh[i][j], sum_dgates_forward_w_hh);
-            }
-        }
-        sum_dgates_forward_w_hh = warp_reduce<Sum, 0x3>(sum_dgates_forward_w_hh);
-
-        // One step
-        float next_dh = update * new_dh + sum_dgates_forward_w_hh;
-
-        // dcandidate_product = steps(dcandidate_product)
-        if (threadIdx.x % 4 == 0) {
-            store(dcandidate_product_ptr + batch * (64 * n_time) + time * 64LL + unit, dcandidate_product);
-        }
-
-        // dh_reset = steps(dh_reset)
-        if (threadIdx.x % 4 == 0) store(dh_reset_ptr + batch * (64 * n_time) + time * 64LL + unit, dh_reset);
-
-        // dh_update = steps(dh_update)
-        if (threadIdx.x % 4 == 0) store(dh_update_ptr + batch * (64 * n_time) + time * 64LL + unit, dh_update);
-
-        // new_dgates = steps(dgates)
-        if (threadIdx.x % 4 == 0) {
-            UNROLL for (int i = 0; i < 3; ++i) {
-                store(new_dgates_ptr + batch * (192 * n_time) + time * 192LL + i * 64 + unit, dgates[i]);
+    for (int step = 0; step < length; step += 4) {
+        // Load for 4 iterations at once
+        int time[4];
+        float x_update_plus_h_update[4];
+        float dy[4];
+        float x_new_plus_reset_h_new[4];
+        float h_new[4];
+        float x_reset_plus_h_reset[4];
+        float h_minus_candidate[4];
+        UNROLL for (int ahead = 0; ahead < 4; ++ahead) {
+            if (step + ahead < length) {
+                time[ahead] = length - 1 - (step + ahead);
+                x_update_plus_h_update[ahead] = load(x_update_plus_h_update_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
+                dy[ahead] = load(dy_ptr + batch * dy_batch_stride + time[ahead] * dy_time_stride + unit);
+                x_new_plus_reset_h_new[ahead] = load(x_new_plus_reset_h_new_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
+                h_new[ahead] = load(h_new_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
+                x_reset_plus_h_reset[ahead] = load(x_reset_plus_h_reset_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
+                h_minus_candidate[ahead] = load(h_minus_candidate_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
             }
         }
 
-        // The carries for the next step
-        dh_carry = next_dh;
+        // Take them in order
+        UNROLL for (int ahead = 0; ahead < 4; ++ahead) {
+            if (step + ahead < length) {
+                // sum_dgates_forward_w_hh = sum(gathered_dgates * forward_w_hh, (gate, unit'))
+                const float update = sigmoid(x_update_plus_h_update[ahead]);
+                const float new_dh = dh_carry + dy[ahead];
+                const float shifted_update = 1.0f - update;
+                const float dcandidate = dy[ahead] * shifted_update + dh_carry * shifted_update;
+                const float dcandidate_product = sech2(x_new_plus_reset_h_new[ahead]) * dcandidate;
+                const float dreset = dcandidate_product * h_new[ahead];
+                const float reset = sigmoid(x_reset_plus_h_reset[ahead]);
+                const float dh_reset = dreset * reset * sigmoid(-x_reset_plus_h_reset[ahead]);
+                const float dh_new = dcandidate_product * reset;
+                const float dh_update = h_minus_candidate[ahead] * update * new_dh * sigmoid(-x_update_plus_h_update[ahead]);
+                float dgates[3];
+                dgates[0] = dh_reset;
+                dgates[1] = dh_update;
+                dgates[2] = dh_new;
+                __syncthreads();
+                if (threadIdx.x % 4 == 0) {
+                    UNROLL for (int i = 0; i < 3; ++i) store(dgates_shared + i * 64 + unit, dgates[i]);
+                }
+                __syncthreads();
+                float gathered_dgates[3][16];
+                UNROLL for (int i = 0; i < 3; ++i) {
+                    UNROLL for (int j = 0; j < 16; j += 4) {
+                        load_vector<4>(&gathered_dgates[i][j], dgates_shared + i * 64 + other_unit + j * 4);
+                    }
+                }
+                float sum_dgates_forward_w_hh = 0.0f;
+                UNROLL for (int i = 0; i < 3; ++i) {
+                    UNROLL for (int j = 0; j < 16; ++j) {
+                        sum_dgates_forward_w_hh = fmaf(gathered_dgates[i][j], forward_w_hh[i][j], sum_dgates_forward_w_hh);
+                    }
+                }
+                sum_dgates_forward_w_hh = warp_reduce<Sum, 0x3>(sum_dgates_forward_w_hh);
+
+                // One step
+                float next_dh = update * new_dh + sum_dgates_forward_w_hh;
+
+                // dcandidate_product = steps(dcandidate_product)
+                if (threadIdx.x % 4 == 0) {
+                    store(dcandidate_product_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit, dcandidate_product);
+                }
+
+                // dh_reset = steps(dh_reset)
+                if (threadIdx.x % 4 == 0) {
+                    store(dh_reset_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit, dh_reset);
+                }
+
+                // dh_update = steps(dh_update)
+                if (threadIdx.x % 4 == 0) {
+                    store(dh_update_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit, dh_update);
+                }
+
+                // new_dgates = steps(dgates)
+                if (threadIdx.x % 4 == 0) {
+                    UNROLL for (int i = 0; i < 3; ++i) {
+                        store(new_dgates_ptr + batch * (192 * n_time) + time[ahead] * 192LL + i * 64 + unit, dgates[i]);
+                    }
+                }
+
+                // The carries for the next step
+                dh_carry = next_dh;
+            }
+        }
     }
 
     // Past its length, every step gives 0
@@ -428,7 +463,7 @@ extern "C" __global__ void __launch_bounds__(256) gru_sum_dforward_b_ih(
     const int unit = item % 16 * 4;
     const int gate = item / 16;
 
-    // dforward_b_ih = sum(partial_dforward_b_ih, ...part); dforward_b_hh = sum(partial_dforward_b_hh, ...part)
+    // dforward_b_ih = sum(partial_dforward_b_ih, part); dforward_b_hh = sum(partial_dforward_b_hh, part)
     float dforward_b_ih[4] = {};
     float dforward_b_hh[4] = {};
     for (long long part_start = 0; part_start < n_parts; part_start += 64) {

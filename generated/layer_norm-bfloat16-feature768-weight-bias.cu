@@ -161,7 +161,7 @@ extern "C" __global__ void __launch_bounds__(256) layer_norm_sum_dweight(
     const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
     const int feature = item * 4;
 
-    // dweight = sum(partial_dweight, ...part); dbias = sum(partial_dbias, ...part)
+    // dweight = sum(partial_dweight, part); dbias = sum(partial_dbias, part)
     float dweight[4] = {};
     float dbias[4] = {};
     for (long long part_start = 0; part_start < n_parts; part_start += 64) {

@@ -6,7 +6,7 @@
 // Launch n_parts = min(ceil(rows / 8), 1024) blocks of 256 threads.
 // vocab: 32 threads x 32 per thread, in vectors of 4
 // each block sums its share of row
-extern "C" __global__ void __launch_bounds__(256) linear_cross_entropy_forward(
+extern "C" __global__ void __launch_bounds__(256, 1) linear_cross_entropy_forward(
         const float* __restrict__ logits_ptr,       // [rows, 1000], aligned to 16 bytes
         const long long* __restrict__ labels_ptr,   // [rows]
         float* __restrict__ peak_ptr,               // [rows], may be null
@@ -28,51 +28,70 @@ extern "C" __global__ void __launch_bounds__(256) linear_cross_entropy_forward(
     // partial_loss = partial_sum(new_row_loss, ...); partial_count = partial_sum(counted, ...)
     float partial_loss = 0.0f;
     long long partial_count = 0LL;
-    for (long long row = part * 8 + threadIdx.x / 32; row < n_rows; row += n_parts * 8) {
-        // This row's share of the sums over rows
-        float logits[32];
-        UNROLL for (int i = 0; i < 32; i += 4) {
-            load_vector<4>(&logits[i], logits_ptr + row * 1000 + min(vocab + i * 32, 996));
+    for (long long row = part * 8 + threadIdx.x / 32; row < n_rows; row += n_parts * 8 * 2) {
+        // Load for 2 iterations at once
+        float logits[2][32];
+        long long labels[2];
+        float logits_at[2];
+        UNROLL for (int ahead = 0; ahead < 2; ++ahead) {
+            if (row + ahead * (n_parts * 8) < n_rows) {
+                UNROLL for (int i = 0; i < 32; i += 4) {
+                    load_vector<4>(&logits[ahead][i], logits_ptr + (row + ahead * (n_parts * 8)) * 1000 + min(vocab + i * 32, 996));
+                }
+                labels[ahead] = load(labels_ptr + row + ahead * (n_parts * 8));
+            }
         }
-        const long long labels = load(labels_ptr + row);
-        const float logits_at = load(logits_ptr + row * 1000 + int(max(min(labels, 999LL), 0LL)));
-        const bool labels_is_ignore_index = labels == ignore_index;
-        const bool counted = !labels_is_ignore_index;
-        partial_count += int(counted);
-
-        // peak = max(logits, vocab)
-        float peak = -INF;
-        UNROLL for (int i = 0; i < 32; ++i) if (vocab + i / 4 * 128 < 1000) peak = max_nan(peak, logits[i]);
-        peak = warp_reduce<Max, 0x1f>(peak);
-
-        // total = sum(e, vocab)
-        float total_terms[32] = {};
-        UNROLL for (int i = 0; i < 32; ++i) {
-            const float e = fast_exp(logits[i] - peak);
-            if (vocab + i / 4 * 128 < 1000) total_terms[i] = e;
+        UNROLL for (int ahead = 0; ahead < 2; ++ahead) {
+            if (row + ahead * (n_parts * 8) < n_rows) {
+                logits_at[ahead] = load(logits_ptr + (row + ahead * (n_parts * 8)) * 1000 + int(max(min(labels[ahead], 999LL), 0LL)));
+            }
         }
-        float total = tree_sum<32>(total_terms);
-        total = warp_reduce<Sum, 0x1f>(total);
 
-        // sum_lead = sum(lead, vocab)
-        const bool labels_in_range_in_range = 0 <= labels && labels < 1000;
-        const bool valid = labels_is_ignore_index || labels_in_range_in_range;
-        const float nll = -(labels_in_range_in_range ? logits_at - peak - logf(total) : NOT_A_NUMBER);
-        const float masked_logits = labels_in_range_in_range ? logits_at : NOT_A_NUMBER;
-        float sum_lead_terms[32] = {};
-        UNROLL for (int i = 0; i < 32; ++i) {
-            const float lead = masked_logits - logits[i];
-            if (vocab + i / 4 * 128 < 1000) sum_lead_terms[i] = lead;
+        // Take them in order
+        UNROLL for (int ahead = 0; ahead < 2; ++ahead) {
+            if (row + ahead * (n_parts * 8) < n_rows) {
+                // This row's share of the sums over rows
+                const bool labels_is_ignore_index = labels[ahead] == ignore_index;
+                const bool counted = !labels_is_ignore_index;
+                partial_count += int(counted);
+
+                // peak = max(logits, vocab)
+                float peak = -INF;
+                UNROLL for (int i = 0; i < 32; ++i) {
+                    if (vocab + i / 4 * 128 < 1000) peak = max_nan(peak, logits[ahead][i]);
+                }
+                peak = warp_reduce<Max, 0x1f>(peak);
+
+                // total = sum(e, vocab)
+                float total_terms[32] = {};
+                UNROLL for (int i = 0; i < 32; ++i) {
+                    const float e = fast_exp(logits[ahead][i] - peak);
+                    if (vocab + i / 4 * 128 < 1000) total_terms[i] = e;
+                }
+                float total = tree_sum<32>(total_terms);
+                total = warp_reduce<Sum, 0x1f>(total);
+
+                // sum_lead = sum(lead, vocab)
+                const bool labels_in_range_in_range = 0 <= labels[ahead] && labels[ahead] < 1000;
+                const bool valid = labels_is_ignore_index || labels_in_range_in_range;
+                const float nll = -(labels_in_range_in_range ? logits_at[ahead] - peak - logf(total) : NOT_A_NUMBER);
+                const float masked_logits = labels_in_range_in_range ? logits_at[ahead] : NOT_A_NUMBER;
+                float sum_lead_terms[32] = {};
+                UNROLL for (int i = 0; i < 32; ++i) {
+                    const float lead = masked_logits - logits[ahead][i];
+                    if (vocab + i / 4 * 128 < 1000) sum_lead_terms[i] = lead;
+                }
+                float sum_lead = tree_sum<32>(sum_lead_terms);
+                sum_lead = warp_reduce<Sum, 0x1f>(sum_lead);
+                const float margin = sum_lead / 1000.0f;
+                const float smoothing = label_smoothing_in_range ? label_smoothing * margin : 0.0f;
+                const float row_loss = labels_is_ignore_index ? 0.0f : nll + smoothing;
+                const float new_row_loss = valid ? row_loss : NOT_A_NUMBER;
+                partial_loss += new_row_loss;
+                if (peak_ptr && threadIdx.x % 32 == 0) store(peak_ptr + row + ahead * (n_parts * 8), peak);
+                if (total_ptr && threadIdx.x % 32 == 0) store(total_ptr + row + ahead * (n_parts * 8), total);
+            }
         }
-        float sum_lead = tree_sum<32>(sum_lead_terms);
-        sum_lead = warp_reduce<Sum, 0x1f>(sum_lead);
-        const float margin = sum_lead / 1000.0f;
-        const float smoothing = label_smoothing_in_range ? label_smoothing * margin : 0.0f;
-        const float row_loss = labels_is_ignore_index ? 0.0f : nll + smoothing;
-        const float new_row_loss = valid ? row_loss : NOT_A_NUMBER;
-        partial_loss += new_row_loss;
-        if (peak_ptr && threadIdx.x % 32 == 0) store(peak_ptr + row, peak);
-        if (total_ptr && threadIdx.x % 32 == 0) store(total_ptr + row, total);
     }
     partial_loss = block_reduce_strided<Sum, 0xe0>(partial_loss, per_thread);
     partial_count = block_reduce_strided<Sum, 0xe0>(partial_count, per_thread_index);
@@ -100,7 +119,7 @@ extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_sum_loss(
     const long long item = blockIdx.x * 2LL + threadIdx.x / 64;
     const bool live = item < 1;
 
-    // loss = sum(partial_loss, ...part); count = sum(partial_count, ...part)
+    // loss = sum(partial_loss, part); count = sum(partial_count, part)
     float loss = 0.0f;
     long long count = 0LL;
     for (long long part_start = threadIdx.x / 32 % 2 * 512; part_start < n_parts; part_start += 1024) {
@@ -131,7 +150,7 @@ extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_sum_loss(
 // vocab: 32 threads x 32 per thread, in vectors of 4
 // feature: 32 threads x 2 per thread, in vectors of 2
 // each block sums its share of row
-extern "C" __global__ void __launch_bounds__(256) linear_cross_entropy_backward(
+extern "C" __global__ void __launch_bounds__(256, 1) linear_cross_entropy_backward(
         const long long* __restrict__ labels_ptr,     // [rows]
         const float* __restrict__ total_ptr,          // [rows]
         const float* __restrict__ logits_ptr,         // [rows, 1000], aligned to 16 bytes
@@ -161,45 +180,59 @@ extern "C" __global__ void __launch_bounds__(256) linear_cross_entropy_backward(
     const float inv_clamped_count = 1.0f / clamped_count;
     const float clamped_count_term = -inv_clamped_count + (label_smoothing_in_range ? label_smoothing / clamped_count : 0.0f);
     const float masked_label_smoothing = label_smoothing_in_range ? -(scaled_label_smoothing / clamped_count) : 0.0f;
-    for (long long row = part * 8 + threadIdx.x / 32; row < n_rows; row += n_parts * 8) {
-        // Load labels, total, logits, peak, x
-        const long long labels = load(labels_ptr + row);
-        const float total = load(total_ptr + row);
-        float logits[32];
-        UNROLL for (int i = 0; i < 32; i += 4) {
-            load_vector<4>(&logits[i], logits_ptr + row * 1000 + min(vocab + i * 32, 996));
-        }
-        const float peak = load(peak_ptr + row);
-        float x[2];
-        load_vector<2>(x, x_ptr + row * x_stride + feature);
-
-        // dlogits = narrow(new_dlogits, bfloat16)
-        const bool labels_is_ignore_index = labels == ignore_index;
-        const bool labels_in_range_in_range = 0 <= labels && labels < 1000;
-        const bool valid = labels_is_ignore_index || labels_in_range_in_range;
-        const int clamped_clamped_labels = int(max(min(labels, 999LL), 0LL));
-        const float masked_clamped_count = labels_in_range_in_range ? (labels_is_ignore_index ? 0.0f : clamped_count_term) : 0.0f;
-        const float inv_total = rcp(total);
-        const float clamped_count_inv_total = inv_clamped_count * inv_total;
-        float dlogits[32];
-        UNROLL for (int i = 0; i < 32; ++i) {
-            const float e = fast_exp(logits[i] - peak);
-            const float new_dlogits = (vocab + i / 4 * 128 + i % 4 == clamped_clamped_labels ? masked_clamped_count : 0.0f) + (labels_is_ignore_index ? 0.0f : (labels_in_range_in_range ? clamped_count_inv_total * e : 0.0f) + masked_label_smoothing);
-            dlogits[i] = to_float(round_to<bf16>(new_dlogits));
-        }
-        const bool label_smoothing_or_labels = label_smoothing_in_range || labels_in_range_in_range;
-        partial_valid &= valid;
-        UNROLL for (int i = 0; i < 32; i += 4) {
-            if (vocab + i * 32 < 1000) store_vector<4>(dlogits_ptr + row * 1000 + vocab + i * 32, &dlogits[i]);
+    for (long long row = part * 8 + threadIdx.x / 32; row < n_rows; row += n_parts * 8 * 2) {
+        // Load for 2 iterations at once
+        long long labels[2];
+        float total[2];
+        float logits[2][32];
+        float peak[2];
+        float x[2][2];
+        UNROLL for (int ahead = 0; ahead < 2; ++ahead) {
+            if (row + ahead * (n_parts * 8) < n_rows) {
+                labels[ahead] = load(labels_ptr + row + ahead * (n_parts * 8));
+                total[ahead] = load(total_ptr + row + ahead * (n_parts * 8));
+                UNROLL for (int i = 0; i < 32; i += 4) {
+                    load_vector<4>(&logits[ahead][i], logits_ptr + (row + ahead * (n_parts * 8)) * 1000 + min(vocab + i * 32, 996));
+                }
+                peak[ahead] = load(peak_ptr + row + ahead * (n_parts * 8));
+                load_vector<2>(&x[ahead][0], x_ptr + (row + ahead * (n_parts * 8)) * x_stride + feature);
+            }
         }
 
-        // masked_masked_x = where(label_smoothing_in_range | labels_in_range_in_range,
-        //     where(labels_is_ignore_index, 0, x), 0)
-        float masked_masked_x[2];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            masked_masked_x[i] = label_smoothing_or_labels ? (labels_is_ignore_index ? 0.0f : x[i]) : 0.0f;
+        // Take them in order
+        UNROLL for (int ahead = 0; ahead < 2; ++ahead) {
+            if (row + ahead * (n_parts * 8) < n_rows) {
+                // dlogits = narrow(new_dlogits, bfloat16)
+                const bool labels_is_ignore_index = labels[ahead] == ignore_index;
+                const bool labels_in_range_in_range = 0 <= labels[ahead] && labels[ahead] < 1000;
+                const bool valid = labels_is_ignore_index || labels_in_range_in_range;
+                const int clamped_clamped_labels = int(max(min(labels[ahead], 999LL), 0LL));
+                const float masked_clamped_count = labels_in_range_in_range ? (labels_is_ignore_index ? 0.0f : clamped_count_term) : 0.0f;
+                const float inv_total = rcp(total[ahead]);
+                const float clamped_count_inv_total = inv_clamped_count * inv_total;
+                float dlogits[32];
+                UNROLL for (int i = 0; i < 32; ++i) {
+                    const float e = fast_exp(logits[ahead][i] - peak[ahead]);
+                    const float new_dlogits = (vocab + i / 4 * 128 + i % 4 == clamped_clamped_labels ? masked_clamped_count : 0.0f) + (labels_is_ignore_index ? 0.0f : (labels_in_range_in_range ? clamped_count_inv_total * e : 0.0f) + masked_label_smoothing);
+                    dlogits[i] = to_float(round_to<bf16>(new_dlogits));
+                }
+                const bool label_smoothing_or_labels = label_smoothing_in_range || labels_in_range_in_range;
+                partial_valid &= valid;
+                UNROLL for (int i = 0; i < 32; i += 4) {
+                    if (vocab + i * 32 < 1000) {
+                        store_vector<4>(dlogits_ptr + (row + ahead * (n_parts * 8)) * 1000 + vocab + i * 32, &dlogits[i]);
+                    }
+                }
+
+                // masked_masked_x = where(label_smoothing_in_range | labels_in_range_in_range,
+                //     where(labels_is_ignore_index, 0, x), 0)
+                float masked_masked_x[2];
+                UNROLL for (int i = 0; i < 2; ++i) {
+                    masked_masked_x[i] = label_smoothing_or_labels ? (labels_is_ignore_index ? 0.0f : x[ahead][i]) : 0.0f;
+                }
+                store_vector<2>(masked_masked_x_ptr + (row + ahead * (n_parts * 8)) * 64 + feature, masked_masked_x);
+            }
         }
-        store_vector<2>(masked_masked_x_ptr + row * 64 + feature, masked_masked_x);
     }
     partial_valid = !block_reduce_strided<Greatest, 0xe0>(int(!partial_valid), per_thread);
 
@@ -257,7 +290,7 @@ extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_reduce_va
     const long long item = blockIdx.x * 2LL + threadIdx.x / 64;
     const bool live = item < 1;
 
-    // valid = all(partial_valid, ...part)
+    // valid = all(partial_valid, part)
     bool valid = true;
     for (long long part_start = threadIdx.x / 32 % 2 * 512; part_start < n_parts; part_start += 1024) {
         const long long part = part_start + threadIdx.x % 32 * 8;
@@ -306,7 +339,7 @@ extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_write_dwe
 // Launch n_parts = min(ceil(ceil(rows / 64) * 32 / 256), 1024) blocks of 256 threads.
 // row: 2 per thread, in vectors of 2
 // each block sums its share of row
-extern "C" __global__ void __launch_bounds__(256) linear_cross_entropy_chunked_sum_partial_count(
+extern "C" __global__ void __launch_bounds__(256, 1) linear_cross_entropy_chunked_sum_partial_count(
         const long long* __restrict__ labels_ptr,   // [rows]
         long long* __restrict__ partial_count_ptr,  // [parts(rows)]
         long long n_parts,
@@ -321,16 +354,31 @@ extern "C" __global__ void __launch_bounds__(256) linear_cross_entropy_chunked_s
     // partial_count = partial_sum(counted, ...)
     long long partial_count = 0LL;
     const long long row_threads = (n_rows + 63) / 64 * 32;
-    for (long long first = part * 256; first < row_threads; first += n_parts * 256) {
-        const long long index = first + threadIdx.x;
-        const bool present = index < row_threads;
-        const long long row = (present ? index : first + threadIdx.x % 32) * 2;
-        const int row_left = min(n_rows - row, 64LL);
-        long long labels[2];
-        load_ragged<2, 1, 32, 16>(labels, labels_ptr + row, row_left, staging);
-        UNROLL for (int i = 0; i < 2; ++i) {
-            const bool counted = labels[i] != ignore_index;
-            if (present && i < row_left) partial_count += int(counted);
+    for (long long first = part * 256; first < row_threads; first += n_parts * 256 * 8) {
+        // Load for 8 iterations at once
+        long long index[8];
+        bool present[8];
+        long long row[8];
+        int row_left[8];
+        long long labels[8][2];
+        UNROLL for (int ahead = 0; ahead < 8; ++ahead) {
+            if (first + ahead * (n_parts * 256) < row_threads) {
+                index[ahead] = first + ahead * (n_parts * 256) + threadIdx.x;
+                present[ahead] = index[ahead] < row_threads;
+                row[ahead] = (present[ahead] ? index[ahead] : first + ahead * (n_parts * 256) + threadIdx.x % 32) * 2;
+                row_left[ahead] = min(n_rows - row[ahead], 64LL);
+                load_ragged<2, 1, 32, 16>(&labels[ahead][0], labels_ptr + row[ahead], row_left[ahead], staging);
+            }
+        }
+
+        // Take them in order
+        UNROLL for (int ahead = 0; ahead < 8; ++ahead) {
+            if (first + ahead * (n_parts * 256) < row_threads) {
+                UNROLL for (int i = 0; i < 2; ++i) {
+                    const bool counted = labels[ahead][i] != ignore_index;
+                    if (present[ahead] && i < row_left[ahead]) partial_count += int(counted);
+                }
+            }
         }
     }
     partial_count = block_reduce<Sum, 0xff>(partial_count, per_warp);
@@ -357,7 +405,7 @@ extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_chunked_s
     const long long item = blockIdx.x * 2LL + threadIdx.x / 64;
     const bool live = item < 1;
 
-    // count = sum(partial_count, ...part)
+    // count = sum(partial_count, part)
     long long count = 0LL;
     for (long long part_start = threadIdx.x / 32 % 2 * 512; part_start < n_parts; part_start += 1024) {
         const long long part = part_start + threadIdx.x % 32 * 2;
@@ -510,7 +558,7 @@ extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_chunked_f
 // Launch n_parts = min(ceil(ceil(rows / 64) * 32 / 256), 1024) blocks of 256 threads.
 // row: 4 per thread, in vectors of 4
 // each block sums its share of row
-extern "C" __global__ void __launch_bounds__(256) linear_cross_entropy_chunked_sum_partial_loss(
+extern "C" __global__ void __launch_bounds__(256, 1) linear_cross_entropy_chunked_sum_partial_loss(
         const long long* __restrict__ labels_ptr,       // [rows]
         const float* __restrict__ gathered_logits_ptr,  // [rows]
         const float* __restrict__ peak_ptr,             // [rows]
@@ -534,37 +582,54 @@ extern "C" __global__ void __launch_bounds__(256) linear_cross_entropy_chunked_s
     float partial_loss = 0.0f;
     long long partial_count = 0LL;
     const long long row_threads = (n_rows + 127) / 128 * 32;
-    for (long long first = part * 256; first < row_threads; first += n_parts * 256) {
-        const long long index = first + threadIdx.x;
-        const bool present = index < row_threads;
-        const long long row = (present ? index : first + threadIdx.x % 32) * 4;
-        const int row_left = min(n_rows - row, 128LL);
-        long long labels[4];
-        load_ragged<4, 1, 32, 32>(labels, labels_ptr + row, row_left, staging);
-        float gathered_logits[4];
-        load_ragged<4, 1, 32, 32>(gathered_logits, gathered_logits_ptr + row, row_left, staging);
-        float peak[4];
-        load_ragged<4, 1, 32, 32>(peak, peak_ptr + row, row_left, staging);
-        float total[4];
-        load_ragged<4, 1, 32, 32>(total, total_ptr + row, row_left, staging);
-        float sum_lead[4];
-        load_ragged<4, 1, 32, 32>(sum_lead, sum_lead_ptr + row, row_left, staging);
-        bool counted[4];
-        float partial_loss_subtotal = -0.0f;
-        UNROLL for (int i = 0; i < 4; ++i) {
-            const bool labels_is_ignore_index = labels[i] == ignore_index;
-            const bool labels_in_range_in_range = 0 <= labels[i] && labels[i] < 1000;
-            const bool valid = labels_is_ignore_index || labels_in_range_in_range;
-            const float nll = -(labels_in_range_in_range ? gathered_logits[i] - peak[i] - logf(total[i]) : NOT_A_NUMBER);
-            const float margin = sum_lead[i] / 1000.0f;
-            const float smoothing = label_smoothing_in_range ? label_smoothing * margin : 0.0f;
-            const float row_loss = labels_is_ignore_index ? 0.0f : nll + smoothing;
-            const float new_row_loss = valid ? row_loss : NOT_A_NUMBER;
-            counted[i] = !labels_is_ignore_index;
-            if (present && i < row_left) partial_loss_subtotal += new_row_loss;
+    for (long long first = part * 256; first < row_threads; first += n_parts * 256 * 2) {
+        // Load for 2 iterations at once
+        long long index[2];
+        bool present[2];
+        long long row[2];
+        int row_left[2];
+        long long labels[2][4];
+        float gathered_logits[2][4];
+        float peak[2][4];
+        float total[2][4];
+        float sum_lead[2][4];
+        UNROLL for (int ahead = 0; ahead < 2; ++ahead) {
+            if (first + ahead * (n_parts * 256) < row_threads) {
+                index[ahead] = first + ahead * (n_parts * 256) + threadIdx.x;
+                present[ahead] = index[ahead] < row_threads;
+                row[ahead] = (present[ahead] ? index[ahead] : first + ahead * (n_parts * 256) + threadIdx.x % 32) * 4;
+                row_left[ahead] = min(n_rows - row[ahead], 128LL);
+                load_ragged<4, 1, 32, 32>(&labels[ahead][0], labels_ptr + row[ahead], row_left[ahead], staging);
+                load_ragged<4, 1, 32, 32>(&gathered_logits[ahead][0], gathered_logits_ptr + row[ahead], row_left[ahead], staging);
+                load_ragged<4, 1, 32, 32>(&peak[ahead][0], peak_ptr + row[ahead], row_left[ahead], staging);
+                load_ragged<4, 1, 32, 32>(&total[ahead][0], total_ptr + row[ahead], row_left[ahead], staging);
+                load_ragged<4, 1, 32, 32>(&sum_lead[ahead][0], sum_lead_ptr + row[ahead], row_left[ahead], staging);
+            }
         }
-        partial_loss += partial_loss_subtotal;
-        UNROLL for (int i = 0; i < 4; ++i) if (present && i < row_left) partial_count += int(counted[i]);
+
+        // Take them in order
+        UNROLL for (int ahead = 0; ahead < 2; ++ahead) {
+            if (first + ahead * (n_parts * 256) < row_threads) {
+                bool counted[4];
+                float partial_loss_subtotal = -0.0f;
+                UNROLL for (int i = 0; i < 4; ++i) {
+                    const bool labels_is_ignore_index = labels[ahead][i] == ignore_index;
+                    const bool labels_in_range_in_range = 0 <= labels[ahead][i] && labels[ahead][i] < 1000;
+                    const bool valid = labels_is_ignore_index || labels_in_range_in_range;
+                    const float nll = -(labels_in_range_in_range ? gathered_logits[ahead][i] - peak[ahead][i] - logf(total[ahead][i]) : NOT_A_NUMBER);
+                    const float margin = sum_lead[ahead][i] / 1000.0f;
+                    const float smoothing = label_smoothing_in_range ? label_smoothing * margin : 0.0f;
+                    const float row_loss = labels_is_ignore_index ? 0.0f : nll + smoothing;
+                    const float new_row_loss = valid ? row_loss : NOT_A_NUMBER;
+                    counted[i] = !labels_is_ignore_index;
+                    if (present[ahead] && i < row_left[ahead]) partial_loss_subtotal += new_row_loss;
+                }
+                partial_loss += partial_loss_subtotal;
+                UNROLL for (int i = 0; i < 4; ++i) {
+                    if (present[ahead] && i < row_left[ahead]) partial_count += int(counted[i]);
+                }
+            }
+        }
     }
     partial_loss = block_reduce<Sum, 0xff>(partial_loss, per_warp);
     partial_count = block_reduce<Sum, 0xff>(partial_count, per_warp_index);
@@ -591,7 +656,7 @@ extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_chunked_s
     const long long item = blockIdx.x * 2LL + threadIdx.x / 64;
     const bool live = item < 1;
 
-    // loss = sum(partial_loss, ...part); count = sum(new_partial_count, ...part)
+    // loss = sum(partial_loss, part); count = sum(new_partial_count, part)
     float loss = 0.0f;
     long long count = 0LL;
     for (long long part_start = threadIdx.x / 32 % 2 * 512; part_start < n_parts; part_start += 1024) {
@@ -617,7 +682,7 @@ extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_chunked_s
 // Launch n_parts = min(ceil(rows / 64), 1024) blocks of 256 threads.
 // feature: 4 threads x 16 per thread, in vectors of 4
 // each block sums its share of row
-extern "C" __global__ void __launch_bounds__(256) linear_cross_entropy_chunked_backward(
+extern "C" __global__ void __launch_bounds__(256, 1) linear_cross_entropy_chunked_backward(
         const long long* __restrict__ labels_ptr,  // [rows]
         const float* __restrict__ dx_sum_ptr,      // [rows, 64], aligned to 16 bytes
         const float* __restrict__ dloss_ptr,       // one element
@@ -636,29 +701,50 @@ extern "C" __global__ void __launch_bounds__(256) linear_cross_entropy_chunked_b
     // partial_valid = partial_all(valid, ...)
     bool partial_valid = true;
     const float dloss = load(dloss_ptr);
-    for (long long first = part * 64; first < n_rows; first += n_parts * 64) {
-        // dx = where(valid, where(counted & (label_smoothing_in_range | labels_in_range_in_range), new_dx_sum, 0),
-        //     nan)
-        const long long index = first + threadIdx.x / 4;
-        const bool present = index < n_rows;
-        const long long row = present ? index : first;
-        const long long labels = load(labels_ptr + row);
-        float dx_sum[16];
-        UNROLL for (int i = 0; i < 16; i += 4) load_vector<4>(&dx_sum[i], dx_sum_ptr + row * 64 + feature + i * 4);
-        const bool labels_is_ignore_index = labels == ignore_index;
-        const bool labels_in_range_in_range = 0 <= labels && labels < 1000;
-        const bool valid = labels_is_ignore_index || labels_in_range_in_range;
-        const bool counted = !labels_is_ignore_index;
-        const bool counted_and_label_smoothing = counted && (label_smoothing_in_range || labels_in_range_in_range);
-        float new_dx_sum[16];
-        UNROLL for (int i = 0; i < 16; ++i) new_dx_sum[i] = dx_sum[i] == 0.0f ? 0.0f : dx_sum[i] * dloss;
-        if (present) partial_valid &= valid;
-        float dx[16];
-        UNROLL for (int i = 0; i < 16; ++i) {
-            dx[i] = valid ? (counted_and_label_smoothing ? new_dx_sum[i] : 0.0f) : NOT_A_NUMBER;
+    for (long long first = part * 64; first < n_rows; first += n_parts * 64 * 4) {
+        // Load for 4 iterations at once
+        long long index[4];
+        bool present[4];
+        long long row[4];
+        long long labels[4];
+        float dx_sum[4][16];
+        UNROLL for (int ahead = 0; ahead < 4; ++ahead) {
+            if (first + ahead * (n_parts * 64) < n_rows) {
+                index[ahead] = first + ahead * (n_parts * 64) + threadIdx.x / 4;
+                present[ahead] = index[ahead] < n_rows;
+                row[ahead] = present[ahead] ? index[ahead] : first + ahead * (n_parts * 64);
+                labels[ahead] = load(labels_ptr + row[ahead]);
+                UNROLL for (int i = 0; i < 16; i += 4) {
+                    load_vector<4>(&dx_sum[ahead][i], dx_sum_ptr + row[ahead] * 64 + feature + i * 4);
+                }
+            }
         }
-        if (present) {
-            UNROLL for (int i = 0; i < 16; i += 4) store_vector<4>(dx_ptr + row * 64 + feature + i * 4, &dx[i]);
+
+        // Take them in order
+        UNROLL for (int ahead = 0; ahead < 4; ++ahead) {
+            if (first + ahead * (n_parts * 64) < n_rows) {
+                // dx = where(valid, where(counted & (label_smoothing_in_range | labels_in_range_in_range),
+                //     new_dx_sum, 0), nan)
+                const bool labels_is_ignore_index = labels[ahead] == ignore_index;
+                const bool labels_in_range_in_range = 0 <= labels[ahead] && labels[ahead] < 1000;
+                const bool valid = labels_is_ignore_index || labels_in_range_in_range;
+                const bool counted = !labels_is_ignore_index;
+                const bool counted_and_label_smoothing = counted && (label_smoothing_in_range || labels_in_range_in_range);
+                float new_dx_sum[16];
+                UNROLL for (int i = 0; i < 16; ++i) {
+                    new_dx_sum[i] = dx_sum[ahead][i] == 0.0f ? 0.0f : dx_sum[ahead][i] * dloss;
+                }
+                if (present[ahead]) partial_valid &= valid;
+                float dx[16];
+                UNROLL for (int i = 0; i < 16; ++i) {
+                    dx[i] = valid ? (counted_and_label_smoothing ? new_dx_sum[i] : 0.0f) : NOT_A_NUMBER;
+                }
+                if (present[ahead]) {
+                    UNROLL for (int i = 0; i < 16; i += 4) {
+                        store_vector<4>(dx_ptr + row[ahead] * 64 + feature + i * 4, &dx[i]);
+                    }
+                }
+            }
         }
     }
     partial_valid = !block_reduce_strided<Greatest, 0xfc>(int(!partial_valid), per_thread);
@@ -680,7 +766,7 @@ extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_chunked_r
     const long long item = blockIdx.x * 2LL + threadIdx.x / 64;
     const bool live = item < 1;
 
-    // valid = all(partial_valid, ...part)
+    // valid = all(partial_valid, part)
     bool valid = true;
     for (long long part_start = threadIdx.x / 32 % 2 * 512; part_start < n_parts; part_start += 1024) {
         const long long part = part_start + threadIdx.x % 32 * 8;
@@ -790,7 +876,7 @@ extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_chunked_p
 // Launch n_parts = min(ceil(ceil(rows / 128) * 32 / 256), 1024) blocks of 256 threads.
 // row: 4 per thread, in vectors of 4
 // each block sums its share of row
-extern "C" __global__ void __launch_bounds__(256) linear_cross_entropy_chunked_plain_sum_partial_loss(
+extern "C" __global__ void __launch_bounds__(256, 1) linear_cross_entropy_chunked_plain_sum_partial_loss(
         const long long* __restrict__ labels_ptr,       // [rows]
         const float* __restrict__ gathered_logits_ptr,  // [rows]
         const float* __restrict__ peak_ptr,             // [rows]
@@ -814,37 +900,54 @@ extern "C" __global__ void __launch_bounds__(256) linear_cross_entropy_chunked_p
     float partial_loss = 0.0f;
     long long partial_count = 0LL;
     const long long row_threads = (n_rows + 127) / 128 * 32;
-    for (long long first = part * 256; first < row_threads; first += n_parts * 256) {
-        const long long index = first + threadIdx.x;
-        const bool present = index < row_threads;
-        const long long row = (present ? index : first + threadIdx.x % 32) * 4;
-        const int row_left = min(n_rows - row, 128LL);
-        long long labels[4];
-        load_ragged<4, 1, 32, 32>(labels, labels_ptr + row, row_left, staging);
-        float gathered_logits[4];
-        load_ragged<4, 1, 32, 32>(gathered_logits, gathered_logits_ptr + row, row_left, staging);
-        float peak[4];
-        load_ragged<4, 1, 32, 32>(peak, peak_ptr + row, row_left, staging);
-        float total[4];
-        load_ragged<4, 1, 32, 32>(total, total_ptr + row, row_left, staging);
-        float sum_lead[4];
-        load_ragged<4, 1, 32, 32>(sum_lead, sum_lead_ptr + row, row_left, staging);
-        bool counted[4];
-        float partial_loss_subtotal = -0.0f;
-        UNROLL for (int i = 0; i < 4; ++i) {
-            const bool labels_is_ignore_index = labels[i] == ignore_index;
-            const bool labels_in_range_in_range = 0 <= labels[i] && labels[i] < 1000;
-            const bool valid = labels_is_ignore_index || labels_in_range_in_range;
-            const float nll = -(labels_in_range_in_range ? gathered_logits[i] - peak[i] - logf(total[i]) : NOT_A_NUMBER);
-            const float margin = sum_lead[i] / 1000.0f;
-            const float smoothing = label_smoothing_in_range ? label_smoothing * margin : 0.0f;
-            const float row_loss = labels_is_ignore_index ? 0.0f : nll + smoothing;
-            const float new_row_loss = valid ? row_loss : NOT_A_NUMBER;
-            counted[i] = !labels_is_ignore_index;
-            if (present && i < row_left) partial_loss_subtotal += new_row_loss;
+    for (long long first = part * 256; first < row_threads; first += n_parts * 256 * 2) {
+        // Load for 2 iterations at once
+        long long index[2];
+        bool present[2];
+        long long row[2];
+        int row_left[2];
+        long long labels[2][4];
+        float gathered_logits[2][4];
+        float peak[2][4];
+        float total[2][4];
+        float sum_lead[2][4];
+        UNROLL for (int ahead = 0; ahead < 2; ++ahead) {
+            if (first + ahead * (n_parts * 256) < row_threads) {
+                index[ahead] = first + ahead * (n_parts * 256) + threadIdx.x;
+                present[ahead] = index[ahead] < row_threads;
+                row[ahead] = (present[ahead] ? index[ahead] : first + ahead * (n_parts * 256) + threadIdx.x % 32) * 4;
+                row_left[ahead] = min(n_rows - row[ahead], 128LL);
+                load_ragged<4, 1, 32, 32>(&labels[ahead][0], labels_ptr + row[ahead], row_left[ahead], staging);
+                load_ragged<4, 1, 32, 32>(&gathered_logits[ahead][0], gathered_logits_ptr + row[ahead], row_left[ahead], staging);
+                load_ragged<4, 1, 32, 32>(&peak[ahead][0], peak_ptr + row[ahead], row_left[ahead], staging);
+                load_ragged<4, 1, 32, 32>(&total[ahead][0], total_ptr + row[ahead], row_left[ahead], staging);
+                load_ragged<4, 1, 32, 32>(&sum_lead[ahead][0], sum_lead_ptr + row[ahead], row_left[ahead], staging);
+            }
         }
-        partial_loss += partial_loss_subtotal;
-        UNROLL for (int i = 0; i < 4; ++i) if (present && i < row_left) partial_count += int(counted[i]);
+
+        // Take them in order
+        UNROLL for (int ahead = 0; ahead < 2; ++ahead) {
+            if (first + ahead * (n_parts * 256) < row_threads) {
+                bool counted[4];
+                float partial_loss_subtotal = -0.0f;
+                UNROLL for (int i = 0; i < 4; ++i) {
+                    const bool labels_is_ignore_index = labels[ahead][i] == ignore_index;
+                    const bool labels_in_range_in_range = 0 <= labels[ahead][i] && labels[ahead][i] < 1000;
+                    const bool valid = labels_is_ignore_index || labels_in_range_in_range;
+                    const float nll = -(labels_in_range_in_range ? gathered_logits[ahead][i] - peak[ahead][i] - logf(total[ahead][i]) : NOT_A_NUMBER);
+                    const float margin = sum_lead[ahead][i] / 1000.0f;
+                    const float smoothing = label_smoothing_in_range ? label_smoothing * margin : 0.0f;
+                    const float row_loss = labels_is_ignore_index ? 0.0f : nll + smoothing;
+                    const float new_row_loss = valid ? row_loss : NOT_A_NUMBER;
+                    counted[i] = !labels_is_ignore_index;
+                    if (present[ahead] && i < row_left[ahead]) partial_loss_subtotal += new_row_loss;
+                }
+                partial_loss += partial_loss_subtotal;
+                UNROLL for (int i = 0; i < 4; ++i) {
+                    if (present[ahead] && i < row_left[ahead]) partial_count += int(counted[i]);
+                }
+            }
+        }
     }
     partial_loss = block_reduce<Sum, 0xff>(partial_loss, per_warp);
     partial_count = block_reduce<Sum, 0xff>(partial_count, per_warp_index);
@@ -871,7 +974,7 @@ extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_chunked_p
     const long long item = blockIdx.x * 2LL + threadIdx.x / 64;
     const bool live = item < 1;
 
-    // loss = sum(partial_loss, ...part); count = sum(partial_count, ...part)
+    // loss = sum(partial_loss, part); count = sum(partial_count, part)
     float loss = 0.0f;
     long long count = 0LL;
     for (long long part_start = threadIdx.x / 32 % 2 * 512; part_start < n_parts; part_start += 1024) {

@@ -4,16 +4,16 @@
 #include "opgen.cuh"
 
 // Launch ceil(batch * feature / 128) blocks of 128 threads.
-// time: in order, in one loop
+// time: 1 thread x 16 per thread, in vectors of 16, looped
 extern "C" __global__ void __launch_bounds__(128) linear_scan_forward(
         const long long* __restrict__ lengths_ptr,  // [batch]
-        const float* __restrict__ a_ptr,            // [batch, time, feature]
+        const float* a_ptr,                         // [batch, time, feature]
         long long a_batch_stride,                   // from one batch to the next
         long long a_time_stride,                    // from one time to the next
-        const float* __restrict__ b_ptr,            // [batch, time, feature]
+        const float* b_ptr,                         // [batch, time, feature]
         long long b_batch_stride,                   // from one batch to the next
         long long b_time_stride,                    // from one time to the next
-        float* __restrict__ states_ptr,             // [batch, time, feature]
+        float* states_ptr,                          // [batch, time, feature]
         float* __restrict__ previous_h_ptr,         // [batch, time, feature], may be null
         long long n_batch,
         long long n_feature,
@@ -24,54 +24,141 @@ extern "C" __global__ void __launch_bounds__(128) linear_scan_forward(
     const long long feature = item % n_feature;
     const long long batch = item / n_feature;
 
-    // The initial carries
+    // states = where(valid, states, nan); Save for the backward, if there is to be one
     const long long lengths = load(lengths_ptr + batch);
-    float h = 0.0f;
-    const int length = max(min(lengths, n_time), 0LL);
-
-    // Scan along time, up to the sequence's length
     const bool valid = 0 <= lengths && lengths <= n_time;
-    for (int time = 0; time < length; ++time) {
-        // Load a, b
-        const float a = load(a_ptr + batch * a_batch_stride + time * a_time_stride + feature);
-        const float b = load(b_ptr + batch * b_batch_stride + time * b_time_stride + feature);
-
-        // One step
-        const float new_h = a * h + b;
-
-        // states = where(valid, steps(new_h), nan)
-        store(states_ptr + batch * (n_time * n_feature) + time * n_feature + feature, valid ? new_h : NOT_A_NUMBER);
-
-        // Save for the backward, if there is to be one
-        if (previous_h_ptr) store(previous_h_ptr + batch * (n_time * n_feature) + time * n_feature + feature, h);
-
-        // The carries for the next step
-        h = new_h;
+    const long long clamped_lengths = min(lengths, n_time);
+    float carry = 0.0f;
+    for (long long time_start = 0; time_start < n_time; time_start += 16) {
+        const int time_start_left = min(n_time - time_start, 16LL);
+        float a[16];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            a[i] = i < time_start_left ? load(a_ptr + batch * a_batch_stride + (time_start + i) * a_time_stride + feature) : 0;
+        }
+        float b[16];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            b[i] = i < time_start_left ? load(b_ptr + batch * b_batch_stride + (time_start + i) * b_time_stride + feature) : 0;
+        }
+        bool time_below_lengths[16];
+        float h[16] = {};
+        float decay[16];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            time_below_lengths[i] = int(time_start + i) < clamped_lengths;
+            if (i < time_start_left) h[i] = time_below_lengths[i] ? b[i] : -0.0f;
+            decay[i] = 1.0f;
+            if (i < time_start_left) decay[i] = time_below_lengths[i] ? a[i] : 1.0f;
+        }
+        affine_scan<16, 1, 0x0, 0x0, false>(h, decay, carry);
+        float states[16];
+        float new_h[16];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            const float decay_h_plus_drive = a[i] * h[i] + b[i];
+            states[i] = time_below_lengths[i] ? decay_h_plus_drive : 0.0f;
+            new_h[i] = time_below_lengths[i] ? h[i] : 0.0f;
+        }
+        UNROLL for (int i = 0; i < 16; ++i) {
+            if (i < time_start_left) {
+                store(states_ptr + batch * (n_time * n_feature) + (time_start + i) * n_feature + feature, valid ? states[i] : NOT_A_NUMBER);
+            }
+        }
+        if (previous_h_ptr) {
+            UNROLL for (int i = 0; i < 16; ++i) {
+                if (i < time_start_left) {
+                    store(previous_h_ptr + batch * (n_time * n_feature) + (time_start + i) * n_feature + feature, new_h[i]);
+                }
+            }
+        }
     }
+}
 
-    // Past its length, every step gives 0
-    for (int time = length; time < n_time; ++time) {
-        // states = where(valid, steps(new_h), nan)
-        store(states_ptr + batch * (n_time * n_feature) + time * n_feature + feature, valid ? 0.0f : NOT_A_NUMBER);
+// The same results as linear_scan_forward, and faster if time >= 1024 and batch * feature <= 65536.
+// Launch ceil(batch * feature / 8) blocks of 512 threads.
+// time: 64 threads x 16 per thread, in vectors of 16, looped
+extern "C" __global__ void __launch_bounds__(512) linear_scan_forward_long(
+        const long long* __restrict__ lengths_ptr,  // [batch]
+        const float* a_ptr,                         // [batch, time, feature]
+        long long a_batch_stride,                   // from one batch to the next
+        long long a_time_stride,                    // from one time to the next
+        const float* b_ptr,                         // [batch, time, feature]
+        long long b_batch_stride,                   // from one batch to the next
+        long long b_time_stride,                    // from one time to the next
+        float* states_ptr,                          // [batch, time, feature]
+        float* __restrict__ previous_h_ptr,         // [batch, time, feature], may be null
+        long long n_batch,
+        long long n_feature,
+        long long n_time) {
+    __shared__ __align__(16) float tiles[1024];
 
-        // Save for the backward, if there is to be one
-        if (previous_h_ptr) store(previous_h_ptr + batch * (n_time * n_feature) + time * n_feature + feature, 0.0f);
+    // This thread's row, and its first element in it
+    const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
+    const bool live = item < n_batch * n_feature;
+    const long long flat = live ? item : 0;
+    const long long feature = flat % n_feature;
+    const long long batch = flat / n_feature;
+
+    // states = where(valid, states, nan); Save for the backward, if there is to be one
+    const long long lengths = load(lengths_ptr + batch);
+    const bool valid = 0 <= lengths && lengths <= n_time;
+    const long long clamped_lengths = min(lengths, n_time);
+    float carry = 0.0f;
+    for (long long time_start = 0; time_start < n_time; time_start += 1024) {
+        const long long time = time_start + threadIdx.x / 8 * 16;
+        const int time_left = min(n_time - time, 1024LL);
+        float a[16];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            a[i] = i < time_left ? load(a_ptr + batch * a_batch_stride + (time + i) * a_time_stride + feature) : 0;
+        }
+        float b[16];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            b[i] = i < time_left ? load(b_ptr + batch * b_batch_stride + (time + i) * b_time_stride + feature) : 0;
+        }
+        bool time_below_lengths[16];
+        float h[16] = {};
+        float decay[16];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            time_below_lengths[i] = int(time + i) < clamped_lengths;
+            if (i < time_left) h[i] = time_below_lengths[i] ? b[i] : -0.0f;
+            decay[i] = 1.0f;
+            if (i < time_left) decay[i] = time_below_lengths[i] ? a[i] : 1.0f;
+        }
+        affine_scan<16, 1, 0x0, 0x1f8, false>(h, decay, carry, tiles);
+        float states[16];
+        float new_h[16];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            const float decay_h_plus_drive = a[i] * h[i] + b[i];
+            states[i] = time_below_lengths[i] ? decay_h_plus_drive : 0.0f;
+            new_h[i] = time_below_lengths[i] ? h[i] : 0.0f;
+        }
+        if (live) {
+            UNROLL for (int i = 0; i < 16; ++i) {
+                if (i < time_left) {
+                    store(states_ptr + batch * (n_time * n_feature) + (time + i) * n_feature + feature, valid ? states[i] : NOT_A_NUMBER);
+                }
+            }
+        }
+        if (previous_h_ptr && live) {
+            UNROLL for (int i = 0; i < 16; ++i) {
+                if (i < time_left) {
+                    store(previous_h_ptr + batch * (n_time * n_feature) + (time + i) * n_feature + feature, new_h[i]);
+                }
+            }
+        }
     }
 }
 
 // Launch ceil(batch * feature / 128) blocks of 128 threads.
-// time: in order, in one loop
+// time: 1 thread x 16 per thread, in vectors of 16, looped
 extern "C" __global__ void __launch_bounds__(128) linear_scan_backward(
         const long long* __restrict__ lengths_ptr,  // [batch]
-        const float* __restrict__ dstates_ptr,      // [batch, time, feature]
+        const float* dstates_ptr,                   // [batch, time, feature]
         long long dstates_batch_stride,             // from one batch to the next
         long long dstates_time_stride,              // from one time to the next
-        const float* __restrict__ a_ptr,            // [batch, time, feature]
+        const float* a_ptr,                         // [batch, time, feature]
         long long a_batch_stride,                   // from one batch to the next
         long long a_time_stride,                    // from one time to the next
-        const float* __restrict__ previous_h_ptr,   // [batch, time, feature]
-        float* __restrict__ da_ptr,                 // [batch, time, feature]
-        float* __restrict__ db_ptr,                 // [batch, time, feature]
+        const float* previous_h_ptr,                // [batch, time, feature]
+        float* da_ptr,                              // [batch, time, feature]
+        float* db_ptr,                              // [batch, time, feature]
         long long n_batch,
         long long n_feature,
         long long n_time) {
@@ -81,42 +168,129 @@ extern "C" __global__ void __launch_bounds__(128) linear_scan_backward(
     const long long feature = item % n_feature;
     const long long batch = item / n_feature;
 
-    // Load lengths
+    // da = where(valid, where(time_below_lengths, new_dh * previous_h, 0), nan); db = where(valid, new_dh, nan)
     const long long lengths = load(lengths_ptr + batch);
-
-    // The initial carries
-    const long long clamped_lengths = min(lengths, n_time);
-    float dh = 0.0f;
-    const int length = max(clamped_lengths, 0LL);
-
-    // Scan along time, in reverse, up to the sequence's length
     const bool valid = 0 <= lengths && lengths <= n_time;
-    for (int step = 0; step < length; ++step) {
-        // One step
-        const int time = length - 1 - step;
-        const float dstates = load(dstates_ptr + batch * dstates_batch_stride + time * dstates_time_stride + feature);
-        const float a = load(a_ptr + batch * a_batch_stride + time * a_time_stride + feature);
-        const float previous_h = load(previous_h_ptr + batch * (n_time * n_feature) + time * n_feature + feature);
-        const float new_dh = dh + dstates;
-        float next_dh = new_dh * a;
-
-        // da = where(valid, where(arange(time) < clamped_lengths, steps(new_dh) * previous_h, 0), nan)
-        store(da_ptr + batch * (n_time * n_feature) + time * n_feature + feature, valid ? (time < clamped_lengths ? new_dh * previous_h : 0.0f) : NOT_A_NUMBER);
-
-        // db = where(valid, steps(new_dh), nan)
-        store(db_ptr + batch * (n_time * n_feature) + time * n_feature + feature, valid ? new_dh : NOT_A_NUMBER);
-
-        // The carries for the next step
-        dh = next_dh;
+    const long long clamped_lengths = min(lengths, n_time);
+    float carry = 0.0f;
+    for (long long time_done = 0; time_done < n_time; time_done += 16) {
+        const long long time_start = (n_time - 1) / 16 * 16 - time_done;
+        const int time_start_left = min(n_time - time_start, 16LL);
+        float dstates[16];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            dstates[i] = i < time_start_left ? load(dstates_ptr + batch * dstates_batch_stride + (time_start + i) * dstates_time_stride + feature) : 0;
+        }
+        float a[16];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            a[i] = i < time_start_left ? load(a_ptr + batch * a_batch_stride + (time_start + i) * a_time_stride + feature) : 0;
+        }
+        float previous_h[16];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            previous_h[i] = i < time_start_left ? load(previous_h_ptr + batch * (n_time * n_feature) + (time_start + i) * n_feature + feature) : 0;
+        }
+        bool time_below_lengths[16];
+        float dh[16] = {};
+        float decay[16];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            time_below_lengths[i] = int(time_start + i) < clamped_lengths;
+            if (i < time_start_left) dh[i] = time_below_lengths[i] ? dstates[i] * a[i] : -0.0f;
+            decay[i] = 1.0f;
+            if (i < time_start_left) decay[i] = time_below_lengths[i] ? a[i] : 1.0f;
+        }
+        affine_scan<16, 1, 0x0, 0x0, true>(dh, decay, carry);
+        float new_dh[16];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            const float dh_plus_dstates = dh[i] + dstates[i];
+            new_dh[i] = time_below_lengths[i] ? dh_plus_dstates : 0.0f;
+        }
+        UNROLL for (int i = 0; i < 16; ++i) {
+            if (i < time_start_left) {
+                store(da_ptr + batch * (n_time * n_feature) + (time_start + i) * n_feature + feature, valid ? (time_below_lengths[i] ? new_dh[i] * previous_h[i] : 0.0f) : NOT_A_NUMBER);
+            }
+        }
+        UNROLL for (int i = 0; i < 16; ++i) {
+            if (i < time_start_left) {
+                store(db_ptr + batch * (n_time * n_feature) + (time_start + i) * n_feature + feature, valid ? new_dh[i] : NOT_A_NUMBER);
+            }
+        }
     }
+}
 
-    // Past its length, every step gives 0
-    for (int time = length; time < n_time; ++time) {
-        // da = where(valid, where(arange(time) < clamped_lengths, steps(new_dh) * previous_h, 0), nan)
-        const float previous_h = load(previous_h_ptr + batch * (n_time * n_feature) + time * n_feature + feature);
-        store(da_ptr + batch * (n_time * n_feature) + time * n_feature + feature, valid ? (time < clamped_lengths ? 0.0f * previous_h : 0.0f) : NOT_A_NUMBER);
+// The same results as linear_scan_backward, and faster if time >= 1024 and batch * feature <= 65536.
+// Launch ceil(batch * feature / 8) blocks of 512 threads.
+// time: 64 threads x 16 per thread, in vectors of 16, looped
+extern "C" __global__ void __launch_bounds__(512) linear_scan_backward_long(
+        const long long* __restrict__ lengths_ptr,  // [batch]
+        const float* dstates_ptr,                   // [batch, time, feature]
+        long long dstates_batch_stride,             // from one batch to the next
+        long long dstates_time_stride,              // from one time to the next
+        const float* a_ptr,                         // [batch, time, feature]
+        long long a_batch_stride,                   // from one batch to the next
+        long long a_time_stride,                    // from one time to the next
+        const float* previous_h_ptr,                // [batch, time, feature]
+        float* da_ptr,                              // [batch, time, feature]
+        float* db_ptr,                              // [batch, time, feature]
+        long long n_batch,
+        long long n_feature,
+        long long n_time) {
+    __shared__ __align__(16) float tiles[1024];
 
-        // db = where(valid, steps(new_dh), nan)
-        store(db_ptr + batch * (n_time * n_feature) + time * n_feature + feature, valid ? 0.0f : NOT_A_NUMBER);
+    // This thread's row, and its first element in it
+    const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
+    const bool live = item < n_batch * n_feature;
+    const long long flat = live ? item : 0;
+    const long long feature = flat % n_feature;
+    const long long batch = flat / n_feature;
+
+    // da = where(valid, where(time_below_lengths, new_dh * previous_h, 0), nan); db = where(valid, new_dh, nan)
+    const long long lengths = load(lengths_ptr + batch);
+    const bool valid = 0 <= lengths && lengths <= n_time;
+    const long long clamped_lengths = min(lengths, n_time);
+    float carry = 0.0f;
+    for (long long time_done = 0; time_done < n_time; time_done += 1024) {
+        const long long time_start = (n_time - 1) / 1024 * 1024 - time_done;
+        const long long time = time_start + threadIdx.x / 8 * 16;
+        const int time_left = min(n_time - time, 1024LL);
+        float dstates[16];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            dstates[i] = i < time_left ? load(dstates_ptr + batch * dstates_batch_stride + (time + i) * dstates_time_stride + feature) : 0;
+        }
+        float a[16];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            a[i] = i < time_left ? load(a_ptr + batch * a_batch_stride + (time + i) * a_time_stride + feature) : 0;
+        }
+        float previous_h[16];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            previous_h[i] = i < time_left ? load(previous_h_ptr + batch * (n_time * n_feature) + (time + i) * n_feature + feature) : 0;
+        }
+        bool time_below_lengths[16];
+        float dh[16] = {};
+        float decay[16];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            time_below_lengths[i] = int(time + i) < clamped_lengths;
+            if (i < time_left) dh[i] = time_below_lengths[i] ? dstates[i] * a[i] : -0.0f;
+            decay[i] = 1.0f;
+            if (i < time_left) decay[i] = time_below_lengths[i] ? a[i] : 1.0f;
+        }
+        affine_scan<16, 1, 0x0, 0x1f8, true>(dh, decay, carry, tiles);
+        float new_dh[16];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            const float dh_plus_dstates = dh[i] + dstates[i];
+            new_dh[i] = time_below_lengths[i] ? dh_plus_dstates : 0.0f;
+        }
+        if (live) {
+            UNROLL for (int i = 0; i < 16; ++i) {
+                if (i < time_left) {
+                    store(da_ptr + batch * (n_time * n_feature) + (time + i) * n_feature + feature, valid ? (time_below_lengths[i] ? new_dh[i] * previous_h[i] : 0.0f) : NOT_A_NUMBER);
+                }
+            }
+        }
+        if (live) {
+            UNROLL for (int i = 0; i < 16; ++i) {
+                if (i < time_left) {
+                    store(db_ptr + batch * (n_time * n_feature) + (time + i) * n_feature + feature, valid ? new_dh[i] : NOT_A_NUMBER);
+                }
+            }
+        }
     }
 }

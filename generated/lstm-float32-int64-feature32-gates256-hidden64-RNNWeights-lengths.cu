@@ -54,66 +54,85 @@ extern "C" __global__ void __launch_bounds__(256, 1) lstm_forward(
     float forward_b_hh[4];
     UNROLL for (int i = 0; i < 4; ++i) forward_b_hh[i] = load(forward_b_hh_ptr + i * 64 + unit);
     const bool valid = 0 <= lengths && lengths <= n_time;
-    for (int time = 0; time < length; ++time) {
-        // Load projected
-        float projected[4];
-        UNROLL for (int i = 0; i < 4; ++i) {
-            projected[i] = load(projected_ptr + batch * (256 * n_time) + time * 256LL + i * 64 + unit);
-        }
-
-        // recurrent = sum(previous * forward_w_hh, hidden)
-        __syncthreads();
-        if (threadIdx.x % 4 == 0) store(h_shared + unit, h);
-        __syncthreads();
-        float previous[16];
-        UNROLL for (int i = 0; i < 16; i += 4) load_vector<4>(&previous[i], h_shared + hidden + i * 4);
-        float recurrent[4] = {};
-        UNROLL for (int i = 0; i < 4; ++i) {
-            UNROLL for (int j = 0; j < 16; ++j) recurrent[i] = fmaf(previous[j], forward_w_hh[i][j], recurrent[i]);
-        }
-        UNROLL for (int i = 0; i < 4; ++i) recurrent[i] = warp_reduce<Sum, 0x3>(recurrent[i]);
-
-        // One step
-        float gates[4];
-        UNROLL for (int i = 0; i < 4; ++i) {
-            gates[i] = projected[i] + forward_b_ih[i] + (recurrent[i] + forward_b_hh[i]);
-        }
-        const float o = gates[3];
-        const float emit = sigmoid(o);
-        const float f = gates[1];
-        const float keep = sigmoid(f);
-        const float i = gates[0];
-        const float admit = sigmoid(i);
-        const float g = gates[2];
-        const float candidate = tanhf(g);
-        const float new_c = keep * c + admit * candidate;
-        const float new_h = emit * tanhf(new_c);
-
-        // y = where(valid, steps(new_h), nan)
-        if (threadIdx.x % 4 == 0) {
-            store(y_ptr + batch * (64 * n_time) + time * 64LL + unit, valid ? new_h : NOT_A_NUMBER);
-        }
-
-        // Save for the backward, if there is to be one
-        if (saved_c_ptr && threadIdx.x % 4 == 0) {
-            store(saved_c_ptr + batch * (64 * n_time) + time * 64LL + unit, new_c);
-        }
-        if (o_ptr && threadIdx.x % 4 == 0) store(o_ptr + batch * (64 * n_time) + time * 64LL + unit, o);
-        if (previous_c_ptr && threadIdx.x % 4 == 0) {
-            store(previous_c_ptr + batch * (64 * n_time) + time * 64LL + unit, c);
-        }
-        if (f_ptr && threadIdx.x % 4 == 0) store(f_ptr + batch * (64 * n_time) + time * 64LL + unit, f);
-        if (g_ptr && threadIdx.x % 4 == 0) store(g_ptr + batch * (64 * n_time) + time * 64LL + unit, g);
-        if (i_ptr && threadIdx.x % 4 == 0) store(i_ptr + batch * (64 * n_time) + time * 64LL + unit, i);
-        if (previous_ptr && (threadIdx.x & 0xfc) == 0) {
-            UNROLL for (int j = 0; j < 16; j += 4) {
-                store_vector<4>(previous_ptr + batch * (64 * n_time) + time * 64LL + hidden + j * 4, &previous[j]);
+    for (int time = 0; time < length; time += 4) {
+        // Load for 4 iterations at once
+        float projected[4][4];
+        UNROLL for (int ahead = 0; ahead < 4; ++ahead) {
+            if (time + ahead < length) {
+                UNROLL for (int i = 0; i < 4; ++i) {
+                    projected[ahead][i] = load(projected_ptr + batch * (256 * n_time) + (time + ahead) * 256LL + i * 64 + unit);
+                }
             }
         }
 
-        // The carries for the next step
-        h = new_h;
-        c = new_c;
+        // Take them in order
+        UNROLL for (int ahead = 0; ahead < 4; ++ahead) {
+            if (time + ahead < length) {
+                // recurrent = sum(previous * forward_w_hh, hidden)
+                __syncthreads();
+                if (threadIdx.x % 4 == 0) store(h_shared + unit, h);
+                __syncthreads();
+                float previous[16];
+                UNROLL for (int i = 0; i < 16; i += 4) load_vector<4>(&previous[i], h_shared + hidden + i * 4);
+                float recurrent[4] = {};
+                UNROLL for (int i = 0; i < 4; ++i) {
+                    UNROLL for (int j = 0; j < 16; ++j) {
+                        recurrent[i] = fmaf(previous[j], forward_w_hh[i][j], recurrent[i]);
+                    }
+                }
+                UNROLL for (int i = 0; i < 4; ++i) recurrent[i] = warp_reduce<Sum, 0x3>(recurrent[i]);
+
+                // One step
+                float gates[4];
+                UNROLL for (int i = 0; i < 4; ++i) {
+                    gates[i] = projected[ahead][i] + forward_b_ih[i] + (recurrent[i] + forward_b_hh[i]);
+                }
+                const float o = gates[3];
+                const float emit = sigmoid(o);
+                const float f = gates[1];
+                const float keep = sigmoid(f);
+                const float i = gates[0];
+                const float admit = sigmoid(i);
+                const float g = gates[2];
+                const float candidate = tanhf(g);
+                const float new_c = keep * c + admit * candidate;
+                const float new_h = emit * tanhf(new_c);
+
+                // y = where(valid, steps(new_h), nan)
+                if (threadIdx.x % 4 == 0) {
+                    store(y_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, valid ? new_h : NOT_A_NUMBER);
+                }
+
+                // Save for the backward, if there is to be one
+                if (saved_c_ptr && threadIdx.x % 4 == 0) {
+                    store(saved_c_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, new_c);
+                }
+                if (o_ptr && threadIdx.x % 4 == 0) {
+                    store(o_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, o);
+                }
+                if (previous_c_ptr && threadIdx.x % 4 == 0) {
+                    store(previous_c_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, c);
+                }
+                if (f_ptr && threadIdx.x % 4 == 0) {
+                    store(f_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, f);
+                }
+                if (g_ptr && threadIdx.x % 4 == 0) {
+                    store(g_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, g);
+                }
+                if (i_ptr && threadIdx.x % 4 == 0) {
+                    store(i_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, i);
+                }
+                if (previous_ptr && (threadIdx.x & 0xfc) == 0) {
+                    UNROLL for (int j = 0; j < 16; j += 4) {
+                        store_vector<4>(previous_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + hidden + j * 4, &previous[j]);
+                    }
+                }
+
+                // The carries for the next step
+                h = new_h;
+                c = new_c;
+            }
+        }
     }
 
     // Past its length, every step gives 0
@@ -210,65 +229,84 @@ extern "C" __global__ void __launch_bounds__(512, 1) lstm_backward(
             forward_w_hh[i][j] = load(forward_w_hh_ptr + i * (forward_w_hh_stride * 64) + (other_unit + j / 4 * 32 + j % 4) * forward_w_hh_stride + unit);
         }
     }
-    for (int step = 0; step < length; ++step) {
-        // sum_dgates_forward_w_hh = sum(gathered_dgates * forward_w_hh, (gate, unit'))
-        const int time = length - 1 - step;
-        const float saved_c = load(saved_c_ptr + batch * (64 * n_time) + time * 64LL + unit);
-        const float o = load(o_ptr + batch * (64 * n_time) + time * 64LL + unit);
-        const float dy = load(dy_ptr + batch * dy_batch_stride + time * dy_time_stride + unit);
-        const float previous_c = load(previous_c_ptr + batch * (64 * n_time) + time * 64LL + unit);
-        const float f = load(f_ptr + batch * (64 * n_time) + time * 64LL + unit);
-        const float g = load(g_ptr + batch * (64 * n_time) + time * 64LL + unit);
-        const float i = load(i_ptr + batch * (64 * n_time) + time * 64LL + unit);
-        const float emit = sigmoid(o);
-        const float new_dh = dh_carry + dy;
-        const float do_ = tanhf(saved_c) * emit * new_dh * sigmoid(-o);
-        const float new_dc = emit * sech2(saved_c) * new_dh + dc_carry;
-        const float dkeep = new_dc * previous_c;
-        const float keep = sigmoid(f);
-        const float df = dkeep * keep * sigmoid(-f);
-        const float candidate = tanhf(g);
-        const float admit = sigmoid(i);
-        const float di = candidate * admit * new_dc * sigmoid(-i);
-        const float dcandidate = admit * new_dc;
-        const float dg = dcandidate * sech2(g);
-        float dgates[4];
-        dgates[0] = di;
-        dgates[1] = df;
-        dgates[2] = dg;
-        dgates[3] = do_;
-        __syncthreads();
-        if (threadIdx.x % 8 == 0) {
-            UNROLL for (int j = 0; j < 4; ++j) store(dgates_shared + j * 64 + unit, dgates[j]);
-        }
-        __syncthreads();
-        float gathered_dgates[4][8];
-        UNROLL for (int j = 0; j < 4; ++j) {
-            UNROLL for (int k = 0; k < 8; k += 4) {
-                load_vector<4>(&gathered_dgates[j][k], dgates_shared + j * 64 + other_unit + k * 8);
-            }
-        }
-        float sum_dgates_forward_w_hh = 0.0f;
-        UNROLL for (int j = 0; j < 4; ++j) {
-            UNROLL for (int k = 0; k < 8; ++k) {
-                sum_dgates_forward_w_hh = fmaf(gathered_dgates[j][k], forward_w_hh[j][k], sum_dgates_forward_w_hh);
-            }
-        }
-        sum_dgates_forward_w_hh = warp_reduce<Sum, 0x7>(sum_dgates_forward_w_hh);
-
-        // One step
-        float next_dc = new_dc * keep;
-
-        // new_dgates = steps(dgates)
-        if (threadIdx.x % 8 == 0) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                store(new_dgates_ptr + batch * (256 * n_time) + time * 256LL + j * 64 + unit, dgates[j]);
+    for (int step = 0; step < length; step += 4) {
+        // Load for 4 iterations at once
+        int time[4];
+        float saved_c[4];
+        float o[4];
+        float dy[4];
+        float previous_c[4];
+        float f[4];
+        float g[4];
+        float i[4];
+        UNROLL for (int ahead = 0; ahead < 4; ++ahead) {
+            if (step + ahead < length) {
+                time[ahead] = length - 1 - (step + ahead);
+                saved_c[ahead] = load(saved_c_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
+                o[ahead] = load(o_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
+                dy[ahead] = load(dy_ptr + batch * dy_batch_stride + time[ahead] * dy_time_stride + unit);
+                previous_c[ahead] = load(previous_c_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
+                f[ahead] = load(f_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
+                g[ahead] = load(g_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
+                i[ahead] = load(i_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
             }
         }
 
-        // The carries for the next step
-        dh_carry = sum_dgates_forward_w_hh;
-        dc_carry = next_dc;
+        // Take them in order
+        UNROLL for (int ahead = 0; ahead < 4; ++ahead) {
+            if (step + ahead < length) {
+                // sum_dgates_forward_w_hh = sum(gathered_dgates * forward_w_hh, (gate, unit'))
+                const float emit = sigmoid(o[ahead]);
+                const float new_dh = dh_carry + dy[ahead];
+                const float do_ = tanhf(saved_c[ahead]) * emit * new_dh * sigmoid(-o[ahead]);
+                const float new_dc = emit * sech2(saved_c[ahead]) * new_dh + dc_carry;
+                const float dkeep = new_dc * previous_c[ahead];
+                const float keep = sigmoid(f[ahead]);
+                const float df = dkeep * keep * sigmoid(-f[ahead]);
+                const float candidate = tanhf(g[ahead]);
+                const float admit = sigmoid(i[ahead]);
+                const float di = candidate * admit * new_dc * sigmoid(-i[ahead]);
+                const float dcandidate = admit * new_dc;
+                const float dg = dcandidate * sech2(g[ahead]);
+                float dgates[4];
+                dgates[0] = di;
+                dgates[1] = df;
+                dgates[2] = dg;
+                dgates[3] = do_;
+                __syncthreads();
+                if (threadIdx.x % 8 == 0) {
+                    UNROLL for (int j = 0; j < 4; ++j) store(dgates_shared + j * 64 + unit, dgates[j]);
+                }
+                __syncthreads();
+                float gathered_dgates[4][8];
+                UNROLL for (int j = 0; j < 4; ++j) {
+                    UNROLL for (int k = 0; k < 8; k += 4) {
+                        load_vector<4>(&gathered_dgates[j][k], dgates_shared + j * 64 + other_unit + k * 8);
+                    }
+                }
+                float sum_dgates_forward_w_hh = 0.0f;
+                UNROLL for (int j = 0; j < 4; ++j) {
+                    UNROLL for (int k = 0; k < 8; ++k) {
+                        sum_dgates_forward_w_hh = fmaf(gathered_dgates[j][k], forward_w_hh[j][k], sum_dgates_forward_w_hh);
+                    }
+                }
+                sum_dgates_forward_w_hh = warp_reduce<Sum, 0x7>(sum_dgates_forward_w_hh);
+
+                // One step
+                float next_dc = new_dc * keep;
+
+                // new_dgates = steps(dgates)
+                if (threadIdx.x % 8 == 0) {
+                    UNROLL for (int j = 0; j < 4; ++j) {
+                        store(new_dgates_ptr + batch * (256 * n_time) + time[ahead] * 256LL + j * 64 + unit, dgates[j]);
+                    }
+                }
+
+                // The carries for the next step
+                dh_carry = sum_dgates_forward_w_hh;
+                dc_carry = next_dc;
+            }
+        }
     }
 
     // Past its length, every step gives 0
@@ -287,7 +325,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) lstm_backward(
 // unit: 8 threads x 8 per thread, in vectors of 4
 // feature: 8 threads x 4 per thread, in vectors of 4
 // each block sums its share of batch, time
-extern "C" __global__ void __launch_bounds__(256) lstm_sum_dgates(
+extern "C" __global__ void __launch_bounds__(256, 1) lstm_sum_dgates(
         const long long* __restrict__ lengths_ptr,      // [batch]
         const float* new_dgates_ptr,                    // [batch, time, 4, 64], aligned to 16 bytes
         const float* __restrict__ x_ptr,                // [batch, time, 32], aligned to 16 bytes
@@ -308,43 +346,62 @@ extern "C" __global__ void __launch_bounds__(256) lstm_sum_dgates(
 
     // partial_dforward_b_hh = partial_sum(dgates, (batch, time))
     float partial_dforward_b_hh[4][8] = {};
-    for (long long first = part * 32; first < n_batch * n_time; first += n_parts * 32) {
-        // dgates = where(valid, new_dgates, nan)
-        const long long index = first + threadIdx.x / 8;
-        const bool present = index < n_batch * n_time;
-        const long long flat = present ? index : first;
-        const long long time = flat % n_time;
-        const long long batch = flat / n_time;
-        const long long lengths = load(lengths_ptr + batch);
-        float new_dgates[4][8];
-        UNROLL for (int i = 0; i < 4; ++i) {
-            UNROLL for (int j = 0; j < 8; j += 4) {
-                load_vector<4>(&new_dgates[i][j], new_dgates_ptr + batch * (256 * n_time) + time * 256 + i * 64 + unit + j * 8);
-            }
-        }
-        float x[4];
-        load_vector<4>(x, x_ptr + batch * x_batch_stride + time * x_time_stride + feature);
-        const bool valid = 0 <= lengths && lengths <= n_time;
-        float dgates[4][8];
-        const bool time_below_lengths = int(time) < min(lengths, n_time);
-        UNROLL for (int i = 0; i < 4; ++i) {
-            UNROLL for (int j = 0; j < 8; ++j) {
-                dgates[i][j] = valid ? new_dgates[i][j] : NOT_A_NUMBER;
-                if (present) partial_dforward_b_hh[i][j] += dgates[i][j];
-            }
-        }
-        if (present) {
-            UNROLL for (int i = 0; i < 4; ++i) {
-                UNROLL for (int j = 0; j < 8; j += 4) {
-                    store_vector<4>(dgates_ptr + batch * (256 * n_time) + time * 256 + i * 64 + unit + j * 8, &dgates[i][j]);
+    for (long long first = part * 32; first < n_batch * n_time; first += n_parts * 32 * 2) {
+        // Load for 2 iterations at once
+        long long index[2];
+        bool present[2];
+        long long flat[2];
+        long long time[2];
+        long long batch[2];
+        long long lengths[2];
+        float new_dgates[2][4][8];
+        float x[2][4];
+        UNROLL for (int ahead = 0; ahead < 2; ++ahead) {
+            if (first + ahead * (n_parts * 32) < n_batch * n_time) {
+                index[ahead] = first + ahead * (n_parts * 32) + threadIdx.x / 8;
+                present[ahead] = index[ahead] < n_batch * n_time;
+                flat[ahead] = present[ahead] ? index[ahead] : first + ahead * (n_parts * 32);
+                time[ahead] = flat[ahead] % n_time;
+                batch[ahead] = flat[ahead] / n_time;
+                lengths[ahead] = load(lengths_ptr + batch[ahead]);
+                UNROLL for (int i = 0; i < 4; ++i) {
+                    UNROLL for (int j = 0; j < 8; j += 4) {
+                        load_vector<4>(&new_dgates[ahead][i][j], new_dgates_ptr + batch[ahead] * (256 * n_time) + time[ahead] * 256 + i * 64 + unit + j * 8);
+                    }
                 }
+                load_vector<4>(&x[ahead][0], x_ptr + batch[ahead] * x_batch_stride + time[ahead] * x_time_stride + feature);
             }
         }
 
-        // masked_x = where(arange(time) < minimum(lengths, n_time), x, 0)
-        float masked_x[4];
-        UNROLL for (int i = 0; i < 4; ++i) masked_x[i] = time_below_lengths ? x[i] : 0.0f;
-        if (present) store_vector<4>(masked_x_ptr + batch * (32 * n_time) + time * 32 + feature, masked_x);
+        // Take them in order
+        UNROLL for (int ahead = 0; ahead < 2; ++ahead) {
+            if (first + ahead * (n_parts * 32) < n_batch * n_time) {
+                // dgates = where(valid, new_dgates, nan)
+                const bool valid = 0 <= lengths[ahead] && lengths[ahead] <= n_time;
+                float dgates[4][8];
+                const bool time_below_lengths = int(time[ahead]) < min(lengths[ahead], n_time);
+                UNROLL for (int i = 0; i < 4; ++i) {
+                    UNROLL for (int j = 0; j < 8; ++j) {
+                        dgates[i][j] = valid ? new_dgates[ahead][i][j] : NOT_A_NUMBER;
+                        if (present[ahead]) partial_dforward_b_hh[i][j] += dgates[i][j];
+                    }
+                }
+                if (present[ahead]) {
+                    UNROLL for (int i = 0; i < 4; ++i) {
+                        UNROLL for (int j = 0; j < 8; j += 4) {
+                            store_vector<4>(dgates_ptr + batch[ahead] * (256 * n_time) + time[ahead] * 256 + i * 64 + unit + j * 8, &dgates[i][j]);
+                        }
+                    }
+                }
+
+                // masked_x = where(arange(time) < minimum(lengths, n_time), x, 0)
+                float masked_x[4];
+                UNROLL for (int i = 0; i < 4; ++i) masked_x[i] = time_below_lengths ? x[ahead][i] : 0.0f;
+                if (present[ahead]) {
+                    store_vector<4>(masked_x_ptr + batch[ahead] * (32 * n_time) + time[ahead] * 32 + feature, masked_x);
+                }
+            }
+        }
     }
     block_reduce_each<32, Sum, 0xf8>(&partial_dforward_b_hh[0][0], per_thread);
 
@@ -373,7 +430,7 @@ extern "C" __global__ void __launch_bounds__(256) lstm_sum_dforward_b_ih(
     const int unit = item % 16 * 4;
     const int gate = item / 16;
 
-    // dforward_b_hh = sum(partial_dforward_b_hh, ...part)
+    // dforward_b_hh = sum(partial_dforward_b_hh, part)
     float dforward_b_hh[4] = {};
     for (long long part_start = 0; part_start < n_parts; part_start += 64) {
         const long long part = part_start + threadIdx.x / 8;

@@ -92,8 +92,9 @@ extern "C" __global__ void __launch_bounds__(256, 1) moe_reduce_valid(
     }
 }
 
-// Launch ceil(rows * 32 / 128) blocks of 128 threads.
-// slot: 1 thread x 2 per thread
+// Launch ceil(rows * ceil(32 / 4) / 64) blocks of 128 threads.
+// slot: 2 threads x 1 per thread
+// feature: 4 per thread, in vectors of 4
 extern "C" __global__ void __launch_bounds__(128) moe_forward(
         const bool* __restrict__ valid_ptr,               // [rows]
         const float* __restrict__ weights_ptr,            // [rows, 2]
@@ -107,183 +108,147 @@ extern "C" __global__ void __launch_bounds__(128) moe_forward(
         long long down_feature_stride,                    // from one feature to the next
         bf16* __restrict__ y_ptr,                         // [rows, 32]
         long long n_rows) {
-    // This thread's elements
-    const long long item = blockIdx.x * 128LL + threadIdx.x;
-    if (item >= n_rows * 32) return;
-    const int feature = item % 32;
-    const long long row = item / 32;
+    // This thread's row, and its first element in it
+    const long long item = blockIdx.x * 64LL + threadIdx.x / 16 * 8 + threadIdx.x % 8;
+    const bool live = item < n_rows * 8;
+    const long long flat = live ? item : 0;
+    const int feature = flat % 8 * 4;
+    const long long row = flat / 8;
+    const int slot = threadIdx.x / 8 % 2;
 
     // Load valid, weights, new_x, sum_x_gathered_up, ids
     const bool valid = load(valid_ptr + row);
-    float weights[2];
-    UNROLL for (int i = 0; i < 2; ++i) weights[i] = load(weights_ptr + row * weights_stride + i);
-    float new_x[2];
-    UNROLL for (int i = 0; i < 2; ++i) new_x[i] = load(new_x_ptr + row * 32 + i * 16);
-    float sum_x_gathered_up[2];
-    UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16);
-    long long ids[2];
-    UNROLL for (int i = 0; i < 2; ++i) ids[i] = load(ids_ptr + row * ids_stride + i);
-    float new_x_value[2];
-    UNROLL for (int i = 0; i < 2; ++i) new_x_value[i] = load(new_x_ptr + row * 32 + i * 16 + 1);
-    float sum_x_gathered_up_value[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        sum_x_gathered_up_value[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 1);
-    }
-    float other_new_x[2];
-    UNROLL for (int i = 0; i < 2; ++i) other_new_x[i] = load(new_x_ptr + row * 32 + i * 16 + 2);
-    float other_sum_x_gathered_up[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        other_sum_x_gathered_up[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 2);
-    }
-    float loaded_new_x[2];
-    UNROLL for (int i = 0; i < 2; ++i) loaded_new_x[i] = load(new_x_ptr + row * 32 + i * 16 + 3);
-    float loaded_sum_x_gathered_up[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        loaded_sum_x_gathered_up[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 3);
-    }
-    float new_x_2[2];
-    UNROLL for (int i = 0; i < 2; ++i) new_x_2[i] = load(new_x_ptr + row * 32 + i * 16 + 4);
-    float sum_x_gathered_up_2[2];
-    UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up_2[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 4);
-    float new_x_3[2];
-    UNROLL for (int i = 0; i < 2; ++i) new_x_3[i] = load(new_x_ptr + row * 32 + i * 16 + 5);
-    float sum_x_gathered_up_3[2];
-    UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up_3[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 5);
-    float new_x_4[2];
-    UNROLL for (int i = 0; i < 2; ++i) new_x_4[i] = load(new_x_ptr + row * 32 + i * 16 + 6);
-    float sum_x_gathered_up_4[2];
-    UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up_4[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 6);
-    float new_x_5[2];
-    UNROLL for (int i = 0; i < 2; ++i) new_x_5[i] = load(new_x_ptr + row * 32 + i * 16 + 7);
-    float sum_x_gathered_up_5[2];
-    UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up_5[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 7);
-    float new_x_6[2];
-    UNROLL for (int i = 0; i < 2; ++i) new_x_6[i] = load(new_x_ptr + row * 32 + i * 16 + 8);
-    float sum_x_gathered_up_6[2];
-    UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up_6[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 8);
-    float new_x_7[2];
-    UNROLL for (int i = 0; i < 2; ++i) new_x_7[i] = load(new_x_ptr + row * 32 + i * 16 + 9);
-    float sum_x_gathered_up_7[2];
-    UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up_7[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 9);
-    float new_x_8[2];
-    UNROLL for (int i = 0; i < 2; ++i) new_x_8[i] = load(new_x_ptr + row * 32 + i * 16 + 10);
-    float sum_x_gathered_up_8[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        sum_x_gathered_up_8[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 10);
-    }
-    float new_x_9[2];
-    UNROLL for (int i = 0; i < 2; ++i) new_x_9[i] = load(new_x_ptr + row * 32 + i * 16 + 11);
-    float sum_x_gathered_up_9[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        sum_x_gathered_up_9[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 11);
-    }
-    float new_x_10[2];
-    UNROLL for (int i = 0; i < 2; ++i) new_x_10[i] = load(new_x_ptr + row * 32 + i * 16 + 12);
-    float sum_x_gathered_up_10[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        sum_x_gathered_up_10[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 12);
-    }
-    float new_x_11[2];
-    UNROLL for (int i = 0; i < 2; ++i) new_x_11[i] = load(new_x_ptr + row * 32 + i * 16 + 13);
-    float sum_x_gathered_up_11[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        sum_x_gathered_up_11[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 13);
-    }
-    float new_x_12[2];
-    UNROLL for (int i = 0; i < 2; ++i) new_x_12[i] = load(new_x_ptr + row * 32 + i * 16 + 14);
-    float sum_x_gathered_up_12[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        sum_x_gathered_up_12[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 14);
-    }
-    float new_x_13[2];
-    UNROLL for (int i = 0; i < 2; ++i) new_x_13[i] = load(new_x_ptr + row * 32 + i * 16 + 15);
-    float sum_x_gathered_up_13[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        sum_x_gathered_up_13[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 15);
-    }
+    const float weights = load(weights_ptr + row * weights_stride + slot);
+    const float new_x = load(new_x_ptr + row * 32 + slot * 16);
+    const float sum_x_gathered_up = load(sum_x_gathered_up_ptr + row * 32 + slot * 16);
+    const long long ids = load(ids_ptr + row * ids_stride + slot);
+    const float new_x_value = load(new_x_ptr + row * 32 + slot * 16 + 1);
+    const float sum_x_gathered_up_value = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 1);
+    const float other_new_x = load(new_x_ptr + row * 32 + slot * 16 + 2);
+    const float other_sum_x_gathered_up = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 2);
+    const float loaded_new_x = load(new_x_ptr + row * 32 + slot * 16 + 3);
+    const float loaded_sum_x_gathered_up = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 3);
+    const float new_x_2 = load(new_x_ptr + row * 32 + slot * 16 + 4);
+    const float sum_x_gathered_up_2 = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 4);
+    const float new_x_3 = load(new_x_ptr + row * 32 + slot * 16 + 5);
+    const float sum_x_gathered_up_3 = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 5);
+    const float new_x_4 = load(new_x_ptr + row * 32 + slot * 16 + 6);
+    const float sum_x_gathered_up_4 = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 6);
+    const float new_x_5 = load(new_x_ptr + row * 32 + slot * 16 + 7);
+    const float sum_x_gathered_up_5 = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 7);
+    const float new_x_6 = load(new_x_ptr + row * 32 + slot * 16 + 8);
+    const float sum_x_gathered_up_6 = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 8);
+    const float new_x_7 = load(new_x_ptr + row * 32 + slot * 16 + 9);
+    const float sum_x_gathered_up_7 = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 9);
+    const float new_x_8 = load(new_x_ptr + row * 32 + slot * 16 + 10);
+    const float sum_x_gathered_up_8 = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 10);
+    const float new_x_9 = load(new_x_ptr + row * 32 + slot * 16 + 11);
+    const float sum_x_gathered_up_9 = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 11);
+    const float new_x_10 = load(new_x_ptr + row * 32 + slot * 16 + 12);
+    const float sum_x_gathered_up_10 = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 12);
+    const float new_x_11 = load(new_x_ptr + row * 32 + slot * 16 + 13);
+    const float sum_x_gathered_up_11 = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 13);
+    const float new_x_12 = load(new_x_ptr + row * 32 + slot * 16 + 14);
+    const float sum_x_gathered_up_12 = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 14);
+    const float new_x_13 = load(new_x_ptr + row * 32 + slot * 16 + 15);
+    const float sum_x_gathered_up_13 = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 15);
 
     // y = sum(weights * outputs, slot)
-    int clamped_clamped_ids[2];
-    UNROLL for (int i = 0; i < 2; ++i) clamped_clamped_ids[i] = int(max(min(ids[i], 3LL), 0LL));
-    float down_at[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        down_at[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride));
+    const int clamped_clamped_ids = int(max(min(ids, 3LL), 0LL));
+    float down_at[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        down_at[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride));
     }
-    float down[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        down[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 1));
+    float down[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        down[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 1));
     }
-    float down_value[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        down_value[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 2));
+    float down_value[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        down_value[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 2));
     }
-    float other_down[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        other_down[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 3));
+    float other_down[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        other_down[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 3));
     }
-    float loaded_down[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        loaded_down[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 4));
+    float loaded_down[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        loaded_down[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 4));
     }
-    float down_at_2[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        down_at_2[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 5));
+    float down_at_2[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        down_at_2[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 5));
     }
-    float down_at_3[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        down_at_3[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 6));
+    float down_at_3[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        down_at_3[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 6));
     }
-    float down_at_4[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        down_at_4[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 7));
+    float down_at_4[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        down_at_4[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 7));
     }
-    float down_at_5[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        down_at_5[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 8));
+    float down_at_5[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        down_at_5[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 8));
     }
-    float down_at_6[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        down_at_6[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 9));
+    float down_at_6[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        down_at_6[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 9));
     }
-    float down_at_7[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        down_at_7[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 10));
+    float down_at_7[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        down_at_7[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 10));
     }
-    float down_at_8[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        down_at_8[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 11));
+    float down_at_8[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        down_at_8[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 11));
     }
-    float down_at_9[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        down_at_9[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 12));
+    float down_at_9[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        down_at_9[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 12));
     }
-    float down_at_10[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        down_at_10[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 13));
+    float down_at_10[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        down_at_10[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 13));
     }
-    float down_at_11[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        down_at_11[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 14));
+    float down_at_11[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        down_at_11[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 14));
     }
-    float down_at_12[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        down_at_12[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 15));
+    float down_at_12[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        down_at_12[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 15));
     }
-    float y = 0.0f;
-    UNROLL for (int i = 0; i < 2; ++i) {
-        const float new_x_plus_new_x = new_x[i] * fast_sigmoid(new_x[i]) * sum_x_gathered_up[i] * down_at[i] + new_x_value[i] * fast_sigmoid(new_x_value[i]) * sum_x_gathered_up_value[i] * down[i];
-        const float new_x_plus_new_x_plus_new_x_down = new_x_plus_new_x + other_new_x[i] * fast_sigmoid(other_new_x[i]) * other_sum_x_gathered_up[i] * down_value[i] + loaded_new_x[i] * fast_sigmoid(loaded_new_x[i]) * loaded_sum_x_gathered_up[i] * other_down[i];
-        const float new_x_plus_new_x_plus_new_x_down_plus_new_x_sum_x_gathered_up_down = new_x_plus_new_x_plus_new_x_down + new_x_2[i] * fast_sigmoid(new_x_2[i]) * sum_x_gathered_up_2[i] * loaded_down[i] + new_x_3[i] * fast_sigmoid(new_x_3[i]) * sum_x_gathered_up_3[i] * down_at_2[i];
-        const float new_new_x_plus_new_x = new_x_plus_new_x_plus_new_x_down_plus_new_x_sum_x_gathered_up_down + new_x_4[i] * fast_sigmoid(new_x_4[i]) * sum_x_gathered_up_4[i] * down_at_3[i] + new_x_5[i] * fast_sigmoid(new_x_5[i]) * sum_x_gathered_up_5[i] * down_at_4[i];
-        const float next_new_x_plus_new_x = new_new_x_plus_new_x + new_x_6[i] * fast_sigmoid(new_x_6[i]) * sum_x_gathered_up_6[i] * down_at_5[i] + new_x_7[i] * fast_sigmoid(new_x_7[i]) * sum_x_gathered_up_7[i] * down_at_6[i];
-        const float other_new_x_plus_new_x = next_new_x_plus_new_x + new_x_8[i] * fast_sigmoid(new_x_8[i]) * sum_x_gathered_up_8[i] * down_at_7[i] + new_x_9[i] * fast_sigmoid(new_x_9[i]) * sum_x_gathered_up_9[i] * down_at_8[i];
-        const float new_x_plus_new_x_2 = other_new_x_plus_new_x + new_x_10[i] * fast_sigmoid(new_x_10[i]) * sum_x_gathered_up_10[i] * down_at_9[i] + new_x_11[i] * fast_sigmoid(new_x_11[i]) * sum_x_gathered_up_11[i] * down_at_10[i];
-        const float outputs = new_x_plus_new_x_2 + new_x_12[i] * fast_sigmoid(new_x_12[i]) * sum_x_gathered_up_12[i] * down_at_11[i] + new_x_13[i] * fast_sigmoid(new_x_13[i]) * sum_x_gathered_up_13[i] * down_at_12[i];
-        y += weights[i] * outputs;
+    const float new_x_sum_x_gathered_up = new_x * fast_sigmoid(new_x) * sum_x_gathered_up;
+    const float new_x_new_x_sum_x_gathered_up = new_x_value * fast_sigmoid(new_x_value) * sum_x_gathered_up_value;
+    const float new_x_sigmoid_new_x_sum_x_gathered_up = other_new_x * fast_sigmoid(other_new_x) * other_sum_x_gathered_up;
+    const float new_new_x_sum_x_gathered_up = loaded_new_x * fast_sigmoid(loaded_new_x) * loaded_sum_x_gathered_up;
+    const float next_new_x_sum_x_gathered_up = new_x_2 * fast_sigmoid(new_x_2) * sum_x_gathered_up_2;
+    const float other_new_x_sum_x_gathered_up = new_x_3 * fast_sigmoid(new_x_3) * sum_x_gathered_up_3;
+    const float new_x_sum_x_gathered_up_2 = new_x_4 * fast_sigmoid(new_x_4) * sum_x_gathered_up_4;
+    const float new_x_sum_x_gathered_up_3 = new_x_5 * fast_sigmoid(new_x_5) * sum_x_gathered_up_5;
+    const float new_x_sum_x_gathered_up_4 = new_x_6 * fast_sigmoid(new_x_6) * sum_x_gathered_up_6;
+    const float new_x_sum_x_gathered_up_5 = new_x_7 * fast_sigmoid(new_x_7) * sum_x_gathered_up_7;
+    const float new_x_sum_x_gathered_up_6 = new_x_8 * fast_sigmoid(new_x_8) * sum_x_gathered_up_8;
+    const float new_x_sum_x_gathered_up_7 = new_x_9 * fast_sigmoid(new_x_9) * sum_x_gathered_up_9;
+    const float new_x_sum_x_gathered_up_8 = new_x_10 * fast_sigmoid(new_x_10) * sum_x_gathered_up_10;
+    const float new_x_sum_x_gathered_up_9 = new_x_11 * fast_sigmoid(new_x_11) * sum_x_gathered_up_11;
+    const float new_x_sum_x_gathered_up_10 = new_x_12 * fast_sigmoid(new_x_12) * sum_x_gathered_up_12;
+    const float new_x_sum_x_gathered_up_11 = new_x_13 * fast_sigmoid(new_x_13) * sum_x_gathered_up_13;
+    float y[4] = {};
+    UNROLL for (int i = 0; i < 4; ++i) {
+        const float new_x_plus_new_x = new_x_sum_x_gathered_up * down_at[i] + new_x_new_x_sum_x_gathered_up * down[i] + new_x_sigmoid_new_x_sum_x_gathered_up * down_value[i] + new_new_x_sum_x_gathered_up * other_down[i];
+        const float new_x_plus_new_x_plus_new_x_down = new_x_plus_new_x + next_new_x_sum_x_gathered_up * loaded_down[i] + other_new_x_sum_x_gathered_up * down_at_2[i] + new_x_sum_x_gathered_up_2 * down_at_3[i] + new_x_sum_x_gathered_up_3 * down_at_4[i];
+        const float new_x_plus_new_x_plus_new_x_down_plus_new_x_sum_x_gathered_up_down = new_x_plus_new_x_plus_new_x_down + new_x_sum_x_gathered_up_4 * down_at_5[i] + new_x_sum_x_gathered_up_5 * down_at_6[i] + new_x_sum_x_gathered_up_6 * down_at_7[i] + new_x_sum_x_gathered_up_7 * down_at_8[i];
+        const float outputs = new_x_plus_new_x_plus_new_x_down_plus_new_x_sum_x_gathered_up_down + new_x_sum_x_gathered_up_8 * down_at_9[i] + new_x_sum_x_gathered_up_9 * down_at_10[i] + new_x_sum_x_gathered_up_10 * down_at_11[i] + new_x_sum_x_gathered_up_11 * down_at_12[i];
+        y[i] += weights * outputs;
     }
+    UNROLL for (int i = 0; i < 4; ++i) y[i] = warp_reduce<Sum, 0x8>(y[i]);
 
     // y = where(valid, y, nan)
-    store(y_ptr + row * 32 + feature, round_to<bf16>(valid ? y : NOT_A_NUMBER));
+    float y_out[4];
+    UNROLL for (int i = 0; i < 4; ++i) y_out[i] = valid ? y[i] : NOT_A_NUMBER;
+    if (live && (threadIdx.x & 0x8) == 0) store_vector<4>(y_ptr + row * 32 + feature, y_out);
 }
 
 // Launch rows blocks of 512 threads.
@@ -438,13 +403,13 @@ extern "C" __global__ void __launch_bounds__(512) moe_backward_reduce_valid(
     }
 }
 
-// Launch n_parts = min(ceil(rows / 2), 128) blocks of 256 threads.
+// Launch n_parts = min(rows, 128) blocks of 512 threads.
 // slot: 1 thread x 2 per thread, in vectors of 2
-// expert: 1 thread x 4 per thread
+// expert: 4 threads x 1 per thread
 // hidden: 4 threads x 4 per thread, in vectors of 4
-// feature: 32 threads x 1 per thread
+// feature: 8 threads x 4 per thread, in vectors of 4
 // each block sums its share of row
-extern "C" __global__ void __launch_bounds__(256, 1) moe_backward(
+extern "C" __global__ void __launch_bounds__(512, 1) moe_backward(
         const bool* __restrict__ valid_ptr,                            // [rows]
         const bf16* __restrict__ dy_ptr,                               // [rows, 32]
         long long dy_stride,                                           // from one row to the next
@@ -461,18 +426,16 @@ extern "C" __global__ void __launch_bounds__(256, 1) moe_backward(
         long long down_feature_stride,                                 // from one feature to the next
         float* __restrict__ dweights_ptr,                              // [rows, 2]
         bool* __restrict__ partial_valid_ptr,                          // [parts(rows)]
-        float* __restrict__ partial_sum_weights_plus_weights_ptr,      // [parts(rows), 4, 16, 32]
-        float* __restrict__ new_partial_sum_weights_plus_weights_ptr,  // [parts(rows), 4, 16, 32]
-        float* __restrict__ sum_weights_plus_weights_ptr,              // [parts(rows), 4, 16, 32]
+        float* __restrict__ partial_sum_weights_plus_weights_ptr,      // [parts(rows), 4, 16, 32], aligned to 16 bytes
+        float* __restrict__ new_partial_sum_weights_plus_weights_ptr,  // [parts(rows), 4, 16, 32], aligned to 16 bytes
+        float* __restrict__ sum_weights_plus_weights_ptr,              // [parts(rows), 4, 16, 32], aligned to 16 bytes
         long long n_parts,
         long long n_rows) {
-    __shared__ __align__(16) int per_thread[256];
-    __shared__ __align__(16) float per_thread_float[1024];
-
     // This thread's row, and its first element in it
     const int part = blockIdx.x;
-    const int hidden = threadIdx.x / 32 % 4 * 4;
-    const int feature = threadIdx.x % 32;
+    const int expert = threadIdx.x / 32 % 4;
+    const int hidden = threadIdx.x / 8 % 4 * 4;
+    const int feature = threadIdx.x % 8 * 4;
 
     // partial_valid = partial_all(valid, ...); partial_sum_weights_plus_weights =
     //     partial_sum(where(expert_is_clamped_clamped_ids, weights_x_x[0], 0) +
@@ -485,10 +448,11 @@ extern "C" __global__ void __launch_bounds__(256, 1) moe_backward(
     float partial_sum_weights_plus_weights[4][4] = {};
     float new_partial_sum_weights_plus_weights[4][4] = {};
     float sum_weights_plus_weights[4][4] = {};
-    for (long long row = part * 2 + threadIdx.x / 128; row < n_rows; row += n_parts * 2) {
+    for (long long row = part; row < n_rows; row += n_parts) {
         // This row's share of the sums over rows
         const bool valid = load(valid_ptr + row);
-        const float dy = to_float(load(dy_ptr + row * dy_stride + feature));
+        float dy[4];
+        load_vector<4>(dy, dy_ptr + row * dy_stride + feature);
         float new_x[2];
         UNROLL for (int i = 0; i < 2; ++i) new_x[i] = load(new_x_ptr + row * 32 + i * 16);
         float sum_x_gathered_up[2];
@@ -595,171 +559,222 @@ extern "C" __global__ void __launch_bounds__(256, 1) moe_backward(
         UNROLL for (int i = 0; i < 2; ++i) {
             load_vector<4>(&sum_x_gathered_up_14[i][0], sum_x_gathered_up_ptr + row * 32 + i * 16 + hidden);
         }
-        const float x = to_float(load(x_ptr + row * x_stride + feature));
-        float down_at[2];
+        float x[4];
+        load_vector<4>(x, x_ptr + row * x_stride + feature);
+        float down_at[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            down_at[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride));
+            UNROLL for (int j = 0; j < 4; ++j) {
+                down_at[i][j] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + (feature + j) * down_feature_stride));
+            }
         }
-        float down[2];
+        float down[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            down[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 1));
+            UNROLL for (int j = 0; j < 4; ++j) {
+                down[i][j] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + (feature + j) * down_feature_stride + 1));
+            }
         }
-        float down_value[2];
+        float down_value[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            down_value[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 2));
+            UNROLL for (int j = 0; j < 4; ++j) {
+                down_value[i][j] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + (feature + j) * down_feature_stride + 2));
+            }
         }
-        float other_down[2];
+        float other_down[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            other_down[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 3));
+            UNROLL for (int j = 0; j < 4; ++j) {
+                other_down[i][j] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + (feature + j) * down_feature_stride + 3));
+            }
         }
-        float loaded_down[2];
+        float loaded_down[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            loaded_down[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 4));
+            UNROLL for (int j = 0; j < 4; ++j) {
+                loaded_down[i][j] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + (feature + j) * down_feature_stride + 4));
+            }
         }
-        float down_at_2[2];
+        float down_at_2[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            down_at_2[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 5));
+            UNROLL for (int j = 0; j < 4; ++j) {
+                down_at_2[i][j] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + (feature + j) * down_feature_stride + 5));
+            }
         }
-        float down_at_3[2];
+        float down_at_3[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            down_at_3[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 6));
+            UNROLL for (int j = 0; j < 4; ++j) {
+                down_at_3[i][j] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + (feature + j) * down_feature_stride + 6));
+            }
         }
-        float down_at_4[2];
+        float down_at_4[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            down_at_4[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 7));
+            UNROLL for (int j = 0; j < 4; ++j) {
+                down_at_4[i][j] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + (feature + j) * down_feature_stride + 7));
+            }
         }
-        float down_at_5[2];
+        float down_at_5[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            down_at_5[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 8));
+            UNROLL for (int j = 0; j < 4; ++j) {
+                down_at_5[i][j] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + (feature + j) * down_feature_stride + 8));
+            }
         }
-        float down_at_6[2];
+        float down_at_6[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            down_at_6[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 9));
+            UNROLL for (int j = 0; j < 4; ++j) {
+                down_at_6[i][j] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + (feature + j) * down_feature_stride + 9));
+            }
         }
-        float down_at_7[2];
+        float down_at_7[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            down_at_7[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 10));
+            UNROLL for (int j = 0; j < 4; ++j) {
+                down_at_7[i][j] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + (feature + j) * down_feature_stride + 10));
+            }
         }
-        float down_at_8[2];
+        float down_at_8[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            down_at_8[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 11));
+            UNROLL for (int j = 0; j < 4; ++j) {
+                down_at_8[i][j] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + (feature + j) * down_feature_stride + 11));
+            }
         }
-        float down_at_9[2];
+        float down_at_9[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            down_at_9[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 12));
+            UNROLL for (int j = 0; j < 4; ++j) {
+                down_at_9[i][j] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + (feature + j) * down_feature_stride + 12));
+            }
         }
-        float down_at_10[2];
+        float down_at_10[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            down_at_10[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 13));
+            UNROLL for (int j = 0; j < 4; ++j) {
+                down_at_10[i][j] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + (feature + j) * down_feature_stride + 13));
+            }
         }
-        float down_at_11[2];
+        float down_at_11[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            down_at_11[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 14));
+            UNROLL for (int j = 0; j < 4; ++j) {
+                down_at_11[i][j] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + (feature + j) * down_feature_stride + 14));
+            }
         }
-        float down_at_12[2];
+        float down_at_12[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            down_at_12[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 15));
+            UNROLL for (int j = 0; j < 4; ++j) {
+                down_at_12[i][j] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + (feature + j) * down_feature_stride + 15));
+            }
         }
         partial_valid &= valid;
-        bool expert_is_clamped_clamped_ids[4];
-        UNROLL for (int i = 0; i < 4; ++i) expert_is_clamped_clamped_ids[i] = i == clamped_clamped_ids[0];
+        const bool expert_is_clamped_clamped_ids = expert == clamped_clamped_ids[0];
         float weights_sum_dy[2][4];
         float sigmoid_x[2][4];
-        float weights_x_x[2][4];
+        float weights_x_x[2][4][4];
         UNROLL for (int i = 0; i < 2; ++i) {
             UNROLL for (int j = 0; j < 4; ++j) {
                 weights_sum_dy[i][j] = weights[i] * sum_dy[i][j];
                 sigmoid_x[i][j] = fast_sigmoid(new_x_14[i][j]);
                 const float weights_x = weights_sum_dy[i][j] * sigmoid_x[i][j] * sum_x_gathered_up_14[i][j] * (1.0f + new_x_14[i][j] * fast_sigmoid(-new_x_14[i][j]));
-                weights_x_x[i][j] = weights_x * x;
+                UNROLL for (int k = 0; k < 4; ++k) weights_x_x[i][j][k] = weights_x * x[k];
             }
         }
-        bool expert_is_gathered_clamped_clamped_ids[4];
+        const bool expert_is_gathered_clamped_clamped_ids = expert == clamped_clamped_ids[1];
         UNROLL for (int i = 0; i < 4; ++i) {
-            expert_is_gathered_clamped_clamped_ids[i] = i == clamped_clamped_ids[1];
             UNROLL for (int j = 0; j < 4; ++j) {
-                partial_sum_weights_plus_weights[i][j] += (expert_is_clamped_clamped_ids[i] ? weights_x_x[0][j] : 0.0f) + (expert_is_gathered_clamped_clamped_ids[i] ? weights_x_x[1][j] : 0.0f);
+                partial_sum_weights_plus_weights[i][j] += (expert_is_clamped_clamped_ids ? weights_x_x[0][i][j] : 0.0f) + (expert_is_gathered_clamped_clamped_ids ? weights_x_x[1][i][j] : 0.0f);
             }
         }
         float gated[2][4];
-        float weights_sum_dy_gated_x[2][4];
+        float weights_sum_dy_gated_x[2][4][4];
         UNROLL for (int i = 0; i < 2; ++i) {
             UNROLL for (int j = 0; j < 4; ++j) {
                 gated[i][j] = new_x_14[i][j] * sigmoid_x[i][j];
-                weights_sum_dy_gated_x[i][j] = weights_sum_dy[i][j] * gated[i][j] * x;
+                const float weights_sum_dy_gated = weights_sum_dy[i][j] * gated[i][j];
+                UNROLL for (int k = 0; k < 4; ++k) weights_sum_dy_gated_x[i][j][k] = weights_sum_dy_gated * x[k];
             }
         }
         UNROLL for (int i = 0; i < 4; ++i) {
             UNROLL for (int j = 0; j < 4; ++j) {
-                new_partial_sum_weights_plus_weights[i][j] += (expert_is_clamped_clamped_ids[i] ? weights_sum_dy_gated_x[0][j] : 0.0f) + (expert_is_gathered_clamped_clamped_ids[i] ? weights_sum_dy_gated_x[1][j] : 0.0f);
+                new_partial_sum_weights_plus_weights[i][j] += (expert_is_clamped_clamped_ids ? weights_sum_dy_gated_x[0][i][j] : 0.0f) + (expert_is_gathered_clamped_clamped_ids ? weights_sum_dy_gated_x[1][i][j] : 0.0f);
             }
         }
-        float weights_dy_inner[2][4];
+        float weights_dy[2][4];
+        float inner[2][4];
+        float weights_dy_inner[2][4][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            const float weights_dy = weights[i] * dy;
             UNROLL for (int j = 0; j < 4; ++j) {
-                const float inner = gated[i][j] * sum_x_gathered_up_14[i][j];
-                weights_dy_inner[i][j] = weights_dy * inner;
+                weights_dy[i][j] = weights[i] * dy[j];
+                inner[i][j] = gated[i][j] * sum_x_gathered_up_14[i][j];
+            }
+            UNROLL for (int j = 0; j < 4; ++j) {
+                UNROLL for (int k = 0; k < 4; ++k) weights_dy_inner[i][j][k] = weights_dy[i][k] * inner[i][j];
             }
         }
         UNROLL for (int i = 0; i < 4; ++i) {
             UNROLL for (int j = 0; j < 4; ++j) {
-                sum_weights_plus_weights[i][j] += (expert_is_clamped_clamped_ids[i] ? weights_dy_inner[0][j] : 0.0f) + (expert_is_gathered_clamped_clamped_ids[i] ? weights_dy_inner[1][j] : 0.0f);
+                sum_weights_plus_weights[i][j] += (expert_is_clamped_clamped_ids ? weights_dy_inner[0][i][j] : 0.0f) + (expert_is_gathered_clamped_clamped_ids ? weights_dy_inner[1][i][j] : 0.0f);
             }
         }
 
         // sum_outputs_dy = sum(dy * outputs, feature)
-        float sum_outputs_dy[2] = {};
+        float new_x_plus_new_x[2][4];
+        float new_x_plus_new_x_plus_new_x_down[2][4];
+        float new_x_plus_new_x_plus_new_x_down_plus_new_x_sum_x_gathered_up_down[2][4];
+        float dy_outputs[2][4];
+        float sum_outputs_dy[2];
         UNROLL for (int i = 0; i < 2; ++i) {
-            const float new_x_plus_new_x = new_x[i] * fast_sigmoid(new_x[i]) * sum_x_gathered_up[i] * down_at[i] + new_x_value[i] * fast_sigmoid(new_x_value[i]) * sum_x_gathered_up_value[i] * down[i];
-            const float new_x_plus_new_x_plus_new_x_down = new_x_plus_new_x + other_new_x[i] * fast_sigmoid(other_new_x[i]) * other_sum_x_gathered_up[i] * down_value[i] + loaded_new_x[i] * fast_sigmoid(loaded_new_x[i]) * loaded_sum_x_gathered_up[i] * other_down[i];
-            const float new_x_plus_new_x_plus_new_x_down_plus_new_x_sum_x_gathered_up_down = new_x_plus_new_x_plus_new_x_down + new_x_2[i] * fast_sigmoid(new_x_2[i]) * sum_x_gathered_up_2[i] * loaded_down[i] + new_x_3[i] * fast_sigmoid(new_x_3[i]) * sum_x_gathered_up_3[i] * down_at_2[i];
-            const float new_new_x_plus_new_x = new_x_plus_new_x_plus_new_x_down_plus_new_x_sum_x_gathered_up_down + new_x_4[i] * fast_sigmoid(new_x_4[i]) * sum_x_gathered_up_4[i] * down_at_3[i] + new_x_5[i] * fast_sigmoid(new_x_5[i]) * sum_x_gathered_up_5[i] * down_at_4[i];
-            const float next_new_x_plus_new_x = new_new_x_plus_new_x + new_x_6[i] * fast_sigmoid(new_x_6[i]) * sum_x_gathered_up_6[i] * down_at_5[i] + new_x_7[i] * fast_sigmoid(new_x_7[i]) * sum_x_gathered_up_7[i] * down_at_6[i];
-            const float other_new_x_plus_new_x = next_new_x_plus_new_x + new_x_8[i] * fast_sigmoid(new_x_8[i]) * sum_x_gathered_up_8[i] * down_at_7[i] + new_x_9[i] * fast_sigmoid(new_x_9[i]) * sum_x_gathered_up_9[i] * down_at_8[i];
-            const float new_x_plus_new_x_2 = other_new_x_plus_new_x + new_x_10[i] * fast_sigmoid(new_x_10[i]) * sum_x_gathered_up_10[i] * down_at_9[i] + new_x_11[i] * fast_sigmoid(new_x_11[i]) * sum_x_gathered_up_11[i] * down_at_10[i];
-            const float outputs = new_x_plus_new_x_2 + new_x_12[i] * fast_sigmoid(new_x_12[i]) * sum_x_gathered_up_12[i] * down_at_11[i] + new_x_13[i] * fast_sigmoid(new_x_13[i]) * sum_x_gathered_up_13[i] * down_at_12[i];
-            sum_outputs_dy[i] += dy * outputs;
+            const float new_x_sum_x_gathered_up = new_x[i] * fast_sigmoid(new_x[i]) * sum_x_gathered_up[i];
+            const float new_x_new_x_sum_x_gathered_up = new_x_value[i] * fast_sigmoid(new_x_value[i]) * sum_x_gathered_up_value[i];
+            const float new_x_sigmoid_new_x_sum_x_gathered_up = other_new_x[i] * fast_sigmoid(other_new_x[i]) * other_sum_x_gathered_up[i];
+            const float new_new_x_sum_x_gathered_up = loaded_new_x[i] * fast_sigmoid(loaded_new_x[i]) * loaded_sum_x_gathered_up[i];
+            UNROLL for (int j = 0; j < 4; ++j) {
+                new_x_plus_new_x[i][j] = new_x_sum_x_gathered_up * down_at[i][j] + new_x_new_x_sum_x_gathered_up * down[i][j] + new_x_sigmoid_new_x_sum_x_gathered_up * down_value[i][j] + new_new_x_sum_x_gathered_up * other_down[i][j];
+            }
+            const float next_new_x_sum_x_gathered_up = new_x_2[i] * fast_sigmoid(new_x_2[i]) * sum_x_gathered_up_2[i];
+            const float other_new_x_sum_x_gathered_up = new_x_3[i] * fast_sigmoid(new_x_3[i]) * sum_x_gathered_up_3[i];
+            const float new_x_sum_x_gathered_up_2 = new_x_4[i] * fast_sigmoid(new_x_4[i]) * sum_x_gathered_up_4[i];
+            const float new_x_sum_x_gathered_up_3 = new_x_5[i] * fast_sigmoid(new_x_5[i]) * sum_x_gathered_up_5[i];
+            UNROLL for (int j = 0; j < 4; ++j) {
+                new_x_plus_new_x_plus_new_x_down[i][j] = new_x_plus_new_x[i][j] + next_new_x_sum_x_gathered_up * loaded_down[i][j] + other_new_x_sum_x_gathered_up * down_at_2[i][j] + new_x_sum_x_gathered_up_2 * down_at_3[i][j] + new_x_sum_x_gathered_up_3 * down_at_4[i][j];
+            }
+            const float new_x_sum_x_gathered_up_4 = new_x_6[i] * fast_sigmoid(new_x_6[i]) * sum_x_gathered_up_6[i];
+            const float new_x_sum_x_gathered_up_5 = new_x_7[i] * fast_sigmoid(new_x_7[i]) * sum_x_gathered_up_7[i];
+            const float new_x_sum_x_gathered_up_6 = new_x_8[i] * fast_sigmoid(new_x_8[i]) * sum_x_gathered_up_8[i];
+            const float new_x_sum_x_gathered_up_7 = new_x_9[i] * fast_sigmoid(new_x_9[i]) * sum_x_gathered_up_9[i];
+            UNROLL for (int j = 0; j < 4; ++j) {
+                new_x_plus_new_x_plus_new_x_down_plus_new_x_sum_x_gathered_up_down[i][j] = new_x_plus_new_x_plus_new_x_down[i][j] + new_x_sum_x_gathered_up_4 * down_at_5[i][j] + new_x_sum_x_gathered_up_5 * down_at_6[i][j] + new_x_sum_x_gathered_up_6 * down_at_7[i][j] + new_x_sum_x_gathered_up_7 * down_at_8[i][j];
+            }
+            const float new_x_sum_x_gathered_up_8 = new_x_10[i] * fast_sigmoid(new_x_10[i]) * sum_x_gathered_up_10[i];
+            const float new_x_sum_x_gathered_up_9 = new_x_11[i] * fast_sigmoid(new_x_11[i]) * sum_x_gathered_up_11[i];
+            const float new_x_sum_x_gathered_up_10 = new_x_12[i] * fast_sigmoid(new_x_12[i]) * sum_x_gathered_up_12[i];
+            const float new_x_sum_x_gathered_up_11 = new_x_13[i] * fast_sigmoid(new_x_13[i]) * sum_x_gathered_up_13[i];
+            UNROLL for (int j = 0; j < 4; ++j) {
+                const float outputs = new_x_plus_new_x_plus_new_x_down_plus_new_x_sum_x_gathered_up_down[i][j] + new_x_sum_x_gathered_up_8 * down_at_9[i][j] + new_x_sum_x_gathered_up_9 * down_at_10[i][j] + new_x_sum_x_gathered_up_10 * down_at_11[i][j] + new_x_sum_x_gathered_up_11 * down_at_12[i][j];
+                dy_outputs[i][j] = dy[j] * outputs;
+            }
+            sum_outputs_dy[i] = tree_sum<4>(&dy_outputs[i][0]);
         }
-        UNROLL for (int i = 0; i < 2; ++i) sum_outputs_dy[i] = warp_reduce<Sum, 0x1f>(sum_outputs_dy[i]);
+        UNROLL for (int i = 0; i < 2; ++i) sum_outputs_dy[i] = warp_reduce<Sum, 0x7>(sum_outputs_dy[i]);
 
         // dweights = where(valid, sum_outputs_dy, nan)
         float dweights[2];
         UNROLL for (int i = 0; i < 2; ++i) dweights[i] = valid ? sum_outputs_dy[i] : NOT_A_NUMBER;
-        if (threadIdx.x % 128 == 0) store_vector<2>(dweights_ptr + row * 2, dweights);
+        if (threadIdx.x == 0) store_vector<2>(dweights_ptr + row * 2, dweights);
     }
-    partial_valid = !block_reduce_strided<Greatest, 0x80>(int(!partial_valid), per_thread);
-    block_reduce_each<16, Sum, 0x80>(&partial_sum_weights_plus_weights[0][0], per_thread_float);
-    block_reduce_each<16, Sum, 0x80>(&new_partial_sum_weights_plus_weights[0][0], per_thread_float);
-    block_reduce_each<16, Sum, 0x80>(&sum_weights_plus_weights[0][0], per_thread_float);
 
     // Store partial_valid
     if (threadIdx.x == 0) store(partial_valid_ptr + part, partial_valid);
 
     // Store partial_sum_weights_plus_weights
-    if ((threadIdx.x & 0x80) == 0) {
+    if ((threadIdx.x & 0x180) == 0) {
         UNROLL for (int i = 0; i < 4; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                store(partial_sum_weights_plus_weights_ptr + part * 2048LL + i * 512 + (hidden + j) * 32 + feature, partial_sum_weights_plus_weights[i][j]);
-            }
+            store_vector<4>(partial_sum_weights_plus_weights_ptr + part * 2048LL + expert * 512 + (hidden + i) * 32 + feature, &partial_sum_weights_plus_weights[i][0]);
         }
     }
 
     // Store new_partial_sum_weights_plus_weights
-    if ((threadIdx.x & 0x80) == 0) {
+    if ((threadIdx.x & 0x180) == 0) {
         UNROLL for (int i = 0; i < 4; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                store(new_partial_sum_weights_plus_weights_ptr + part * 2048LL + i * 512 + (hidden + j) * 32 + feature, new_partial_sum_weights_plus_weights[i][j]);
-            }
+            store_vector<4>(new_partial_sum_weights_plus_weights_ptr + part * 2048LL + expert * 512 + (hidden + i) * 32 + feature, &new_partial_sum_weights_plus_weights[i][0]);
         }
     }
 
     // Store sum_weights_plus_weights
-    if ((threadIdx.x & 0x80) == 0) {
+    if ((threadIdx.x & 0x180) == 0) {
         UNROLL for (int i = 0; i < 4; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                store(sum_weights_plus_weights_ptr + part * 2048LL + i * 512 + (hidden + j) * 32 + feature, sum_weights_plus_weights[i][j]);
-            }
+            store_vector<4>(sum_weights_plus_weights_ptr + part * 2048LL + expert * 512 + (hidden + i) * 32 + feature, &sum_weights_plus_weights[i][0]);
         }
     }
 }
@@ -777,7 +792,7 @@ extern "C" __global__ void __launch_bounds__(128) moe_reduce_new_valid(
     const long long item = blockIdx.x * 2LL + threadIdx.x / 64;
     const bool live = item < 1;
 
-    // valid = all(partial_valid, ...part)
+    // valid = all(partial_valid, part)
     bool valid = true;
     for (long long part_start = threadIdx.x / 32 % 2 * 512; part_start < n_parts; part_start += 1024) {
         const long long part = part_start + threadIdx.x % 32 * 8;
@@ -812,9 +827,9 @@ extern "C" __global__ void __launch_bounds__(256) moe_sum_dgate(
     const int hidden = item / 8 % 16;
     const int expert = item / 8 / 16;
 
-    // sum_partial_sum_weights_plus_weights = sum(partial_sum_weights_plus_weights, ...part);
-    //     new_sum_partial_sum_weights_plus_weights = sum(new_partial_sum_weights_plus_weights, ...part);
-    //     next_sum_partial_sum_weights_plus_weights = sum(sum_weights_plus_weights, ...part)
+    // sum_partial_sum_weights_plus_weights = sum(partial_sum_weights_plus_weights, part);
+    //     new_sum_partial_sum_weights_plus_weights = sum(new_partial_sum_weights_plus_weights, part);
+    //     next_sum_partial_sum_weights_plus_weights = sum(sum_weights_plus_weights, part)
     float sum_partial_sum_weights_plus_weights[4] = {};
     float new_sum_partial_sum_weights_plus_weights[4] = {};
     float next_sum_partial_sum_weights_plus_weights[4] = {};
@@ -979,9 +994,9 @@ extern "C" __global__ void __launch_bounds__(128) moe_chunked_sum_sum_x_gathered
     if (live && threadIdx.x % 2 == 0) store(sum_x_gathered_up_ptr + row * 32 + slot * 16 + hidden, sum_x_up);
 }
 
-// Launch ceil(rows_chunk / 4) blocks of 128 threads.
-// slot: 1 thread x 2 per thread
-// feature: 32 threads x 1 per thread
+// Launch ceil(rows_chunk / 8) blocks of 128 threads.
+// slot: 2 threads x 1 per thread
+// feature: 8 threads x 4 per thread, in vectors of 4
 extern "C" __global__ void __launch_bounds__(128) moe_chunked_forward(
         const long long* __restrict__ ids_ptr,            // [rows_chunk, 2]
         long long ids_stride,                             // from one row to the next
@@ -994,191 +1009,153 @@ extern "C" __global__ void __launch_bounds__(128) moe_chunked_forward(
         long long down_feature_stride,                    // from one feature to the next
         bf16* __restrict__ y_ptr,                         // [rows_chunk, 32]
         long long y_stride,                               // from one row to the next
-        float* __restrict__ outputs_ptr,                  // [rows_chunk, 2, 32]
+        float* __restrict__ outputs_ptr,                  // [rows_chunk, 2, 32], aligned to 16 bytes
         long long outputs_row_stride,                     // from one row to the next
         long long outputs_slot_stride,                    // from one slot to the next
         long long n_rows_chunk) {
     // This thread's row, and its first element in it
-    const long long item = blockIdx.x * 4LL + threadIdx.x / 32;
+    const long long item = blockIdx.x * 8LL + threadIdx.x / 16;
     const bool live = item < n_rows_chunk;
     const long long row = live ? item : 0;
-    const int feature = threadIdx.x % 32;
+    const int slot = threadIdx.x / 8 % 2;
+    const int feature = threadIdx.x % 8 * 4;
 
     // Load ids, weights, new_x, sum_x_gathered_up
-    long long ids[2];
-    UNROLL for (int i = 0; i < 2; ++i) ids[i] = load(ids_ptr + row * ids_stride + i);
-    float weights[2];
-    UNROLL for (int i = 0; i < 2; ++i) weights[i] = load(weights_ptr + row * weights_stride + i);
-    float new_x[2];
-    UNROLL for (int i = 0; i < 2; ++i) new_x[i] = load(new_x_ptr + row * 32 + i * 16);
-    float sum_x_gathered_up[2];
-    UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16);
-    float new_x_value[2];
-    UNROLL for (int i = 0; i < 2; ++i) new_x_value[i] = load(new_x_ptr + row * 32 + i * 16 + 1);
-    float sum_x_gathered_up_value[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        sum_x_gathered_up_value[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 1);
-    }
-    float other_new_x[2];
-    UNROLL for (int i = 0; i < 2; ++i) other_new_x[i] = load(new_x_ptr + row * 32 + i * 16 + 2);
-    float other_sum_x_gathered_up[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        other_sum_x_gathered_up[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 2);
-    }
-    float loaded_new_x[2];
-    UNROLL for (int i = 0; i < 2; ++i) loaded_new_x[i] = load(new_x_ptr + row * 32 + i * 16 + 3);
-    float loaded_sum_x_gathered_up[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        loaded_sum_x_gathered_up[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 3);
-    }
-    float new_x_2[2];
-    UNROLL for (int i = 0; i < 2; ++i) new_x_2[i] = load(new_x_ptr + row * 32 + i * 16 + 4);
-    float sum_x_gathered_up_2[2];
-    UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up_2[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 4);
-    float new_x_3[2];
-    UNROLL for (int i = 0; i < 2; ++i) new_x_3[i] = load(new_x_ptr + row * 32 + i * 16 + 5);
-    float sum_x_gathered_up_3[2];
-    UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up_3[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 5);
-    float new_x_4[2];
-    UNROLL for (int i = 0; i < 2; ++i) new_x_4[i] = load(new_x_ptr + row * 32 + i * 16 + 6);
-    float sum_x_gathered_up_4[2];
-    UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up_4[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 6);
-    float new_x_5[2];
-    UNROLL for (int i = 0; i < 2; ++i) new_x_5[i] = load(new_x_ptr + row * 32 + i * 16 + 7);
-    float sum_x_gathered_up_5[2];
-    UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up_5[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 7);
-    float new_x_6[2];
-    UNROLL for (int i = 0; i < 2; ++i) new_x_6[i] = load(new_x_ptr + row * 32 + i * 16 + 8);
-    float sum_x_gathered_up_6[2];
-    UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up_6[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 8);
-    float new_x_7[2];
-    UNROLL for (int i = 0; i < 2; ++i) new_x_7[i] = load(new_x_ptr + row * 32 + i * 16 + 9);
-    float sum_x_gathered_up_7[2];
-    UNROLL for (int i = 0; i < 2; ++i) sum_x_gathered_up_7[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 9);
-    float new_x_8[2];
-    UNROLL for (int i = 0; i < 2; ++i) new_x_8[i] = load(new_x_ptr + row * 32 + i * 16 + 10);
-    float sum_x_gathered_up_8[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        sum_x_gathered_up_8[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 10);
-    }
-    float new_x_9[2];
-    UNROLL for (int i = 0; i < 2; ++i) new_x_9[i] = load(new_x_ptr + row * 32 + i * 16 + 11);
-    float sum_x_gathered_up_9[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        sum_x_gathered_up_9[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 11);
-    }
-    float new_x_10[2];
-    UNROLL for (int i = 0; i < 2; ++i) new_x_10[i] = load(new_x_ptr + row * 32 + i * 16 + 12);
-    float sum_x_gathered_up_10[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        sum_x_gathered_up_10[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 12);
-    }
-    float new_x_11[2];
-    UNROLL for (int i = 0; i < 2; ++i) new_x_11[i] = load(new_x_ptr + row * 32 + i * 16 + 13);
-    float sum_x_gathered_up_11[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        sum_x_gathered_up_11[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 13);
-    }
-    float new_x_12[2];
-    UNROLL for (int i = 0; i < 2; ++i) new_x_12[i] = load(new_x_ptr + row * 32 + i * 16 + 14);
-    float sum_x_gathered_up_12[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        sum_x_gathered_up_12[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 14);
-    }
-    float new_x_13[2];
-    UNROLL for (int i = 0; i < 2; ++i) new_x_13[i] = load(new_x_ptr + row * 32 + i * 16 + 15);
-    float sum_x_gathered_up_13[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        sum_x_gathered_up_13[i] = load(sum_x_gathered_up_ptr + row * 32 + i * 16 + 15);
-    }
+    const long long ids = load(ids_ptr + row * ids_stride + slot);
+    const float weights = load(weights_ptr + row * weights_stride + slot);
+    const float new_x = load(new_x_ptr + row * 32 + slot * 16);
+    const float sum_x_gathered_up = load(sum_x_gathered_up_ptr + row * 32 + slot * 16);
+    const float new_x_value = load(new_x_ptr + row * 32 + slot * 16 + 1);
+    const float sum_x_gathered_up_value = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 1);
+    const float other_new_x = load(new_x_ptr + row * 32 + slot * 16 + 2);
+    const float other_sum_x_gathered_up = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 2);
+    const float loaded_new_x = load(new_x_ptr + row * 32 + slot * 16 + 3);
+    const float loaded_sum_x_gathered_up = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 3);
+    const float new_x_2 = load(new_x_ptr + row * 32 + slot * 16 + 4);
+    const float sum_x_gathered_up_2 = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 4);
+    const float new_x_3 = load(new_x_ptr + row * 32 + slot * 16 + 5);
+    const float sum_x_gathered_up_3 = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 5);
+    const float new_x_4 = load(new_x_ptr + row * 32 + slot * 16 + 6);
+    const float sum_x_gathered_up_4 = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 6);
+    const float new_x_5 = load(new_x_ptr + row * 32 + slot * 16 + 7);
+    const float sum_x_gathered_up_5 = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 7);
+    const float new_x_6 = load(new_x_ptr + row * 32 + slot * 16 + 8);
+    const float sum_x_gathered_up_6 = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 8);
+    const float new_x_7 = load(new_x_ptr + row * 32 + slot * 16 + 9);
+    const float sum_x_gathered_up_7 = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 9);
+    const float new_x_8 = load(new_x_ptr + row * 32 + slot * 16 + 10);
+    const float sum_x_gathered_up_8 = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 10);
+    const float new_x_9 = load(new_x_ptr + row * 32 + slot * 16 + 11);
+    const float sum_x_gathered_up_9 = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 11);
+    const float new_x_10 = load(new_x_ptr + row * 32 + slot * 16 + 12);
+    const float sum_x_gathered_up_10 = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 12);
+    const float new_x_11 = load(new_x_ptr + row * 32 + slot * 16 + 13);
+    const float sum_x_gathered_up_11 = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 13);
+    const float new_x_12 = load(new_x_ptr + row * 32 + slot * 16 + 14);
+    const float sum_x_gathered_up_12 = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 14);
+    const float new_x_13 = load(new_x_ptr + row * 32 + slot * 16 + 15);
+    const float sum_x_gathered_up_13 = load(sum_x_gathered_up_ptr + row * 32 + slot * 16 + 15);
 
     // valid = all((0 <= ids) & (ids < 4), slot)
-    int clamped_clamped_ids[2];
-    UNROLL for (int i = 0; i < 2; ++i) clamped_clamped_ids[i] = int(max(min(ids[i], 3LL), 0LL));
-    float down_at[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        down_at[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride));
+    const int clamped_clamped_ids = int(max(min(ids, 3LL), 0LL));
+    float down_at[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        down_at[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride));
     }
-    float down[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        down[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 1));
+    float down[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        down[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 1));
     }
-    float down_value[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        down_value[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 2));
+    float down_value[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        down_value[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 2));
     }
-    float other_down[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        other_down[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 3));
+    float other_down[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        other_down[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 3));
     }
-    float loaded_down[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        loaded_down[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 4));
+    float loaded_down[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        loaded_down[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 4));
     }
-    float down_at_2[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        down_at_2[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 5));
+    float down_at_2[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        down_at_2[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 5));
     }
-    float down_at_3[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        down_at_3[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 6));
+    float down_at_3[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        down_at_3[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 6));
     }
-    float down_at_4[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        down_at_4[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 7));
+    float down_at_4[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        down_at_4[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 7));
     }
-    float down_at_5[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        down_at_5[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 8));
+    float down_at_5[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        down_at_5[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 8));
     }
-    float down_at_6[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        down_at_6[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 9));
+    float down_at_6[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        down_at_6[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 9));
     }
-    float down_at_7[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        down_at_7[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 10));
+    float down_at_7[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        down_at_7[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 10));
     }
-    float down_at_8[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        down_at_8[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 11));
+    float down_at_8[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        down_at_8[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 11));
     }
-    float down_at_9[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        down_at_9[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 12));
+    float down_at_9[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        down_at_9[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 12));
     }
-    float down_at_10[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        down_at_10[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 13));
+    float down_at_10[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        down_at_10[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 13));
     }
-    float down_at_11[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        down_at_11[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 14));
+    float down_at_11[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        down_at_11[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 14));
     }
-    float down_at_12[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-        down_at_12[i] = to_float(load(down_ptr + clamped_clamped_ids[i] * down_expert_stride + feature * down_feature_stride + 15));
+    float down_at_12[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        down_at_12[i] = to_float(load(down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + 15));
     }
-    bool valid = true;
-    UNROLL for (int i = 0; i < 2; ++i) valid &= 0 <= ids[i] && ids[i] < 4;
+    const bool valid = !warp_any<0x8>(!(0 <= ids && ids < 4));
 
     // y = sum(weights * outputs, slot)
-    float outputs[2];
-    float y = 0.0f;
-    UNROLL for (int i = 0; i < 2; ++i) {
-        const float new_x_plus_new_x = new_x[i] * fast_sigmoid(new_x[i]) * sum_x_gathered_up[i] * down_at[i] + new_x_value[i] * fast_sigmoid(new_x_value[i]) * sum_x_gathered_up_value[i] * down[i];
-        const float new_x_plus_new_x_plus_new_x_down = new_x_plus_new_x + other_new_x[i] * fast_sigmoid(other_new_x[i]) * other_sum_x_gathered_up[i] * down_value[i] + loaded_new_x[i] * fast_sigmoid(loaded_new_x[i]) * loaded_sum_x_gathered_up[i] * other_down[i];
-        const float new_x_plus_new_x_plus_new_x_down_plus_new_x_sum_x_gathered_up_down = new_x_plus_new_x_plus_new_x_down + new_x_2[i] * fast_sigmoid(new_x_2[i]) * sum_x_gathered_up_2[i] * loaded_down[i] + new_x_3[i] * fast_sigmoid(new_x_3[i]) * sum_x_gathered_up_3[i] * down_at_2[i];
-        const float new_new_x_plus_new_x = new_x_plus_new_x_plus_new_x_down_plus_new_x_sum_x_gathered_up_down + new_x_4[i] * fast_sigmoid(new_x_4[i]) * sum_x_gathered_up_4[i] * down_at_3[i] + new_x_5[i] * fast_sigmoid(new_x_5[i]) * sum_x_gathered_up_5[i] * down_at_4[i];
-        const float next_new_x_plus_new_x = new_new_x_plus_new_x + new_x_6[i] * fast_sigmoid(new_x_6[i]) * sum_x_gathered_up_6[i] * down_at_5[i] + new_x_7[i] * fast_sigmoid(new_x_7[i]) * sum_x_gathered_up_7[i] * down_at_6[i];
-        const float other_new_x_plus_new_x = next_new_x_plus_new_x + new_x_8[i] * fast_sigmoid(new_x_8[i]) * sum_x_gathered_up_8[i] * down_at_7[i] + new_x_9[i] * fast_sigmoid(new_x_9[i]) * sum_x_gathered_up_9[i] * down_at_8[i];
-        const float new_x_plus_new_x_2 = other_new_x_plus_new_x + new_x_10[i] * fast_sigmoid(new_x_10[i]) * sum_x_gathered_up_10[i] * down_at_9[i] + new_x_11[i] * fast_sigmoid(new_x_11[i]) * sum_x_gathered_up_11[i] * down_at_10[i];
-        outputs[i] = new_x_plus_new_x_2 + new_x_12[i] * fast_sigmoid(new_x_12[i]) * sum_x_gathered_up_12[i] * down_at_11[i] + new_x_13[i] * fast_sigmoid(new_x_13[i]) * sum_x_gathered_up_13[i] * down_at_12[i];
-        y += weights[i] * outputs[i];
+    const float new_x_sum_x_gathered_up = new_x * fast_sigmoid(new_x) * sum_x_gathered_up;
+    const float new_x_new_x_sum_x_gathered_up = new_x_value * fast_sigmoid(new_x_value) * sum_x_gathered_up_value;
+    const float new_x_sigmoid_new_x_sum_x_gathered_up = other_new_x * fast_sigmoid(other_new_x) * other_sum_x_gathered_up;
+    const float new_new_x_sum_x_gathered_up = loaded_new_x * fast_sigmoid(loaded_new_x) * loaded_sum_x_gathered_up;
+    const float next_new_x_sum_x_gathered_up = new_x_2 * fast_sigmoid(new_x_2) * sum_x_gathered_up_2;
+    const float other_new_x_sum_x_gathered_up = new_x_3 * fast_sigmoid(new_x_3) * sum_x_gathered_up_3;
+    const float new_x_sum_x_gathered_up_2 = new_x_4 * fast_sigmoid(new_x_4) * sum_x_gathered_up_4;
+    const float new_x_sum_x_gathered_up_3 = new_x_5 * fast_sigmoid(new_x_5) * sum_x_gathered_up_5;
+    const float new_x_sum_x_gathered_up_4 = new_x_6 * fast_sigmoid(new_x_6) * sum_x_gathered_up_6;
+    const float new_x_sum_x_gathered_up_5 = new_x_7 * fast_sigmoid(new_x_7) * sum_x_gathered_up_7;
+    const float new_x_sum_x_gathered_up_6 = new_x_8 * fast_sigmoid(new_x_8) * sum_x_gathered_up_8;
+    const float new_x_sum_x_gathered_up_7 = new_x_9 * fast_sigmoid(new_x_9) * sum_x_gathered_up_9;
+    const float new_x_sum_x_gathered_up_8 = new_x_10 * fast_sigmoid(new_x_10) * sum_x_gathered_up_10;
+    const float new_x_sum_x_gathered_up_9 = new_x_11 * fast_sigmoid(new_x_11) * sum_x_gathered_up_11;
+    const float new_x_sum_x_gathered_up_10 = new_x_12 * fast_sigmoid(new_x_12) * sum_x_gathered_up_12;
+    const float new_x_sum_x_gathered_up_11 = new_x_13 * fast_sigmoid(new_x_13) * sum_x_gathered_up_13;
+    float outputs[4];
+    float y[4] = {};
+    UNROLL for (int i = 0; i < 4; ++i) {
+        const float new_x_plus_new_x = new_x_sum_x_gathered_up * down_at[i] + new_x_new_x_sum_x_gathered_up * down[i] + new_x_sigmoid_new_x_sum_x_gathered_up * down_value[i] + new_new_x_sum_x_gathered_up * other_down[i];
+        const float new_x_plus_new_x_plus_new_x_down = new_x_plus_new_x + next_new_x_sum_x_gathered_up * loaded_down[i] + other_new_x_sum_x_gathered_up * down_at_2[i] + new_x_sum_x_gathered_up_2 * down_at_3[i] + new_x_sum_x_gathered_up_3 * down_at_4[i];
+        const float new_x_plus_new_x_plus_new_x_down_plus_new_x_sum_x_gathered_up_down = new_x_plus_new_x_plus_new_x_down + new_x_sum_x_gathered_up_4 * down_at_5[i] + new_x_sum_x_gathered_up_5 * down_at_6[i] + new_x_sum_x_gathered_up_6 * down_at_7[i] + new_x_sum_x_gathered_up_7 * down_at_8[i];
+        outputs[i] = new_x_plus_new_x_plus_new_x_down_plus_new_x_sum_x_gathered_up_down + new_x_sum_x_gathered_up_8 * down_at_9[i] + new_x_sum_x_gathered_up_9 * down_at_10[i] + new_x_sum_x_gathered_up_10 * down_at_11[i] + new_x_sum_x_gathered_up_11 * down_at_12[i];
+        y[i] += weights * outputs[i];
     }
+    UNROLL for (int i = 0; i < 4; ++i) y[i] = warp_reduce<Sum, 0x8>(y[i]);
 
     // y = where(valid, y, nan)
-    if (live) store(y_ptr + row * y_stride + feature, round_to<bf16>(valid ? y : NOT_A_NUMBER));
+    float y_out[4];
+    UNROLL for (int i = 0; i < 4; ++i) y_out[i] = valid ? y[i] : NOT_A_NUMBER;
+    if (live && (threadIdx.x & 0x8) == 0) store_vector<4>(y_ptr + row * y_stride + feature, y_out);
 
     // outputs = ((((new_x * sigmoid(new_x) * sum_x_gathered_up * down_at + new_x_value * sigmoid(new_x_value) *
     //     sum_x_gathered_up_value * down + other_new_x * sigmoid(other_new_x) * other_sum_x_gathered_up *
@@ -1189,9 +1166,7 @@ extern "C" __global__ void __launch_bounds__(128) moe_chunked_forward(
     //     * sigmoid(new_x_7) * sum_x_gathered_up_7 * down_at_6 + new_x_8 * sigmoid(new_x_8) * sum_x_gathered_up_8 *
     //     down_at_7 + ...
     if (live) {
-        UNROLL for (int i = 0; i < 2; ++i) {
-            store(outputs_ptr + row * outputs_row_stride + i * outputs_slot_stride + feature, outputs[i]);
-        }
+        store_vector<4>(outputs_ptr + row * outputs_row_stride + slot * outputs_slot_stride + feature, outputs);
     }
 }
 
@@ -1252,47 +1227,47 @@ extern "C" __global__ void __launch_bounds__(128) moe_chunked_reduce_valid(
     store(valid_ptr + row, valid);
 }
 
-// Launch ceil(rows_chunk * 2 * ceil(16 / 8) / 16) blocks of 128 threads.
+// Launch ceil(rows_chunk * 2 * ceil(16 / 4) / 16) blocks of 128 threads.
 // feature: 8 threads x 4 per thread, in vectors of 4
-// hidden: 8 per thread, in vectors of 8
+// hidden: 4 per thread, in vectors of 4
 extern "C" __global__ void __launch_bounds__(128) moe_chunked_sum_sum_dy(
         const bf16* __restrict__ dy_ptr,                            // [rows_chunk, 32]
         long long dy_stride,                                        // from one row to the next
         const unsigned char* __restrict__ clamped_clamped_ids_ptr,  // [rows_chunk, 2]
-        const bf16* __restrict__ down_ptr,                          // [4, 32, 16], aligned to 16 bytes
+        const bf16* __restrict__ down_ptr,                          // [4, 32, 16]
         long long down_expert_stride,                               // from one expert to the next
         long long down_feature_stride,                              // from one feature to the next
         float* __restrict__ sum_dy_ptr,                             // [rows_chunk, 2, 16], aligned to 16 bytes
         long long n_rows_chunk) {
     // This thread's row, and its first element in it
-    const long long item = blockIdx.x * 16LL + threadIdx.x / 16 * 2 + threadIdx.x % 2;
-    const bool live = item < n_rows_chunk * 2 * 2;
+    const long long item = blockIdx.x * 16LL + threadIdx.x / 32 * 4 + threadIdx.x % 4;
+    const bool live = item < n_rows_chunk * 2 * 4;
     const long long flat = live ? item : 0;
-    const int hidden = flat % 2 * 8;
-    const int slot = flat / 2 % 2;
-    const long long row = flat / 2 / 2;
-    const int feature = threadIdx.x / 2 % 8 * 4;
+    const int hidden = flat % 4 * 4;
+    const int slot = flat / 4 % 2;
+    const long long row = flat / 4 / 2;
+    const int feature = threadIdx.x / 4 % 8 * 4;
 
     // Load dy, clamped_clamped_ids
     float dy[4];
     load_vector<4>(dy, dy_ptr + row * dy_stride + feature);
     const int clamped_clamped_ids = load(clamped_clamped_ids_ptr + row * 2 + slot);
-    float down_at[4][8];
+    float down_at[4][4];
     UNROLL for (int i = 0; i < 4; ++i) {
-        load_vector<8>(&down_at[i][0], down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + hidden);
+        load_vector<4>(&down_at[i][0], down_ptr + clamped_clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + hidden);
     }
 
     // sum_dy = sum(dy * down_at, feature)
-    float dy_down[8][4];
-    float sum_dy[8];
-    UNROLL for (int i = 0; i < 8; ++i) {
+    float dy_down[4][4];
+    float sum_dy[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
         UNROLL for (int j = 0; j < 4; ++j) dy_down[i][j] = dy[j] * down_at[j][i];
         sum_dy[i] = tree_sum<4>(&dy_down[i][0]);
     }
-    UNROLL for (int i = 0; i < 8; ++i) sum_dy[i] = warp_reduce<Sum, 0xe>(sum_dy[i]);
+    UNROLL for (int i = 0; i < 4; ++i) sum_dy[i] = warp_reduce<Sum, 0x1c>(sum_dy[i]);
 
     // Store sum_dy
-    if (live && (threadIdx.x & 0xe) == 0) store_vector<8>(sum_dy_ptr + row * 32 + slot * 16 + hidden, sum_dy);
+    if (live && (threadIdx.x & 0x1c) == 0) store_vector<4>(sum_dy_ptr + row * 32 + slot * 16 + hidden, sum_dy);
 }
 
 // Launch ceil(rows_chunk * 2 * 16 / 64) blocks of 128 threads.
@@ -1582,9 +1557,9 @@ extern "C" __global__ void __launch_bounds__(256) moe_chunked_sum_scattered_weig
     const int hidden = item / 8 % 16;
     const int expert = item / 8 / 16;
 
-    // sum_partial_sum_weights_plus_weights = sum(partial_sum_weights_plus_weights, ...part);
-    //     new_sum_partial_sum_weights_plus_weights = sum(new_partial_sum_weights_plus_weights, ...part);
-    //     next_sum_partial_sum_weights_plus_weights = sum(sum_weights_plus_weights, ...part)
+    // sum_partial_sum_weights_plus_weights = sum(partial_sum_weights_plus_weights, part);
+    //     new_sum_partial_sum_weights_plus_weights = sum(new_partial_sum_weights_plus_weights, part);
+    //     next_sum_partial_sum_weights_plus_weights = sum(sum_weights_plus_weights, part)
     float sum_partial_sum_weights_plus_weights[4] = {};
     float new_sum_partial_sum_weights_plus_weights[4] = {};
     float next_sum_partial_sum_weights_plus_weights[4] = {};
@@ -1682,7 +1657,7 @@ extern "C" __global__ void __launch_bounds__(256) moe_chunked_sum_scattered_weig
 // slot: 1 thread x 2 per thread, in vectors of 2
 // feature: 4 threads x 8 per thread, in vectors of 4
 // each block sums its share of row
-extern "C" __global__ void __launch_bounds__(256) moe_chunked_start_dweights(
+extern "C" __global__ void __launch_bounds__(256, 1) moe_chunked_start_dweights(
         const long long* __restrict__ ids_ptr,  // [rows, 2], aligned to 16 bytes
         long long ids_stride,                   // from one row to the next
         const bf16* __restrict__ dy_ptr,        // [rows, 32]
@@ -1700,38 +1675,56 @@ extern "C" __global__ void __launch_bounds__(256) moe_chunked_start_dweights(
 
     // partial_valid = partial_all(valid, ...)
     bool partial_valid = true;
-    for (long long first = part * 64; first < n_rows; first += n_parts * 64) {
-        // valid = all((0 <= ids) & (ids < 4), slot)
-        const long long index = first + threadIdx.x / 4;
-        const bool present = index < n_rows;
-        const long long row = present ? index : first;
-        long long ids[2];
-        load_vector<2>(ids, ids_ptr + row * ids_stride);
-        float dy[8];
-        UNROLL for (int i = 0; i < 8; i += 4) load_vector<4>(&dy[i], dy_ptr + row * dy_stride + feature + i * 4);
-        float outputs[2][8];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 8; j += 4) {
-                load_vector<4>(&outputs[i][j], outputs_ptr + row * 64 + i * 32 + feature + j * 4);
+    for (long long first = part * 64; first < n_rows; first += n_parts * 64 * 2) {
+        // Load for 2 iterations at once
+        long long index[2];
+        bool present[2];
+        long long row[2];
+        long long ids[2][2];
+        float dy[2][8];
+        float outputs[2][2][8];
+        UNROLL for (int ahead = 0; ahead < 2; ++ahead) {
+            if (first + ahead * (n_parts * 64) < n_rows) {
+                index[ahead] = first + ahead * (n_parts * 64) + threadIdx.x / 4;
+                present[ahead] = index[ahead] < n_rows;
+                row[ahead] = present[ahead] ? index[ahead] : first + ahead * (n_parts * 64);
+                load_vector<2>(&ids[ahead][0], ids_ptr + row[ahead] * ids_stride);
+                UNROLL for (int i = 0; i < 8; i += 4) {
+                    load_vector<4>(&dy[ahead][i], dy_ptr + row[ahead] * dy_stride + feature + i * 4);
+                }
+                UNROLL for (int i = 0; i < 2; ++i) {
+                    UNROLL for (int j = 0; j < 8; j += 4) {
+                        load_vector<4>(&outputs[ahead][i][j], outputs_ptr + row[ahead] * 64 + i * 32 + feature + j * 4);
+                    }
+                }
             }
         }
-        bool valid = true;
-        UNROLL for (int i = 0; i < 2; ++i) valid &= 0 <= ids[i] && ids[i] < 4;
 
-        // sum_outputs_dy = sum(dy * outputs, feature)
-        float dy_outputs[2][8];
-        float sum_outputs_dy[2];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 8; ++j) dy_outputs[i][j] = dy[j] * outputs[i][j];
-            sum_outputs_dy[i] = tree_sum<8>(&dy_outputs[i][0]);
+        // Take them in order
+        UNROLL for (int ahead = 0; ahead < 2; ++ahead) {
+            if (first + ahead * (n_parts * 64) < n_rows) {
+                // valid = all((0 <= ids) & (ids < 4), slot)
+                bool valid = true;
+                UNROLL for (int i = 0; i < 2; ++i) valid &= 0 <= ids[ahead][i] && ids[ahead][i] < 4;
+
+                // sum_outputs_dy = sum(dy * outputs, feature)
+                float dy_outputs[2][8];
+                float sum_outputs_dy[2];
+                UNROLL for (int i = 0; i < 2; ++i) {
+                    UNROLL for (int j = 0; j < 8; ++j) dy_outputs[i][j] = dy[ahead][j] * outputs[ahead][i][j];
+                    sum_outputs_dy[i] = tree_sum<8>(&dy_outputs[i][0]);
+                }
+                UNROLL for (int i = 0; i < 2; ++i) sum_outputs_dy[i] = warp_reduce<Sum, 0x3>(sum_outputs_dy[i]);
+
+                // dweights = where(valid, sum_outputs_dy, nan)
+                if (present[ahead]) partial_valid &= valid;
+                float dweights[2];
+                UNROLL for (int i = 0; i < 2; ++i) dweights[i] = valid ? sum_outputs_dy[i] : NOT_A_NUMBER;
+                if (present[ahead] && threadIdx.x % 4 == 0) {
+                    store_vector<2>(dweights_ptr + row[ahead] * 2, dweights);
+                }
+            }
         }
-        UNROLL for (int i = 0; i < 2; ++i) sum_outputs_dy[i] = warp_reduce<Sum, 0x3>(sum_outputs_dy[i]);
-
-        // dweights = where(valid, sum_outputs_dy, nan)
-        if (present) partial_valid &= valid;
-        float dweights[2];
-        UNROLL for (int i = 0; i < 2; ++i) dweights[i] = valid ? sum_outputs_dy[i] : NOT_A_NUMBER;
-        if (present && threadIdx.x % 4 == 0) store_vector<2>(dweights_ptr + row * 2, dweights);
     }
     partial_valid = !block_reduce_strided<Greatest, 0xfc>(int(!partial_valid), per_thread);
 
@@ -1752,7 +1745,7 @@ extern "C" __global__ void __launch_bounds__(128) moe_chunked_backward_reduce_va
     const long long item = blockIdx.x * 2LL + threadIdx.x / 64;
     const bool live = item < 1;
 
-    // valid = all(partial_valid, ...part)
+    // valid = all(partial_valid, part)
     bool valid = true;
     for (long long part_start = threadIdx.x / 32 % 2 * 512; part_start < n_parts; part_start += 1024) {
         const long long part = part_start + threadIdx.x % 32 * 8;
@@ -1767,7 +1760,8 @@ extern "C" __global__ void __launch_bounds__(128) moe_chunked_backward_reduce_va
     if (live && threadIdx.x % 64 == 0) store(valid_ptr, valid);
 }
 
-// Launch 4 blocks of 128 threads.
+// Launch 1 blocks of 128 threads.
+// hidden: 8 per thread, in vectors of 8
 // feature: 4 per thread, in vectors of 4
 extern "C" __global__ void __launch_bounds__(128) moe_chunked_write_dgate(
         const bool* __restrict__ valid_ptr,                     // one element
@@ -1776,32 +1770,51 @@ extern "C" __global__ void __launch_bounds__(128) moe_chunked_write_dgate(
         const float* __restrict__ scattered_weights_inner_ptr,  // [4, 16, 32], aligned to 16 bytes
         bf16* __restrict__ dgate_ptr,                           // [4, 16, 32]
         bf16* __restrict__ dup_ptr,                             // [4, 16, 32]
-        bf16* __restrict__ ddown_ptr) {                         // [4, 32, 16]
+        bf16* __restrict__ ddown_ptr) {                         // [4, 32, 16], aligned to 16 bytes
     // This thread's elements
     const long long item = blockIdx.x * 128LL + threadIdx.x;
+    if (item >= 64) return;
     const int feature = item % 8 * 4;
-    const int hidden = item / 8 % 16;
-    const int expert = item / 8 / 16;
+    const int hidden = item / 8 % 2 * 8;
+    const int expert = item / 8 / 2;
 
     // dgate = where(valid, scattered_weights_x_x, nan)
     const bool valid = load(valid_ptr);
-    float scattered_weights_x_x[4];
-    load_vector<4>(scattered_weights_x_x, scattered_weights_x_x_ptr + expert * 512 + hidden * 32 + feature);
-    float scattered_weights_x[4];
-    load_vector<4>(scattered_weights_x, scattered_weights_x_ptr + expert * 512 + hidden * 32 + feature);
-    float scattered_weights_inner[4];
-    load_vector<4>(scattered_weights_inner, scattered_weights_inner_ptr + expert * 512 + hidden * 32 + feature);
-    float dgate[4];
-    UNROLL for (int i = 0; i < 4; ++i) dgate[i] = valid ? scattered_weights_x_x[i] : NOT_A_NUMBER;
-    store_vector<4>(dgate_ptr + expert * 512 + hidden * 32 + feature, dgate);
+    float scattered_weights_x_x[8][4];
+    UNROLL for (int i = 0; i < 8; ++i) {
+        load_vector<4>(&scattered_weights_x_x[i][0], scattered_weights_x_x_ptr + expert * 512 + (hidden + i) * 32 + feature);
+    }
+    float scattered_weights_x[8][4];
+    UNROLL for (int i = 0; i < 8; ++i) {
+        load_vector<4>(&scattered_weights_x[i][0], scattered_weights_x_ptr + expert * 512 + (hidden + i) * 32 + feature);
+    }
+    float scattered_weights_inner[8][4];
+    UNROLL for (int i = 0; i < 8; ++i) {
+        load_vector<4>(&scattered_weights_inner[i][0], scattered_weights_inner_ptr + expert * 512 + (hidden + i) * 32 + feature);
+    }
+    float dgate[8][4];
+    UNROLL for (int i = 0; i < 8; ++i) {
+        UNROLL for (int j = 0; j < 4; ++j) dgate[i][j] = valid ? scattered_weights_x_x[i][j] : NOT_A_NUMBER;
+    }
+    UNROLL for (int i = 0; i < 8; ++i) {
+        store_vector<4>(dgate_ptr + expert * 512 + (hidden + i) * 32 + feature, &dgate[i][0]);
+    }
 
     // dup = where(valid, scattered_weights_x, nan)
-    float dup[4];
-    UNROLL for (int i = 0; i < 4; ++i) dup[i] = valid ? scattered_weights_x[i] : NOT_A_NUMBER;
-    store_vector<4>(dup_ptr + expert * 512 + hidden * 32 + feature, dup);
+    float dup[8][4];
+    UNROLL for (int i = 0; i < 8; ++i) {
+        UNROLL for (int j = 0; j < 4; ++j) dup[i][j] = valid ? scattered_weights_x[i][j] : NOT_A_NUMBER;
+    }
+    UNROLL for (int i = 0; i < 8; ++i) {
+        store_vector<4>(dup_ptr + expert * 512 + (hidden + i) * 32 + feature, &dup[i][0]);
+    }
 
     // ddown = where(valid, scattered_weights_inner, nan)
+    float ddown[4][8];
     UNROLL for (int i = 0; i < 4; ++i) {
-        store(ddown_ptr + expert * 512 + (feature + i) * 16 + hidden, round_to<bf16>(valid ? scattered_weights_inner[i] : NOT_A_NUMBER));
+        UNROLL for (int j = 0; j < 8; ++j) ddown[i][j] = valid ? scattered_weights_inner[j][i] : NOT_A_NUMBER;
+    }
+    UNROLL for (int i = 0; i < 4; ++i) {
+        store_vector<8>(ddown_ptr + expert * 512 + (feature + i) * 16 + hidden, &ddown[i][0]);
     }
 }

@@ -80,6 +80,117 @@ template <int N> DEVICE void store_vector(bf16* to, const float* from) {
 
 template <class... T> DEVICE bool aligned(const T*... p) { return (reinterpret_cast<unsigned long long>(p) | ...) % 16 == 0; }
 
+#define INF __int_as_float(0x7f800000)
+#define NOT_A_NUMBER __int_as_float(0x7fffffff)
+
+DEVICE float ex2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+DEVICE float rcp(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+DEVICE float fast_exp(float x) { return ex2(x * 1.442695f); }
+
+// Like fast_exp, but a result below 2^-126 is a denormal and not 0.
+DEVICE float small_exp(float x) { return exp2f(x * 1.442695f); }
+
+template <class T> DEVICE T or_else(T x, T otherwise) { return x != x ? otherwise : x; }
+
+DEVICE float max_nan(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+
+DEVICE float min_nan(float a, float b) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+
+DEVICE float fast_sigmoid(float x) { return rcp(1.0f + fast_exp(-x)); }
+
+// Puts back what rounding the exponent loses, and takes a step of Newton's method. The clamp keeps the divisor finite.
+// Rounding down leaves no negative loss that matters, so saturating it, which is free, only removes x = inf's NaN.
+DEVICE float sigmoid(float x) {
+    const float z = min_nan(-x, 88.0f), exponent = __fmul_rd(z, 1.442695f), e = ex2(exponent);
+    const float lost = __saturatef(fmaf(exponent, -0.6931472f, z));
+    const float divisor = 1.0f + fmaf(e, lost, e), estimate = rcp(divisor);
+    return fmaf(estimate, fmaf(-divisor, estimate, 1.0f), estimate);
+}
+
+// The slope of tanh. 1 - tanh(x)^2 would cancel to 0 from x = 10 on.
+DEVICE float sech2(float x) {
+    const float e = expf(-2.0f * fabsf(x));
+    return 4.0f * e * rcp(fmaf(e, 2.0f + e, 1.0f));
+}
+
+template <class T> DEVICE T softplus(T x) { return fmax(x, T(0)) + log1p(exp(-fabs(x))); }
+
+template <class T> DEVICE T signum(T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : x + T(0); }
+
+// C++ may assume that signed integers never overflow. A spec's wrap around.
+DEVICE long long wrapping_add(unsigned long long a, unsigned long long b) { return a + b; }
+
+DEVICE long long wrapping_sub(unsigned long long a, unsigned long long b) { return a - b; }
+
+struct e4m3 { unsigned char bits; };
+
+// Moved into a float16's fields, the value is 2^8 too small, also if it is a denormal.
+DEVICE float to_float(e4m3 x) {
+    const unsigned size = x.bits & 0x7f;
+    return size == 0x7f ? NOT_A_NUMBER : unpack_f16((x.bits & 0x80) << 8 | size << 7) * 256.0f;
+}
+
+// For GPUs before sm_89, which have no instruction for it. A denormal is rounded by adding a float with its spacing.
+template <int MANTISSA, int BIAS> DEVICE unsigned saturated_bits(float x, float largest) {
+    constexpr int DROPPED = 23 - MANTISSA;
+    const unsigned size = __float_as_uint(fminf(fabsf(x), largest));
+    const unsigned normal = ((size + (1 << (DROPPED - 1)) - 1 + (size >> DROPPED & 1)) >> DROPPED) - ((127 - BIAS) << MANTISSA);
+    const unsigned denormal = __float_as_uint(fabsf(x) + __uint_as_float((128 - BIAS + DROPPED) << 23)) & 0x7f;
+    return x != x ? 0x7f : (__float_as_uint(x) >> 24 & 0x80) | (size >> 23 > 127 - BIAS ? normal : denormal);
+}
+
+DEVICE unsigned short convert_e4m3(float low, float high) {
+    unsigned short pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+// x * 0 + x makes an infinity NaN, and changes nothing else.
+DEVICE unsigned short pack_float8(float low, float high, e4m3) {
+    low = fmaf(low, 0.0f, low);
+    high = fmaf(high, 0.0f, high);
+#if __CUDA_ARCH__ >= 890
+    return convert_e4m3(low, high);
+#else
+    return saturated_bits<3, 7>(low, 448.0f) | saturated_bits<3, 7>(high, 448.0f) << 8;
+#endif
+}
+
+template <> DEVICE e4m3 round_to<e4m3>(float x) { return {(unsigned char)pack_float8(x, 0.0f, e4m3())}; }
+
+template <int N, class T, class S> DEVICE void load_float8s(T* to, const S* from) {
+    constexpr int WIDTH = N > 16 ? 16 : N;
+    const Vec<unsigned short, WIDTH / 2> pairs = load_vec<WIDTH / 2>(reinterpret_cast<const unsigned short*>(from));
+    UNROLL for (int i = 0; i < WIDTH; ++i) to[i] = to_float(S{(unsigned char)(pairs.v[i / 2] >> 8 * (i % 2))});
+    if constexpr (N > WIDTH) load_float8s<N - WIDTH>(to + WIDTH, from + WIDTH);
+}
+
+template <int N, class T> DEVICE void load_vector(T* to, const e4m3* from) { load_float8s<N>(to, from); }
+
+template <int N, class S> DEVICE void store_float8s(S* to, const float* from) {
+    constexpr int WIDTH = N > 16 ? 16 : N;
+    Vec<unsigned short, WIDTH / 2> pairs;
+    UNROLL for (int i = 0; i < WIDTH; i += 2) pairs.v[i / 2] = pack_float8(from[i], from[i + 1], S());
+    store_vec(reinterpret_cast<unsigned short*>(to), pairs);
+    if constexpr (N > WIDTH) store_float8s<N - WIDTH>(to + WIDTH, from + WIDTH);
+}
+
+template <int N> DEVICE void store_vector(e4m3* to, const float* from) { store_float8s<N>(to, from); }
+
 // Hides how a global address was computed. From some sums, the compiler splits the first vector store into scalar ones.
 template <class T> DEVICE T* opaque(T* p) {
     const void* address = p;  // NVRTC 13.0 miscompiles __isGlobal of a pointer to a struct of one byte
@@ -188,62 +299,6 @@ DEVICE void store_ragged(S* first, const T* from, int left, unsigned char* share
     }
 }
 
-#define INF __int_as_float(0x7f800000)
-#define NOT_A_NUMBER __int_as_float(0x7fffffff)
-
-DEVICE float ex2(float x) {
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-}
-
-DEVICE float rcp(float x) {
-    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-}
-
-DEVICE float fast_exp(float x) { return ex2(x * 1.442695f); }
-
-// Like fast_exp, but a result below 2^-126 is a denormal and not 0.
-DEVICE float small_exp(float x) { return exp2f(x * 1.442695f); }
-
-template <class T> DEVICE T or_else(T x, T otherwise) { return x != x ? otherwise : x; }
-
-DEVICE float max_nan(float a, float b) {
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-    return a;
-}
-
-DEVICE float min_nan(float a, float b) {
-    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-    return a;
-}
-
-DEVICE float fast_sigmoid(float x) { return rcp(1.0f + fast_exp(-x)); }
-
-// Puts back what rounding the exponent loses, and takes a step of Newton's method. The clamp keeps the divisor finite.
-// Rounding down leaves no negative loss that matters, so saturating it, which is free, only removes x = inf's NaN.
-DEVICE float sigmoid(float x) {
-    const float z = min_nan(-x, 88.0f), exponent = __fmul_rd(z, 1.442695f), e = ex2(exponent);
-    const float lost = __saturatef(fmaf(exponent, -0.6931472f, z));
-    const float divisor = 1.0f + fmaf(e, lost, e), estimate = rcp(divisor);
-    return fmaf(estimate, fmaf(-divisor, estimate, 1.0f), estimate);
-}
-
-// The slope of tanh. 1 - tanh(x)^2 would cancel to 0 from x = 10 on.
-DEVICE float sech2(float x) {
-    const float e = expf(-2.0f * fabsf(x));
-    return 4.0f * e * rcp(fmaf(e, 2.0f + e, 1.0f));
-}
-
-template <class T> DEVICE T softplus(T x) { return fmax(x, T(0)) + log1p(exp(-fabs(x))); }
-
-template <class T> DEVICE T signum(T x) { return x > 0 ? T(1) : x < 0 ? T(-1) : x + T(0); }
-
-// C++ may assume that signed integers never overflow. A spec's wrap around.
-DEVICE long long wrapping_add(unsigned long long a, unsigned long long b) { return a + b; }
-
-DEVICE long long wrapping_sub(unsigned long long a, unsigned long long b) { return a - b; }
-
 struct Sum { template <class T> DEVICE static T of(T a, T b) { return a + b; } };
 struct Max { template <class T> DEVICE static T of(T a, T b) { return max_nan(a, b); } };
 struct Greatest { template <class T> DEVICE static T of(T a, T b) { return a < b ? b : a; } };
@@ -288,6 +343,21 @@ template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE T block_r
     const Vec<T, FEW> few = load_vec<FEW>(of_warp + ((warp & ~WARPS) | (lane & WARPS & ~(FEW - 1u))));
     sync_group<GROUP>();
     return warp_reduce<Op, WARPS & ~(FEW - 1u)>(tree_reduce<FEW, Op>(few.v));
+}
+
+// Two block reductions at once. Each half of a warp takes one, so they share shuffles and barriers.
+template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE void block_reduce_pair(T& a, T& b, T* of_half_warp) {
+    constexpr unsigned WARPS = MASK / 32;
+    const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32, half = lane / 16;
+    T x = warp_reduce<Op, 15>(Op::of(half ? b : a, swap_lanes(half ? a : b, 16)));
+    if (lane % 16 == 0) store(of_half_warp + threadIdx.x / 16, x);
+    sync_group<GROUP>();
+    x = load(of_half_warp + ((warp & ~WARPS) | (lane & WARPS)) * 2 + half);
+    sync_group<GROUP>();
+    x = warp_reduce<Op, WARPS>(x);
+    const T other = swap_lanes(x, 16);
+    a = half ? other : x;
+    b = half ? x : other;
 }
 
 // Reduces N values, where MASK covers several warps but only some of their lanes. `slots` has WIDTH for each thread.
@@ -363,61 +433,6 @@ template <unsigned INDEX = ~0u> DEVICE int key_index(unsigned long long key) { r
 
 template <class T> DEVICE T greater_key(T a, T b) { return a < b ? b : a; }
 
-struct e4m3 { unsigned char bits; };
-
-// Moved into a float16's fields, the value is 2^8 too small, also if it is a denormal.
-DEVICE float to_float(e4m3 x) {
-    const unsigned size = x.bits & 0x7f;
-    return size == 0x7f ? NOT_A_NUMBER : unpack_f16((x.bits & 0x80) << 8 | size << 7) * 256.0f;
-}
-
-// For GPUs before sm_89, which have no instruction for it. A denormal is rounded by adding a float with its spacing.
-template <int MANTISSA, int BIAS> DEVICE unsigned saturated_bits(float x, float largest) {
-    constexpr int DROPPED = 23 - MANTISSA;
-    const unsigned size = __float_as_uint(fminf(fabsf(x), largest));
-    const unsigned normal = ((size + (1 << (DROPPED - 1)) - 1 + (size >> DROPPED & 1)) >> DROPPED) - ((127 - BIAS) << MANTISSA);
-    const unsigned denormal = __float_as_uint(fabsf(x) + __uint_as_float((128 - BIAS + DROPPED) << 23)) & 0x7f;
-    return x != x ? 0x7f : (__float_as_uint(x) >> 24 & 0x80) | (size >> 23 > 127 - BIAS ? normal : denormal);
-}
-
-DEVICE unsigned short convert_e4m3(float low, float high) {
-    unsigned short pair;
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-    return pair;
-}
-
-// x * 0 + x makes an infinity NaN, and changes nothing else.
-DEVICE unsigned short pack_float8(float low, float high, e4m3) {
-    low = fmaf(low, 0.0f, low);
-    high = fmaf(high, 0.0f, high);
-#if __CUDA_ARCH__ >= 890
-    return convert_e4m3(low, high);
-#else
-    return saturated_bits<3, 7>(low, 448.0f) | saturated_bits<3, 7>(high, 448.0f) << 8;
-#endif
-}
-
-template <> DEVICE e4m3 round_to<e4m3>(float x) { return {(unsigned char)pack_float8(x, 0.0f, e4m3())}; }
-
-template <int N, class T, class S> DEVICE void load_float8s(T* to, const S* from) {
-    constexpr int WIDTH = N > 16 ? 16 : N;
-    const Vec<unsigned short, WIDTH / 2> pairs = load_vec<WIDTH / 2>(reinterpret_cast<const unsigned short*>(from));
-    UNROLL for (int i = 0; i < WIDTH; ++i) to[i] = to_float(S{(unsigned char)(pairs.v[i / 2] >> 8 * (i % 2))});
-    if constexpr (N > WIDTH) load_float8s<N - WIDTH>(to + WIDTH, from + WIDTH);
-}
-
-template <int N, class T> DEVICE void load_vector(T* to, const e4m3* from) { load_float8s<N>(to, from); }
-
-template <int N, class S> DEVICE void store_float8s(S* to, const float* from) {
-    constexpr int WIDTH = N > 16 ? 16 : N;
-    Vec<unsigned short, WIDTH / 2> pairs;
-    UNROLL for (int i = 0; i < WIDTH; i += 2) pairs.v[i / 2] = pack_float8(from[i], from[i + 1], S());
-    store_vec(reinterpret_cast<unsigned short*>(to), pairs);
-    if constexpr (N > WIDTH) store_float8s<N - WIDTH>(to + WIDTH, from + WIDTH);
-}
-
-template <int N> DEVICE void store_vector(e4m3* to, const float* from) { store_float8s<N>(to, from); }
-
 // Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011) at the counter (quad, ordinal, 0).
 DEVICE Vec<unsigned, 4> philox(unsigned long long key, unsigned ordinal, unsigned long long quad) {
     unsigned c0 = quad, c1 = quad >> 32, c2 = ordinal, c3 = 0, k0 = key, k1 = key >> 32;
@@ -442,6 +457,63 @@ template <int N, class T> DEVICE void draw(T* to, long long key, unsigned ordina
         UNROLL for (int i = 0; i < N; ++i) words[i] = skip == 1 ? words[i + 1] : skip == 2 ? words[i + 2] : words[i + 3];
     }
     UNROLL for (int i = 0; i < N; ++i) to[i] = (words[i] >> 8) * 0x1p-24f;
+}
+
+// The tiles of one scan in a block, and their slots in shared memory.
+template <unsigned LANES, unsigned TILES, bool REVERSE> struct Tiles {
+    static constexpr int APART = TILES ? TILES & -TILES : 1, COUNT = TILES / APART + 1;
+    DEVICE static int nth(int n) { return REVERSE ? COUNT - 1 - n : n; }  // in the order of the scan
+    DEVICE static int own() { return (threadIdx.x & TILES) / APART; }
+    DEVICE static int slot(int tile) { return ((threadIdx.x & ~TILES) + tile * APART) / (LANES + 1); }
+};
+
+// The map h -> a * h + b. A product of many decays may overflow where no single step does, so h = 0 gives b.
+template <class T> struct alignas(2 * sizeof(T)) Affine {
+    T a, b;
+    DEVICE T operator()(T h) const { return h == 0 ? b : a * h + b; }
+    DEVICE Affine after(Affine first) const { return {a * first.a, (*this)(first.b)}; }
+};
+
+// For the steps h = a * h + b from h = carry, replaces each b by the h that its step starts from.
+template <int N, int COUNT, unsigned LANES, unsigned TILES, bool REVERSE, class T>
+DEVICE void affine_scan(T* b, const T* a, T& carry, T* shared = nullptr) {
+    using Order = Tiles<LANES, TILES, REVERSE>;
+    const auto at = [](int i) { return REVERSE ? COUNT * N - 1 - i : i; };
+    Affine<T> tile = {1, 0}, earlier[COUNT];  // all of the tile's steps, and those before each of the thread's vectors
+    UNROLL for (int v = 0; v < COUNT; ++v) {
+        Affine<T> own = {1, 0};
+        UNROLL for (int i = v * N; i < v * N + N; ++i) own = {a[at(i)] * own.a, a[at(i)] * own.b + b[at(i)]};
+        Affine<T> lanes = {1, 0};
+        UNROLL for (int bit = 1; bit <= LANES; bit *= 2) {
+            const Affine<T> other = {swap_lanes(own.a, bit), swap_lanes(own.b, bit)};
+            const bool later = bool(threadIdx.x & bit) != REVERSE;
+            if (later) lanes = lanes.after(other);
+            own = later ? own.after(other) : other.after(own);
+        }
+        earlier[v] = v ? lanes.after(tile) : lanes;
+        tile = v ? own.after(tile) : own;
+    }
+    T before = carry;
+    if constexpr (TILES != 0) {
+        Affine<T>* const tiles = reinterpret_cast<Affine<T>*>(shared);
+        if ((threadIdx.x & LANES) == 0) store(tiles + Order::slot(Order::own()), tile);
+        __syncthreads();
+        UNROLL for (int n = 0; n < Order::COUNT; ++n) {
+            if (Order::nth(n) == Order::own()) before = carry;
+            carry = load(tiles + Order::slot(Order::nth(n)))(carry);
+        }
+        __syncthreads();
+    } else {
+        carry = tile(carry);
+    }
+    UNROLL for (int v = 0; v < COUNT; ++v) {
+        T h = LANES || v ? earlier[v](before) : before;
+        UNROLL for (int i = v * N; i < v * N + N; ++i) {
+            const T next = a[at(i)] * h + b[at(i)];
+            b[at(i)] = h;
+            h = next;
+        }
+    }
 }
 
 #endif

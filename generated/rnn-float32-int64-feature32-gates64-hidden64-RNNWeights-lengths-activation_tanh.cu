@@ -42,40 +42,52 @@ extern "C" __global__ void __launch_bounds__(128, 1) rnn_forward(
     }
     const float forward_b_hh = load(forward_b_hh_ptr + unit);
     const bool valid = 0 <= lengths && lengths <= n_time;
-    for (int time = 0; time < length; ++time) {
-        // Load projected
-        const float projected = load(projected_ptr + batch * (64 * n_time) + time * 64LL + unit);
-
-        // recurrent = sum(previous * forward_w_hh, hidden)
-        __syncthreads();
-        if (threadIdx.x % 2 == 0) store(h_shared + unit, h);
-        __syncthreads();
-        float previous[32];
-        UNROLL for (int i = 0; i < 32; i += 4) load_vector<4>(&previous[i], h_shared + hidden + i * 2);
-        float recurrent = 0.0f;
-        UNROLL for (int i = 0; i < 32; ++i) recurrent = fmaf(previous[i], forward_w_hh[i], recurrent);
-        recurrent = warp_reduce<Sum, 0x1>(recurrent);
-
-        // One step
-        const float gates = projected + forward_b_ih + (recurrent + forward_b_hh);
-        const float total = gates;
-        const float new_h = tanhf(total);
-
-        // y = where(valid, steps(new_h), nan)
-        if (threadIdx.x % 2 == 0) {
-            store(y_ptr + batch * (64 * n_time) + time * 64LL + unit, valid ? new_h : NOT_A_NUMBER);
-        }
-
-        // Save for the backward, if there is to be one
-        if (total_ptr && threadIdx.x % 2 == 0) store(total_ptr + batch * (64 * n_time) + time * 64LL + unit, total);
-        if (previous_ptr && (threadIdx.x & 0x7e) == 0) {
-            UNROLL for (int i = 0; i < 32; i += 4) {
-                store_vector<4>(previous_ptr + batch * (64 * n_time) + time * 64LL + hidden + i * 2, &previous[i]);
+    for (int time = 0; time < length; time += 8) {
+        // Load for 8 iterations at once
+        float projected[8];
+        UNROLL for (int ahead = 0; ahead < 8; ++ahead) {
+            if (time + ahead < length) {
+                projected[ahead] = load(projected_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit);
             }
         }
 
-        // The carries for the next step
-        h = new_h;
+        // Take them in order
+        UNROLL for (int ahead = 0; ahead < 8; ++ahead) {
+            if (time + ahead < length) {
+                // recurrent = sum(previous * forward_w_hh, hidden)
+                __syncthreads();
+                if (threadIdx.x % 2 == 0) store(h_shared + unit, h);
+                __syncthreads();
+                float previous[32];
+                UNROLL for (int i = 0; i < 32; i += 4) load_vector<4>(&previous[i], h_shared + hidden + i * 2);
+                float recurrent = 0.0f;
+                UNROLL for (int i = 0; i < 32; ++i) recurrent = fmaf(previous[i], forward_w_hh[i], recurrent);
+                recurrent = warp_reduce<Sum, 0x1>(recurrent);
+
+                // One step
+                const float gates = projected[ahead] + forward_b_ih + (recurrent + forward_b_hh);
+                const float total = gates;
+                const float new_h = tanhf(total);
+
+                // y = where(valid, steps(new_h), nan)
+                if (threadIdx.x % 2 == 0) {
+                    store(y_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, valid ? new_h : NOT_A_NUMBER);
+                }
+
+                // Save for the backward, if there is to be one
+                if (total_ptr && threadIdx.x % 2 == 0) {
+                    store(total_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, total);
+                }
+                if (previous_ptr && (threadIdx.x & 0x7e) == 0) {
+                    UNROLL for (int i = 0; i < 32; i += 4) {
+                        store_vector<4>(previous_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + hidden + i * 2, &previous[i]);
+                    }
+                }
+
+                // The carries for the next step
+                h = new_h;
+            }
+        }
     }
 
     // Past its length, every step gives 0
@@ -140,31 +152,47 @@ extern "C" __global__ void __launch_bounds__(128, 1) rnn_backward(
     UNROLL for (int i = 0; i < 32; ++i) {
         forward_w_hh[i] = load(forward_w_hh_ptr + (other_unit + i / 4 * 8 + i % 4) * forward_w_hh_stride + unit);
     }
-    for (int step = 0; step < length; ++step) {
-        // sum_dtotal_forward_w_hh = sum(gathered_dtotal * forward_w_hh, unit')
-        const int time = length - 1 - step;
-        const float total = load(total_ptr + batch * (64 * n_time) + time * 64LL + unit);
-        const float dy = load(dy_ptr + batch * dy_batch_stride + time * dy_time_stride + unit);
-        const float new_dh = dh_carry + dy;
-        const float dtotal = sech2(total) * new_dh;
-        __syncthreads();
-        if (threadIdx.x % 2 == 0) store(dtotal_shared + unit, dtotal);
-        __syncthreads();
-        float gathered_dtotal[32];
-        UNROLL for (int i = 0; i < 32; i += 4) {
-            load_vector<4>(&gathered_dtotal[i], dtotal_shared + other_unit + i * 2);
+    for (int step = 0; step < length; step += 16) {
+        // Load for 16 iterations at once
+        int time[16];
+        float total[16];
+        float dy[16];
+        UNROLL for (int ahead = 0; ahead < 16; ++ahead) {
+            if (step + ahead < length) {
+                time[ahead] = length - 1 - (step + ahead);
+                total[ahead] = load(total_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
+                dy[ahead] = load(dy_ptr + batch * dy_batch_stride + time[ahead] * dy_time_stride + unit);
+            }
         }
-        float sum_dtotal_forward_w_hh = 0.0f;
-        UNROLL for (int i = 0; i < 32; ++i) {
-            sum_dtotal_forward_w_hh = fmaf(gathered_dtotal[i], forward_w_hh[i], sum_dtotal_forward_w_hh);
+
+        // Take them in order
+        UNROLL for (int ahead = 0; ahead < 16; ++ahead) {
+            if (step + ahead < length) {
+                // sum_dtotal_forward_w_hh = sum(gathered_dtotal * forward_w_hh, unit')
+                const float new_dh = dh_carry + dy[ahead];
+                const float dtotal = sech2(total[ahead]) * new_dh;
+                __syncthreads();
+                if (threadIdx.x % 2 == 0) store(dtotal_shared + unit, dtotal);
+                __syncthreads();
+                float gathered_dtotal[32];
+                UNROLL for (int i = 0; i < 32; i += 4) {
+                    load_vector<4>(&gathered_dtotal[i], dtotal_shared + other_unit + i * 2);
+                }
+                float sum_dtotal_forward_w_hh = 0.0f;
+                UNROLL for (int i = 0; i < 32; ++i) {
+                    sum_dtotal_forward_w_hh = fmaf(gathered_dtotal[i], forward_w_hh[i], sum_dtotal_forward_w_hh);
+                }
+                sum_dtotal_forward_w_hh = warp_reduce<Sum, 0x1>(sum_dtotal_forward_w_hh);
+
+                // new_dtotal = steps(dtotal)
+                if (threadIdx.x % 2 == 0) {
+                    store(new_dtotal_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit, dtotal);
+                }
+
+                // The carries for the next step
+                dh_carry = sum_dtotal_forward_w_hh;
+            }
         }
-        sum_dtotal_forward_w_hh = warp_reduce<Sum, 0x1>(sum_dtotal_forward_w_hh);
-
-        // new_dtotal = steps(dtotal)
-        if (threadIdx.x % 2 == 0) store(new_dtotal_ptr + batch * (64 * n_time) + time * 64LL + unit, dtotal);
-
-        // The carries for the next step
-        dh_carry = sum_dtotal_forward_w_hh;
     }
 
     // Past its length, every step gives 0
@@ -178,7 +206,7 @@ extern "C" __global__ void __launch_bounds__(128, 1) rnn_backward(
 // unit: 4 threads x 16 per thread, in vectors of 4
 // feature: 4 threads x 8 per thread, in vectors of 4
 // each block sums its share of batch, time
-extern "C" __global__ void __launch_bounds__(256) rnn_sum_dtotal(
+extern "C" __global__ void __launch_bounds__(256, 1) rnn_sum_dtotal(
         const long long* __restrict__ lengths_ptr,      // [batch]
         const float* new_dtotal_ptr,                    // [batch, time, 64], aligned to 16 bytes
         const float* __restrict__ x_ptr,                // [batch, time, 32], aligned to 16 bytes
@@ -199,41 +227,58 @@ extern "C" __global__ void __launch_bounds__(256) rnn_sum_dtotal(
 
     // partial_dforward_b_hh = partial_sum(dtotal, (batch, time))
     float partial_dforward_b_hh[16] = {};
-    for (long long first = part * 64; first < n_batch * n_time; first += n_parts * 64) {
-        // dtotal = where(valid, new_dtotal, nan)
-        const long long index = first + threadIdx.x / 4;
-        const bool present = index < n_batch * n_time;
-        const long long flat = present ? index : first;
-        const long long time = flat % n_time;
-        const long long batch = flat / n_time;
-        const long long lengths = load(lengths_ptr + batch);
-        float new_dtotal[16];
-        UNROLL for (int i = 0; i < 16; i += 4) {
-            load_vector<4>(&new_dtotal[i], new_dtotal_ptr + batch * (64 * n_time) + time * 64 + unit + i * 4);
-        }
-        float x[8];
-        UNROLL for (int i = 0; i < 8; i += 4) {
-            load_vector<4>(&x[i], x_ptr + batch * x_batch_stride + time * x_time_stride + feature + i * 4);
-        }
-        const bool valid = 0 <= lengths && lengths <= n_time;
-        float dtotal[16];
-        const bool time_below_lengths = int(time) < min(lengths, n_time);
-        UNROLL for (int i = 0; i < 16; ++i) {
-            dtotal[i] = valid ? new_dtotal[i] : NOT_A_NUMBER;
-            if (present) partial_dforward_b_hh[i] += dtotal[i];
-        }
-        if (present) {
-            UNROLL for (int i = 0; i < 16; i += 4) {
-                store_vector<4>(dtotal_ptr + batch * (64 * n_time) + time * 64 + unit + i * 4, &dtotal[i]);
+    for (long long first = part * 64; first < n_batch * n_time; first += n_parts * 64 * 2) {
+        // Load for 2 iterations at once
+        long long index[2];
+        bool present[2];
+        long long flat[2];
+        long long time[2];
+        long long batch[2];
+        long long lengths[2];
+        float new_dtotal[2][16];
+        float x[2][8];
+        UNROLL for (int ahead = 0; ahead < 2; ++ahead) {
+            if (first + ahead * (n_parts * 64) < n_batch * n_time) {
+                index[ahead] = first + ahead * (n_parts * 64) + threadIdx.x / 4;
+                present[ahead] = index[ahead] < n_batch * n_time;
+                flat[ahead] = present[ahead] ? index[ahead] : first + ahead * (n_parts * 64);
+                time[ahead] = flat[ahead] % n_time;
+                batch[ahead] = flat[ahead] / n_time;
+                lengths[ahead] = load(lengths_ptr + batch[ahead]);
+                UNROLL for (int i = 0; i < 16; i += 4) {
+                    load_vector<4>(&new_dtotal[ahead][i], new_dtotal_ptr + batch[ahead] * (64 * n_time) + time[ahead] * 64 + unit + i * 4);
+                }
+                UNROLL for (int i = 0; i < 8; i += 4) {
+                    load_vector<4>(&x[ahead][i], x_ptr + batch[ahead] * x_batch_stride + time[ahead] * x_time_stride + feature + i * 4);
+                }
             }
         }
 
-        // masked_x = where(arange(time) < minimum(lengths, n_time), x, 0)
-        float masked_x[8];
-        UNROLL for (int i = 0; i < 8; ++i) masked_x[i] = time_below_lengths ? x[i] : 0.0f;
-        if (present) {
-            UNROLL for (int i = 0; i < 8; i += 4) {
-                store_vector<4>(masked_x_ptr + batch * (32 * n_time) + time * 32 + feature + i * 4, &masked_x[i]);
+        // Take them in order
+        UNROLL for (int ahead = 0; ahead < 2; ++ahead) {
+            if (first + ahead * (n_parts * 64) < n_batch * n_time) {
+                // dtotal = where(valid, new_dtotal, nan)
+                const bool valid = 0 <= lengths[ahead] && lengths[ahead] <= n_time;
+                float dtotal[16];
+                const bool time_below_lengths = int(time[ahead]) < min(lengths[ahead], n_time);
+                UNROLL for (int i = 0; i < 16; ++i) {
+                    dtotal[i] = valid ? new_dtotal[ahead][i] : NOT_A_NUMBER;
+                    if (present[ahead]) partial_dforward_b_hh[i] += dtotal[i];
+                }
+                if (present[ahead]) {
+                    UNROLL for (int i = 0; i < 16; i += 4) {
+                        store_vector<4>(dtotal_ptr + batch[ahead] * (64 * n_time) + time[ahead] * 64 + unit + i * 4, &dtotal[i]);
+                    }
+                }
+
+                // masked_x = where(arange(time) < minimum(lengths, n_time), x, 0)
+                float masked_x[8];
+                UNROLL for (int i = 0; i < 8; ++i) masked_x[i] = time_below_lengths ? x[ahead][i] : 0.0f;
+                if (present[ahead]) {
+                    UNROLL for (int i = 0; i < 8; i += 4) {
+                        store_vector<4>(masked_x_ptr + batch[ahead] * (32 * n_time) + time[ahead] * 32 + feature + i * 4, &masked_x[i]);
+                    }
+                }
             }
         }
     }
@@ -290,7 +335,7 @@ extern "C" __global__ void __launch_bounds__(256) rnn_sum_dforward_b_ih(
     const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
     const int unit = item * 4;
 
-    // dforward_b_hh = sum(partial_dforward_b_hh, ...part)
+    // dforward_b_hh = sum(partial_dforward_b_hh, part)
     float dforward_b_hh[4] = {};
     for (long long part_start = 0; part_start < n_parts; part_start += 64) {
         const long long part = part_start + threadIdx.x / 8;

@@ -154,7 +154,7 @@ extern "C" __global__ void __launch_bounds__(256) rope_sum_dcos(
     const int half = flat % 16 * 4;
     const long long time = flat / 16;
 
-    // dcos = sum(partial_dcos, ...part); dsin = sum(partial_dsin, ...part)
+    // dcos = sum(partial_dcos, part); dsin = sum(partial_dsin, part)
     float dcos[4] = {};
     float dsin[4] = {};
     for (long long part_start = 0; part_start < n_parts; part_start += 64) {

@@ -89,29 +89,45 @@ extern "C" __global__ void __launch_bounds__(512, 1) rope_backward(
     float cos[4];
     load_vector<4>(cos, cos_ptr + time * cos_stride + half);
     for (long long run = part * 512; run < n_batch * n_head; run += n_parts * 512) {
-        for (long long first = run; first < min(run + 512, n_batch * n_head); first += 64) {
-            // dx = where(arange(pair) == 0, sin * dy[1] + cos * dy[0], where(arange(pair) == 1, cos * dy[1] - sin *
-            //     dy[0], 0))
-            const long long index = first + threadIdx.x / 8;
-            const bool present = index < n_batch * n_head;
-            const long long flat_index = present ? index : first;
-            const long long head = flat_index % n_head;
-            const long long batch = flat_index / n_head;
-            float x[4][2];
-            load_vector<8>(&x[0][0], x_ptr + batch * x_batch_stride + time * x_time_stride + head * x_head_stride + half * 2);
-            float dy[4][2];
-            load_vector<8>(&dy[0][0], dy_ptr + batch * dy_batch_stride + time * dy_time_stride + head * dy_head_stride + half * 2);
-            float sin_or_cos[4][2];
-            UNROLL for (int i = 0; i < 4; ++i) {
-                const float imag = x[i][1];
-                const float real = x[i][0];
-                sin_or_cos[i][0] = sin[i] * dy[i][1] + cos[i] * dy[i][0];
-                sin_or_cos[i][1] = cos[i] * dy[i][1] - sin[i] * dy[i][0];
-                if (present) partial_dcos[i] += imag * dy[i][1] + real * dy[i][0];
-                if (present) partial_dsin[i] += real * dy[i][1] - imag * dy[i][0];
+        for (long long first = run; first < min(run + 512, n_batch * n_head); first += 256) {
+            // Load for 4 iterations at once
+            long long index[4];
+            bool present[4];
+            long long flat_index[4];
+            long long head[4];
+            long long batch[4];
+            float x[4][4][2];
+            float dy[4][4][2];
+            UNROLL for (int ahead = 0; ahead < 4; ++ahead) {
+                if (first + ahead * 64 < min(run + 512, n_batch * n_head)) {
+                    index[ahead] = first + ahead * 64 + threadIdx.x / 8;
+                    present[ahead] = index[ahead] < n_batch * n_head;
+                    flat_index[ahead] = present[ahead] ? index[ahead] : first + ahead * 64;
+                    head[ahead] = flat_index[ahead] % n_head;
+                    batch[ahead] = flat_index[ahead] / n_head;
+                    load_vector<8>(&x[ahead][0][0], x_ptr + batch[ahead] * x_batch_stride + time * x_time_stride + head[ahead] * x_head_stride + half * 2);
+                    load_vector<8>(&dy[ahead][0][0], dy_ptr + batch[ahead] * dy_batch_stride + time * dy_time_stride + head[ahead] * dy_head_stride + half * 2);
+                }
             }
-            if (live && present) {
-                store_vector<8>(dx_ptr + batch * (64 * n_time * n_head) + time * (64 * n_head) + head * 64 + half * 2, &sin_or_cos[0][0]);
+
+            // Take them in order
+            UNROLL for (int ahead = 0; ahead < 4; ++ahead) {
+                if (first + ahead * 64 < min(run + 512, n_batch * n_head)) {
+                    // dx = where(arange(pair) == 0, sin * dy[1] + cos * dy[0], where(arange(pair) == 1, cos * dy[1]
+                    //     - sin * dy[0], 0))
+                    float sin_or_cos[4][2];
+                    UNROLL for (int i = 0; i < 4; ++i) {
+                        const float imag = x[ahead][i][1];
+                        const float real = x[ahead][i][0];
+                        sin_or_cos[i][0] = sin[i] * dy[ahead][i][1] + cos[i] * dy[ahead][i][0];
+                        sin_or_cos[i][1] = cos[i] * dy[ahead][i][1] - sin[i] * dy[ahead][i][0];
+                        if (present[ahead]) partial_dcos[i] += imag * dy[ahead][i][1] + real * dy[ahead][i][0];
+                        if (present[ahead]) partial_dsin[i] += real * dy[ahead][i][1] - imag * dy[ahead][i][0];
+                    }
+                    if (live && present[ahead]) {
+                        store_vector<8>(dx_ptr + batch[ahead] * (64 * n_time * n_head) + time * (64 * n_head) + head[ahead] * 64 + half * 2, &sin_or_cos[0][0]);
+                    }
+                }
             }
         }
     }
@@ -148,7 +164,7 @@ extern "C" __global__ void __launch_bounds__(256) rope_sum_dcos(
     const int half = flat % 8 * 4;
     const long long time = flat / 8;
 
-    // dcos = sum(partial_dcos, ...part); dsin = sum(partial_dsin, ...part)
+    // dcos = sum(partial_dcos, part); dsin = sum(partial_dsin, part)
     float dcos[4] = {};
     float dsin[4] = {};
     for (long long part_start = 0; part_start < n_parts; part_start += 64) {

@@ -44,6 +44,32 @@ extern "C" __global__ void __launch_bounds__(128) sequence_last_forward(
     store_ragged<4, 8, 8, 16>(last_ptr + batch * n_feature + feature, last, feature_left, staging);
 }
 
+// The same results as sequence_last_forward, and faster if feature <= 63 and the arrays have no gaps.
+// Launch ceil(batch * feature / 128) blocks of 128 threads.
+extern "C" __global__ void __launch_bounds__(128) sequence_last_forward_flat(
+        const long long* __restrict__ lengths_ptr,  // [batch]
+        const float* __restrict__ x_ptr,            // [batch, time, feature]
+        long long x_batch_stride,                   // from one batch to the next
+        long long x_time_stride,                    // from one time to the next
+        float* __restrict__ last_ptr,               // [batch * feature]
+        long long n_elements,
+        long long n_time,
+        int clamped_n_feature,                      // maximum(size(feature), 1)
+        int shifted_n_time) {                       // size(time) - 1
+    // This thread's elements
+    const long long element = blockIdx.x * 128LL + threadIdx.x;
+    if (element >= n_elements) return;
+
+    // last = where(valid, last, nan)
+    const long long element_div_n_feature = element / clamped_n_feature;
+    const long long lengths_at = load(lengths_ptr + element_div_n_feature);
+    const long long shifted_lengths = wrapping_sub(lengths_at, 1);
+    const float x_at = load(x_ptr + element_div_n_feature * x_batch_stride + int(max(min(shifted_lengths, (long long)shifted_n_time), 0LL)) * x_time_stride + int(element % clamped_n_feature));
+    const bool valid = 0 <= lengths_at && lengths_at <= n_time;
+    const float last = 0 <= shifted_lengths && shifted_lengths < n_time ? x_at : 0.0f;
+    store(last_ptr + element, valid ? last : NOT_A_NUMBER);
+}
+
 // Launch ceil(batch * time * ceil(feature / 256) * 8 / 128) blocks of 128 threads.
 // feature: 32 per thread, in vectors of 4
 extern "C" __global__ void __launch_bounds__(128) sequence_last_backward(
@@ -83,4 +109,32 @@ extern "C" __global__ void __launch_bounds__(128) sequence_last_backward(
         dx[i] = valid ? (time_is_clamped_lengths ? (lengths_in_range ? dlast[i] : 0.0f) : 0.0f) : NOT_A_NUMBER;
     }
     store_ragged<4, 8, 8, 16>(dx_ptr + batch * (n_time * n_feature) + time * n_feature + feature, dx, feature_left, staging);
+}
+
+// The same results as sequence_last_backward, and faster if feature <= 63 and the arrays have no gaps.
+// Launch ceil(batch * time * feature / 128) blocks of 128 threads.
+extern "C" __global__ void __launch_bounds__(128) sequence_last_backward_flat(
+        const long long* __restrict__ lengths_ptr,  // [batch]
+        const float* __restrict__ dlast_ptr,        // [batch, feature]
+        long long dlast_stride,                     // from one batch to the next
+        float* __restrict__ dx_ptr,                 // [batch * time * feature]
+        long long n_elements,
+        long long n_time,
+        int clamped_n_feature,                      // maximum(size(feature), 1)
+        int clamped_n_time,                         // maximum(size(time), 1)
+        int shifted_n_time) {                       // size(time) - 1
+    // This thread's elements
+    const long long element = blockIdx.x * 128LL + threadIdx.x;
+    if (element >= n_elements) return;
+
+    // dx = where(valid, where(element_div_n_feature % clamped_n_time == maximum(minimum(shifted_lengths,
+    //     shifted_n_time), 0), where((0 <= shifted_lengths) & (shifted_lengths < n_time), dlast_at, 0), 0), nan)
+    const long long element_div_n_feature = element / clamped_n_feature;
+    const long long element_div_n_time = element_div_n_feature / clamped_n_time;
+    const long long lengths_at = load(lengths_ptr + element_div_n_time);
+    const float dlast_at = load(dlast_ptr + element_div_n_time * dlast_stride + int(element % clamped_n_feature));
+    const bool valid = 0 <= lengths_at && lengths_at <= n_time;
+    const long long shifted_lengths = wrapping_sub(lengths_at, 1);
+    const float masked_masked_dlast = int(element_div_n_feature % clamped_n_time) == int(max(min(shifted_lengths, (long long)shifted_n_time), 0LL)) ? (0 <= shifted_lengths && shifted_lengths < n_time ? dlast_at : 0.0f) : 0.0f;
+    store(dx_ptr + element, valid ? masked_masked_dlast : NOT_A_NUMBER);
 }

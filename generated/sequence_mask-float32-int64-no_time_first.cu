@@ -43,6 +43,50 @@ extern "C" __global__ void __launch_bounds__(128) sequence_mask_forward(
     store_ragged<4, 8, 8, 16>(masked_ptr + batch * (n_time * n_feature) + time * n_feature + feature, masked, feature_left, staging);
 }
 
+// The same results as sequence_mask_forward, and faster if feature <= 63 and the arrays have no gaps.
+// Launch ceil(ceil(batch * time * feature / 512) * 32 / 128) blocks of 128 threads.
+// element: 16 per thread, in vectors of 4
+extern "C" __global__ void __launch_bounds__(128) sequence_mask_forward_flat(
+        const float* x_ptr,                         // [batch * time * feature]
+        const long long* __restrict__ lengths_ptr,  // [batch]
+        float* masked_ptr,                          // [batch * time * feature]
+        long long n_elements,
+        long long n_time,
+        int clamped_n_feature,                      // maximum(size(feature), 1)
+        int clamped_n_time,                         // maximum(size(time), 1)
+        float value) {
+    __shared__ __align__(16) unsigned char staging[2048];
+
+    // This thread's elements
+    const long long element_threads = (n_elements + 511) / 512 * 32;
+    const long long item = blockIdx.x * 128LL + threadIdx.x;
+    if (item >= element_threads) return;
+    const long long element_thread = item;
+    const long long element = element_thread / 32 * 512 + element_thread % 32 * 4;
+    const int element_left = min(n_elements - element, 512LL);
+
+    // Load x
+    float x[16];
+    load_ragged<4, 4, 32, 16>(x, x_ptr + element, element_left, staging);
+
+    // masked = where(valid, new_masked, nan)
+    long long element_div_n_feature[16];
+    UNROLL for (int i = 0; i < 16; ++i) {
+        element_div_n_feature[i] = min(element + i / 4 * 128 + i % 4, n_elements - 1) / clamped_n_feature;
+    }
+    long long lengths_at[16];
+    UNROLL for (int i = 0; i < 16; ++i) {
+        lengths_at[i] = load(lengths_ptr + element_div_n_feature[i] / clamped_n_time);
+    }
+    float masked[16];
+    UNROLL for (int i = 0; i < 16; ++i) {
+        const bool valid = 0 <= lengths_at[i] && lengths_at[i] <= n_time;
+        const float new_masked = int(element_div_n_feature[i] % clamped_n_time) < lengths_at[i] ? x[i] : value;
+        masked[i] = valid ? new_masked : NOT_A_NUMBER;
+    }
+    store_ragged<4, 4, 32, 16>(masked_ptr + element, masked, element_left, staging);
+}
+
 // Launch ceil(batch * time * ceil(feature / 256) * 8 / 128) blocks of 128 threads.
 // feature: 32 per thread, in vectors of 4
 extern "C" __global__ void __launch_bounds__(128) sequence_mask_backward(
@@ -77,4 +121,46 @@ extern "C" __global__ void __launch_bounds__(128) sequence_mask_backward(
     float dx[32];
     UNROLL for (int i = 0; i < 32; ++i) dx[i] = valid ? (time_below_lengths ? dmasked[i] : 0.0f) : NOT_A_NUMBER;
     store_ragged<4, 8, 8, 16>(dx_ptr + batch * (n_time * n_feature) + time * n_feature + feature, dx, feature_left, staging);
+}
+
+// The same results as sequence_mask_backward, and faster if feature <= 63 and the arrays have no gaps.
+// Launch ceil(ceil(batch * time * feature / 512) * 32 / 128) blocks of 128 threads.
+// element: 16 per thread, in vectors of 4
+extern "C" __global__ void __launch_bounds__(128) sequence_mask_backward_flat(
+        const float* dmasked_ptr,                   // [batch * time * feature]
+        const long long* __restrict__ lengths_ptr,  // [batch]
+        float* dx_ptr,                              // [batch * time * feature]
+        long long n_elements,
+        long long n_time,
+        int clamped_n_feature,                      // maximum(size(feature), 1)
+        int clamped_n_time) {                       // maximum(size(time), 1)
+    __shared__ __align__(16) unsigned char staging[2048];
+
+    // This thread's elements
+    const long long element_threads = (n_elements + 511) / 512 * 32;
+    const long long item = blockIdx.x * 128LL + threadIdx.x;
+    if (item >= element_threads) return;
+    const long long element_thread = item;
+    const long long element = element_thread / 32 * 512 + element_thread % 32 * 4;
+    const int element_left = min(n_elements - element, 512LL);
+
+    // Load dmasked
+    float dmasked[16];
+    load_ragged<4, 4, 32, 16>(dmasked, dmasked_ptr + element, element_left, staging);
+
+    // dx = where(valid, where(element_div_n_feature % clamped_n_time < lengths_at, dmasked, 0), nan)
+    long long element_div_n_feature[16];
+    UNROLL for (int i = 0; i < 16; ++i) {
+        element_div_n_feature[i] = min(element + i / 4 * 128 + i % 4, n_elements - 1) / clamped_n_feature;
+    }
+    long long lengths_at[16];
+    UNROLL for (int i = 0; i < 16; ++i) {
+        lengths_at[i] = load(lengths_ptr + element_div_n_feature[i] / clamped_n_time);
+    }
+    float dx[16];
+    UNROLL for (int i = 0; i < 16; ++i) {
+        const bool valid = 0 <= lengths_at[i] && lengths_at[i] <= n_time;
+        dx[i] = valid ? (int(element_div_n_feature[i] % clamped_n_time) < lengths_at[i] ? dmasked[i] : 0.0f) : NOT_A_NUMBER;
+    }
+    store_ragged<4, 4, 32, 16>(dx_ptr + element, dx, element_left, staging);
 }

@@ -45,6 +45,35 @@ extern "C" __global__ void __launch_bounds__(128) sequence_reverse_forward(
     store_ragged<4, 8, 8, 16>(mirrored_ptr + batch * (n_time * n_feature) + time * n_feature + feature, mirrored, feature_left, staging);
 }
 
+// The same results as sequence_reverse_forward, and faster if feature <= 63 and the arrays have no gaps.
+// Launch ceil(batch * time * feature / 128) blocks of 128 threads.
+extern "C" __global__ void __launch_bounds__(128) sequence_reverse_forward_flat(
+        const long long* __restrict__ lengths_ptr,  // [batch]
+        const float* __restrict__ x_ptr,            // [batch, time, feature]
+        long long x_batch_stride,                   // from one batch to the next
+        long long x_time_stride,                    // from one time to the next
+        float* __restrict__ mirrored_ptr,           // [batch * time * feature]
+        long long n_elements,
+        long long n_time,
+        int clamped_n_feature,                      // maximum(size(feature), 1)
+        int clamped_n_time,                         // maximum(size(time), 1)
+        int shifted_n_time) {                       // size(time) - 1
+    // This thread's elements
+    const long long element = blockIdx.x * 128LL + threadIdx.x;
+    if (element >= n_elements) return;
+
+    // mirrored = where(valid, mirrored, nan)
+    const long long element_div_n_feature = element / clamped_n_feature;
+    const long long element_div_n_time = element_div_n_feature / clamped_n_time;
+    const long long lengths_at = load(lengths_ptr + element_div_n_time);
+    const int element_mod_n_time = int(element_div_n_feature % clamped_n_time);
+    const long long source = element_mod_n_time < lengths_at ? wrapping_sub(wrapping_sub(lengths_at, 1), element_mod_n_time) : (long long)element_mod_n_time;
+    const float x_at = load(x_ptr + element_div_n_time * x_batch_stride + int(max(min(source, (long long)shifted_n_time), 0LL)) * x_time_stride + int(element % clamped_n_feature));
+    const bool valid = 0 <= lengths_at && lengths_at <= n_time;
+    const float mirrored = 0 <= source && source < n_time ? x_at : NOT_A_NUMBER;
+    store(mirrored_ptr + element, valid ? mirrored : NOT_A_NUMBER);
+}
+
 // Launch ceil(batch * time * ceil(feature / 256) * 8 / 128) blocks of 128 threads.
 // feature: 32 per thread, in vectors of 4
 extern "C" __global__ void __launch_bounds__(128) sequence_reverse_backward(
@@ -84,4 +113,32 @@ extern "C" __global__ void __launch_bounds__(128) sequence_reverse_backward(
         dx[i] = valid ? (source_in_range ? dmirrored_at[i] : NOT_A_NUMBER) : NOT_A_NUMBER;
     }
     store_ragged<4, 8, 8, 16>(dx_ptr + batch * (n_time * n_feature) + time * n_feature + feature, dx, feature_left, staging);
+}
+
+// The same results as sequence_reverse_backward, and faster if feature <= 63 and the arrays have no gaps.
+// Launch ceil(batch * time * feature / 128) blocks of 128 threads.
+extern "C" __global__ void __launch_bounds__(128) sequence_reverse_backward_flat(
+        const long long* __restrict__ lengths_ptr,  // [batch]
+        const float* __restrict__ dmirrored_ptr,    // [batch, time, feature]
+        long long dmirrored_batch_stride,           // from one batch to the next
+        long long dmirrored_time_stride,            // from one time to the next
+        float* __restrict__ dx_ptr,                 // [batch * time * feature]
+        long long n_elements,
+        long long n_time,
+        int clamped_n_feature,                      // maximum(size(feature), 1)
+        int clamped_n_time,                         // maximum(size(time), 1)
+        int shifted_n_time) {                       // size(time) - 1
+    // This thread's elements
+    const long long element = blockIdx.x * 128LL + threadIdx.x;
+    if (element >= n_elements) return;
+
+    // dx = where(valid, where((0 <= source) & (source < n_time), dmirrored_at, nan), nan)
+    const long long element_div_n_feature = element / clamped_n_feature;
+    const long long element_div_n_time = element_div_n_feature / clamped_n_time;
+    const long long lengths_at = load(lengths_ptr + element_div_n_time);
+    const int element_mod_n_time = int(element_div_n_feature % clamped_n_time);
+    const long long source = element_mod_n_time < lengths_at ? wrapping_sub(wrapping_sub(lengths_at, 1), element_mod_n_time) : (long long)element_mod_n_time;
+    const float dmirrored_at = load(dmirrored_ptr + element_div_n_time * dmirrored_batch_stride + int(max(min(source, (long long)shifted_n_time), 0LL)) * dmirrored_time_stride + int(element % clamped_n_feature));
+    const bool valid = 0 <= lengths_at && lengths_at <= n_time;
+    store(dx_ptr + element, valid ? (0 <= source && source < n_time ? dmirrored_at : NOT_A_NUMBER) : NOT_A_NUMBER);
 }
