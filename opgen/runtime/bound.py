@@ -73,6 +73,7 @@ class BoundPlan:
 
     With `save`, the saved values are kept. An output in `staged` is computed elsewhere and then copied to its place.
     With `resident`, nothing is allocated or released during a run: the caller does so once, for many runs.
+    The inputs that are `invariant` stay the same through those runs, and the caller runs `prologue` before the first.
     """
 
     def __init__(
@@ -85,6 +86,7 @@ class BoundPlan:
         save: bool = False,
         staged: Collection[str] = (),
         resident: bool = False,
+        invariant: Collection[str] = (),
     ) -> None:
         self.plan, self.site, self.sizes = plan, site, plan.all_sizes(sizes)
         self.buffers = {b.name: b for b in (*plan.inputs, *plan.outputs, *plan.saved, *plan.temporaries)}
@@ -101,6 +103,7 @@ class BoundPlan:
         self._template += [0] * len(plan.host)
         self._last: tuple[Sequence[object], Values] = ((object(),), [])
 
+        self.invariant, self.prologue = invariant, list[Ready]()
         touched = {name for step in plan.steps for name in step.buffers}
         before, after = self._place(given, staged, touched)
         self.copies_inputs = bool(before)
@@ -149,8 +152,11 @@ class BoundPlan:
             else:
                 self.slots[name] = twin = self.constant(0)
                 self._allocations[twin] = [(twin, twin, shape, buffer.dtype)]
-                inward = name in inputs
-                (before if inward else after).append((self._copy(name, slot, given[name], inward), [name]))
+                ready = self._copy(name, slot, given[name], name in inputs)
+                if name in self.invariant:
+                    self.prologue.append(ready)
+                else:
+                    (before if name in inputs else after).append((ready, [name]))
         return before, after
 
     def _copy(self, name: str, slot: int, layout: Layout, inward: bool) -> Ready:
@@ -214,14 +220,6 @@ class BoundPlan:
         if self.resident:
             self.allocate(self.resident, values, arrays)
         return values, arrays
-
-    def set_scalar(self, values: Values, scalars: Scalars, name: str) -> None:
-        """Brings `values` up to date after one of the scalars has changed."""
-        if name in self.host.operands:
-            values[self.first_host_value : self.first_host_value + len(self.plan.host)] = self.host(scalars)
-        for number, (scalar, convert) in self.host.passed.items():
-            if scalar == name:
-                values[self.first_host_value + number] = convert(scalars[name])
 
     def allocate(self, allocations: Sequence[Allocation], values: Values, arrays: list[Any]) -> None:
         _, adapter, device, _ = self.site

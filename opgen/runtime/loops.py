@@ -2,12 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from opgen.ir import dtypes
 from opgen.ir.plan import Chunks, Loop, resolve
 from opgen.runtime.bound import BoundPlan, Copy, Layout, Ready, Scalars, Values
+from opgen.runtime.memo import kept
 
 
 def _sliced(
@@ -20,8 +21,28 @@ def _sliced(
     (strides, alignment), size = plan.layouts[name], dtypes.itemsize(plan.buffers[name].dtype)
     assert strides is not None
     moves = [strides[dim] * length * size if plan.shapes[name][dim] > length else 0 for dim, length in dims]
-    kept = tuple(stride for dim, stride in enumerate(strides) if dim != dropped)
-    return Layout(kept, math.gcd(alignment, *moves)), moves
+    left = tuple(stride for dim, stride in enumerate(strides) if dim != dropped)
+    return Layout(left, math.gcd(alignment, *moves)), moves
+
+
+def _counted(body: BoundPlan, counter: str, times: range) -> Callable[[Scalars], list[tuple[int, Sequence[Any]]]]:
+    """Gives the slots of the host values that follow a loop's counter, each with its value at every step.
+
+    Evaluating one step's takes as long as twenty launches, so they are kept while the other operands stay the same.
+    """
+    host, known = body.host, dict[str, list[tuple[int, Sequence[Any]]]]()
+
+    def columns(scalars: Scalars) -> list[tuple[int, Sequence[Any]]]:
+        key = repr([scalars[name] for name in host.operands]) if counter in host.operands else ""
+        if (found := known.get(key)) is None:
+            rows = [host.computed({**scalars, counter: t}) for t in times] if key else []
+            changing = {n: column for n, column in enumerate(zip(*rows)) if n not in host.passed}
+            changing = {n: column for n, column in changing.items() if len(set(map(repr, column))) > 1}
+            changing |= {n: tuple(map(cast, times)) for n, (name, cast) in host.passed.items() if name == counter}
+            found = kept(known, key, [(body.first_host_value + n, column) for n, column in changing.items()], 4)
+        return found
+
+    return columns
 
 
 def bind_loop(step: Loop, plan: BoundPlan) -> Ready:
@@ -31,31 +52,48 @@ def bind_loop(step: Loop, plan: BoundPlan) -> Ready:
     outer += [(name, 0) for name in step.traces]
     sliced = [_sliced(plan, name, [] if dim is None else [(dim, 1)], dim) for name, dim in outer]
     given = {buffer.name: layout for buffer, (layout, _) in zip(step.body.inputs + step.body.outputs, sliced)}
-    body = BoundPlan(step.body, plan.site, plan.sizes, given, resident=True)
+    invariant = [port.name for port, (_, dim) in zip(step.body.inputs[count:], step.inputs) if dim is None]
+    body = BoundPlan(step.body, plan.site, plan.sizes, given, resident=True, invariant=invariant)
     slots = [plan.slots[name] for name, _ in outer]
     moving = [(inner, slots[inner], moves[0]) for inner, (_, moves) in enumerate(sliced) if moves and moves[0]]
     pairs = [(number, len(step.body.inputs) + number) for number in range(count)]
     carried = [(slots[a], slots[b], plan.shapes[name]) for (a, b), name in zip(pairs, step.finals)]
+    times, runs = range(steps)[:: -1 if step.reverse else 1], [run for _, run, _ in body.steps]
+    counted = _counted(body, step.counter, times)
 
     def run(values: Values, arrays: list[Any], scalars: Scalars) -> None:
         scalars = {**scalars, step.counter: 0}
         own, owners = body.start(scalars)
         for inner, slot in enumerate(slots):
             own[inner], owners[inner] = own[inner] or values[slot], arrays[slot]
-        for t in reversed(range(steps)) if step.reverse else range(steps):
-            for inner, slot, move in moving:
-                own[inner] = values[slot] + t * move
+        for ready in body.prologue:
+            ready.run(own, owners, scalars)
+        # Each slot that changes has a column, with its value at every step.
+        columns = [
+            *(
+                (inner, itertools.count(values[slot] + times.start * move, times.step * move))
+                for inner, slot, move in moving
+            ),
+            *((a, itertools.cycle((own[a], own[b]))) for pair in pairs for a, b in (pair, pair[::-1])),
+            *counted(scalars),
+        ]
+        changing, swapped = [slot for slot, _ in columns], owners.copy()
+        for a, b in pairs:
+            swapped[a], swapped[b] = owners[b], owners[a]
+        rows = zip(*(column for _, column in columns)) if columns else itertools.repeat(())
+        for t, row, holders in zip(times, rows, itertools.cycle((owners, swapped))):
             scalars[step.counter] = t
-            body.set_scalar(own, scalars, step.counter)
-            body.execute(own, owners, scalars)
-            for a, b in pairs:
-                own[a], own[b], owners[a], owners[b] = own[b], own[a], owners[b], owners[a]
+            for slot, value in zip(changing, row):
+                own[slot] = value
+            for each in runs:
+                each(own, holders, scalars)
         for initial, final, shape in carried if steps % 2 == 0 else ():
             adapter.copy_into(arrays[final], adapter.reshape(arrays[initial], shape))
 
-    work = [(times * steps, item) for times, item in body.work]
+    work = [(repeats * steps, item) for repeats, item in body.work]
+    work += [item for ready in body.prologue for item in ready.work]
     work += [(1, Copy(plan.bytes(name))) for name in step.finals if steps % 2 == 0]
-    return Ready(run, work, body.peak, body)
+    return Ready(run, work, body.peak + sum(ready.transient for ready in body.prologue), body)
 
 
 def bind_chunks(step: Chunks, plan: BoundPlan) -> Ready:

@@ -61,6 +61,18 @@ def _in_place(view: _View, dtype: str, *, transposable: bool) -> Operand | None:
     return None
 
 
+def _copied_once(view: _View, dtype: str, plan: BoundPlan) -> _View:
+    """An operand that no step of a loop changes, packed before the first."""
+    adapter, slot, size = plan.site.adapter, plan.constant(0), math.prod(view.shape) * dtypes.itemsize(dtype)
+
+    def run(values: Values, arrays: list[Any], scalars: Scalars) -> None:
+        adapter.copy_into(arrays[slot], adapter.view(arrays[view.slot], values[view.slot], view.shape, view.strides))
+
+    plan.resident.append((slot, slot, view.shape, dtype))
+    plan.prologue.append(Ready(run, [(1, Copy(size))], size))
+    return view._replace(slot=slot)
+
+
 def bind_dot(step: Dot, plan: BoundPlan) -> Ready | None:
     backend, adapter, device, _ = plan.site
     left, right, result = views = [_view(matrices, plan) for matrices in (step.left, step.right, step.result)]
@@ -84,10 +96,13 @@ def bind_dot(step: Dot, plan: BoundPlan) -> Ready | None:
     a, b, c = (operand or copy for operand, copy in zip(direct, packed))
     gemm = Gemm(result.sizes[0], result.sizes[1], result.sizes[2], left.sizes[2], a, b, c, step.accumulate)
     multiply, workspace = backend.multiplier(adapter, device, gemm), plan.workspace
+    for number, matrices in enumerate((step.left, step.right)):
+        if direct[number] is None and matrices.buffer in plan.invariant:
+            views[number], direct[number] = _copied_once(views[number], wanted[number], plan), packed[number]
     copied = [number for number, operand in enumerate(direct) if operand is None]
     if not copied:
         first, second, third = (view.slot for view in views)
-        return Ready(lambda v, *_: multiply(v[first], v[second], v[third], v[workspace]), [(1, gemm)])
+        return Ready(lambda v, _, __: multiply(v[first], v[second], v[third], v[workspace]), [(1, gemm)])
 
     def run(values: Values, arrays: list[Any], scalars: Scalars) -> None:
         copies = {number: adapter.empty(views[number].shape, wanted[number], device) for number in copied}

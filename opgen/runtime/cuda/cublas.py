@@ -5,15 +5,16 @@ rounds the product of half-precision matrices to half precision.
 """
 
 import ctypes
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable
-from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
-from typing import Any, NamedTuple
+from ctypes import byref, c_int64, c_size_t, c_void_p
+from typing import Any, NoReturn
 
 from opgen.errors import BackendError
 from opgen.runtime.backends import Gemm, Multiplier
-from opgen.runtime.cuda import capture, devices
+from opgen.runtime.cuda import capture, devices, nvrtc
 from opgen.support import forks
 
 _TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}  # cudaDataType
@@ -23,9 +24,11 @@ _DEFAULT_ALGORITHM = -1
 _SUM_IN_FLOAT32 = 16  # CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION, which matters for half-precision results
 
 
-class _Handle(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class _Handle:
     pointer: c_void_p
     lock: "threading.RLock"  # held from setting the stream until the product is queued
+    setting: tuple[int, int] | None = None  # the stream and the workspace that it was last given
 
 
 @functools.cache
@@ -46,7 +49,11 @@ def _library() -> ctypes.CDLL:
 
 def _call(name: str, *args: Any) -> None:
     if status := getattr(_library(), name)(*args):
-        raise BackendError(f"{name} failed: {_library().cublasGetStatusString(status).decode()}")
+        _fail(name, status)
+
+
+def _fail(name: str, status: int) -> NoReturn:
+    raise BackendError(f"{name} failed: {_library().cublasGetStatusString(status).decode()}")
 
 
 @functools.cache
@@ -67,20 +74,29 @@ def multiplier(gemm: Gemm, device: int, stream: Callable[[int], int]) -> Multipl
     # cuBLAS is column-major, so it reads each matrix as its transpose, and computes result.T = right.T @ left.T.
     a, b, c = gemm.right, gemm.left, gemm.result
     wide = max(*gemm[:4], a.leading, b.leading, c.leading) >= 2**31
-    size, name = (c_int64, "cublasGemmStridedBatchedEx_64") if wide else (c_int, "cublasGemmStridedBatchedEx")
+    size, name = (c_int64, "cublasGemmStridedBatchedEx_64") if wide else (int, "cublasGemmStridedBatchedEx")
     compute, real = _COMPUTE["float64" if c.dtype == "float64" else "float32"]
     alpha, beta, room = byref(real(1)), byref(real(gemm.accumulate)), c_size_t(workspace_bytes(device))
     head = (int(a.transposed), int(b.transposed), size(gemm.columns), size(gemm.rows), size(gemm.inner), alpha)
     of_a, of_b, of_c = ((_TYPES[x.dtype], size(x.leading), c_int64(x.batch_stride)) for x in (a, b, c))
     tail = (size(gemm.batch), compute, _DEFAULT_ALGORITHM)
+    # The arguments are packed once. A product changes only these addresses, under the handle's lock.
+    handle, at_a, at_b, at_c = _handle(device), c_void_p(), c_void_p(), c_void_p()
+    arguments = (handle.pointer, *head, at_a, *of_a, at_b, *of_b, beta, at_c, *of_c, *tail)
+    function, api, context = getattr(_library(), name), nvrtc.import_cupy().cuda.driver, devices.context(device)
 
     def multiply(left: int, right: int, result: int, workspace: int) -> None:
-        handle, lock = _handle(device)
-        with devices.on(device), lock:
-            _call("cublasSetStream_v2", handle, c_void_p(stream(device)))
-            _call("cublasSetWorkspace_v2", handle, c_void_p(workspace), room)
-            _call(
-                name, handle, *head, c_void_p(right), *of_a, c_void_p(left), *of_b, beta, c_void_p(result), *of_c, *tail
-            )
+        if api.ctxGetCurrent() != context:
+            with devices.on(device):
+                return multiply(left, right, result, workspace)
+        with handle.lock:
+            if (setting := (stream(device), workspace)) != handle.setting:
+                handle.setting = None
+                _call("cublasSetStream_v2", handle.pointer, c_void_p(setting[0]))
+                _call("cublasSetWorkspace_v2", handle.pointer, c_void_p(workspace), room)
+                handle.setting = setting
+            at_a.value, at_b.value, at_c.value = right, left, result
+            if status := function(*arguments):
+                _fail(name, status)
 
     return multiply
