@@ -1,6 +1,7 @@
 """NumPy arrays and scalars, with bfloat16 and float8 through ml_dtypes."""
 
 import functools
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -71,6 +72,9 @@ class NumPyAdapter(Adapter):
 
     def layout(self, array: Any) -> Hashable | None:
         return (array.dtype, array.shape, array.strides) if type(array) in _PLAIN else None
+
+    def layouts(self, arrays: Sequence[Any]) -> Any:
+        return list(map(operator.attrgetter("dtype", "shape", "strides", "flags.writeable"), arrays))
 
     def empty(self, shape: Shape, dtype: str, device: Device) -> Any:
         return np.empty(shape, dtypes.to_numpy(dtype))

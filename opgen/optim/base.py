@@ -9,7 +9,7 @@ import numpy as np
 
 from opgen import options, random
 from opgen.errors import ArgumentError
-from opgen.optim import captured, memory
+from opgen.optim import captured, memory, repeat
 from opgen.optim import state as saving
 from opgen.optim.state import State
 from opgen.optim.updates import Update
@@ -34,6 +34,7 @@ class Optimizer:
     _setting_names: ClassVar[tuple[str, ...]]
     _moment_names: ClassVar[tuple[str, ...]]
     _needs_moments: ClassVar[bool] = True  # every step makes them
+    _repeat: repeat.Repeat | None = None  # the last step, if the next may be like it
 
     def __init__(self, params: Any) -> None:
         self._settings()
@@ -77,6 +78,10 @@ class Optimizer:
                 self._captured.follow(self._first_update(), self._update(settings, 1), assigned=name)
         super().__setattr__(name, value)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has moments of its own, so it must not take over their addresses."""
+        return {name: value for name, value in vars(self).items() if name != "_repeat"}
+
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in self._setting_names)
         return f"<{type(self).__name__} of {len(self._trainables)} arrays: {settings}>"
@@ -89,7 +94,9 @@ class Optimizer:
         one are summed. A Python float is trained once it has had a gradient other than zero. If the arguments are
         refused, nothing has changed.
         """
-        settings = self._settings()
+        settings, last = self._settings(), None if self._captured.counters else self._repeat
+        if last and last.step(params, grads, functools.partial(self._update, settings)):
+            return params
         layout, whole = take_apart(params, "params", has_gradients=True)
         trainables, given = memory.local_parts(layout.trainables, whole)
         self._check_same(trainables)
@@ -115,7 +122,7 @@ class Optimizer:
             groups.setdefault(key, {})[number] = grad
 
         self._apply_to_numbers(settings, numbers)
-        arrays = list(given)
+        arrays, updated = list(given), []
         for (adapter, *_, counters, done), group in groups.items():
             update = self._update(settings, done + 1).of(self._trainables[next(iter(group))])
             if adapter.mutable:
@@ -125,7 +132,12 @@ class Optimizer:
             adapter.written([whole[number] for number in group])
             for number in group:
                 self._states[number].step += 1
+            members = [repeat.Member(self._trainables[n], self._states[n], whole[n], x) for n, x in group.items()]
+            updated.append((update, members))
+        self._repeat = None
         if not numbers and all(new is old for new, old in zip(arrays, given)):
+            if updated and not counted:
+                self._repeat = repeat.prepare(params, grads, updated)
             return params
         return layout.build([kept if new is old else new for new, old, kept in zip(arrays, given, whole)])
 
@@ -231,7 +243,7 @@ class Optimizer:
         if self._captured.counters:
             self._captured.follow(self._first_update(), self._update(settings, 1))
             self._captured.load(self._states, states)
-        vars(self).update(settings, _states=states, _numbers=numbers)
+        vars(self).update(settings, _states=states, _numbers=numbers, _repeat=None)
 
 
 def _refuse_tracers(arrays: Sequence[Any]) -> None:

@@ -85,6 +85,13 @@ class Adapter:
         """A key that decides the dtype, the shape, the strides and the device. With None, no call of it is warm."""
         return None
 
+    def layouts(self, arrays: Sequence[Any]) -> Any:
+        """For arrays of classes that have a `layout`, a value that is quick to make and to compare, or None.
+
+        It decides their dtypes, shapes and devices, and which of them are contiguous and can be written.
+        """
+        return list(map(self.layout, arrays))
+
     def empty(self, shape: Shape, dtype: str, device: Device) -> Any:
         """A contiguous array, aligned to 16 bytes."""
         raise NotImplementedError

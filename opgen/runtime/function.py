@@ -206,14 +206,17 @@ class Function:
             for arrays in sets:
                 self._evaluate(adapter, arrays, named, [arrays[number] for number in targets])
             return
+        self.grouped(backend, targets).run_many(adapter, device, sets, named)
+
+    def grouped(self, backend: str, targets: tuple[int, ...]) -> "GroupedRunner":
         from opgen.runtime.grouped import GroupedRunner
 
         key = (backend, options.current().sanitize, targets)
         if key not in self._grouped:
             program = self.program(Variant(self.transforms, grouped=targets))
             target = backends.make(backend, program.source, self.filename, options.current().sanitize)
-            self._grouped[key] = GroupedRunner(program.forward, target)
-        self._grouped[key].run_many(adapter, device, sets, named, targets)
+            self._grouped[key] = GroupedRunner(program.forward, target, targets)
+        return self._grouped[key]
 
     @functools.cached_property
     def reference_graph(self) -> Graph:

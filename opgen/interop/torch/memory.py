@@ -1,6 +1,7 @@
 """PyTorch tensors as memory: what the runtime needs to launch kernels on them. Autograd sees none of it."""
 
 import functools
+import operator
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -42,6 +43,7 @@ class TensorMemory(Adapter):
     """Never calls `tensor.numpy()`: that makes a storage non-resizable, and FSDP2 resizes its parameters'."""
 
     name = "PyTorch"
+    address: Any = operator.methodcaller("data_ptr")  # every warm call uses it, so it takes no Python frame
 
     def describe(self, array: Any) -> tuple[str, Shape, Device]:
         if array.layout is not torch.strided or array.is_nested:
@@ -55,11 +57,14 @@ class TensorMemory(Adapter):
             raise ArgumentError(f"A {type(array).__name__} of shape {tuple(array.shape)} has no memory of its own.")
         return address, array.stride()
 
-    def address(self, array: Any) -> int:
-        return array.data_ptr()
-
     def layout(self, array: Any) -> Hashable | None:
         return self.describe(array), array.stride()
+
+    def layouts(self, arrays: Sequence[Any]) -> Any:
+        if not all(map(torch._C._has_storage, arrays)) or any(map(operator.attrgetter("is_nested"), arrays)):
+            return None
+        described = map(operator.attrgetter("dtype", "shape", "device"), arrays)
+        return list(described), list(map(torch.Tensor.is_contiguous, arrays))
 
     def empty(self, shape: Shape, dtype: str, device: Device) -> Any:
         return torch.empty(shape, dtype=DTYPES[dtype], device=torch_device(device))
@@ -104,7 +109,7 @@ class TensorMemory(Adapter):
 
     def written(self, arrays: Sequence[Any]) -> None:
         torch.autograd.graph.increment_version(list(arrays))  # else a backward would use the new values silently
-        for array in filter(_lacks_counter, arrays):
+        for array in filter(_lacks_counter, filter(torch.Tensor.is_inference, arrays)):
             changes.note_write(self, array, array.untyped_storage().data_ptr())
 
     def watch(self, array: Any) -> Changed | None:
