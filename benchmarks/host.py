@@ -1,13 +1,15 @@
 """What the host pays for compiling, calling and simulating, and float32's accuracy. Needs no GPU.
 
-python benchmarks/host.py [compiles] [calls] [simulator] [accuracy]
+python benchmarks/host.py [compiles] [calls] [steps] [simulator] [accuracy]
 """
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import os
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -24,8 +26,10 @@ import peers
 import suite
 import tables
 
+import opgen as og
 from opgen.bench import contenders
-from opgen.specs import activations, losses, norms, router, softmax
+from opgen.ir.plan import Launch, Loop, Plan
+from opgen.specs import activations, losses, norms, recurrent, router, softmax
 
 Row = tuple[str, float, str, float | None]
 
@@ -96,6 +100,20 @@ def _interleaved(ours: Callable[[], Any], theirs: Callable[[], Any], number: int
     return own, peer
 
 
+def _raw_kernel(step: Launch, array: Any) -> tuple[Any, tuple[Any, ...]]:
+    """An empty RawKernel with the parameters of a launch, and arguments for it."""
+    import cupy
+
+    kinds = {
+        "P": ("float*", array),
+        "q": ("long long", np.int64(4)),
+        "i": ("int", np.int32(4)),
+        "f": ("float", np.float32(1)),
+    }
+    types, values = zip(*(kinds[argument.format] for argument in step.arguments))
+    return cupy.RawKernel(f'extern "C" __global__ void bare({", ".join(types)}) {{}}', "bare"), values
+
+
 def _beside_bare_launches(entry: suite.Entry) -> Row:
     """For each of the op's kernels, an empty RawKernel with the same parameters, whose arguments are at hand."""
     import cupy
@@ -103,16 +121,7 @@ def _beside_bare_launches(entry: suite.Entry) -> Row:
 
     case = entry.case(4)
     arrays, flags = [cupy.asarray(x) for x in case.draw(case.sizes)[0]], _FLAGS.get(entry.name, {})
-    kinds = {
-        "P": ("float*", arrays[0]),
-        "q": ("long long", np.int64(4)),
-        "i": ("int", np.int32(4)),
-        "f": ("float", np.float32(1)),
-    }
-    launches = []
-    for step in case.program.forward.launches():
-        types, values = zip(*(kinds[argument.format] for argument in step.arguments))
-        launches.append((cupy.RawKernel(f'extern "C" __global__ void bare({", ".join(types)}) {{}}', "bare"), values))
+    launches = [_raw_kernel(step, arrays[0]) for step in case.program.forward.launches()]
 
     def bare() -> None:
         for kernel, values in launches:
@@ -150,6 +159,68 @@ def calls() -> Iterator[Row]:
     with mock.patch("opgen.runtime.simulator.Kernel.launch", lambda *_: None):
         yield row("launch returns at once", forward)
         yield row("with autograd's backward, launches return at once", forward_and_backward)
+
+
+def _lstm_steps() -> Iterator[Row]:
+    """A whole call, divided by its steps. The peer makes each step's launches and products with CuPy's bindings."""
+    import cupy
+    import standin
+    from cupy_backends.cuda.libs import cublas
+
+    batch, count, hidden = 4, 1024, 256
+    x, dy, weight = (cupy.zeros(shape, np.float32) for shape in (*[(batch, count, hidden)] * 2, (4 * hidden, hidden)))
+    weights, handle = recurrent.RNNWeights(weight, weight), cupy.cuda.get_cublas_handle()
+    one, address = np.ones(1, np.float32), x.data.ptr
+    alpha = one.ctypes.data
+    function = recurrent.lstm._bind((x, weights), {})[1].function
+    program = function.program(function.variant(None, (0,)))
+
+    def bare(plan: Plan) -> Callable[[], None]:
+        (body,) = (step.body for step in plan.steps if isinstance(step, Loop))
+        launches, products = [_raw_kernel(step, x) for step in body.launches()], len(body.steps) - len(body.launches())
+
+        def run() -> None:
+            for _ in range(count):
+                for kernel, values in launches:
+                    kernel((1,), (128,), values)
+                for _ in range(products):
+                    cublas.sgemm(handle, 0, 0, 4, 4, 4, alpha, address, 4, address, 4, alpha, address, 4)
+
+        return run
+
+    recurrent.lstm(x[:, :2], weights)  # makes cuBLAS's handle
+    with standin.idle():
+        pullback = recurrent.lstm.vjp(x, weights)[1]
+        for what, work, plan in (
+            ("forward", lambda: recurrent.lstm.vjp(x, weights), program.forward),
+            ("backward", lambda: pullback((dy, None, None)), program.backward),
+        ):
+            ours, theirs = _interleaved(work, bare(plan), 1)
+            yield f"a step of an LSTM of {hidden}, {what}", ours / count, "RawKernel and cuBLAS", theirs / count
+
+
+def _adam_steps() -> Iterator[Row]:
+    """As many arrays as a Llama of 32 layers has. Small ones cost the host the same, and the gradients are new."""
+    import cupy
+    import standin
+    import torch
+
+    def tree(convert: Callable[[np.ndarray], Any]) -> dict[str, Any]:
+        return {f"weight{number}": convert(np.ones((8, 8), np.float32)) for number in range(291)}
+
+    for library, convert in (("PyTorch", torch.tensor), ("CuPy", cupy.asarray), ("NumPy", np.array)):
+        params, grads = tree(convert), itertools.cycle([tree(convert), tree(convert)])
+        optimizer = og.optim.Adam(params)
+        optimizer.step(params, next(grads))
+        with standin.idle(), mock.patch("opgen.runtime.simulator.Kernel.launch", lambda *_: None):
+            timer = timeit.Timer(lambda o=optimizer, p=params, g=grads: o.step(p, next(g)), timer=time.process_time)
+            yield f"Adam over 291 {library} arrays", 1e5 * statistics.median(timer.repeat(_ROUNDS, 10)), "", None
+
+
+def steps() -> Iterator[Row]:
+    """Launches and products return at once."""
+    yield from _lstm_steps()
+    yield from _adam_steps()
 
 
 def simulator() -> Iterator[Row]:
@@ -198,7 +269,7 @@ def accuracy() -> Iterator[Row]:
             yield f"{entry.name} {entry.shape} {direction}", max(ours[part]), "PyTorch", max(theirs[part])
 
 
-PARTS = {part.__name__: part for part in (compiles, calls, simulator, accuracy)}
+PARTS = {part.__name__: part for part in (compiles, calls, steps, simulator, accuracy)}
 
 
 def _in_child(name: str) -> list[Row]:
@@ -206,7 +277,7 @@ def _in_child(name: str) -> list[Row]:
     with tempfile.TemporaryDirectory() as folder:
         environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
         environment |= {cache: f"{folder}/{cache}" for cache in _CACHES if name == "compiles"}
-        command = [sys.executable, *[_STANDIN] * (name == "calls"), __file__, "--child", name]
+        command = [sys.executable, *[_STANDIN] * (name in ("calls", "steps")), __file__, "--child", name]
         printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
     return json.loads(printed.splitlines()[-1])
 

@@ -113,6 +113,7 @@ def of_host(found: Mapping[str, Sequence[Sequence[Any]]]) -> dict[str, str]:
     titles = {
         "compiles": "Spec to cubin, ms",
         "calls": "A warm call, µs",
+        "steps": "A step, µs",
         "simulator": "A forward, ms",
         "accuracy": "Largest error, in units in the last place",
     }

@@ -119,7 +119,7 @@ def to_host(array: Any) -> np.ndarray:
 
 @contextlib.contextmanager
 def idle() -> Iterator[None]:
-    """For timing the host's side of a call: launches return at once, and CuPy's memory pool is on."""
+    """For timing the host's side of a call: launches and products return at once, and CuPy's memory pool is on."""
     import cupy
 
     if not active():

@@ -30,8 +30,9 @@ _INVALID_VALUE, _INVALID_CONTEXT, _NOT_SUPPORTED, _CUBLAS_NOT_SUPPORTED = 1, 201
 # Every parameter is an integer or a pointer, so each can be passed on as one word.
 _FORWARDER = """
 int (*handler_{name})({parameters});
-int {name}({parameters}) {{ return standin_closed ? 0 : handler_{name}({arguments}); }}
+int {name}({parameters}) {{ return {skipped} ? 0 : handler_{name}({arguments}); }}
 """
+_IDLING = ("cublasGemm", "cublasSgemm", "cublasSetStream", "cublasSetWorkspace")  # they return at once, like launches
 _JUMPS = {"x86_64": b"\xff\x25\0\0\0\0", "aarch64": struct.pack("<2I", 0x58000050, 0xD61F0200)}  # to the next 8 bytes
 
 folder = tempfile.TemporaryDirectory(prefix="standin-")
@@ -93,10 +94,11 @@ def _load(soname: str, handlers: Mapping[str, Handler], text: str, flags: list[s
     for name in handlers:
         words = [f"a{number}" for number in range(len(types[name]))]
         parameters = ", ".join(f"long {word}" for word in words) or "void"
-        text += _FORWARDER.format(name=name, parameters=parameters, arguments=", ".join(words))
+        skipped = "standin_closed" + " || standin_idle" * name.startswith(_IDLING)
+        text += _FORWARDER.format(name=name, skipped=skipped, parameters=parameters, arguments=", ".join(words))
     path = Path(folder.name, soname)
     command = [os.environ.get("CC", "cc"), "-shared", "-fPIC", f"-Wl,-soname,{soname}", *flags, "-xc", "-", "-o", path]
-    subprocess.run(command, input=f"extern int standin_closed;\n{text}", text=True, check=True)
+    subprocess.run(command, input=f"extern int standin_closed, standin_idle;\n{text}", text=True, check=True)
     library = ctypes.CDLL(str(path), mode)
     for name, handler in handlers.items():
         _callbacks.append(callback := ctypes.CFUNCTYPE(ctypes.c_int, *types[name])(_guarded(name, handler)))
