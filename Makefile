@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 COMPAT ?= .compat
 REPORT ?= build/gpu-check
 
-.PHONY: bench compat gpu-check demo test lint oldest-nvrtc nvcc-check browser-check generated
+.PHONY: bench bench-layers compat gpu-check demo test lint oldest-nvrtc nvcc-check browser-check generated
 
 # Generates the router, runs it forward and backward, and says what came out.
 demo: $(VENV)/.demo
@@ -37,7 +37,11 @@ generated: $(VENV)/.demo
 
 # Measures the library, and rewrites the tables and the plot in docs/performance.md.
 bench: $(VENV)/.dev $(VENV)/peers
-	PYTHONPATH=$(VENV)/peers $(BIN)/python benchmarks/run.py --host --docs docs/performance.md
+	PYTHONPATH=$(VENV)/peers $(BIN)/python benchmarks/run.py --host --layers --docs docs/performance.md
+
+# Rewrites only the table of whole layers.
+bench-layers: $(VENV)/.dev $(VENV)/peers
+	PYTHONPATH=$(VENV)/peers $(BIN)/python benchmarks/memory.py --docs docs/performance.md
 
 # Runs the framework tests with the oldest and the newest releases, which it installs under COMPAT. ONLY=newest picks.
 compat:

@@ -1,7 +1,7 @@
 """The first things to run on a GPU: tests, compute-sanitizer, and timings. It ends within 8 minutes, with one report.
 
 It needs no network, and installs nothing: the steps run on a copy of the checkout that is laid out as the package is.
-To add a case, add a row to TESTS, SANITIZED or TIMED.
+To add a case, add a row to TESTS, SANITIZED, TIMED or LAYERS.
 """
 
 import argparse
@@ -34,6 +34,7 @@ TESTS = [
         ["tests/interop/test_jax.py", "-k", "with_and_without_jit or traced_scalar or one_mask"],
     ),
     ("library", [], ["tests/library", "tests/language/test_dot.py", "tests/random", "-k", "cupy or device"]),
+    ("chunks", ["torch", "jax"], ["tests/passes/test_frameworks.py", "-k", "cuda_graph"]),
     ("training", [], ["tests/optim", "tests/tree", "tests/interop/test_autograd.py", "-k", "cupy or device"]),
 ]
 # A tool of compute-sanitizer, and the ops that `opgen check` runs under it.
@@ -43,6 +44,12 @@ SANITIZED = [
 ]
 # Cases of suite.py. Each has the GPU to itself, so the first ones matter most.
 TIMED = ["router_weights 128 bfloat16", "rms_norm 4096 bfloat16", "glu 4096 bfloat16", "router_weights 8 bfloat16"]
+# Layers of layers.py. Those of one row share a process.
+LAYERS = [
+    ["linear_cross_entropy"],
+    ["gated_mlp", "linear_token_logprobs", "causal_attention"],
+    ["gaussian_kernel_sum", "gated_linear_attention", "moe_layer"],
+]
 
 # Seconds from the start. The timings get what the checks leave.
 CHECKS_END, TIMINGS_END = 240, 450
@@ -117,7 +124,13 @@ def sanitizer_steps(python: Sequence[str]) -> list[Step]:
 
 
 def timing_steps(python: Sequence[str], options: Sequence[str]) -> list[Step]:
-    return [Step(f"timings: {case}", [*python, "benchmarks/time_case.py", case, *options], r"^TIME ") for case in TIMED]
+    cases = (Step(f"timings: {c}", [*python, "benchmarks/time_case.py", c, *options], r"^TIME ") for c in TIMED)
+    command, missing = [*python, "benchmarks/time_layers.py", *options], _missing(["torch"])
+    layers = (
+        Step(f"timings: {', '.join(names)}", [*command, *names], r"^TIME ", missing, "PyTorch has no CUDA device")
+        for names in LAYERS
+    )
+    return [*cases, *layers]
 
 
 def check(out: Path, rehearsal: bool) -> list[Outcome]:
@@ -158,7 +171,8 @@ def _times(outcomes: Sequence[Outcome]) -> list[str]:
     names = list(dict.fromkeys(name for row in rows.values() for name in row))
     table = [["Case", *names], ["---"] * (1 + len(names))]
     for case, row in rows.items():
-        cells = (f"{1e6 * row[n]:,.1f} ({row['copy'] / row[n]:.0%})" if n in row else "-" for n in names)
+        shares = {n: f" ({row['copy'] / seconds:.0%})" if "copy" in row else "" for n, seconds in row.items()}
+        cells = (f"{1e6 * row[n]:,.1f}{shares[n]}" if n in row else "-" for n in names)
         table.append([case, *cells])
     widths = [max(map(len, column)) for column in zip(*table)]
     title = "Microseconds from a cold L2 cache, and the speed as a share of a device copy that moves the ideal bytes:"

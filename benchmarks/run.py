@@ -75,6 +75,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--repeats", type=int, default=timing.REPEATS)
     parser.add_argument("--quick", action="store_true", help="no other architectures, and one batch size")
     parser.add_argument("--host", action="store_true", help="also measure the host's side, and accuracy")
+    parser.add_argument("--layers", action="store_true", help="also count whole layers' memory and arithmetic")
     parser.add_argument("--docs", type=Path, help="a page whose tables and plot are rewritten")
     options = parser.parse_args(arguments)
     entries = suite.select(options.patterns)
@@ -101,6 +102,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     _publish(tables.of_kernels(report), options.docs)
     if options.docs:
         plot.draw(report, options.docs.with_suffix(".svg"))
+    if options.layers:
+        import memory
+
+        report["layers"] = memory.measure_all()
+        records.save(report, options.out / "bench.json")
+        _publish(memory.section(report["layers"]), options.docs)
     if options.host:
         import host
 

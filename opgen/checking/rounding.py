@@ -197,6 +197,7 @@ def expect(
             stored, moving = ml_dtypes.finfo(dtypes.to_numpy(port.dtype)), spread[(spread > 0) & (spread < np.inf)]
             typical = np.median(moving) if moving.size else 0.0  # a few runs may all happen to leave an element alone
             computed = np.maximum(2 * spread, typical) + _FLUSHED * float(compute.tiny)
+            computed = np.where(computed > float(stored.max), np.inf, computed)  # the result may then overflow
             size = np.where(np.isfinite(value), np.abs(value), 0) + computed
             tolerances.append(computed + np.maximum(size * float(stored.eps), float(stored.smallest_subnormal)) / 2)
     return list(zip(exact, tolerances))

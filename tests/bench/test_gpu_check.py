@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import gpu_check
+import layers
 import peers
 import pytest
 import steps
@@ -55,6 +56,7 @@ def test_the_tables_name_real_files_and_cases_and_the_run_ends_within_8_minutes(
     paths = [word for _, _, words in gpu_check.TESTS for word in words if word.startswith("tests/")]
     assert all((gpu_check.ROOT / path).exists() for path in paths)
     assert set(gpu_check.TIMED) <= set(map(str, suite.select()))
+    assert sorted(name for names in gpu_check.LAYERS for name in names) == sorted(layers.LAYERS)
 
 
 def test_with_no_gpu_it_says_so_in_one_line(tmp_path):
@@ -90,6 +92,7 @@ def test_a_rehearsal_goes_on_after_a_failure_and_ends_with_one_report(tmp_path, 
     tests = [("some", [], [str(tmp_path)]), ("others", ["not_installed"], [])]
     monkeypatch.setattr(gpu_check, "TESTS", tests)
     monkeypatch.setattr(gpu_check, "TIMED", ["router_weights 8 bfloat16"])
+    monkeypatch.setattr(gpu_check, "LAYERS", [["gated_mlp"]])
     with pytest.raises(SystemExit, match="True"):
         gpu_check.main(["--rehearse", "--out", str(tmp_path / "out")])
     report = (tmp_path / "out/report.md").read_text()
@@ -102,7 +105,8 @@ def test_a_rehearsal_goes_on_after_a_failure_and_ends_with_one_report(tmp_path, 
         "tests: others: skipped: it needs not_installed",
         "racecheck: skipped: Error: Device not supported",
         "| router_weights 8 bfloat16 backward |",
-        "Steps: 1 passed, 1 failed, 3 skipped",
+        "| gated_mlp, both directions ",
+        "Steps: 2 passed, 1 failed, 3 skipped",
     ):
         assert text in report
 

@@ -1,5 +1,6 @@
 """Layers and losses whose intermediates outgrow their inputs, each with its twin in PyTorch."""
 
+import itertools
 from math import inf
 from typing import Annotated
 
@@ -7,6 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import opgen as og
+
+KEY = og.key(3)
 
 Tokens = Annotated[og.Float, "... hidden"]
 Labels = Annotated[og.Int, "..."]
@@ -97,6 +100,64 @@ def soft_minimum(x: Targets, y: Points, s: float = 3.0) -> Annotated[og.Float, "
     return og.logsumexp(-s * og.sum((x - y) ** 2, "coordinate"), "source")
 
 
+@og.op
+def z_loss(x: Tokens, weight: Head) -> Loss:
+    return og.mean(og.logsumexp(og.dot(x, weight, "hidden"), "vocab") ** 2, ...)
+
+
+@og.op
+def preference(
+    x: Annotated[og.Float, "batch side=2 time hidden"], weight: Head, labels: Annotated[og.Int, "batch side time"]
+) -> Loss:
+    chosen, rejected = og.unstack(og.sum(token_logprobs(x, weight, labels), "time"), "side")
+    return og.mean(-og.log_sigmoid(0.1 * (chosen - rejected)), "batch")
+
+
+@og.op
+def after_a_scan(x: Annotated[og.Float, "batch time hidden"], weight: Head) -> Loss:
+    return z_loss(og.scan(lambda h, x: (og.tanh(h / 2 + x),) * 2, 0.0, x, "time")[1], weight)
+
+
+@og.op
+def next_token(x: Annotated[og.Float, "batch time hidden"], weight: Head, ids: Annotated[og.Int, "batch time"]) -> Loss:
+    logits, labels = og.slice(og.dot(x, weight, "hidden"), "time", 0, -1, "t"), og.slice(ids, "time", 1, None, "t")
+    return og.mean(og.logsumexp(logits, "vocab") - og.gather(logits, "vocab", labels), "batch t")
+
+
+@og.op
+def dropped_mlp(
+    x: Tokens,
+    up: Annotated[og.Float, "inner hidden"],
+    down: Annotated[og.Float, "hidden inner"],
+    key: og.Key | None = KEY,
+) -> Tokens:
+    return og.dot(og.where(og.uniform(key, "... inner") < 0.3, 0, og.gelu(og.dot(x, up, "hidden"))), down, "inner")
+
+
+@og.op
+def _mask(ones: Annotated[og.Float, "... inner"], key: og.Key | None = KEY) -> Annotated[og.Float, "... inner"]:
+    return og.where(og.uniform(key, "... inner") < 0.3, 0, ones)
+
+
+@og.op
+def nearest(x: Targets, y: Points) -> Annotated[og.Float, "target"]:
+    return og.min(og.norm(x - y, "coordinate"), "source")
+
+
+def _z_loss(x, weight):
+    return (x @ weight.T).logsumexp(-1).square().mean()
+
+
+def _preference(x, weight, labels):
+    chosen, rejected = CASES["token_logprobs"][1](x, weight, labels).sum(-1).T
+    return -F.logsigmoid(0.1 * (chosen - rejected)).mean()
+
+
+def _after_a_scan(x, weight):
+    states = itertools.accumulate(x.unbind(1), lambda h, x: torch.tanh(h / 2 + x), initial=0)
+    return _z_loss(torch.stack(list(states)[1:]), weight)
+
+
 def _distillation(x, weight, bias, teacher, head):
     ours, theirs = (5 * torch.tanh((x @ weight.T + bias) / 5)).log_softmax(-1), (teacher @ head.T).log_softmax(-1)
     return (theirs.exp() * (theirs - ours)).sum(-1).mean().sqrt()
@@ -154,13 +215,27 @@ CASES = {
         _matrix_state,
         [(3, 67, 8), (3, 67, 8), (3, 67, 5), (8,), (3, 8, 5), lambda: torch.tensor([67, 0, 19])],
     ),
+    "z_loss": (z_loss, _z_loss, [(37, 24), (50, 24)]),
+    "preference": (preference, _preference, [(3, 2, 7, 24), (50, 24), lambda: _labels(3, 2, 7)]),
+    "after_a_scan": (after_a_scan, _after_a_scan, [(3, 11, 24), (50, 24)]),
+    "next_token": (
+        next_token,
+        lambda x, w, ids: F.cross_entropy((x @ w.T)[:, :-1].flatten(0, 1), ids[:, 1:].flatten()),
+        [(1, 21, 24), (50, 24), lambda: _labels(1, 21)],
+    ),
+    "dropped_mlp": (
+        dropped_mlp,
+        lambda x, up, down: (F.gelu(x @ up.T) * _mask(torch.ones(37, 40))) @ down.T,
+        [(37, 24), (40, 24), (24, 40)],
+    ),
+    "nearest": (nearest, lambda x, y: _distances(x, y).sqrt().amin(1), [(37, 3), (45, 3)]),
     "kernel_sum": (kernel_sum, lambda x, y, w: (-_distances(x, y) / 2).exp() @ w, [(37, 3), (45, 3), (45,)]),
     "soft_minimum": (soft_minimum, lambda x, y: (-3 * _distances(x, y)).logsumexp(-1), [(37, 147), (200, 147)]),
 }
 
 
-def arguments(name, dtype):
-    torch.manual_seed(0)
+def arguments(name, dtype, seed=0):
+    torch.manual_seed(seed)
     return [(0.4 * torch.randn(made)).to(dtype) if isinstance(made, tuple) else made() for made in CASES[name][2]]
 
 

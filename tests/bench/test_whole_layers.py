@@ -1,0 +1,25 @@
+"""The table of whole layers counts what it says, of twins that compute the same."""
+
+import layers
+import memory
+import pytest
+import torch
+
+import opgen as og
+
+
+@pytest.mark.parametrize("name", layers.LAYERS)
+def test_the_twin_in_pytorch_is_the_same_layer(name):
+    layer = layers.LAYERS[name]
+    tensors = [x.double() if x.is_floating_point() else x for x in layer.draw("cpu", 6)]
+    with og.config(backend="reference"):
+        for ours, theirs in zip(*(layers.both_ways(f, tensors) for f in (layer.op, layer.eager)), strict=True):
+            torch.testing.assert_close(ours.float(), theirs.float())  # the twins compute a loss in float32
+
+
+def test_fake_tensors_give_the_figures_that_a_count_by_hand_does():
+    def layer(x, gate, up, down):
+        return (x @ gate.T + x @ up.T) @ down.T
+
+    # Two products, and their sum. Then the sum and its gradient; or that gradient, and two terms of x's.
+    assert memory.counted(layer, layers.LAYERS["gated_mlp"], 64) == (3 * 2 * 64**2, 9 * 2 * 64**3)
