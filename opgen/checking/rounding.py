@@ -53,6 +53,7 @@ class _Rounded(Evaluator):
     def __init__(self, exact: Evaluator, error: float, seed: int) -> None:
         super().__init__(exact.arrays, exact.scalars, exact.sizes)
         self.error, self.seed = error, seed
+        self._overflowed = False  # a NaN stands for a value that may have left its range
 
     def _off(self, value: Value, salt: int = 0, summed: Axes = ()) -> Value:
         """A term's error depends on its place along the `summed` axes: the same terms in another order do not tie."""
@@ -84,7 +85,9 @@ class _Rounded(Evaluator):
         limits, array = ml_dtypes.finfo(dtypes.to_numpy(dtype)), value.array
         spacing = np.maximum(np.abs(array) * float(limits.eps), float(limits.smallest_subnormal) * (array != 0))
         moved = array + np.sign(self.error) * np.where(np.isfinite(array), spacing, 0) * _hashed(array, self.seed + 1)
-        return Value(np.where((np.abs(array) > float(limits.max)) & np.isfinite(array), np.nan, moved), value.axes)
+        beyond = (np.abs(array) > float(limits.max)) & np.isfinite(array)
+        self._overflowed |= bool(beyond.any())
+        return Value(np.where(beyond, np.nan, moved), value.axes)
 
 
 class _AsWritten(_Rounded):
@@ -98,7 +101,6 @@ class _AsWritten(_Rounded):
         self._common: dict[Node, np.ndarray] = {}  # of each sum's terms where they are equal, and else NaN
         self._means: set[Node] = set()
         self.rankings: list[bytes] = []  # the ids that each top-k or sort chose
-        self._overflowed = False
         self.guessed = False  # it compared a sum that may or may not have left the range
 
     def _node(self, node: Node, args: list[Value]) -> Value:
@@ -197,8 +199,8 @@ def expect(
             stored, moving = ml_dtypes.finfo(dtypes.to_numpy(port.dtype)), spread[(spread > 0) & (spread < np.inf)]
             typical = np.median(moving) if moving.size else 0.0  # a few runs may all happen to leave an element alone
             computed = np.maximum(2 * spread, typical) + _FLUSHED * float(compute.tiny)
-            computed = np.where(computed > float(stored.max), np.inf, computed)  # the result may then overflow
-            size = np.where(np.isfinite(value), np.abs(value), 0) + computed
+            size = np.where(np.isfinite(value), np.abs(value), 0)
+            size = np.where(np.abs(size - float(stored.max)) < computed, np.inf, size + computed)  # it may overflow
             tolerances.append(computed + np.maximum(size * float(stored.eps), float(stored.smallest_subnormal)) / 2)
     return list(zip(exact, tolerances))
 
