@@ -209,20 +209,24 @@ class BoundPlan:
         twin.steps = [(reshaped(allocations), run, dying) for allocations, run, dying in self.steps]
         return twin
 
+    def template(self, scalars: Scalars) -> Values:
+        """The values of a run with these scalars, but for the addresses."""
+        values = self._template.copy()
+        values[self.first_host_value : self.first_host_value + len(self.plan.host)] = self.host(scalars)
+        return values
+
     def start(self, scalars: Scalars) -> tuple[Values, list[Any]]:
         """The two lists of a new run. Its caller fills in the slots of the arrays that it gives."""
         given, (last, template) = tuple(scalars.values()), self._last
         if len(given) != len(last) or not all(map(operator.is_, given, last)):
-            template = self._template.copy()
-            template[self.first_host_value : self.first_host_value + len(self.plan.host)] = self.host(scalars)
-            self._last = given, template
+            self._last = given, (template := self.template(scalars))
         values, arrays = template.copy(), [None] * len(template)
         if self.resident:
             self.allocate(self.resident, values, arrays)
         return values, arrays
 
     def allocate(self, allocations: Sequence[Allocation], values: Values, arrays: list[Any]) -> None:
-        _, adapter, device, _ = self.site
+        adapter, device = self.site.adapter, self.site.device
         for array_slot, address_slot, shape, dtype in allocations:
             arrays[array_slot] = array = adapter.empty(shape, dtype, device)
             values[address_slot] = adapter.address(array)

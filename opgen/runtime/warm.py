@@ -16,11 +16,10 @@ from typing import Any
 
 from opgen import options
 from opgen.ir.dtypes import INT64
-from opgen.language.trace import DRAW_OFFSET
 from opgen.runtime import store
 from opgen.runtime.arrays import Adapter
 from opgen.runtime.binding import Arguments, is_literal
-from opgen.runtime.bound import BoundPlan
+from opgen.runtime.bound import BoundPlan, Values
 from opgen.runtime.calls import Call, KeySource, Match, ready
 from opgen.runtime.memo import kept
 from opgen.runtime.runner import all_aligned
@@ -93,36 +92,65 @@ class Direct:
     """Goes from a call's values straight to its bound plan. A reshaped input has the same address, so none is made."""
 
     def __init__(self, known: Known, bound: BoundPlan, key_of: KeySource) -> None:
-        self.known, self.key_of, self.match = known, key_of, known.match
-        self.adapter, self.function, places = known.match.adapter, known.match.function, known.form.names
-        self.bound = bound.with_shapes(known.match.output_shapes)
-        self.scalars = [(name, places.index(name) if name in places else None) for name in self.function.scalars]
-        self.keys = [(name, places.index(name) if name in places else None) for name in known.match.trace.keys]
-        self.widened = [name for name in known.form.widened if name in self.function.scalars]
+        match, places = known.match, known.form.names
+        self.known, self.key_of, self.match = known, key_of, match
+        self.adapter, self.function, self.arrays = match.adapter, match.function, known.form.arrays
+        self.bound = bound.with_shapes(match.output_shapes)
+        self.results = _picker(bound.results)
         self.watched = type(self.adapter).watches is not Adapter.watches
+        self.keys = [(name, places.index(name) if name in places else None) for name in match.trace.keys]
+        self.names = [name for name in self.function.scalars if name in places and name not in match.trace.keys]
+        self.numbers = _picker([places.index(name) for name in self.names])
+        # A key is new at each call. Where a kernel takes it as it is, it goes straight to its slot.
+        passed = ((number, name, cast) for number, (name, cast) in bound.host.passed.items())
+        self.key_slots = [
+            (bound.first_host_value + n, name, cast) for n, name, cast in passed if name in dict(self.keys)
+        ]
+        self.computes_with_keys = not set(match.trace.keys).isdisjoint(bound.host.operands)
+        self._last: tuple[Sequence[Any], dict[str, Any], Values] | None = None
+
+    def _prepared(self, numbers: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any], Values]:
+        """These numbers, checked; all the scalars, with 0 for a key; and the plan's values for them."""
+        scalars, widened = dict.fromkeys(self.function.scalars, 0), self.known.form.widened
+        scalars |= {name: float(x) if name in widened else x for name, x in zip(self.names, numbers)}
+        if self.function.checked_scalars:
+            self.function.check(self.match.port_shapes, list(scalars.values()))
+        self._last = last = numbers, scalars, self.bound.template(scalars)
+        return last
 
     def __call__(self, values: Sequence[Any]) -> Any:
         """The results; or None, with nothing done, if the call needs more."""
-        adapter, function, arrays = self.adapter, self.function, self.known.form.arrays(values)
-        if self.watched and (adapter.watches(arrays) or (function.has_dot and adapter.autocast(self.match.device))):
+        adapter, bound, arrays = self.adapter, self.bound, self.arrays(values)
+        if self.watched and (
+            adapter.watches(arrays) or (self.function.has_dot and adapter.autocast(self.match.device))
+        ):
             return None
         addresses = list(map(adapter.address, arrays))
         if not all_aligned(addresses):
             return None
-        scalars = {name: 0 if place is None else values[place] for name, place in self.scalars}
-        for name in self.widened:
-            scalars[name] = float(scalars[name])
+        numbers, last = self.numbers(values), self._last
+        if last is None or (numbers and not all(map(operator.is_, numbers, last[0]))):
+            last = self._prepared(numbers)
+        scalars, own = last[1], last[2].copy()
         if self.keys:
-            keys = {name: self.key_of(None if at is None else values[at], adapter, arrays) for name, at in self.keys}
-            if not all(type(key) is int for key in keys.values()):  # a kernel must read one from memory
+            keys = {}
+            for name, place in self.keys:
+                keys[name] = self.key_of(None if place is None else values[place], adapter, arrays)
+            if set(map(type, keys.values())) != {int}:  # a kernel must read one from memory
                 drawn = iter(keys.values())
                 return ready(self.known.bind(values), self.match, lambda *_: next(drawn)).apply()
-            scalars |= {name: key for name, key in {**keys, DRAW_OFFSET: 0}.items() if name in scalars}
-        if function.checked_scalars:
-            function.check(self.match.port_shapes, list(scalars.values()))
-        outputs = self.bound.run(arrays, addresses, scalars)
+            scalars = scalars | keys
+            if self.computes_with_keys:
+                own = bound.template(scalars)
+            for slot, name, cast in self.key_slots:
+                own[slot] = cast(keys[name])
+        owners = [None] * len(own)
+        own[: len(arrays)], owners[: len(arrays)] = addresses, arrays
+        if bound.resident:
+            bound.allocate(bound.resident, own, owners)
+        bound.execute(own, owners, scalars)
         store.counters.memory_hits += 1
-        return outputs[0] if self.match.trace.single else tuple(outputs)
+        return self.results(owners)[0] if self.match.trace.single else tuple(self.results(owners))
 
 
 class WarmCalls:

@@ -181,9 +181,14 @@ def repeatable(
     return drawn
 
 
+def _outside_autograd() -> bool:
+    """Known without a search of the stack: a Function's forward turns forward mode off, and a checkpoint has hooks."""
+    return torch._C._is_fwd_grad_enabled() and not _may_be_recomputed() and torch._C._current_graph_task_id() < 0
+
+
 def direct_key(draw: Callable[[], Key]) -> Key:
     """For `Generator.next_key`, unless an op's own draw has come to that."""
-    if getattr(_drawing, "active", False):
+    if _outside_autograd() or getattr(_drawing, "active", False):
         return draw()
     return repeatable(draw, differentiated=torch.is_grad_enabled()).key
 
