@@ -52,14 +52,11 @@ class Region(NamedTuple):
     must_write: bool = False
 
 
-class Adapter:
-    """One array library. A library whose arrays hide their memory overrides `apply` and `vjp` instead of using it."""
+class MemoryAdapter:
+    """One array library's memory: where its arrays lie, how to make and copy them, and the stream that orders that."""
 
     name: str
-    default_int = "int64"
-    priority = 0  # among the arrays of a call, the adapter with the highest adopts the others
     mutable = True
-    sharded = False  # an array is spread over processes, and `call_sharded` runs its ops
 
     def describe(self, array: Any) -> tuple[str, Shape, Device]:
         """The dtype's name, which need not be one of ours, the shape and the device."""
@@ -68,10 +65,6 @@ class Adapter:
     def memory(self, array: Any) -> tuple[int, Shape | None]:
         """The address of the first element, and the strides in elements, or None if they are not whole."""
         raise NotImplementedError
-
-    def placement(self, array: Any) -> tuple[Any, int | None, Shape | None]:
-        """Like `memory`, also for an array that a framework only traces: a storage, an address in it, and strides."""
-        return None, *self.memory(array)
 
     def strides(self, array: Any) -> Shape | None:
         """The strides in elements, if a view's are known. Those of a traced array are examples."""
@@ -136,6 +129,40 @@ class Adapter:
         """A copy in this library, on `device`."""
         raise NotImplementedError
 
+    def stream(self, device: int) -> int:
+        """The handle of the caller's current stream."""
+        raise NotImplementedError
+
+    def using_stream(self, device: int, stream: int) -> AbstractContextManager[Any]:
+        """A context in which the library queues its work on this stream. `device` must be the current one."""
+        raise NotImplementedError
+
+    def sort(self, keys: Any, order: Any, begin: Any, end: Any) -> None:
+        """On a device, fills `order` with the keys' stable sort, and `begin` and `end` with each key's run in it."""
+        raise NotImplementedError
+
+    def written(self, arrays: Sequence[Any]) -> None:
+        """Called after opgen has written into the caller's own arrays."""
+
+    def watch(self, array: Any) -> Changed | None:
+        """A function that tells whether the array has been changed in place since now; None if it cannot change."""
+        return None
+
+
+class Adapter(MemoryAdapter):
+    """The hooks through which a framework sees an op's call. The defaults suit a library that has only memory.
+
+    One whose arrays hide their memory overrides `apply` and `vjp` instead of using it.
+    """
+
+    default_int = "int64"
+    priority = 0  # among the arrays of a call, the adapter with the highest adopts the others
+    sharded = False  # an array is spread over processes, and `call_sharded` runs its ops
+
+    def placement(self, array: Any) -> tuple[Any, int | None, Shape | None]:
+        """Like `memory`, also for an array that a framework only traces: a storage, an address in it, and strides."""
+        return None, *self.memory(array)
+
     def number(self, array: Any) -> float | int | None:
         """The value of a 0-d array if it can be read without waiting for a device, and else None."""
         return array.item() if self.describe(array)[2] is None else None
@@ -151,18 +178,6 @@ class Adapter:
     def example_size(self, size: Any) -> int:
         """A number that a symbolic size may be, without pinning it."""
         return size
-
-    def stream(self, device: int) -> int:
-        """The handle of the caller's current stream."""
-        raise NotImplementedError
-
-    def using_stream(self, device: int, stream: int) -> AbstractContextManager[Any]:
-        """A context in which the library queues its work on this stream. `device` must be the current one."""
-        raise NotImplementedError
-
-    def sort(self, keys: Any, order: Any, begin: Any, end: Any) -> None:
-        """On a device, fills `order` with the keys' stable sort, and `begin` and `end` with each key's run in it."""
-        raise NotImplementedError
 
     def adopt(self, array: Any, owner: "Adapter", path: str) -> Any:
         """An array of another library, as one that this adapter can take."""
@@ -211,13 +226,6 @@ class Adapter:
         """Like `copy_into`, for a caller's array."""
         self.copy_into(target, source)
 
-    def written(self, arrays: Sequence[Any]) -> None:
-        """Called after opgen has written into the caller's own arrays."""
-
-    def watch(self, array: Any) -> Changed | None:
-        """A function that tells whether the array has been changed in place since now; None if it cannot change."""
-        return None
-
 
 @functools.cache
 def adapter_module(library: str) -> ModuleType:
@@ -256,7 +264,7 @@ def extent(address: int, shape: Shape, strides: Shape, itemsize: int) -> tuple[i
     return address + low, 0 if 0 in shape else sum(map(abs, reaches)) + itemsize
 
 
-def host_view(adapter: Adapter, array: Any) -> np.ndarray:
+def host_view(adapter: MemoryAdapter, array: Any) -> np.ndarray:
     """A NumPy array on the memory of a host array, valid while that array lives."""
     if isinstance(array, np.ndarray | np.generic):
         return np.asarray(array)

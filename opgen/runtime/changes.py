@@ -16,7 +16,7 @@ import numpy as np
 from opgen.errors import ArgumentError
 from opgen.ir.nodes import Op
 from opgen.ir.transforms import Vjp
-from opgen.runtime.arrays import Adapter, Changed, Shape, adapter_of, host_view
+from opgen.runtime.arrays import Changed, MemoryAdapter, Shape, adapter_of, host_view
 from opgen.runtime.function import Function
 
 _CHUNK = 1 << 16  # elements of a strided array that are summed at a time
@@ -46,7 +46,7 @@ _clock = itertools.count()
 _watched: weakref.WeakValueDictionary[int, _Writes] = weakref.WeakValueDictionary()  # by the allocation's address
 
 
-def by_own_writes(adapter: Adapter, array: Any, allocation: int) -> Changed:
+def by_own_writes(adapter: MemoryAdapter, array: Any, allocation: int) -> Changed:
     """For device memory that has no version counter. It sees the writes that are passed to `note_write`."""
     writes, start = _watched.setdefault(allocation, _Writes()), next(_clock)
 
@@ -58,7 +58,7 @@ def by_own_writes(adapter: Adapter, array: Any, allocation: int) -> Changed:
     return changed
 
 
-def note_write(adapter: Adapter, array: Any, allocation: int) -> None:
+def note_write(adapter: MemoryAdapter, array: Any, allocation: int) -> None:
     if writes := _watched.get(allocation):
         view = host_view(adapter, array)
         writes.views[view.ctypes.data, view.shape, view.strides] = next(_clock), view

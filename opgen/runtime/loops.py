@@ -36,7 +36,7 @@ def _counted(body: BoundPlan, counter: str, times: range) -> Callable[[Scalars],
         key = repr([scalars[name] for name in host.operands]) if counter in host.operands else ""
         if (found := known.get(key)) is None:
             rows = [host.computed({**scalars, counter: t}) for t in times] if key else []
-            changing = {n: column for n, column in enumerate(zip(*rows)) if n not in host.passed}
+            changing: dict[int, Sequence[Any]] = {n: c for n, c in enumerate(zip(*rows)) if n not in host.passed}
             changing = {n: column for n, column in changing.items() if len(set(map(repr, column))) > 1}
             changing |= {n: tuple(map(cast, times)) for n, (name, cast) in host.passed.items() if name == counter}
             found = kept(known, key, [(body.first_host_value + n, column) for n, column in changing.items()], 4)
