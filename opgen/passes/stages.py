@@ -367,8 +367,8 @@ class _Body:
             lengths = build.size((time,)) if full else build.apply(Op.MINIMUM, left, build.size((time,)))
             return build.scan(scan._replace(time=time, lengths=lengths, initial=tuple(self.starts[node])))
         if node.op is Op.GATHER and self.chunking.crosses(node):
-            part, ids = self._axes(node.over), build.sub(args[1], self.offsets[node.over[0]])
-            return build.where(build.in_range(ids, part), build.gather(args[0], part, build.clamp(ids, part)), 0)
+            over, ids = self._axes(node.over), build.sub(args[1], self.offsets[node.over[0]])
+            return build.where(build.in_range(ids, over), build.gather(args[0], over, build.clamp(ids, over)), 0)
         if node.op is Op.DOT and node.attr and self.chunking.crosses(node):
             return build.dot(args[0], args[1], self._axes(node.over), Precision(node.attr.operands))
         return build.rebuild(node, args, self._axes(node.over), self._axes(node.into))

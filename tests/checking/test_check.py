@@ -244,3 +244,16 @@ def test_a_choice_is_judged_unless_the_order_of_a_sum_decides_it(rows, decided):
     graph = signatures.bind(first_is_best, {"x": x}).match.function.reference_graph
     ((_, tolerance),) = rounding.expect(graph, [x], {}, extreme=True)
     assert (tolerance < 1) == decided
+
+
+@pytest.mark.parametrize(("dtype", "fault"), [("bfloat16", 1.1), ("float16", 1.01)])
+def test_the_rounding_of_operands_is_allowed_for_and_a_wrong_product_is_not(dtype, fault, monkeypatch):
+    @og.op
+    def layer(x: Row, weight: Annotated[og.Float, "unit feature"]) -> Annotated[og.WideFloat, "... unit"]:
+        return og.dot(og.tanh(x), weight, "feature")
+
+    signature, matmul = {"x": dtype, "weight": dtype, "feature": 16}, np.matmul
+    assert og.check(layer, **signature).comparisons[0].relative > 1e-5  # far more than float32 would err
+    monkeypatch.setattr(np, "matmul", lambda a, b, **out: matmul(a * fault if out else a, b, **out))
+    with pytest.raises(og.CheckError, match="differs from the reference"):
+        og.check(layer, **signature)

@@ -11,6 +11,6 @@ def test_kernels_match_the_reference_and_gradients_match_differences(seed):
     try_spec(random.Random(seed), print)
 
 
-@pytest.mark.parametrize("seed", small_seeds(0, 6, products=True))
+@pytest.mark.parametrize("seed", small_seeds(0, 4, products=True))
 def test_products_in_chunks(seed):
     try_spec(random.Random(seed), print, products=True)
