@@ -65,7 +65,7 @@ class Cost:
 
     def in_detail(self) -> str:
         lines = []
-        for backward in sorted({item.backward for item in (*self.steps, *self.buffers)}):
+        for backward in sorted({step.backward for step in self.steps} | {held.backward for held in self.buffers}):
             lines += [f"{'backward' if backward else 'forward'} (times are estimates):"]
             for held in (held for held in self.buffers if held.backward == backward):
                 lines += [f"    {held.name}: {held.dtype}[{', '.join(map(str, held.shape))}], {in_units(held.bytes)}"]
@@ -86,7 +86,7 @@ def cost_of(program: Program, kernels: Sequence[KernelCode], sizes: Mapping[str,
     roles = ("forward", "backward") if backward else ("plain",)
     plans = [Runner(program, role, Backend()).bind(Adapter(), None, sizes) for role in roles]
     saved = sum(plans[0].bytes(buffer.name) for buffer in plans[0].plan.saved) * backward
-    codes, steps, flops, seconds = {kernel.name: kernel for kernel in kernels}, [], Counter[str](), 0.0
+    codes, steps, flops, seconds = {kernel.name: kernel for kernel in kernels}, list[Step](), Counter[str](), 0.0
     for role, plan in zip(roles, plans):
         own = []
         for times, item in (pair for pair in plan.work if pair[0]):

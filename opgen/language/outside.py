@@ -26,7 +26,7 @@ _SOURCES: dict[str, tuple[tuple[str | None, ...], str, str]] = {
     **{f"datetime.{name}": ((None,), "the clock", _PASS) for name in ("now", "utcnow", "today")},
     "date.today": ((None,), "the clock", _PASS),
     "open": ((open.__module__,), "a file", _PASS),
-    "urandom": ((os.urandom.__module__,), "the system's entropy", _DRAW),
+    "urandom": ((os.urandom.__module__,), "the system's randomness", _DRAW),
     **dict.fromkeys(_MODES, (("torch", "torch._C"), "PyTorch's mode", _PASS)),
 }
 _BYSTANDERS = frozenset({"importlib", "linecache", "logging", "warnings"})  # what they read does not reach the spec

@@ -179,7 +179,7 @@ class _Block:
         taking = self.active & (np.asarray(width) > 0)
         warps = np.sort(np.where(taking, ends, -(2**60)).T.reshape(-1, 2 * WARP))
         sectors = (np.diff(warps) != 0).sum() + (warps[:, 0] != -(2**60)).sum()
-        self.work.requested[self.passes * bool(self.open_loops), address.base] += sectors * requests * self.mean  # type: ignore[assignment]
+        self.work.requested[self.passes * bool(self.open_loops), address.base] += sectors * requests * self.mean
 
     def _vector(self, statement: LoadVector | StoreVector) -> None:
         address, width, ragged = statement.address, statement.width, statement.ragged

@@ -105,7 +105,7 @@ def _reduction(node: Node, done: Mapping[Node, Node], pieces: _Pieces, named: Ca
         rescaled = build.mul(total, build.apply(term.op, build.sub(own_peak, done[peak])))
         return pieces.merge("sum", build.where(build.equal(own_peak, -math.inf), 0, rescaled))
     squares = node.attr == "sum" and term.op is Op.MUL and term.args[0] is term.args[1] and term.args[0].op is Op.SUB
-    if squares and statistics.is_mean_of(*term.args[0].args[::-1], node.over):
+    if squares and statistics.is_mean_of(term.args[0].args[1], term.args[0].args[0], node.over):
         x, mean = (done[arg] for arg in term.args[0].args)
         own, count = pieces.of(x), pieces.size(node.dtype)
         highest, lowest = pieces.reduce("max", own), pieces.reduce("min", own)

@@ -39,7 +39,8 @@ def _counted(body: BoundPlan, counter: str, times: range) -> Callable[[Scalars],
             changing: dict[int, Sequence[Any]] = {n: c for n, c in enumerate(zip(*rows)) if n not in host.passed}
             changing = {n: column for n, column in changing.items() if len(set(map(repr, column))) > 1}
             changing |= {n: tuple(map(cast, times)) for n, (name, cast) in host.passed.items() if name == counter}
-            found = kept(known, key, [(body.first_host_value + n, column) for n, column in changing.items()], 4)
+            found = [(body.first_host_value + n, column) for n, column in changing.items()]
+            kept(known, key, found, 4)
         return found
 
     return columns

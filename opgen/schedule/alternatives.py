@@ -111,7 +111,8 @@ def _flattened(kernel: Kernel, placement: Placement, order: AxisOrder, names: Na
     twin = Kernel(stores, sources.get)
     found = place(twin, order)
     when = When(((_count([last]), 1, tuning.SHORT_ROW - 1),), tuple(dense))
-    return found and Alternative("flat", when, twin, found, () if flat.static else ((str(size), _count(axes)),))
+    sizes = () if flat.static else ((str(size), _count(axes)),)
+    return Alternative("flat", when, twin, found, sizes) if found else None
 
 
 def _moved(node: Node, at: dict[Axis, Node]) -> Node:

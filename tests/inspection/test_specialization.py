@@ -116,7 +116,7 @@ def test_the_printed_formulas_compute_the_op_and_its_gradients():
 def test_every_library_formula_defines_its_symbols_and_typesets(scratch):
     for found in sources.find([str(sources.library_folder())]):
         specialization = found.op.specialize()
-        formulas, (forward, backward) = specialization.formulas, specialization._graphs
+        formulas, (forward, backward) = specialization.formulas, specialization.ir().graphs.values()
         given = {port.name for port in backward.inputs} | {node.attr for node in forward.scalars}
         axes = {axis.name for node in forward.nodes() + backward.nodes() for axis in node.axes}
         defined = given | {symbol.name for symbol in formulas.definitions} | {"nan", "True", "False"}

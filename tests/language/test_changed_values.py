@@ -108,7 +108,7 @@ UNWATCHED = [
     ("rng = np.random.default_rng(0)\ndef f(): return rng.normal()", "f()", "numpy's Generator"),
     ("import random", "(random.uniform(0, 1) < 0.5)", "random's Random"),
     ("import torch", "torch.randn(()).item()", "torch's Generator"),
-    ("", "np.random.default_rng().random()", "the system's entropy"),
+    ("", "np.random.default_rng().random()", "the system's randomness"),
     ("from time import perf_counter", "perf_counter()", "the clock through perf_counter"),
     ("from datetime import datetime", "datetime.now().second", "the clock through datetime.now"),
     ("from pathlib import Path", "len(Path(os.devnull).read_text())", "a file through open"),

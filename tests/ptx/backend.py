@@ -24,17 +24,17 @@ def executing(arch: str = "sm_90") -> Iterator[list[Executed]]:
     """Inside the block, ops on host arrays run as PTX, under the sanitizer. Gives the launches that did."""
     executed = []
 
-    def launch(backend: backends.Simulated, _: Any, __: Any, step: Launch, grid: int, args: Any, buffers: Any) -> None:
-        text = nvrtc.compile_source(backend.source, arch, backend.filename).ptx
-        kernel = load(text, filename=f"PTX of {backend.filename}").kernel(step.kernel)
-        packed = [_pack(argument.format, value) for argument, value in zip(step.arguments, args, strict=True)]
-        kernel.launch_packed(grid, step.block, packed, buffers() if backend.checked else None, step.shared)
-        executed.append(Executed(backend.source, step))
+    def launcher(backend: backends.Simulated, _: Any, __: Any, step: Launch) -> backends.Launcher:
+        def launch(grid: int, args: Any, regions: Any) -> None:
+            text = nvrtc.compile_source(backend.source, arch, backend.filename).ptx
+            kernel = load(text, filename=f"PTX of {backend.filename}").kernel(step.kernel)
+            packed = [_pack(argument.format, value) for argument, value in zip(step.arguments, args, strict=True)]
+            kernel.launch_packed(grid, step.block, packed, regions(args) if backend.checked else None, step.shared)
+            executed.append(Executed(backend.source, step))
 
-    def lines(backend: backends.Simulated, _: Any, __: Any, step: Launch, grid: int, args: str, name: Any) -> list[str]:
-        return [f"{name(backend)}.launch(None, None, {name(step)}, {name(grid)}, [{args}], None)"]
+        return launch
 
-    with mock.patch.multiple(backends.Simulated, launch=launch, lines=lines), og.config(backend="sim", sanitize=True):
+    with mock.patch.object(backends.Simulated, "launcher", launcher), og.config(backend="sim", sanitize=True):
         yield executed
 
 

@@ -42,16 +42,17 @@ def test_a_short_row_takes_one_thread_and_saves_nothing():
 def test_an_axis_indexed_by_constants_only_names_registers(interleaved):
     tables = zeros(3, 64, dtype="float32")
     program = program_of(rope, zeros(2, 3, 4, 128), tables, tables, interleaved=interleaved)
-    forward = program.source.partition("rope_forward(")[2].partition('extern "C"')[0]
-    assert "read_halves<8>" in forward and "write<8>" in forward
-    assert "across" not in forward and "__shared__" not in forward
+    forward = program.source.partition("rope_forward(")[2].partition("\n}\n")[0]
+    assert "load_vector<8>" in forward and "store_vector<8>" in forward
+    assert "reduce" not in forward and "shfl" not in forward and "__shared__" not in forward
 
 
 def test_a_long_row_is_one_pass_each_way_from_saved_statistics():
-    program = program_of(cross_entropy, zeros(2, 131072), zeros(2, dtype="int64"), reduction="none")
-    assert any("looped" in line for line in program.forward.launches()[0].placement)
-    assert program.source.partition('extern "C"')[2].count("next_pass()") == 1
-    assert all(buffer.shape == ("...",) for buffer in program.forward.saved)
+    specialization = cross_entropy.specialize(logits=zeros(2, 131072), reduction="none")
+    launches, logits = specialization.profile(rows=2), 2 * 131072 * 2
+    forward, backward = (sum(each.bytes_moved for each in launches if each.backward == b) for b in (False, True))
+    assert logits <= forward < 1.02 * logits and 2 * logits <= backward < 2.02 * logits
+    assert all(buffer.shape == ("...",) for buffer in specialization.plan.forward.saved)
 
 
 def test_sums_over_rows_share_the_rows_kernel_and_one_more():
@@ -174,7 +175,7 @@ def test_only_a_sigmoid_that_ends_in_half_precision_is_approximate():
         return og.sigmoid(x)
 
     cases = [(level, "float32"), (level, "bfloat16"), (gate, "float32"), (gate, "bfloat16")]
-    approximate = ["fast_logistic" in program_of(op, zeros(2, 8, dtype=dtype)).source for op, dtype in cases]
+    approximate = ["fast_sigmoid" in program_of(op, zeros(2, 8, dtype=dtype)).source for op, dtype in cases]
     assert approximate == [False, False, False, True]
 
 
