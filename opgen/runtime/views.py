@@ -1,16 +1,19 @@
 """Finds where the axes behind `...` do not merge in a call's arrays, so that a view is read where it lies.
 
-The op then runs with `...` as several axes, each with its stride. Kernels count the rows of those in one sequence, so a
-sum across rows keeps its order. Where it would not, or where a copy is faster, the view is copied.
+The op then runs with `...` as several axes, each with its stride. A sum that is spread over blocks counts their rows in
+one sequence, and so keeps its order. For any other sum along them, and where a copy is faster, the view is copied.
 """
 
 import itertools
 import math
+from collections.abc import Collection
 from typing import NamedTuple
 
 from opgen.ir import dtypes
-from opgen.ir.nodes import Axis, Op
+from opgen.ir.nodes import Axes, Axis, Op, volume
 from opgen.language.trace import Place, Trace
+from opgen.passes import tuning
+from opgen.passes.spread import Spreader
 from opgen.runtime.arrays import adapter_of
 from opgen.runtime.binding import Arguments
 from opgen.runtime.function import Function
@@ -36,8 +39,8 @@ def joins(arguments: Arguments, trace: Trace, function: Function) -> tuple[Join,
         for axis, dims in zip(port.axes, groups)
         if len(dims) > 1 and not axis.static
     )
-    if any(join.innermost and _is_summed(arguments, function, axis) for axis, join in found):
-        return ()  # a gap would move the edges of the vectors, and so change the sum's order
+    if not all(_keeps_order(arguments, function, *each) for each in {(axis, join.innermost) for axis, join in found}):
+        return ()
     return tuple(join for _, join in found)
 
 
@@ -47,13 +50,16 @@ def _is_innermost(function: Function, axis: Axis) -> bool:
     return any(axes[-1] == axis and len(axes) == max(map(len, having)) for axes in having)
 
 
-def _is_summed(arguments: Arguments, function: Function, axis: Axis) -> bool:
-    """Whether the forward adds floats along this axis, or the gradient of an input or of a scalar may."""
+def _keeps_order(arguments: Arguments, function: Function, axis: Axis, innermost: bool) -> bool:
+    """Whether each sum of floats along this axis, in the forward or for a gradient, is one that is spread over rows."""
     reductions = (node for node in function.graph.nodes() if node.op is Op.REDUCE and axis in node.over)
-    return (
-        any(dtypes.is_float(node.dtype) for node in reductions)
-        or any(port.differentiable and axis not in port.axes for port in function.inputs)
-        or any(map(adapter_of, arguments.scalars.values()))
+    sums: list[tuple[Axes, Collection[Axis]]] = [(n.over, n.axes) for n in reductions if dtypes.is_float(n.dtype)]
+    sums += [((axis,), port.axes) for port in function.inputs if port.differentiable and axis not in port.axes]
+    sums += [((axis,), ()) for scalar in arguments.scalars.values() if adapter_of(scalar)]
+    spreader = Spreader(function.graph)
+    return all(
+        not innermost and axis in spreader.across(over, kept) and volume(kept, run_time=1) <= tuning.WIDEST_PARTIAL
+        for over, kept in sums
     )
 
 

@@ -118,6 +118,11 @@ def test_a_sum_along_the_last_axis_keeps_its_bits():
     assert_same(*gradients)
 
 
+def test_a_wide_gradient_keeps_its_bits():
+    x = RNG.standard_normal((3, 12, 16392), np.float32)[:, 1:]
+    assert_same(*(rms_norm.vjp(given, x[0, 0])[1](x + 1)["weight"] for given in (x, x.copy())))
+
+
 @pytest.mark.parametrize("convert", [np.array, cupy.asarray])
 def test_a_target_may_overlap_a_view(convert):
     x, weight = convert(BASE[:4, :4, 0, 0].copy()), convert(WEIGHT)
