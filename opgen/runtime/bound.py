@@ -59,10 +59,10 @@ def fits(buffer: Buffer, shape: Shape, layout: Layout) -> bool:
     strides = layout.strides
     if strides is None or layout.alignment % max(buffer.alignment, 1):
         return False
-    if not buffer.alignment:
+    if not buffer.alignment or is_contiguous(shape, strides):  # a copy would have these very strides
         return True
     if not buffer.strided:
-        return is_contiguous(shape, strides)
+        return False
     unit = buffer.alignment // dtypes.itemsize(buffer.dtype)
     unit_last = not shape or strides[-1] == 1 or shape[-1] == 1
     return unit_last and not any(stride % unit and size > 1 for stride, size in zip(strides[:-1], shape))

@@ -41,3 +41,12 @@ def test_a_plan_that_cannot_fit_is_refused_before_anything_is_allocated(monkeypa
         for call in (third_power, third_power.vjp):
             with pytest.raises(og.ArgumentError, match=rf"test_memory.py:{line}: .* buffer is \w*scores, of 64 TiB"):
                 call(x, x)
+
+
+def test_a_dense_input_of_an_odd_width_is_not_copied():
+    @og.op
+    def doubled(x: Annotated[og.Float, "row=2 column=50"]) -> Annotated[og.Float, "row column"]:
+        return 2 * x
+
+    x = np.ones((2, 50), "bfloat16")
+    assert usage(doubled, x, wrt=[]).launches == doubled.specialize(x=x).cost(backward=False).launches == 1
