@@ -82,7 +82,7 @@ if _typing.TYPE_CHECKING:
     ) -> Annotated[og.Float, "..."]:
         """Dropout for SELU networks: sets elements to SELU's floor, then restores mean 0 and variance 1."""
 
-    # moe-bfloat16-int64-float32-feature32-slot2-expert4-hidden16-activation_silu.cu
+    # moe-bfloat16-int64-float32-feature32-slot2-expert4-hidden64-activation_silu.cu
     @og.op
     def moe(
         x: Annotated[og.Float, "... feature"],

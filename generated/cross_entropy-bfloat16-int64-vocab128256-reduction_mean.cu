@@ -45,11 +45,11 @@ extern "C" __global__ void __launch_bounds__(256) cross_entropy_reduce_piece_pea
         if (vocab + i / 8 * 2048 < 8016) exp_logits[i] = fast_exp(logits_at[i] - piece_peak);
     }
     float piece_total = tree_sum<32>(exp_logits);
-    float logits_minus_logits[32] = {};
+    float logits_difference[32] = {};
     UNROLL for (int i = 0; i < 32; ++i) {
-        if (vocab + i / 8 * 2048 < 8016) logits_minus_logits[i] = masked_logits - logits_at[i];
+        if (vocab + i / 8 * 2048 < 8016) logits_difference[i] = masked_logits - logits_at[i];
     }
-    float piece_sum_lead = tree_sum<32>(logits_minus_logits);
+    float piece_sum_lead = tree_sum<32>(logits_difference);
     block_reduce_pair<Sum, 0xff>(piece_total, piece_sum_lead, per_half_warp);
 
     // Store piece_peak
@@ -78,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(
         long long n_parts,
         long long n_rows,
         long long ignore_index,
-        int label_smoothing_in_range,                  // 0 < label_smoothing
+        int label_smoothing_positive,                  // 0 < label_smoothing
         float label_smoothing) {
     __shared__ __align__(16) float per_warp[8];
     __shared__ __align__(16) long long per_warp_index[8];
@@ -94,74 +94,27 @@ extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(
         const bool present = index < n_rows;
         const long long row = present ? index : first;
         const long long labels = load(labels_ptr + row);
-        const float piece_peak = load(piece_peak_ptr + row * 16);
-        const float piece_peak_value = load(piece_peak_ptr + row * 16 + 1);
-        const float other_piece_peak = load(piece_peak_ptr + row * 16 + 2);
-        const float loaded_piece_peak = load(piece_peak_ptr + row * 16 + 3);
-        const float piece_peak_2 = load(piece_peak_ptr + row * 16 + 4);
-        const float piece_peak_3 = load(piece_peak_ptr + row * 16 + 5);
-        const float piece_peak_4 = load(piece_peak_ptr + row * 16 + 6);
-        const float piece_peak_5 = load(piece_peak_ptr + row * 16 + 7);
-        const float piece_peak_6 = load(piece_peak_ptr + row * 16 + 8);
-        const float piece_peak_7 = load(piece_peak_ptr + row * 16 + 9);
-        const float piece_peak_8 = load(piece_peak_ptr + row * 16 + 10);
-        const float piece_peak_9 = load(piece_peak_ptr + row * 16 + 11);
-        const float piece_peak_10 = load(piece_peak_ptr + row * 16 + 12);
-        const float piece_peak_11 = load(piece_peak_ptr + row * 16 + 13);
-        const float piece_peak_12 = load(piece_peak_ptr + row * 16 + 14);
-        const float piece_peak_13 = load(piece_peak_ptr + row * 16 + 15);
-        const float piece_total = load(piece_total_ptr + row * 16);
-        const float piece_total_value = load(piece_total_ptr + row * 16 + 1);
-        const float other_piece_total = load(piece_total_ptr + row * 16 + 2);
-        const float loaded_piece_total = load(piece_total_ptr + row * 16 + 3);
-        const float piece_total_2 = load(piece_total_ptr + row * 16 + 4);
-        const float piece_total_3 = load(piece_total_ptr + row * 16 + 5);
-        const float piece_total_4 = load(piece_total_ptr + row * 16 + 6);
-        const float piece_total_5 = load(piece_total_ptr + row * 16 + 7);
-        const float piece_total_6 = load(piece_total_ptr + row * 16 + 8);
-        const float piece_total_7 = load(piece_total_ptr + row * 16 + 9);
-        const float piece_total_8 = load(piece_total_ptr + row * 16 + 10);
-        const float piece_total_9 = load(piece_total_ptr + row * 16 + 11);
-        const float piece_total_10 = load(piece_total_ptr + row * 16 + 12);
-        const float piece_total_11 = load(piece_total_ptr + row * 16 + 13);
-        const float piece_total_12 = load(piece_total_ptr + row * 16 + 14);
-        const float piece_total_13 = load(piece_total_ptr + row * 16 + 15);
-        const float piece_sum_lead = load(piece_sum_lead_ptr + row * 16);
-        const float piece_sum_lead_value = load(piece_sum_lead_ptr + row * 16 + 1);
-        const float other_piece_sum_lead = load(piece_sum_lead_ptr + row * 16 + 2);
-        const float loaded_piece_sum_lead = load(piece_sum_lead_ptr + row * 16 + 3);
-        const float piece_sum_lead_2 = load(piece_sum_lead_ptr + row * 16 + 4);
-        const float piece_sum_lead_3 = load(piece_sum_lead_ptr + row * 16 + 5);
-        const float piece_sum_lead_4 = load(piece_sum_lead_ptr + row * 16 + 6);
-        const float piece_sum_lead_5 = load(piece_sum_lead_ptr + row * 16 + 7);
-        const float piece_sum_lead_6 = load(piece_sum_lead_ptr + row * 16 + 8);
-        const float piece_sum_lead_7 = load(piece_sum_lead_ptr + row * 16 + 9);
-        const float piece_sum_lead_8 = load(piece_sum_lead_ptr + row * 16 + 10);
-        const float piece_sum_lead_9 = load(piece_sum_lead_ptr + row * 16 + 11);
-        const float piece_sum_lead_10 = load(piece_sum_lead_ptr + row * 16 + 12);
-        const float piece_sum_lead_11 = load(piece_sum_lead_ptr + row * 16 + 13);
-        const float piece_sum_lead_12 = load(piece_sum_lead_ptr + row * 16 + 14);
-        const float piece_sum_lead_13 = load(piece_sum_lead_ptr + row * 16 + 15);
+        float piece_peak[16];
+        UNROLL for (int i = 0; i < 16; ++i) piece_peak[i] = load(piece_peak_ptr + row * 16 + i);
+        float piece_total[16];
+        UNROLL for (int i = 0; i < 16; ++i) piece_total[i] = load(piece_total_ptr + row * 16 + i);
+        float piece_sum_lead[16];
+        UNROLL for (int i = 0; i < 16; ++i) piece_sum_lead[i] = load(piece_sum_lead_ptr + row * 16 + i);
         const float logits_at = to_float(load(logits_ptr + row * logits_stride + int(max(min(labels, 128255LL), 0LL))));
         const bool labels_is_ignore_index = labels == ignore_index;
-        const bool labels_in_range_in_range = 0 <= labels && labels < 128256;
-        const bool valid = labels_is_ignore_index || labels_in_range_in_range;
-        const float clamped_piece_peak = max_nan(max_nan(max_nan(max_nan(max_nan(max_nan(max_nan(piece_peak, piece_peak_value), other_piece_peak), loaded_piece_peak), piece_peak_2), piece_peak_3), piece_peak_4), piece_peak_5);
-        const float clamped_clamped_piece_peak = max_nan(max_nan(max_nan(max_nan(max_nan(max_nan(max_nan(clamped_piece_peak, piece_peak_6), piece_peak_7), piece_peak_8), piece_peak_9), piece_peak_10), piece_peak_11), piece_peak_12);
-        const float peak = max_nan(clamped_clamped_piece_peak, piece_peak_13);
-        const float piece_total_plus_piece_total = (piece_peak == -INF ? 0.0f : piece_total * fast_exp(piece_peak - peak)) + (piece_peak_value == -INF ? 0.0f : piece_total_value * fast_exp(piece_peak_value - peak));
-        const float piece_total_plus_piece_total_plus_masked_piece_total = piece_total_plus_piece_total + (other_piece_peak == -INF ? 0.0f : other_piece_total * fast_exp(other_piece_peak - peak)) + (loaded_piece_peak == -INF ? 0.0f : loaded_piece_total * fast_exp(loaded_piece_peak - peak));
-        const float piece_total_plus_piece_total_plus_masked_piece_total_plus_masked_piece_total_piece_peak = piece_total_plus_piece_total_plus_masked_piece_total + (piece_peak_2 == -INF ? 0.0f : piece_total_2 * fast_exp(piece_peak_2 - peak)) + (piece_peak_3 == -INF ? 0.0f : piece_total_3 * fast_exp(piece_peak_3 - peak));
-        const float new_piece_total_plus_piece_total = piece_total_plus_piece_total_plus_masked_piece_total_plus_masked_piece_total_piece_peak + (piece_peak_4 == -INF ? 0.0f : piece_total_4 * fast_exp(piece_peak_4 - peak)) + (piece_peak_5 == -INF ? 0.0f : piece_total_5 * fast_exp(piece_peak_5 - peak));
-        const float next_piece_total_plus_piece_total = new_piece_total_plus_piece_total + (piece_peak_6 == -INF ? 0.0f : piece_total_6 * fast_exp(piece_peak_6 - peak)) + (piece_peak_7 == -INF ? 0.0f : piece_total_7 * fast_exp(piece_peak_7 - peak));
-        const float other_piece_total_plus_piece_total = next_piece_total_plus_piece_total + (piece_peak_8 == -INF ? 0.0f : piece_total_8 * fast_exp(piece_peak_8 - peak)) + (piece_peak_9 == -INF ? 0.0f : piece_total_9 * fast_exp(piece_peak_9 - peak));
-        const float piece_total_plus_piece_total_2 = other_piece_total_plus_piece_total + (piece_peak_10 == -INF ? 0.0f : piece_total_10 * fast_exp(piece_peak_10 - peak)) + (piece_peak_11 == -INF ? 0.0f : piece_total_11 * fast_exp(piece_peak_11 - peak));
-        const float total = piece_total_plus_piece_total_2 + (piece_peak_12 == -INF ? 0.0f : piece_total_12 * fast_exp(piece_peak_12 - peak)) + (piece_peak_13 == -INF ? 0.0f : piece_total_13 * fast_exp(piece_peak_13 - peak));
-        const float nll = -(labels_in_range_in_range ? logits_at - peak - logf(total) : NOT_A_NUMBER);
-        const float piece_sum_lead_term = piece_sum_lead + piece_sum_lead_value + other_piece_sum_lead + loaded_piece_sum_lead + piece_sum_lead_2 + piece_sum_lead_3 + piece_sum_lead_4 + piece_sum_lead_5;
-        const float piece_sum_lead_plus_piece_sum_lead = piece_sum_lead_term + piece_sum_lead_6 + piece_sum_lead_7 + piece_sum_lead_8 + piece_sum_lead_9 + piece_sum_lead_10 + piece_sum_lead_11 + piece_sum_lead_12;
-        const float margin = (piece_sum_lead_plus_piece_sum_lead + piece_sum_lead_13) / 128256.0f;
-        const float smoothing = label_smoothing_in_range ? label_smoothing * margin : 0.0f;
+        const bool labels_in_range = 0 <= labels && labels < 128256;
+        const bool valid = labels_is_ignore_index || labels_in_range;
+        float peak = piece_peak[0];
+        UNROLL for (int i = 1; i < 16; ++i) peak = max_nan(peak, piece_peak[i]);
+        float total = -0.0f;
+        UNROLL for (int i = 0; i < 16; ++i) {
+            total += piece_peak[i] == -INF ? 0.0f : piece_total[i] * fast_exp(piece_peak[i] - peak);
+        }
+        const float nll = -(labels_in_range ? logits_at - peak - logf(total) : NOT_A_NUMBER);
+        float sum_margin = -0.0f;
+        UNROLL for (int i = 0; i < 16; ++i) sum_margin += piece_sum_lead[i];
+        const float margin = sum_margin / 128256.0f;
+        const float smoothing = label_smoothing_positive ? label_smoothing * margin : 0.0f;
         const float row_loss = labels_is_ignore_index ? 0.0f : nll + smoothing;
         const float new_row_loss = valid ? row_loss : NOT_A_NUMBER;
         const bool counted = !labels_is_ignore_index;
@@ -180,7 +133,7 @@ extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(
     if (threadIdx.x == 0) store(partial_count_ptr + part, partial_count);
 }
 
-// Launch 1 blocks of 128 threads.
+// Launch 1 block of 128 threads.
 // part: 64 threads x 16 per thread, in vectors of 2, looped
 extern "C" __global__ void __launch_bounds__(128) cross_entropy_sum_loss(
         const float* __restrict__ partial_loss_ptr,       // [parts(rows)]
@@ -223,7 +176,7 @@ extern "C" __global__ void __launch_bounds__(128) cross_entropy_sum_loss(
     if (clamped_count_ptr && live && threadIdx.x % 64 == 0) store(clamped_count_ptr, clamped_count);
 }
 
-// Launch ceil(rows * ceil(128256 / 1024) * 32 / 128) blocks of 128 threads.
+// Launch ceil(rows * 126 * 32 / 128) blocks of 128 threads.
 // vocab: 32 per thread, in vectors of 8
 extern "C" __global__ void __launch_bounds__(128) cross_entropy_backward(
         const long long* __restrict__ labels_ptr,     // [rows]
@@ -236,7 +189,7 @@ extern "C" __global__ void __launch_bounds__(128) cross_entropy_backward(
         bf16* dlogits_ptr,                            // [rows, 128256], aligned to 16 bytes
         long long n_rows,
         long long ignore_index,
-        int label_smoothing_in_range,                 // 0 < label_smoothing
+        int label_smoothing_positive,                 // 0 < label_smoothing
         float label_smoothing) {
     // This thread's elements
     const long long item = blockIdx.x * 128LL + threadIdx.x;
@@ -254,28 +207,27 @@ extern "C" __global__ void __launch_bounds__(128) cross_entropy_backward(
     }
     const float peak = load(peak_ptr + row);
 
-    // dlogits = where(valid, where(arange(vocab) == maximum(minimum(labels, 128255), 0),
-    //     where(labels_in_range_in_range, where(labels_is_ignore_index, 0, -dloss_over_clamped_count +
-    //     where(label_smoothing_in_range, dloss * label_smoothing / clamped_count, 0)), 0), 0) +
-    //     where(labels_is_ignore_index, 0, where(labels_in_range_in_range, dloss_over_clamped_count * inv_total *
-    //     e, 0) + where(label_smoothing_in_range, -(1 / 128256 * dloss * label_smoothing / clamped_count), 0)),
-    //     nan)
+    // dlogits = where(valid, where(arange(vocab) == maximum(minimum(labels, 128255), 0), where(labels_in_range,
+    //     where(labels_is_ignore_index, 0, -dloss_over_clamped_count + where(label_smoothing_positive, dloss *
+    //     label_smoothing / clamped_count, 0)), 0), 0) + where(labels_is_ignore_index, 0, where(labels_in_range,
+    //     dloss_over_clamped_count * inv_total * e, 0) + where(label_smoothing_positive, -(1 / 128256 * dloss *
+    //     label_smoothing / clamped_count), 0)), nan)
     const bool labels_is_ignore_index = labels == ignore_index;
-    const bool labels_in_range_in_range = 0 <= labels && labels < 128256;
-    const bool valid = labels_is_ignore_index || labels_in_range_in_range;
-    const int clamped_clamped_labels = int(max(min(labels, 128255LL), 0LL));
+    const bool labels_in_range = 0 <= labels && labels < 128256;
+    const bool valid = labels_is_ignore_index || labels_in_range;
+    const int clamped_labels = int(max(min(labels, 128255LL), 0LL));
     const float dloss = load(dloss_ptr);
     const float clamped_count = load(clamped_count_ptr);
     const float dloss_over_clamped_count = dloss / clamped_count;
-    const float masked_masked_dloss = labels_in_range_in_range ? (labels_is_ignore_index ? 0.0f : -dloss_over_clamped_count + (label_smoothing_in_range ? dloss * label_smoothing / clamped_count : 0.0f)) : 0.0f;
+    const float masked_dloss_sum = labels_in_range ? (labels_is_ignore_index ? 0.0f : -dloss_over_clamped_count + (label_smoothing_positive ? dloss * label_smoothing / clamped_count : 0.0f)) : 0.0f;
     const float inv_total = rcp(total);
     const float dloss_inv_total = dloss_over_clamped_count * inv_total;
-    const float masked_neg_dloss = label_smoothing_in_range ? -(1.0f / 128256 * dloss * label_smoothing / clamped_count) : 0.0f;
+    const float masked_neg_dloss = label_smoothing_positive ? -(1.0f / 128256 * dloss * label_smoothing / clamped_count) : 0.0f;
     float dlogits[32];
     UNROLL for (int i = 0; i < 32; ++i) {
         const float e = fast_exp(logits[i] - peak);
-        const float dloss_plus_dloss = (vocab + i / 8 * 256 + i % 8 == clamped_clamped_labels ? masked_masked_dloss : 0.0f) + (labels_is_ignore_index ? 0.0f : (labels_in_range_in_range ? dloss_inv_total * e : 0.0f) + masked_neg_dloss);
-        dlogits[i] = valid ? dloss_plus_dloss : NOT_A_NUMBER;
+        const float dloss_sum = (vocab + i / 8 * 256 + i % 8 == clamped_labels ? masked_dloss_sum : 0.0f) + (labels_is_ignore_index ? 0.0f : (labels_in_range ? dloss_inv_total * e : 0.0f) + masked_neg_dloss);
+        dlogits[i] = valid ? dloss_sum : NOT_A_NUMBER;
     }
     UNROLL for (int i = 0; i < 32; i += 8) {
         if (vocab + i * 32 < 128256) store_vector<8>(dlogits_ptr + row * 128256 + vocab + i * 32, &dlogits[i]);

@@ -13,7 +13,7 @@ extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(
         float* __restrict__ peak_ptr,              // [rows], may be null
         float* __restrict__ total_ptr,             // [rows], may be null
         long long ignore_index,
-        int label_smoothing_in_range,              // 0 < label_smoothing
+        int label_smoothing_positive,              // 0 < label_smoothing
         float label_smoothing) {
     __shared__ __align__(16) float per_warp[8];
 
@@ -26,8 +26,8 @@ extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(
     float sum_lead = 0.0f;
     const long long labels = load(labels_ptr + row);
     const float logits_at = to_float(load(logits_ptr + row * logits_stride + int(max(min(labels, 50256LL), 0LL))));
-    const bool labels_in_range_in_range = 0 <= labels && labels < 50257;
-    const float masked_logits = labels_in_range_in_range ? logits_at : NOT_A_NUMBER;
+    const bool labels_in_range = 0 <= labels && labels < 50257;
+    const float masked_logits = labels_in_range ? logits_at : NOT_A_NUMBER;
     for (int vocab_start = 0; vocab_start < 50257; vocab_start += 4096) {
         const int vocab = vocab_start + threadIdx.x;
         float logits[16];
@@ -58,10 +58,10 @@ extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(
 
     // row_loss = where(valid, row_loss, nan)
     const bool labels_is_ignore_index = labels == ignore_index;
-    const bool valid = labels_is_ignore_index || labels_in_range_in_range;
-    const float nll = -(labels_in_range_in_range ? logits_at - peak - logf(total) : NOT_A_NUMBER);
+    const bool valid = labels_is_ignore_index || labels_in_range;
+    const float nll = -(labels_in_range ? logits_at - peak - logf(total) : NOT_A_NUMBER);
     const float margin = sum_lead / 50257.0f;
-    const float smoothing = label_smoothing_in_range ? label_smoothing * margin : 0.0f;
+    const float smoothing = label_smoothing_positive ? label_smoothing * margin : 0.0f;
     const float row_loss = labels_is_ignore_index ? 0.0f : nll + smoothing;
     if (threadIdx.x == 0) store(row_loss_ptr + row, valid ? row_loss : NOT_A_NUMBER);
 
@@ -70,7 +70,7 @@ extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(
     if (total_ptr && threadIdx.x == 0) store(total_ptr + row, total);
 }
 
-// Launch ceil(rows * ceil(50257 / 512) * 32 / 128) blocks of 128 threads.
+// Launch ceil(rows * 99 * 32 / 128) blocks of 128 threads.
 // vocab: 16 per thread
 extern "C" __global__ void __launch_bounds__(128) cross_entropy_backward(
         const long long* __restrict__ labels_ptr,  // [rows]
@@ -82,7 +82,7 @@ extern "C" __global__ void __launch_bounds__(128) cross_entropy_backward(
         bf16* dlogits_ptr,                         // [rows, 50257]
         long long n_rows,
         long long ignore_index,
-        int label_smoothing_in_range,              // 0 < label_smoothing
+        int label_smoothing_positive,              // 0 < label_smoothing
         float label_smoothing,
         float scaled_label_smoothing) {            // 1 / 50257 * label_smoothing
     // This thread's elements
@@ -102,27 +102,26 @@ extern "C" __global__ void __launch_bounds__(128) cross_entropy_backward(
     }
     const float peak = load(peak_ptr + row);
 
-    // dlogits = where(valid, where(arange(vocab) == maximum(minimum(labels, 50256), 0),
-    //     where(labels_in_range_in_range, where(labels_is_ignore_index, 0, -drow_loss +
-    //     where(label_smoothing_in_range, label_smoothing * drow_loss, 0)), 0), 0) + where(labels_is_ignore_index,
-    //     0, where(labels_in_range_in_range, drow_loss * inv_total * e, 0) + where(label_smoothing_in_range,
-    //     -(scaled_label_smoothing * drow_loss), 0)), nan)
+    // dlogits = where(valid, where(arange(vocab) == maximum(minimum(labels, 50256), 0), where(labels_in_range,
+    //     where(labels_is_ignore_index, 0, -drow_loss + where(label_smoothing_positive, label_smoothing *
+    //     drow_loss, 0)), 0), 0) + where(labels_is_ignore_index, 0, where(labels_in_range, drow_loss * inv_total *
+    //     e, 0) + where(label_smoothing_positive, -(scaled_label_smoothing * drow_loss), 0)), nan)
     const bool labels_is_ignore_index = labels == ignore_index;
-    const bool labels_in_range_in_range = 0 <= labels && labels < 50257;
-    const bool valid = labels_is_ignore_index || labels_in_range_in_range;
-    const int clamped_clamped_labels = int(max(min(labels, 50256LL), 0LL));
-    const float masked_masked_drow_loss = labels_in_range_in_range ? (labels_is_ignore_index ? 0.0f : -drow_loss + (label_smoothing_in_range ? label_smoothing * drow_loss : 0.0f)) : 0.0f;
+    const bool labels_in_range = 0 <= labels && labels < 50257;
+    const bool valid = labels_is_ignore_index || labels_in_range;
+    const int clamped_labels = int(max(min(labels, 50256LL), 0LL));
+    const float masked_drow_loss = labels_in_range ? (labels_is_ignore_index ? 0.0f : -drow_loss + (label_smoothing_positive ? label_smoothing * drow_loss : 0.0f)) : 0.0f;
     const float inv_total = rcp(total);
     const float drow_loss_inv_total = drow_loss * inv_total;
-    const float masked_label_smoothing = label_smoothing_in_range ? -(scaled_label_smoothing * drow_loss) : 0.0f;
-    float drow_loss_plus_drow_loss[16];
+    const float masked_label_smoothing = label_smoothing_positive ? -(scaled_label_smoothing * drow_loss) : 0.0f;
+    float masked_drow_loss_sum[16];
     UNROLL for (int i = 0; i < 16; ++i) {
         const float e = fast_exp(logits[i] - peak);
-        drow_loss_plus_drow_loss[i] = (vocab + i * 32 == clamped_clamped_labels ? masked_masked_drow_loss : 0.0f) + (labels_is_ignore_index ? 0.0f : (labels_in_range_in_range ? drow_loss_inv_total * e : 0.0f) + masked_label_smoothing);
+        masked_drow_loss_sum[i] = (vocab + i * 32 == clamped_labels ? masked_drow_loss : 0.0f) + (labels_is_ignore_index ? 0.0f : (labels_in_range ? drow_loss_inv_total * e : 0.0f) + masked_label_smoothing);
     }
     UNROLL for (int i = 0; i < 16; ++i) {
         if (vocab + i * 32 < 50257) {
-            store(dlogits_ptr + row * 50257 + vocab + i * 32, round_to<bf16>(valid ? drow_loss_plus_drow_loss[i] : NOT_A_NUMBER));
+            store(dlogits_ptr + row * 50257 + vocab + i * 32, round_to<bf16>(valid ? masked_drow_loss_sum[i] : NOT_A_NUMBER));
         }
     }
 }

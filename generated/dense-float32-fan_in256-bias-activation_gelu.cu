@@ -59,12 +59,14 @@ extern "C" __global__ void __launch_bounds__(128) dense_forward_flat(
     // Load product
     float product[16];
     load_ragged<4, 4, 32, 16>(product, product_ptr + element, element_left, staging);
-    float bias_at[16];
-    UNROLL for (int i = 0; i < 16; ++i) {
-        bias_at[i] = load(bias_ptr + int(min(element + i / 4 * 128 + i % 4, n_elements - 1) % clamped_n_fan_out));
-    }
 
     // y = x * (0.5 * erfc(x * -0.707106781))
+    int fan_out[16];
+    UNROLL for (int i = 0; i < 16; ++i) {
+        fan_out[i] = int(min(element + i / 4 * 128 + i % 4, n_elements - 1) % clamped_n_fan_out);
+    }
+    float bias_at[16];
+    UNROLL for (int i = 0; i < 16; ++i) bias_at[i] = load(bias_ptr + fan_out[i]);
     float y[16];
     UNROLL for (int i = 0; i < 16; ++i) {
         const float x = product[i] + bias_at[i];
@@ -97,7 +99,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) dense_backward(
     const long long fan_out = (live ? item : threadIdx.x % 32) * 4;
     const int fan_out_left = min(n_fan_out - fan_out, 128LL);
 
-    // partial_sum_dy_x = partial_sum(dy * erfc_x_plus_x_x, ...)
+    // partial_sum_dy_x = partial_sum(dy * x_sum, ...)
     float partial_sum_dy_x[4] = {};
     float bias[4];
     load_ragged<4, 1, 32, 16>(bias, bias_ptr + fan_out, fan_out_left, staging);
@@ -116,14 +118,14 @@ extern "C" __global__ void __launch_bounds__(512, 1) dense_backward(
             // Take them in order
             UNROLL for (int ahead = 0; ahead < 2; ++ahead) {
                 if (row + ahead * 16 < min(run + 128, n_rows)) {
-                    // dproduct = 0.5 * dy * erfc_x_plus_x_x
+                    // dproduct = 0.5 * dy * x_sum
                     float dproduct[4];
                     UNROLL for (int i = 0; i < 4; ++i) {
                         const float x = product[ahead][i] + bias[i];
                         const float scaled_x = x * -0.70710677f;
-                        const float erfc_x_plus_x_x = erfcf(scaled_x) + 0.7978846f * x * expf(-(scaled_x * scaled_x));
-                        dproduct[i] = 0.5f * dy[ahead][i] * erfc_x_plus_x_x;
-                        if (live) partial_sum_dy_x[i] += dy[ahead][i] * erfc_x_plus_x_x;
+                        const float x_sum = erfcf(scaled_x) + 0.7978846f * x * expf(-(scaled_x * scaled_x));
+                        dproduct[i] = 0.5f * dy[ahead][i] * x_sum;
+                        if (live) partial_sum_dy_x[i] += dy[ahead][i] * x_sum;
                     }
                     if (live) {
                         store_ragged<4, 1, 32, 16>(dproduct_ptr + (row + ahead * 16) * n_fan_out + fan_out, dproduct, fan_out_left, staging);

@@ -115,17 +115,17 @@ extern "C" __global__ void __launch_bounds__(128, 1) glu_backward(
         float up[16];
         UNROLL for (int i = 0; i < 16; i += 8) load_vector<8>(&up[i], up_ptr + first + i * 128);
 
-        // dgate = dout * (sigmoid_gate_gate * sigmoid(-gate_shifted_scaled_gate) * (shifted_scaled_gate_sq +
-        //     0.142709633 * gate * gate) * gate + sigmoid_gate_gate) * up
+        // dgate = dout * (sigmoid_gate_product * sigmoid(-gate_product) * (shifted_scaled_gate_sq + 0.142709633 *
+        //     gate * gate) * gate + sigmoid_gate_product) * up
         float activated[16];
         float dgate[16];
         UNROLL for (int i = 0; i < 16; ++i) {
             const float shifted_scaled_gate_sq = 1.5957692f + 0.071354814f * (gate[i] * gate[i]);
-            const float gate_shifted_scaled_gate = gate[i] * shifted_scaled_gate_sq;
-            const float sigmoid_gate_gate = fast_sigmoid(gate_shifted_scaled_gate);
-            const float gate_gate_gate_plus_gate = sigmoid_gate_gate * fast_sigmoid(-gate_shifted_scaled_gate) * (shifted_scaled_gate_sq + 0.14270963f * gate[i] * gate[i]);
-            activated[i] = gate[i] * sigmoid_gate_gate;
-            dgate[i] = dout[i] * (gate_gate_gate_plus_gate * gate[i] + sigmoid_gate_gate) * up[i];
+            const float gate_product = gate[i] * shifted_scaled_gate_sq;
+            const float sigmoid_gate_product = fast_sigmoid(gate_product);
+            const float new_gate_product = sigmoid_gate_product * fast_sigmoid(-gate_product) * (shifted_scaled_gate_sq + 0.14270963f * gate[i] * gate[i]);
+            activated[i] = gate[i] * sigmoid_gate_product;
+            dgate[i] = dout[i] * (new_gate_product * gate[i] + sigmoid_gate_product) * up[i];
         }
         UNROLL for (int i = 0; i < 16; i += 8) store_vector<8>(dgate_ptr + first + i * 128, &dgate[i]);
 
@@ -161,17 +161,17 @@ extern "C" __global__ void __launch_bounds__(128, 1) glu_backward(
         float up[8];
         load_vector<8>(up, up_ptr + index);
 
-        // dgate = dout * (sigmoid_gate_gate * sigmoid(-gate_shifted_scaled_gate) * (shifted_scaled_gate_sq +
-        //     0.142709633 * gate * gate) * gate + sigmoid_gate_gate) * up
+        // dgate = dout * (sigmoid_gate_product * sigmoid(-gate_product) * (shifted_scaled_gate_sq + 0.142709633 *
+        //     gate * gate) * gate + sigmoid_gate_product) * up
         float activated[8];
         float dgate[8];
         UNROLL for (int i = 0; i < 8; ++i) {
             const float shifted_scaled_gate_sq = 1.5957692f + 0.071354814f * (gate[i] * gate[i]);
-            const float gate_shifted_scaled_gate = gate[i] * shifted_scaled_gate_sq;
-            const float sigmoid_gate_gate = fast_sigmoid(gate_shifted_scaled_gate);
-            const float gate_gate_gate_plus_gate = sigmoid_gate_gate * fast_sigmoid(-gate_shifted_scaled_gate) * (shifted_scaled_gate_sq + 0.14270963f * gate[i] * gate[i]);
-            activated[i] = gate[i] * sigmoid_gate_gate;
-            dgate[i] = dout[i] * (gate_gate_gate_plus_gate * gate[i] + sigmoid_gate_gate) * up[i];
+            const float gate_product = gate[i] * shifted_scaled_gate_sq;
+            const float sigmoid_gate_product = fast_sigmoid(gate_product);
+            const float new_gate_product = sigmoid_gate_product * fast_sigmoid(-gate_product) * (shifted_scaled_gate_sq + 0.14270963f * gate[i] * gate[i]);
+            activated[i] = gate[i] * sigmoid_gate_product;
+            dgate[i] = dout[i] * (new_gate_product * gate[i] + sigmoid_gate_product) * up[i];
         }
         store_vector<8>(dgate_ptr + index, dgate);
 
@@ -197,21 +197,21 @@ extern "C" __global__ void __launch_bounds__(128, 1) glu_backward(
             up[i] = i * 8 < feature_left - index ? to_float(load(up_ptr + index + i * 8)) : 0;
         }
 
-        // dgate = dout * (sigmoid_gate_gate * sigmoid(-gate_shifted_scaled_gate) * (shifted_scaled_gate_sq +
-        //     0.142709633 * gate * gate) * gate + sigmoid_gate_gate) * up
-        float sigmoid_gate_gate[2];
-        float gate_gate_gate_plus_gate[2];
+        // dgate = dout * (sigmoid_gate_product * sigmoid(-new_gate_product) * (shifted_scaled_gate_sq + 0.142709633
+        //     * gate * gate) * gate + sigmoid_gate_product) * up
+        float sigmoid_gate_product[2];
+        float gate_product[2];
         float activated[2];
         UNROLL for (int i = 0; i < 2; ++i) {
             const float shifted_scaled_gate_sq = 1.5957692f + 0.071354814f * (gate[i] * gate[i]);
-            const float gate_shifted_scaled_gate = gate[i] * shifted_scaled_gate_sq;
-            sigmoid_gate_gate[i] = fast_sigmoid(gate_shifted_scaled_gate);
-            gate_gate_gate_plus_gate[i] = sigmoid_gate_gate[i] * fast_sigmoid(-gate_shifted_scaled_gate) * (shifted_scaled_gate_sq + 0.14270963f * gate[i] * gate[i]);
-            activated[i] = gate[i] * sigmoid_gate_gate[i];
+            const float new_gate_product = gate[i] * shifted_scaled_gate_sq;
+            sigmoid_gate_product[i] = fast_sigmoid(new_gate_product);
+            gate_product[i] = sigmoid_gate_product[i] * fast_sigmoid(-new_gate_product) * (shifted_scaled_gate_sq + 0.14270963f * gate[i] * gate[i]);
+            activated[i] = gate[i] * sigmoid_gate_product[i];
         }
         UNROLL for (int i = 0; i < 2; ++i) {
             if (i * 8 < feature_left - index) {
-                store(dgate_ptr + index + i * 8, round_to<bf16>(dout[i] * (gate_gate_gate_plus_gate[i] * gate[i] + sigmoid_gate_gate[i]) * up[i]));
+                store(dgate_ptr + index + i * 8, round_to<bf16>(dout[i] * (gate_product[i] * gate[i] + sigmoid_gate_product[i]) * up[i]));
             }
         }
 

@@ -10,20 +10,20 @@
 // hidden: 4 threads x 16 per thread, in vectors of 4
 // time: in order, in one loop
 extern "C" __global__ void __launch_bounds__(256, 1) gru_forward(
-        const long long* __restrict__ lengths_ptr,       // [batch]
-        const float* __restrict__ projected_ptr,         // [batch, time, 3, 64]
-        const float* __restrict__ forward_b_ih_ptr,      // [192]
-        const float* __restrict__ forward_w_hh_ptr,      // [192, 64], aligned to 16 bytes
-        long long forward_w_hh_stride,                   // from one gate to the next
-        const float* __restrict__ forward_b_hh_ptr,      // [192]
-        float* __restrict__ y_ptr,                       // [batch, time, 64]
-        float* __restrict__ x_update_plus_h_update_ptr,  // [batch, time, 64], may be null
-        float* __restrict__ x_new_plus_reset_h_new_ptr,  // [batch, time, 64], may be null
-        float* __restrict__ h_new_ptr,                   // [batch, time, 64], may be null
-        float* __restrict__ x_reset_plus_h_reset_ptr,    // [batch, time, 64], may be null
-        float* __restrict__ h_minus_candidate_ptr,       // [batch, time, 64], may be null
-        float* __restrict__ previous_ptr,                // [batch, time, 64], aligned to 16 bytes, may be null
-        float* __restrict__ h_ptr,                       // [1, batch, 64], aligned to 16 bytes
+        const long long* __restrict__ lengths_ptr,   // [batch]
+        const float* __restrict__ projected_ptr,     // [batch, time, 3, 64]
+        const float* __restrict__ forward_b_ih_ptr,  // [192]
+        const float* __restrict__ forward_w_hh_ptr,  // [192, 64], aligned to 16 bytes
+        long long forward_w_hh_stride,               // from one gate to the next
+        const float* __restrict__ forward_b_hh_ptr,  // [192]
+        float* __restrict__ y_ptr,                   // [batch, time, 64]
+        float* __restrict__ x_update_sum_ptr,        // [batch, time, 64], may be null
+        float* __restrict__ x_new_plus_reset_ptr,    // [batch, time, 64], may be null
+        float* __restrict__ h_new_ptr,               // [batch, time, 64], may be null
+        float* __restrict__ x_reset_sum_ptr,         // [batch, time, 64], may be null
+        float* __restrict__ h_minus_candidate_ptr,   // [batch, time, 64], may be null
+        float* __restrict__ previous_ptr,            // [batch, time, 64], aligned to 16 bytes, may be null
+        float* __restrict__ h_ptr,                   // [1, batch, 64], aligned to 16 bytes
         long long n_time) {
     __shared__ __align__(16) float h_shared[64];
     __shared__ __align__(16) float last_h_shared[64];
@@ -86,15 +86,15 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_forward(
                 float new_gates[3];
                 UNROLL for (int i = 0; i < 3; ++i) new_gates[i] = recurrent[i] + forward_b_hh[i];
                 const float h_reset = new_gates[0];
-                const float x_reset_plus_h_reset = x_reset + h_reset;
-                const float reset = sigmoid(x_reset_plus_h_reset);
+                const float x_reset_sum = x_reset + h_reset;
+                const float reset = sigmoid(x_reset_sum);
                 const float h_new = new_gates[2];
-                const float x_new_plus_reset_h_new = x_new + reset * h_new;
-                const float candidate = tanhf(x_new_plus_reset_h_new);
+                const float x_new_plus_reset = x_new + reset * h_new;
+                const float candidate = tanhf(x_new_plus_reset);
                 const float x_update = gates[1];
                 const float h_update = new_gates[1];
-                const float x_update_plus_h_update = x_update + h_update;
-                const float update = sigmoid(x_update_plus_h_update);
+                const float x_update_sum = x_update + h_update;
+                const float update = sigmoid(x_update_sum);
                 const float h_minus_candidate = h - candidate;
                 const float new_h = candidate + update * h_minus_candidate;
 
@@ -104,17 +104,17 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_forward(
                 }
 
                 // Save for the backward, if there is to be one
-                if (x_update_plus_h_update_ptr && threadIdx.x % 4 == 0) {
-                    store(x_update_plus_h_update_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, x_update_plus_h_update);
+                if (x_update_sum_ptr && threadIdx.x % 4 == 0) {
+                    store(x_update_sum_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, x_update_sum);
                 }
-                if (x_new_plus_reset_h_new_ptr && threadIdx.x % 4 == 0) {
-                    store(x_new_plus_reset_h_new_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, x_new_plus_reset_h_new);
+                if (x_new_plus_reset_ptr && threadIdx.x % 4 == 0) {
+                    store(x_new_plus_reset_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, x_new_plus_reset);
                 }
                 if (h_new_ptr && threadIdx.x % 4 == 0) {
                     store(h_new_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, h_new);
                 }
-                if (x_reset_plus_h_reset_ptr && threadIdx.x % 4 == 0) {
-                    store(x_reset_plus_h_reset_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, x_reset_plus_h_reset);
+                if (x_reset_sum_ptr && threadIdx.x % 4 == 0) {
+                    store(x_reset_sum_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, x_reset_sum);
                 }
                 if (h_minus_candidate_ptr && threadIdx.x % 4 == 0) {
                     store(h_minus_candidate_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, h_minus_candidate);
@@ -137,15 +137,15 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_forward(
         if (threadIdx.x % 4 == 0) {
             store(y_ptr + batch * (64 * n_time) + time * 64LL + unit, valid ? 0.0f : NOT_A_NUMBER);
         }
-        if (x_update_plus_h_update_ptr && threadIdx.x % 4 == 0) {
-            store(x_update_plus_h_update_ptr + batch * (64 * n_time) + time * 64LL + unit, 0.0f);
+        if (x_update_sum_ptr && threadIdx.x % 4 == 0) {
+            store(x_update_sum_ptr + batch * (64 * n_time) + time * 64LL + unit, 0.0f);
         }
-        if (x_new_plus_reset_h_new_ptr && threadIdx.x % 4 == 0) {
-            store(x_new_plus_reset_h_new_ptr + batch * (64 * n_time) + time * 64LL + unit, 0.0f);
+        if (x_new_plus_reset_ptr && threadIdx.x % 4 == 0) {
+            store(x_new_plus_reset_ptr + batch * (64 * n_time) + time * 64LL + unit, 0.0f);
         }
         if (h_new_ptr && threadIdx.x % 4 == 0) store(h_new_ptr + batch * (64 * n_time) + time * 64LL + unit, 0.0f);
-        if (x_reset_plus_h_reset_ptr && threadIdx.x % 4 == 0) {
-            store(x_reset_plus_h_reset_ptr + batch * (64 * n_time) + time * 64LL + unit, 0.0f);
+        if (x_reset_sum_ptr && threadIdx.x % 4 == 0) {
+            store(x_reset_sum_ptr + batch * (64 * n_time) + time * 64LL + unit, 0.0f);
         }
         if (h_minus_candidate_ptr && threadIdx.x % 4 == 0) {
             store(h_minus_candidate_ptr + batch * (64 * n_time) + time * 64LL + unit, 0.0f);
@@ -159,13 +159,13 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_forward(
         }
     }
 
-    // h = where(valid, new_h, nan)
+    // h = where(valid, gathered_last_h, nan)
     if (threadIdx.x % 4 == 0) store(last_h_shared + unit, h);
     __syncthreads();
-    float new_h[16];
-    UNROLL for (int i = 0; i < 16; i += 4) load_vector<4>(&new_h[i], last_h_shared + hidden + i * 4);
+    float gathered_last_h[16];
+    UNROLL for (int i = 0; i < 16; i += 4) load_vector<4>(&gathered_last_h[i], last_h_shared + hidden + i * 4);
     float h_out[16];
-    UNROLL for (int i = 0; i < 16; ++i) h_out[i] = valid ? new_h[i] : NOT_A_NUMBER;
+    UNROLL for (int i = 0; i < 16; ++i) h_out[i] = valid ? gathered_last_h[i] : NOT_A_NUMBER;
     if ((threadIdx.x & 0xfc) == 0) {
         UNROLL for (int i = 0; i < 16; i += 4) store_vector<4>(h_ptr + batch * 64 + hidden + i * 4, &h_out[i]);
     }
@@ -177,23 +177,23 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_forward(
 // unit': 4 threads x 16 per thread, in vectors of 4
 // time: in order, in one loop
 extern "C" __global__ void __launch_bounds__(256, 1) gru_backward(
-        const long long* __restrict__ lengths_ptr,             // [batch]
-        const float* __restrict__ dh_ptr,                      // [1, batch, 64]
-        long long dh_batch_stride,                             // from one batch to the next
-        const float* __restrict__ x_update_plus_h_update_ptr,  // [batch, time, 64]
-        const float* __restrict__ dy_ptr,                      // [batch, time, 64]
-        long long dy_batch_stride,                             // from one batch to the next
-        long long dy_time_stride,                              // from one time to the next
-        const float* __restrict__ x_new_plus_reset_h_new_ptr,  // [batch, time, 64]
-        const float* __restrict__ h_new_ptr,                   // [batch, time, 64]
-        const float* __restrict__ x_reset_plus_h_reset_ptr,    // [batch, time, 64]
-        const float* __restrict__ h_minus_candidate_ptr,       // [batch, time, 64]
-        const float* __restrict__ forward_w_hh_ptr,            // [192, 64]
-        long long forward_w_hh_stride,                         // from one gate to the next
-        float* __restrict__ dcandidate_product_ptr,            // [batch, time, 64]
-        float* __restrict__ dh_reset_ptr,                      // [batch, time, 64]
-        float* __restrict__ dh_update_ptr,                     // [batch, time, 64]
-        float* __restrict__ new_dgates_ptr,                    // [batch, time, 3, 64]
+        const long long* __restrict__ lengths_ptr,            // [batch]
+        const float* __restrict__ dh_ptr,                     // [1, batch, 64]
+        long long dh_batch_stride,                            // from one batch to the next
+        const float* __restrict__ x_update_sum_ptr,           // [batch, time, 64]
+        const float* __restrict__ dy_ptr,                     // [batch, time, 64]
+        long long dy_batch_stride,                            // from one batch to the next
+        long long dy_time_stride,                             // from one time to the next
+        const float* __restrict__ x_new_plus_reset_ptr,       // [batch, time, 64]
+        const float* __restrict__ h_new_ptr,                  // [batch, time, 64]
+        const float* __restrict__ x_reset_sum_ptr,            // [batch, time, 64]
+        const float* __restrict__ h_minus_candidate_ptr,      // [batch, time, 64]
+        const float* __restrict__ forward_w_hh_ptr,           // [192, 64]
+        long long forward_w_hh_stride,                        // from one gate to the next
+        float* __restrict__ x_new_plus_reset_dcandidate_ptr,  // [batch, time, 64]
+        float* __restrict__ dh_reset_ptr,                     // [batch, time, 64]
+        float* __restrict__ dh_update_ptr,                    // [batch, time, 64]
+        float* __restrict__ new_dgates_ptr,                   // [batch, time, 3, 64]
         long long n_time) {
     __shared__ __align__(16) float dgates_shared[192];
 
@@ -218,20 +218,20 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_backward(
     for (int step = 0; step < length; step += 4) {
         // Load for 4 iterations at once
         int time[4];
-        float x_update_plus_h_update[4];
+        float x_update_sum[4];
         float dy[4];
-        float x_new_plus_reset_h_new[4];
+        float x_new_plus_reset[4];
         float h_new[4];
-        float x_reset_plus_h_reset[4];
+        float x_reset_sum[4];
         float h_minus_candidate[4];
         UNROLL for (int ahead = 0; ahead < 4; ++ahead) {
             if (step + ahead < length) {
                 time[ahead] = length - 1 - (step + ahead);
-                x_update_plus_h_update[ahead] = load(x_update_plus_h_update_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
+                x_update_sum[ahead] = load(x_update_sum_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
                 dy[ahead] = load(dy_ptr + batch * dy_batch_stride + time[ahead] * dy_time_stride + unit);
-                x_new_plus_reset_h_new[ahead] = load(x_new_plus_reset_h_new_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
+                x_new_plus_reset[ahead] = load(x_new_plus_reset_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
                 h_new[ahead] = load(h_new_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
-                x_reset_plus_h_reset[ahead] = load(x_reset_plus_h_reset_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
+                x_reset_sum[ahead] = load(x_reset_sum_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
                 h_minus_candidate[ahead] = load(h_minus_candidate_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
             }
         }
@@ -240,16 +240,16 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_backward(
         UNROLL for (int ahead = 0; ahead < 4; ++ahead) {
             if (step + ahead < length) {
                 // sum_dgates_forward_w_hh = sum(gathered_dgates * forward_w_hh, (gate, unit'))
-                const float update = sigmoid(x_update_plus_h_update[ahead]);
+                const float update = sigmoid(x_update_sum[ahead]);
                 const float new_dh = dh_carry + dy[ahead];
-                const float shifted_update = 1.0f - update;
-                const float dcandidate = dy[ahead] * shifted_update + dh_carry * shifted_update;
-                const float dcandidate_product = sech2(x_new_plus_reset_h_new[ahead]) * dcandidate;
-                const float dreset = dcandidate_product * h_new[ahead];
-                const float reset = sigmoid(x_reset_plus_h_reset[ahead]);
-                const float dh_reset = dreset * reset * sigmoid(-x_reset_plus_h_reset[ahead]);
-                const float dh_new = dcandidate_product * reset;
-                const float dh_update = h_minus_candidate[ahead] * update * new_dh * sigmoid(-x_update_plus_h_update[ahead]);
+                const float one_minus_update = 1.0f - update;
+                const float dcandidate = dy[ahead] * one_minus_update + dh_carry * one_minus_update;
+                const float x_new_plus_reset_dcandidate = sech2(x_new_plus_reset[ahead]) * dcandidate;
+                const float dreset = x_new_plus_reset_dcandidate * h_new[ahead];
+                const float reset = sigmoid(x_reset_sum[ahead]);
+                const float dh_reset = dreset * reset * sigmoid(-x_reset_sum[ahead]);
+                const float dh_new = x_new_plus_reset_dcandidate * reset;
+                const float dh_update = h_minus_candidate[ahead] * update * new_dh * sigmoid(-x_update_sum[ahead]);
                 float dgates[3];
                 dgates[0] = dh_reset;
                 dgates[1] = dh_update;
@@ -276,9 +276,9 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_backward(
                 // One step
                 float next_dh = update * new_dh + sum_dgates_forward_w_hh;
 
-                // dcandidate_product = steps(dcandidate_product)
+                // x_new_plus_reset_dcandidate = steps(x_new_plus_reset_dcandidate)
                 if (threadIdx.x % 4 == 0) {
-                    store(dcandidate_product_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit, dcandidate_product);
+                    store(x_new_plus_reset_dcandidate_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit, x_new_plus_reset_dcandidate);
                 }
 
                 // dh_reset = steps(dh_reset)
@@ -306,8 +306,10 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_backward(
 
     // Past its length, every step gives 0
     for (int time = length; time < n_time; ++time) {
-        // dcandidate_product = steps(dcandidate_product)
-        if (threadIdx.x % 4 == 0) store(dcandidate_product_ptr + batch * (64 * n_time) + time * 64LL + unit, 0.0f);
+        // x_new_plus_reset_dcandidate = steps(x_new_plus_reset_dcandidate)
+        if (threadIdx.x % 4 == 0) {
+            store(x_new_plus_reset_dcandidate_ptr + batch * (64 * n_time) + time * 64LL + unit, 0.0f);
+        }
 
         // dh_reset = steps(dh_reset)
         if (threadIdx.x % 4 == 0) store(dh_reset_ptr + batch * (64 * n_time) + time * 64LL + unit, 0.0f);
@@ -330,19 +332,19 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_backward(
 // feature: 8 threads x 4 per thread, in vectors of 4
 // each block sums its share of batch, time
 extern "C" __global__ void __launch_bounds__(512, 1) gru_sum_dprojected(
-        const long long* __restrict__ lengths_ptr,         // [batch]
-        const float* __restrict__ dcandidate_product_ptr,  // [batch, time, 64], aligned to 16 bytes
-        const float* __restrict__ dh_reset_ptr,            // [batch, time, 64], aligned to 16 bytes
-        const float* __restrict__ dh_update_ptr,           // [batch, time, 64], aligned to 16 bytes
-        const float* __restrict__ x_ptr,                   // [batch, time, 32], aligned to 16 bytes
-        long long x_batch_stride,                          // from one batch to the next
-        long long x_time_stride,                           // from one time to the next
-        const float* new_dgates_ptr,                       // [batch, time, 3, 64], aligned to 16 bytes
-        float* dprojected_ptr,                             // [batch, time, 3, 64], aligned to 16 bytes
-        float* __restrict__ masked_x_ptr,                  // [batch, time, 32], aligned to 16 bytes
-        float* __restrict__ dgates_ptr,                    // [batch, time, 3, 64], aligned to 16 bytes
-        float* __restrict__ partial_dforward_b_ih_ptr,     // [parts(batch, time), 3, 64], aligned to 16 bytes
-        float* __restrict__ partial_dforward_b_hh_ptr,     // [parts(batch, time), 3, 64], aligned to 16 bytes
+        const long long* __restrict__ lengths_ptr,                  // [batch]
+        const float* __restrict__ x_new_plus_reset_dcandidate_ptr,  // [batch, time, 64], aligned to 16 bytes
+        const float* __restrict__ dh_reset_ptr,                     // [batch, time, 64], aligned to 16 bytes
+        const float* __restrict__ dh_update_ptr,                    // [batch, time, 64], aligned to 16 bytes
+        const float* __restrict__ x_ptr,                            // [batch, time, 32], aligned to 16 bytes
+        long long x_batch_stride,                                   // from one batch to the next
+        long long x_time_stride,                                    // from one time to the next
+        const float* new_dgates_ptr,                                // [batch, time, 3, 64], aligned to 16 bytes
+        float* dprojected_ptr,                                      // [batch, time, 3, 64], aligned to 16 bytes
+        float* __restrict__ masked_x_ptr,                           // [batch, time, 32], aligned to 16 bytes
+        float* __restrict__ dgates_ptr,                             // [batch, time, 3, 64], aligned to 16 bytes
+        float* __restrict__ partial_dforward_b_ih_ptr,              // [parts(batch, time), 3, 64], aligned to 16 bytes
+        float* __restrict__ partial_dforward_b_hh_ptr,              // [parts(batch, time), 3, 64], aligned to 16 bytes
         long long n_parts,
         long long n_batch,
         long long n_time) {
@@ -365,9 +367,9 @@ extern "C" __global__ void __launch_bounds__(512, 1) gru_sum_dprojected(
         const long long time = flat % n_time;
         const long long batch = flat / n_time;
         const long long lengths = load(lengths_ptr + batch);
-        float dcandidate_product[8];
+        float x_new_plus_reset_dcandidate[8];
         UNROLL for (int i = 0; i < 8; i += 4) {
-            load_vector<4>(&dcandidate_product[i], dcandidate_product_ptr + batch * (64 * n_time) + time * 64 + unit + i * 8);
+            load_vector<4>(&x_new_plus_reset_dcandidate[i], x_new_plus_reset_dcandidate_ptr + batch * (64 * n_time) + time * 64 + unit + i * 8);
         }
         float dh_reset[8];
         UNROLL for (int i = 0; i < 8; i += 4) {
@@ -390,7 +392,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) gru_sum_dprojected(
         UNROLL for (int i = 0; i < 8; ++i) {
             dprojected[0][i] = dh_reset[i];
             dprojected[1][i] = dh_update[i];
-            dprojected[2][i] = dcandidate_product[i];
+            dprojected[2][i] = x_new_plus_reset_dcandidate[i];
         }
         float new_dprojected[3][8];
         float dgates[3][8];
@@ -506,7 +508,7 @@ extern "C" __global__ void __launch_bounds__(256) gru_sum_dforward_b_ih(
     if ((threadIdx.x & 0xf8) == 0) store_vector<4>(dforward_b_hh_ptr + gate * 64 + unit, dforward_b_hh);
 }
 
-// Launch ceil(batch * time * ceil(32 / 4) / 128) blocks of 128 threads.
+// Launch ceil(batch * time * 8 / 128) blocks of 128 threads.
 // feature: 4 per thread, in vectors of 4
 extern "C" __global__ void __launch_bounds__(128) gru_write_dx(
         const long long* __restrict__ lengths_ptr,  // [batch]

@@ -16,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) linear_cross_entropy_forwar
         long long n_parts,
         long long n_rows,
         long long ignore_index,
-        int label_smoothing_in_range,               // 0 < label_smoothing
+        int label_smoothing_positive,               // 0 < label_smoothing
         float label_smoothing) {
     __shared__ __align__(16) float per_thread[256];
     __shared__ __align__(16) long long per_thread_index[256];
@@ -72,10 +72,10 @@ extern "C" __global__ void __launch_bounds__(256, 1) linear_cross_entropy_forwar
                 total = warp_reduce<Sum, 0x1f>(total);
 
                 // sum_lead = sum(lead, vocab)
-                const bool labels_in_range_in_range = 0 <= labels[ahead] && labels[ahead] < 1000;
-                const bool valid = labels_is_ignore_index || labels_in_range_in_range;
-                const float nll = -(labels_in_range_in_range ? logits_at[ahead] - peak - logf(total) : NOT_A_NUMBER);
-                const float masked_logits = labels_in_range_in_range ? logits_at[ahead] : NOT_A_NUMBER;
+                const bool labels_in_range = 0 <= labels[ahead] && labels[ahead] < 1000;
+                const bool valid = labels_is_ignore_index || labels_in_range;
+                const float nll = -(labels_in_range ? logits_at[ahead] - peak - logf(total) : NOT_A_NUMBER);
+                const float masked_logits = labels_in_range ? logits_at[ahead] : NOT_A_NUMBER;
                 float sum_lead_terms[32] = {};
                 UNROLL for (int i = 0; i < 32; ++i) {
                     const float lead = masked_logits - logits[ahead][i];
@@ -84,7 +84,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) linear_cross_entropy_forwar
                 float sum_lead = tree_sum<32>(sum_lead_terms);
                 sum_lead = warp_reduce<Sum, 0x1f>(sum_lead);
                 const float margin = sum_lead / 1000.0f;
-                const float smoothing = label_smoothing_in_range ? label_smoothing * margin : 0.0f;
+                const float smoothing = label_smoothing_positive ? label_smoothing * margin : 0.0f;
                 const float row_loss = labels_is_ignore_index ? 0.0f : nll + smoothing;
                 const float new_row_loss = valid ? row_loss : NOT_A_NUMBER;
                 partial_loss += new_row_loss;
@@ -103,7 +103,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) linear_cross_entropy_forwar
     if (threadIdx.x == 0) store(partial_count_ptr + part, partial_count);
 }
 
-// Launch 1 blocks of 128 threads.
+// Launch 1 block of 128 threads.
 // part: 64 threads x 16 per thread, in vectors of 2, looped
 extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_sum_loss(
         const float* __restrict__ partial_loss_ptr,       // [parts(rows)]
@@ -159,12 +159,12 @@ extern "C" __global__ void __launch_bounds__(256, 1) linear_cross_entropy_backwa
         long long x_stride,                           // from one row to the next
         const float* __restrict__ clamped_count_ptr,  // one element
         bf16* __restrict__ dlogits_ptr,               // [rows, 1000]
-        bf16* __restrict__ masked_masked_x_ptr,       // [rows, 64]
+        bf16* __restrict__ masked_x_ptr,              // [rows, 64]
         bool* __restrict__ partial_valid_ptr,         // [parts(rows)]
         long long n_parts,
         long long n_rows,
         long long ignore_index,
-        int label_smoothing_in_range,                 // 0 < label_smoothing
+        int label_smoothing_positive,                 // 0 < label_smoothing
         float label_smoothing,
         float scaled_label_smoothing) {               // 0.001 * label_smoothing
     __shared__ __align__(16) int per_thread[256];
@@ -178,8 +178,8 @@ extern "C" __global__ void __launch_bounds__(256, 1) linear_cross_entropy_backwa
     bool partial_valid = true;
     const float clamped_count = load(clamped_count_ptr);
     const float inv_clamped_count = 1.0f / clamped_count;
-    const float clamped_count_term = -inv_clamped_count + (label_smoothing_in_range ? label_smoothing / clamped_count : 0.0f);
-    const float masked_label_smoothing = label_smoothing_in_range ? -(scaled_label_smoothing / clamped_count) : 0.0f;
+    const float clamped_count_sum = -inv_clamped_count + (label_smoothing_positive ? label_smoothing / clamped_count : 0.0f);
+    const float masked_label_smoothing = label_smoothing_positive ? -(scaled_label_smoothing / clamped_count) : 0.0f;
     for (long long row = part * 8 + threadIdx.x / 32; row < n_rows; row += n_parts * 8 * 2) {
         // Load for 2 iterations at once
         long long labels[2];
@@ -204,19 +204,19 @@ extern "C" __global__ void __launch_bounds__(256, 1) linear_cross_entropy_backwa
             if (row + ahead * (n_parts * 8) < n_rows) {
                 // dlogits = narrow(new_dlogits, bfloat16)
                 const bool labels_is_ignore_index = labels[ahead] == ignore_index;
-                const bool labels_in_range_in_range = 0 <= labels[ahead] && labels[ahead] < 1000;
-                const bool valid = labels_is_ignore_index || labels_in_range_in_range;
-                const int clamped_clamped_labels = int(max(min(labels[ahead], 999LL), 0LL));
-                const float masked_clamped_count = labels_in_range_in_range ? (labels_is_ignore_index ? 0.0f : clamped_count_term) : 0.0f;
+                const bool labels_in_range = 0 <= labels[ahead] && labels[ahead] < 1000;
+                const bool valid = labels_is_ignore_index || labels_in_range;
+                const int clamped_labels = int(max(min(labels[ahead], 999LL), 0LL));
+                const float masked_clamped_count = labels_in_range ? (labels_is_ignore_index ? 0.0f : clamped_count_sum) : 0.0f;
                 const float inv_total = rcp(total[ahead]);
                 const float clamped_count_inv_total = inv_clamped_count * inv_total;
                 float dlogits[32];
                 UNROLL for (int i = 0; i < 32; ++i) {
                     const float e = fast_exp(logits[ahead][i] - peak[ahead]);
-                    const float new_dlogits = (vocab + i / 4 * 128 + i % 4 == clamped_clamped_labels ? masked_clamped_count : 0.0f) + (labels_is_ignore_index ? 0.0f : (labels_in_range_in_range ? clamped_count_inv_total * e : 0.0f) + masked_label_smoothing);
+                    const float new_dlogits = (vocab + i / 4 * 128 + i % 4 == clamped_labels ? masked_clamped_count : 0.0f) + (labels_is_ignore_index ? 0.0f : (labels_in_range ? clamped_count_inv_total * e : 0.0f) + masked_label_smoothing);
                     dlogits[i] = to_float(round_to<bf16>(new_dlogits));
                 }
-                const bool label_smoothing_or_labels = label_smoothing_in_range || labels_in_range_in_range;
+                const bool label_smoothing_or_labels = label_smoothing_positive || labels_in_range;
                 partial_valid &= valid;
                 UNROLL for (int i = 0; i < 32; i += 4) {
                     if (vocab + i * 32 < 1000) {
@@ -224,13 +224,13 @@ extern "C" __global__ void __launch_bounds__(256, 1) linear_cross_entropy_backwa
                     }
                 }
 
-                // masked_masked_x = where(label_smoothing_in_range | labels_in_range_in_range,
-                //     where(labels_is_ignore_index, 0, x), 0)
-                float masked_masked_x[2];
+                // masked_x = where(label_smoothing_positive | labels_in_range, where(labels_is_ignore_index, 0, x),
+                //     0)
+                float masked_x[2];
                 UNROLL for (int i = 0; i < 2; ++i) {
-                    masked_masked_x[i] = label_smoothing_or_labels ? (labels_is_ignore_index ? 0.0f : x[ahead][i]) : 0.0f;
+                    masked_x[i] = label_smoothing_or_labels ? (labels_is_ignore_index ? 0.0f : x[ahead][i]) : 0.0f;
                 }
-                store_vector<2>(masked_masked_x_ptr + (row + ahead * (n_parts * 8)) * 64 + feature, masked_masked_x);
+                store_vector<2>(masked_x_ptr + (row + ahead * (n_parts * 8)) * 64 + feature, masked_x);
             }
         }
     }
@@ -240,7 +240,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) linear_cross_entropy_backwa
     if (threadIdx.x == 0) store(partial_valid_ptr + part, partial_valid);
 }
 
-// Launch ceil(rows * ceil(64 / 64) * 8 / 128) blocks of 128 threads.
+// Launch ceil(rows * 8 / 128) blocks of 128 threads.
 // feature: 8 per thread, in vectors of 4
 extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_write_dx(
         const long long* __restrict__ labels_ptr,  // [rows]
@@ -249,7 +249,7 @@ extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_write_dx(
         bf16* __restrict__ dx_ptr,                 // [rows, 64]
         long long n_rows,
         long long ignore_index,
-        int label_smoothing_in_range) {            // 0 < label_smoothing
+        int label_smoothing_positive) {            // 0 < label_smoothing
     // This thread's elements
     const long long item = blockIdx.x * 128LL + threadIdx.x;
     if (item >= n_rows * 8) return;
@@ -262,12 +262,12 @@ extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_write_dx(
     float dx_sum[8];
     UNROLL for (int i = 0; i < 8; i += 4) load_vector<4>(&dx_sum[i], dx_sum_ptr + row * 64 + feature + i * 8);
 
-    // dx = where(valid, where(counted & (label_smoothing_in_range | labels_in_range_in_range), new_dx_sum, 0), nan)
+    // dx = where(valid, where(counted & (label_smoothing_positive | labels_in_range), new_dx_sum, 0), nan)
     const bool labels_is_ignore_index = labels == ignore_index;
-    const bool labels_in_range_in_range = 0 <= labels && labels < 1000;
-    const bool valid = labels_is_ignore_index || labels_in_range_in_range;
+    const bool labels_in_range = 0 <= labels && labels < 1000;
+    const bool valid = labels_is_ignore_index || labels_in_range;
     const bool counted = !labels_is_ignore_index;
-    const bool counted_and_label_smoothing = counted && (label_smoothing_in_range || labels_in_range_in_range);
+    const bool counted_and_label_smoothing = counted && (label_smoothing_positive || labels_in_range);
     const float dloss = load(dloss_ptr);
     float dx[8];
     UNROLL for (int i = 0; i < 8; ++i) {
@@ -277,7 +277,7 @@ extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_write_dx(
     UNROLL for (int i = 0; i < 8; i += 4) store_vector<4>(dx_ptr + row * 64 + feature + i * 8, &dx[i]);
 }
 
-// Launch 1 blocks of 128 threads.
+// Launch 1 block of 128 threads.
 // part: 64 threads x 16 per thread, in vectors of 8, looped
 extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_reduce_valid(
         const bool* __restrict__ partial_valid_ptr,  // [parts(rows)]
@@ -387,7 +387,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) linear_cross_entropy_chunke
     if (threadIdx.x == 0) store(partial_count_ptr + part, partial_count);
 }
 
-// Launch 1 blocks of 128 threads.
+// Launch 1 block of 128 threads.
 // part: 64 threads x 16 per thread, in vectors of 2, looped
 extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_chunked_sum_count_plus_label_smoothing(
         const long long* __restrict__ partial_count_ptr,     // [parts(rows)]
@@ -395,7 +395,7 @@ extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_chunked_s
         float* __restrict__ inv_clamped_count_ptr,           // one element
         float* __restrict__ masked_label_smoothing_ptr,      // one element
         long long n_parts,
-        int label_smoothing_in_range,                        // 0 < label_smoothing
+        int label_smoothing_positive,                        // 0 < label_smoothing
         float label_smoothing,
         float scaled_label_smoothing) {                      // 0.001 * label_smoothing
     __shared__ __align__(16) unsigned char staging[2048];
@@ -416,20 +416,20 @@ extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_chunked_s
     }
     count = block_reduce<Sum, 0x3f>(count, per_warp);
 
-    // count_plus_label_smoothing = -inv_clamped_count + where(label_smoothing_in_range, label_smoothing /
+    // count_plus_label_smoothing = -inv_clamped_count + where(label_smoothing_positive, label_smoothing /
     //     clamped_count, 0)
     const float clamped_count = float(max(count, 1LL));
     const float inv_clamped_count = 1.0f / clamped_count;
     if (live && threadIdx.x % 64 == 0) {
-        store(count_plus_label_smoothing_ptr, -inv_clamped_count + (label_smoothing_in_range ? label_smoothing / clamped_count : 0.0f));
+        store(count_plus_label_smoothing_ptr, -inv_clamped_count + (label_smoothing_positive ? label_smoothing / clamped_count : 0.0f));
     }
 
     // inv_clamped_count = 1 / clamped_count
     if (live && threadIdx.x % 64 == 0) store(inv_clamped_count_ptr, inv_clamped_count);
 
-    // masked_label_smoothing = where(label_smoothing_in_range, -(scaled_label_smoothing / clamped_count), 0)
+    // masked_label_smoothing = where(label_smoothing_positive, -(scaled_label_smoothing / clamped_count), 0)
     if (live && threadIdx.x % 64 == 0) {
-        store(masked_label_smoothing_ptr, label_smoothing_in_range ? -(scaled_label_smoothing / clamped_count) : 0.0f);
+        store(masked_label_smoothing_ptr, label_smoothing_positive ? -(scaled_label_smoothing / clamped_count) : 0.0f);
     }
 }
 
@@ -464,14 +464,14 @@ extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_chunked_f
         const float* __restrict__ inv_clamped_count_ptr,           // one element
         const float* __restrict__ masked_label_smoothing_ptr,      // one element
         bf16* __restrict__ dlogits_ptr,                            // [rows_chunk, 1000]
-        bf16* __restrict__ masked_masked_x_ptr,                    // [rows_chunk, 64]
+        bf16* __restrict__ masked_x_ptr,                           // [rows_chunk, 64]
         float* __restrict__ gathered_logits_ptr,                   // [rows_chunk]
         float* __restrict__ peak_ptr,                              // [rows_chunk]
         float* __restrict__ total_ptr,                             // [rows_chunk]
         float* __restrict__ sum_lead_ptr,                          // [rows_chunk]
         long long n_rows_chunk,
         long long ignore_index,
-        int label_smoothing_in_range) {                            // 0 < label_smoothing
+        int label_smoothing_positive) {                            // 0 < label_smoothing
     // This thread's row, and its first element in it
     const long long item = blockIdx.x * 4LL + threadIdx.x / 32;
     const bool live = item < n_rows_chunk;
@@ -489,8 +489,8 @@ extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_chunked_f
     load_vector<2>(x, x_ptr + row * x_stride + feature);
 
     // peak = max(logits, vocab)
-    const int clamped_clamped_labels = int(max(min(labels, 999LL), 0LL));
-    const float logits_at = load(logits_ptr + row * 1000 + clamped_clamped_labels);
+    const int clamped_labels = int(max(min(labels, 999LL), 0LL));
+    const float logits_at = load(logits_ptr + row * 1000 + clamped_labels);
     float peak = -INF;
     UNROLL for (int i = 0; i < 32; ++i) if (vocab + i / 4 * 128 < 1000) peak = max_nan(peak, logits[i]);
     peak = warp_reduce<Max, 0x1f>(peak);
@@ -506,20 +506,20 @@ extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_chunked_f
     total = warp_reduce<Sum, 0x1f>(total);
 
     // sum_lead = sum(lead, vocab)
-    const bool labels_in_range_in_range = 0 <= labels && labels < 1000;
+    const bool labels_in_range = 0 <= labels && labels < 1000;
     const bool labels_is_ignore_index = labels == ignore_index;
     const float count_plus_label_smoothing = load(count_plus_label_smoothing_ptr);
-    const float masked_count_plus_label_smoothing = labels_in_range_in_range ? (labels_is_ignore_index ? 0.0f : count_plus_label_smoothing) : 0.0f;
+    const float masked_count_plus_label_smoothing = labels_in_range ? (labels_is_ignore_index ? 0.0f : count_plus_label_smoothing) : 0.0f;
     const float inv_clamped_count = load(inv_clamped_count_ptr);
     const float inv_total = rcp(total);
-    const float inv_clamped_count_inv_total = inv_clamped_count * inv_total;
+    const float inv_total_product = inv_clamped_count * inv_total;
     const float masked_label_smoothing = load(masked_label_smoothing_ptr);
     float dlogits[32];
-    const bool label_smoothing_or_labels = label_smoothing_in_range || labels_in_range_in_range;
-    const float masked_logits = labels_in_range_in_range ? logits_at : NOT_A_NUMBER;
+    const bool label_smoothing_or_labels = label_smoothing_positive || labels_in_range;
+    const float masked_logits = labels_in_range ? logits_at : NOT_A_NUMBER;
     float sum_lead_terms[32] = {};
     UNROLL for (int i = 0; i < 32; ++i) {
-        const float new_dlogits = (vocab + i / 4 * 128 + i % 4 == clamped_clamped_labels ? masked_count_plus_label_smoothing : 0.0f) + (labels_is_ignore_index ? 0.0f : (labels_in_range_in_range ? inv_clamped_count_inv_total * e[i] : 0.0f) + masked_label_smoothing);
+        const float new_dlogits = (vocab + i / 4 * 128 + i % 4 == clamped_labels ? masked_count_plus_label_smoothing : 0.0f) + (labels_is_ignore_index ? 0.0f : (labels_in_range ? inv_total_product * e[i] : 0.0f) + masked_label_smoothing);
         dlogits[i] = to_float(round_to<bf16>(new_dlogits));
         const float lead = masked_logits - logits[i];
         if (vocab + i / 4 * 128 < 1000) sum_lead_terms[i] = lead;
@@ -534,13 +534,12 @@ extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_chunked_f
         }
     }
 
-    // masked_masked_x = where(label_smoothing_in_range | labels_in_range_in_range, where(labels_is_ignore_index, 0,
-    //     x), 0)
-    float masked_masked_x[2];
+    // masked_x = where(label_smoothing_positive | labels_in_range, where(labels_is_ignore_index, 0, x), 0)
+    float masked_x[2];
     UNROLL for (int i = 0; i < 2; ++i) {
-        masked_masked_x[i] = label_smoothing_or_labels ? (labels_is_ignore_index ? 0.0f : x[i]) : 0.0f;
+        masked_x[i] = label_smoothing_or_labels ? (labels_is_ignore_index ? 0.0f : x[i]) : 0.0f;
     }
-    if (live) store_vector<2>(masked_masked_x_ptr + row * 64 + feature, masked_masked_x);
+    if (live) store_vector<2>(masked_x_ptr + row * 64 + feature, masked_x);
 
     // gathered_logits = logits
     if (live && threadIdx.x % 32 == 0) store(gathered_logits_ptr + row, logits_at);
@@ -565,11 +564,11 @@ extern "C" __global__ void __launch_bounds__(256, 1) linear_cross_entropy_chunke
         const float* __restrict__ total_ptr,            // [rows]
         const float* __restrict__ sum_lead_ptr,         // [rows]
         float* __restrict__ partial_loss_ptr,           // [parts(rows)]
-        long long* __restrict__ new_partial_count_ptr,  // [parts(rows)]
+        long long* __restrict__ sum_counted_ptr,        // [parts(rows)]
         long long n_parts,
         long long n_rows,
         long long ignore_index,
-        int label_smoothing_in_range,                   // 0 < label_smoothing
+        int label_smoothing_positive,                   // 0 < label_smoothing
         float label_smoothing) {
     __shared__ __align__(16) unsigned char staging[8192];
     __shared__ __align__(16) float per_warp[8];
@@ -614,11 +613,11 @@ extern "C" __global__ void __launch_bounds__(256, 1) linear_cross_entropy_chunke
                 float partial_loss_subtotal = -0.0f;
                 UNROLL for (int i = 0; i < 4; ++i) {
                     const bool labels_is_ignore_index = labels[ahead][i] == ignore_index;
-                    const bool labels_in_range_in_range = 0 <= labels[ahead][i] && labels[ahead][i] < 1000;
-                    const bool valid = labels_is_ignore_index || labels_in_range_in_range;
-                    const float nll = -(labels_in_range_in_range ? gathered_logits[ahead][i] - peak[ahead][i] - logf(total[ahead][i]) : NOT_A_NUMBER);
+                    const bool labels_in_range = 0 <= labels[ahead][i] && labels[ahead][i] < 1000;
+                    const bool valid = labels_is_ignore_index || labels_in_range;
+                    const float nll = -(labels_in_range ? gathered_logits[ahead][i] - peak[ahead][i] - logf(total[ahead][i]) : NOT_A_NUMBER);
                     const float margin = sum_lead[ahead][i] / 1000.0f;
-                    const float smoothing = label_smoothing_in_range ? label_smoothing * margin : 0.0f;
+                    const float smoothing = label_smoothing_positive ? label_smoothing * margin : 0.0f;
                     const float row_loss = labels_is_ignore_index ? 0.0f : nll + smoothing;
                     const float new_row_loss = valid ? row_loss : NOT_A_NUMBER;
                     counted[i] = !labels_is_ignore_index;
@@ -637,16 +636,16 @@ extern "C" __global__ void __launch_bounds__(256, 1) linear_cross_entropy_chunke
     // Store partial_loss
     if (threadIdx.x == 0) store(partial_loss_ptr + part, partial_loss);
 
-    // Store new_partial_count
-    if (threadIdx.x == 0) store(new_partial_count_ptr + part, partial_count);
+    // Store sum_counted
+    if (threadIdx.x == 0) store(sum_counted_ptr + part, partial_count);
 }
 
-// Launch 1 blocks of 128 threads.
+// Launch 1 block of 128 threads.
 // part: 64 threads x 16 per thread, in vectors of 2, looped
 extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_chunked_sum_loss(
-        const float* __restrict__ partial_loss_ptr,           // [parts(rows)]
-        const long long* __restrict__ new_partial_count_ptr,  // [parts(rows)]
-        float* __restrict__ loss_ptr,                         // one element
+        const float* __restrict__ partial_loss_ptr,     // [parts(rows)]
+        const long long* __restrict__ sum_counted_ptr,  // [parts(rows)]
+        float* __restrict__ loss_ptr,                   // one element
         long long n_parts) {
     __shared__ __align__(16) unsigned char staging[2048];
     __shared__ __align__(16) float per_warp[4];
@@ -656,7 +655,7 @@ extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_chunked_s
     const long long item = blockIdx.x * 2LL + threadIdx.x / 64;
     const bool live = item < 1;
 
-    // loss = sum(partial_loss, part); count = sum(new_partial_count, part)
+    // loss = sum(partial_loss, part); count = sum(sum_counted, part)
     float loss = 0.0f;
     long long count = 0LL;
     for (long long part_start = threadIdx.x / 32 % 2 * 512; part_start < n_parts; part_start += 1024) {
@@ -664,12 +663,12 @@ extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_chunked_s
         const int part_left = min(n_parts - part, 1024LL);
         float partial_loss[16];
         load_ragged<2, 8, 32, 16>(partial_loss, partial_loss_ptr + part, part_left, staging);
-        long long new_partial_count[16];
-        load_ragged<2, 8, 32, 16>(new_partial_count, new_partial_count_ptr + part, part_left, staging);
+        long long sum_counted[16];
+        load_ragged<2, 8, 32, 16>(sum_counted, sum_counted_ptr + part, part_left, staging);
         float loss_subtotal = -0.0f;
         UNROLL for (int i = 0; i < 16; ++i) if (i / 2 * 64 + i % 2 < part_left) loss_subtotal += partial_loss[i];
         loss += loss_subtotal;
-        UNROLL for (int i = 0; i < 16; ++i) if (i / 2 * 64 + i % 2 < part_left) count += new_partial_count[i];
+        UNROLL for (int i = 0; i < 16; ++i) if (i / 2 * 64 + i % 2 < part_left) count += sum_counted[i];
     }
     loss = block_reduce<Sum, 0x3f>(loss, per_warp);
     count = block_reduce<Sum, 0x3f>(count, per_warp_index);
@@ -691,7 +690,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) linear_cross_entropy_chunke
         long long n_parts,
         long long n_rows,
         long long ignore_index,
-        int label_smoothing_in_range) {            // 0 < label_smoothing
+        int label_smoothing_positive) {            // 0 < label_smoothing
     __shared__ __align__(16) int per_thread[256];
 
     // This thread's row, and its first element in it
@@ -723,13 +722,13 @@ extern "C" __global__ void __launch_bounds__(256, 1) linear_cross_entropy_chunke
         // Take them in order
         UNROLL for (int ahead = 0; ahead < 4; ++ahead) {
             if (first + ahead * (n_parts * 64) < n_rows) {
-                // dx = where(valid, where(counted & (label_smoothing_in_range | labels_in_range_in_range),
-                //     new_dx_sum, 0), nan)
+                // dx = where(valid, where(counted & (label_smoothing_positive | labels_in_range), new_dx_sum, 0),
+                //     nan)
                 const bool labels_is_ignore_index = labels[ahead] == ignore_index;
-                const bool labels_in_range_in_range = 0 <= labels[ahead] && labels[ahead] < 1000;
-                const bool valid = labels_is_ignore_index || labels_in_range_in_range;
+                const bool labels_in_range = 0 <= labels[ahead] && labels[ahead] < 1000;
+                const bool valid = labels_is_ignore_index || labels_in_range;
                 const bool counted = !labels_is_ignore_index;
-                const bool counted_and_label_smoothing = counted && (label_smoothing_in_range || labels_in_range_in_range);
+                const bool counted_and_label_smoothing = counted && (label_smoothing_positive || labels_in_range);
                 float new_dx_sum[16];
                 UNROLL for (int i = 0; i < 16; ++i) {
                     new_dx_sum[i] = dx_sum[ahead][i] == 0.0f ? 0.0f : dx_sum[ahead][i] * dloss;
@@ -753,7 +752,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) linear_cross_entropy_chunke
     if (threadIdx.x == 0) store(partial_valid_ptr + part, partial_valid);
 }
 
-// Launch 1 blocks of 128 threads.
+// Launch 1 block of 128 threads.
 // part: 64 threads x 16 per thread, in vectors of 8, looped
 extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_chunked_reduce_valid(
         const bool* __restrict__ partial_valid_ptr,  // [parts(rows)]
@@ -887,7 +886,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) linear_cross_entropy_chunke
         long long n_parts,
         long long n_rows,
         long long ignore_index,
-        int label_smoothing_in_range,                   // 0 < label_smoothing
+        int label_smoothing_positive,                   // 0 < label_smoothing
         float label_smoothing) {
     __shared__ __align__(16) unsigned char staging[8192];
     __shared__ __align__(16) float per_warp[8];
@@ -932,11 +931,11 @@ extern "C" __global__ void __launch_bounds__(256, 1) linear_cross_entropy_chunke
                 float partial_loss_subtotal = -0.0f;
                 UNROLL for (int i = 0; i < 4; ++i) {
                     const bool labels_is_ignore_index = labels[ahead][i] == ignore_index;
-                    const bool labels_in_range_in_range = 0 <= labels[ahead][i] && labels[ahead][i] < 1000;
-                    const bool valid = labels_is_ignore_index || labels_in_range_in_range;
-                    const float nll = -(labels_in_range_in_range ? gathered_logits[ahead][i] - peak[ahead][i] - logf(total[ahead][i]) : NOT_A_NUMBER);
+                    const bool labels_in_range = 0 <= labels[ahead][i] && labels[ahead][i] < 1000;
+                    const bool valid = labels_is_ignore_index || labels_in_range;
+                    const float nll = -(labels_in_range ? gathered_logits[ahead][i] - peak[ahead][i] - logf(total[ahead][i]) : NOT_A_NUMBER);
                     const float margin = sum_lead[ahead][i] / 1000.0f;
-                    const float smoothing = label_smoothing_in_range ? label_smoothing * margin : 0.0f;
+                    const float smoothing = label_smoothing_positive ? label_smoothing * margin : 0.0f;
                     const float row_loss = labels_is_ignore_index ? 0.0f : nll + smoothing;
                     const float new_row_loss = valid ? row_loss : NOT_A_NUMBER;
                     counted[i] = !labels_is_ignore_index;
@@ -959,7 +958,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) linear_cross_entropy_chunke
     if (threadIdx.x == 0) store(partial_count_ptr + part, partial_count);
 }
 
-// Launch 1 blocks of 128 threads.
+// Launch 1 block of 128 threads.
 // part: 64 threads x 16 per thread, in vectors of 2, looped
 extern "C" __global__ void __launch_bounds__(128) linear_cross_entropy_chunked_plain_sum_loss(
         const float* __restrict__ partial_loss_ptr,       // [parts(rows)]

@@ -42,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(128) logsumexp_forward(
     if (total_ptr && live && threadIdx.x % 8 == 0) store(total_ptr + row, total);
 }
 
-// Launch ceil(rows * ceil(128 / 128) * 8 / 128) blocks of 128 threads.
+// Launch ceil(rows * 8 / 128) blocks of 128 threads.
 // column: 16 per thread, in vectors of 4
 extern "C" __global__ void __launch_bounds__(128) logsumexp_backward(
         const float* __restrict__ peak_ptr,   // [rows]
@@ -67,13 +67,13 @@ extern "C" __global__ void __launch_bounds__(128) logsumexp_backward(
     UNROLL for (int i = 0; i < 16; i += 4) load_vector<4>(&x[i], x_ptr + row * x_stride + column + i * 8);
 
     // dx = where(peak == -inf, 0, dy * inv_total * e)
-    const bool peak_matches = peak == -INF;
+    const bool peak_is_minus_inf = peak == -INF;
     const float inv_total = rcp(total);
     const float dy_inv_total = dy * inv_total;
     float dx[16];
     UNROLL for (int i = 0; i < 16; ++i) {
         const float e = fast_exp(x[i] - peak);
-        dx[i] = peak_matches ? 0.0f : dy_inv_total * e;
+        dx[i] = peak_is_minus_inf ? 0.0f : dy_inv_total * e;
     }
     UNROLL for (int i = 0; i < 16; i += 4) store_vector<4>(dx_ptr + row * 128 + column + i * 8, &dx[i]);
 }

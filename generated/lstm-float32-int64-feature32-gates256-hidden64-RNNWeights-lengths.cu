@@ -160,24 +160,24 @@ extern "C" __global__ void __launch_bounds__(256, 1) lstm_forward(
         }
     }
 
-    // h = where(valid, new_h, nan)
+    // h = where(valid, gathered_last_h, nan)
     if (threadIdx.x % 4 == 0) store(last_h_shared + unit, h);
     __syncthreads();
-    float new_h[16];
-    UNROLL for (int i = 0; i < 16; i += 4) load_vector<4>(&new_h[i], last_h_shared + hidden + i * 4);
+    float gathered_last_h[16];
+    UNROLL for (int i = 0; i < 16; i += 4) load_vector<4>(&gathered_last_h[i], last_h_shared + hidden + i * 4);
     if (threadIdx.x % 4 == 0) store(last_c_shared + unit, c);
     __syncthreads();
-    float new_c[16];
-    UNROLL for (int i = 0; i < 16; i += 4) load_vector<4>(&new_c[i], last_c_shared + hidden + i * 4);
+    float gathered_last_c[16];
+    UNROLL for (int i = 0; i < 16; i += 4) load_vector<4>(&gathered_last_c[i], last_c_shared + hidden + i * 4);
     float h_out[16];
-    UNROLL for (int i = 0; i < 16; ++i) h_out[i] = valid ? new_h[i] : NOT_A_NUMBER;
+    UNROLL for (int i = 0; i < 16; ++i) h_out[i] = valid ? gathered_last_h[i] : NOT_A_NUMBER;
     if ((threadIdx.x & 0xfc) == 0) {
         UNROLL for (int i = 0; i < 16; i += 4) store_vector<4>(h_ptr + batch * 64 + hidden + i * 4, &h_out[i]);
     }
 
-    // c = where(valid, new_c, nan)
+    // c = where(valid, gathered_last_c, nan)
     float c_out[16];
-    UNROLL for (int i = 0; i < 16; ++i) c_out[i] = valid ? new_c[i] : NOT_A_NUMBER;
+    UNROLL for (int i = 0; i < 16; ++i) c_out[i] = valid ? gathered_last_c[i] : NOT_A_NUMBER;
     if ((threadIdx.x & 0xfc) == 0) {
         UNROLL for (int i = 0; i < 16; i += 4) store_vector<4>(c_ptr + batch * 64 + hidden + i * 4, &c_out[i]);
     }
@@ -457,7 +457,7 @@ extern "C" __global__ void __launch_bounds__(256) lstm_sum_dforward_b_ih(
     if ((threadIdx.x & 0xf8) == 0) store_vector<4>(dforward_b_hh_ptr + gate * 64 + unit, dforward_b_hh);
 }
 
-// Launch ceil(batch * time * ceil(32 / 4) / 128) blocks of 128 threads.
+// Launch ceil(batch * time * 8 / 128) blocks of 128 threads.
 // feature: 4 per thread, in vectors of 4
 extern "C" __global__ void __launch_bounds__(128) lstm_write_dx(
         const long long* __restrict__ lengths_ptr,  // [batch]

@@ -80,6 +80,14 @@ template <int N> DEVICE void store_vector(bf16* to, const float* from) {
 
 template <class... T> DEVICE bool aligned(const T*... p) { return (reinterpret_cast<unsigned long long>(p) | ...) % 16 == 0; }
 
+// Moves N registers to or from the thread's own part of an array in shared memory, which needs no barrier.
+template <int N, int THREADS, class T> DEVICE void store_accumulators(const T* registers, T* home) {
+    UNROLL for (int i = 0; i < N; i += 4) store_vector<4>(home + i * THREADS + threadIdx.x * 4, registers + i);
+}
+template <int N, int THREADS, class T> DEVICE void load_accumulators(T* registers, const T* home) {
+    UNROLL for (int i = 0; i < N; i += 4) load_vector<4>(registers + i, home + i * THREADS + threadIdx.x * 4);
+}
+
 #define INF __int_as_float(0x7f800000)
 #define NOT_A_NUMBER __int_as_float(0x7fffffff)
 

@@ -106,13 +106,13 @@ extern "C" __global__ void __launch_bounds__(128, 1) rnn_forward(
         }
     }
 
-    // h = where(valid, new_h, nan)
+    // h = where(valid, gathered_last_h, nan)
     if (threadIdx.x % 2 == 0) store(last_h_shared + unit, h);
     __syncthreads();
-    float new_h[32];
-    UNROLL for (int i = 0; i < 32; i += 4) load_vector<4>(&new_h[i], last_h_shared + hidden + i * 2);
+    float gathered_last_h[32];
+    UNROLL for (int i = 0; i < 32; i += 4) load_vector<4>(&gathered_last_h[i], last_h_shared + hidden + i * 2);
     float h_out[32];
-    UNROLL for (int i = 0; i < 32; ++i) h_out[i] = valid ? new_h[i] : NOT_A_NUMBER;
+    UNROLL for (int i = 0; i < 32; ++i) h_out[i] = valid ? gathered_last_h[i] : NOT_A_NUMBER;
     if ((threadIdx.x & 0x7e) == 0) {
         UNROLL for (int i = 0; i < 32; i += 4) store_vector<4>(h_ptr + batch * 64 + hidden + i * 2, &h_out[i]);
     }
@@ -292,7 +292,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) rnn_sum_dtotal(
     }
 }
 
-// Launch ceil(batch * time * ceil(32 / 4) / 128) blocks of 128 threads.
+// Launch ceil(batch * time * 8 / 128) blocks of 128 threads.
 // feature: 4 per thread, in vectors of 4
 extern "C" __global__ void __launch_bounds__(128) rnn_write_dx(
         const long long* __restrict__ lengths_ptr,  // [batch]

@@ -3,7 +3,7 @@
 
 #include "opgen.cuh"
 
-// Launch ceil(batch * time * head * ceil(64 / 8) / 128) blocks of 128 threads.
+// Launch ceil(batch * time * head * 8 / 128) blocks of 128 threads.
 // pair: 1 thread x 2 per thread, in vectors of 2
 // half: 8 per thread, in vectors of 8
 extern "C" __global__ void __launch_bounds__(128) rope_forward(
@@ -48,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(128) rope_forward(
     }
 }
 
-// Launch (n_parts = min(ceil(batch * head / 512), 128)) * ceil(time * ceil(64 / 8) / 8) blocks of 512 threads.
+// Launch (n_parts = min(ceil(batch * head / 512), 128)) * ceil(time * 8 / 8) blocks of 512 threads.
 // pair: 1 thread x 2 per thread, in vectors of 2
 // half: 8 per thread, in vectors of 8
 // each block sums its share of batch, head
@@ -135,7 +135,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) rope_backward(
     }
 }
 
-// Launch ceil(time * ceil(64 / 4) / 8) blocks of 256 threads.
+// Launch ceil(time * 16 / 8) blocks of 256 threads.
 // part: 32 threads x 2 per thread, looped
 // half: 4 per thread, in vectors of 4
 extern "C" __global__ void __launch_bounds__(256) rope_sum_dcos(

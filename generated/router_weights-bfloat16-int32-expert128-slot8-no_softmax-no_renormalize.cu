@@ -67,11 +67,11 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_backward(
     const float dout = load(dout_ptr + row * dout_stride + slot);
 
     // valid = all((0 <= ids) & (ids < 128), slot)
-    const int clamped_clamped_ids = max(min(ids, 127), 0);
-    const float logits_at = to_float(load(logits_ptr + row * logits_stride + clamped_clamped_ids));
+    const int clamped_ids = max(min(ids, 127), 0);
+    const float logits_at = to_float(load(logits_ptr + row * logits_stride + clamped_ids));
     const bool valid = !warp_any<0x7>(!(0 <= ids && ids < 128));
 
-    // scattered_scale_logits = scatter(scale * dout * w * sigmoid(-logits_at), clamped_clamped_ids, slot, expert)
+    // scattered_scale_logits = scatter(scale * dout * w * sigmoid(-logits_at), clamped_ids, slot, expert)
     const float w = sigmoid(logits_at);
     const float scale_w_sigmoid_logits = scale * dout * w * sigmoid(-logits_at);
     float* const scattered_scale_logits_row = scattered_scale_logits_shared + threadIdx.x / 8 * 128;
@@ -81,7 +81,7 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_backward(
     __syncwarp();
     UNROLL for (int i = 0; i < 8; ++i) {
         if (threadIdx.x % 8 == i) {
-            store(scattered_scale_logits_row + clamped_clamped_ids, load(scattered_scale_logits_row + clamped_clamped_ids) + scale_w_sigmoid_logits);
+            store(scattered_scale_logits_row + clamped_ids, load(scattered_scale_logits_row + clamped_ids) + scale_w_sigmoid_logits);
         }
         __syncwarp();
     }

@@ -81,8 +81,8 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_backward(
     const float dout = load(dout_ptr + row * dout_stride + slot);
 
     // valid = all((0 <= ids) & (ids < 128), slot)
-    const int clamped_clamped_ids = max(min(ids, 127), 0);
-    const float logits_at = to_float(load(logits_ptr + row * logits_stride + clamped_clamped_ids));
+    const int clamped_ids = max(min(ids, 127), 0);
+    const float logits_at = to_float(load(logits_ptr + row * logits_stride + clamped_ids));
     const bool valid = !warp_any<0x7>(!(0 <= ids && ids < 128));
 
     // peak = max(score, slot)
@@ -99,7 +99,7 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_backward(
     const float sum_dout_w = warp_reduce<Sum, 0x7>(dout * w);
 
     // scattered_scale_dout = scatter(scale * inv_total * e * sigmoid(-logits_at) * (dout - sum_dout_w),
-    //     clamped_clamped_ids, slot, expert)
+    //     clamped_ids, slot, expert)
     const float scale_dout = scale * inv_total * e * sigmoid(-logits_at) * (dout - sum_dout_w);
     float* const scattered_scale_dout_row = scattered_scale_dout_shared + threadIdx.x / 8 * 128;
     float zeros[16];
@@ -108,7 +108,7 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_backward(
     __syncwarp();
     UNROLL for (int i = 0; i < 8; ++i) {
         if (threadIdx.x % 8 == i) {
-            store(scattered_scale_dout_row + clamped_clamped_ids, load(scattered_scale_dout_row + clamped_clamped_ids) + scale_dout);
+            store(scattered_scale_dout_row + clamped_ids, load(scattered_scale_dout_row + clamped_ids) + scale_dout);
         }
         __syncwarp();
     }

@@ -91,9 +91,9 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_backward(
         load_vector<8>(&logits[i], logits_ptr + row * logits_stride + expert + i * 8);
     }
 
-    // scattered_scale_e_at = scatter(scale * inv_total * dout * e_at, clamped_clamped_ids, slot, expert)
-    const int clamped_clamped_ids = max(min(ids, 127), 0);
-    const float logits_at = to_float(load(logits_ptr + row * logits_stride + clamped_clamped_ids));
+    // scattered_scale_e_at = scatter(scale * inv_total * dout * e_at, clamped_ids, slot, expert)
+    const int clamped_ids = max(min(ids, 127), 0);
+    const float logits_at = to_float(load(logits_ptr + row * logits_stride + clamped_ids));
     const float e_at = small_exp(logits_at - peak);
     const float scale_dout_e_at = scale * inv_total * dout * e_at;
     float* const scattered_scale_e_at_row = scattered_scale_e_at_shared + threadIdx.x / 8 * 128;
@@ -103,7 +103,7 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_backward(
     __syncwarp();
     UNROLL for (int i = 0; i < 8; ++i) {
         if (threadIdx.x % 8 == i) {
-            store(scattered_scale_e_at_row + clamped_clamped_ids, load(scattered_scale_e_at_row + clamped_clamped_ids) + scale_dout_e_at);
+            store(scattered_scale_e_at_row + clamped_ids, load(scattered_scale_e_at_row + clamped_ids) + scale_dout_e_at);
         }
         __syncwarp();
     }

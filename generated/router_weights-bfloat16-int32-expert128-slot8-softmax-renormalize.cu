@@ -102,7 +102,7 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_backward(
     // scattered_scale_dout = scatter(scale * inv_total * e * (dout - sum_dout_w), maximum(minimum(ids, 127), 0),
     //     slot, expert)
     const float scale_dout = scale * inv_total * e * (dout - sum_dout_w);
-    const int clamped_clamped_ids = max(min(ids, 127), 0);
+    const int clamped_ids = max(min(ids, 127), 0);
     float* const scattered_scale_dout_row = scattered_scale_dout_shared + threadIdx.x / 8 * 128;
     float zeros[16];
     UNROLL for (int i = 0; i < 16; ++i) zeros[i] = 0.0f;
@@ -110,7 +110,7 @@ extern "C" __global__ void __launch_bounds__(128) router_weights_backward(
     __syncwarp();
     UNROLL for (int i = 0; i < 8; ++i) {
         if (threadIdx.x % 8 == i) {
-            store(scattered_scale_dout_row + clamped_clamped_ids, load(scattered_scale_dout_row + clamped_clamped_ids) + scale_dout);
+            store(scattered_scale_dout_row + clamped_ids, load(scattered_scale_dout_row + clamped_ids) + scale_dout);
         }
         __syncwarp();
     }

@@ -14,7 +14,7 @@ extern "C" __global__ void __launch_bounds__(128) sequence_last_forward(
         long long n_batch,
         long long n_feature,
         long long n_time,
-        int shifted_n_time) {                       // size(time) - 1
+        int last_time) {                            // size(time) - 1
     __shared__ __align__(16) unsigned char staging[2048];
 
     // This thread's elements
@@ -30,12 +30,12 @@ extern "C" __global__ void __launch_bounds__(128) sequence_last_forward(
     const long long lengths = load(lengths_ptr + batch);
 
     // last = where(valid, new_last, nan)
-    const long long shifted_lengths = wrapping_sub(lengths, 1);
-    const int clamped_clamped_lengths = int(max(min(shifted_lengths, (long long)shifted_n_time), 0LL));
+    const long long lengths_minus_one = wrapping_sub(lengths, 1);
+    const int clamped_lengths = int(max(min(lengths_minus_one, (long long)last_time), 0LL));
     float x_at[32];
-    load_ragged<4, 8, 8, 16>(x_at, x_ptr + batch * x_batch_stride + clamped_clamped_lengths * x_time_stride + feature, feature_left, staging);
+    load_ragged<4, 8, 8, 16>(x_at, x_ptr + batch * x_batch_stride + clamped_lengths * x_time_stride + feature, feature_left, staging);
     const bool valid = 0 <= lengths && lengths <= n_time;
-    const bool lengths_in_range = 0 <= shifted_lengths && shifted_lengths < n_time;
+    const bool lengths_in_range = 0 <= lengths_minus_one && lengths_minus_one < n_time;
     float last[32];
     UNROLL for (int i = 0; i < 32; ++i) {
         const float new_last = lengths_in_range ? x_at[i] : 0.0f;
@@ -55,18 +55,19 @@ extern "C" __global__ void __launch_bounds__(128) sequence_last_forward_flat(
         long long n_elements,
         long long n_time,
         int clamped_n_feature,                      // maximum(size(feature), 1)
-        int shifted_n_time) {                       // size(time) - 1
+        int last_time) {                            // size(time) - 1
     // This thread's elements
     const long long element = blockIdx.x * 128LL + threadIdx.x;
     if (element >= n_elements) return;
 
     // last = where(valid, last, nan)
-    const long long element_div_n_feature = element / clamped_n_feature;
-    const long long lengths_at = load(lengths_ptr + element_div_n_feature);
-    const long long shifted_lengths = wrapping_sub(lengths_at, 1);
-    const float x_at = load(x_ptr + element_div_n_feature * x_batch_stride + int(max(min(shifted_lengths, (long long)shifted_n_time), 0LL)) * x_time_stride + int(element % clamped_n_feature));
+    const long long batch = element / clamped_n_feature;
+    const long long lengths_at = load(lengths_ptr + batch);
+    const long long lengths_minus_one = wrapping_sub(lengths_at, 1);
+    const int feature = int(element % clamped_n_feature);
+    const float x_at = load(x_ptr + batch * x_batch_stride + int(max(min(lengths_minus_one, (long long)last_time), 0LL)) * x_time_stride + feature);
     const bool valid = 0 <= lengths_at && lengths_at <= n_time;
-    const float last = 0 <= shifted_lengths && shifted_lengths < n_time ? x_at : 0.0f;
+    const float last = 0 <= lengths_minus_one && lengths_minus_one < n_time ? x_at : 0.0f;
     store(last_ptr + element, valid ? last : NOT_A_NUMBER);
 }
 
@@ -80,7 +81,7 @@ extern "C" __global__ void __launch_bounds__(128) sequence_last_backward(
         long long n_batch,
         long long n_time,
         long long n_feature,
-        int shifted_n_time) {                       // size(time) - 1
+        int last_time) {                            // size(time) - 1
     __shared__ __align__(16) unsigned char staging[2048];
 
     // This thread's elements
@@ -98,12 +99,12 @@ extern "C" __global__ void __launch_bounds__(128) sequence_last_backward(
     float dlast[32];
     load_ragged<4, 8, 8, 16>(dlast, dlast_ptr + batch * dlast_stride + feature, feature_left, staging);
 
-    // dx = where(valid, where(arange(time) == maximum(minimum(shifted_lengths, shifted_n_time), 0), where((0 <=
-    //     shifted_lengths) & (shifted_lengths < n_time), dlast, 0), 0), nan)
+    // dx = where(valid, where(arange(time) == maximum(minimum(lengths_minus_one, last_time), 0), where((0 <=
+    //     lengths_minus_one) & (lengths_minus_one < n_time), dlast, 0), 0), nan)
     const bool valid = 0 <= lengths && lengths <= n_time;
-    const long long shifted_lengths = wrapping_sub(lengths, 1);
-    const bool time_is_clamped_lengths = int(time) == int(max(min(shifted_lengths, (long long)shifted_n_time), 0LL));
-    const bool lengths_in_range = 0 <= shifted_lengths && shifted_lengths < n_time;
+    const long long lengths_minus_one = wrapping_sub(lengths, 1);
+    const bool time_is_clamped_lengths = int(time) == int(max(min(lengths_minus_one, (long long)last_time), 0LL));
+    const bool lengths_in_range = 0 <= lengths_minus_one && lengths_minus_one < n_time;
     float dx[32];
     UNROLL for (int i = 0; i < 32; ++i) {
         dx[i] = valid ? (time_is_clamped_lengths ? (lengths_in_range ? dlast[i] : 0.0f) : 0.0f) : NOT_A_NUMBER;
@@ -122,19 +123,21 @@ extern "C" __global__ void __launch_bounds__(128) sequence_last_backward_flat(
         long long n_time,
         int clamped_n_feature,                      // maximum(size(feature), 1)
         int clamped_n_time,                         // maximum(size(time), 1)
-        int shifted_n_time) {                       // size(time) - 1
+        int last_time) {                            // size(time) - 1
     // This thread's elements
     const long long element = blockIdx.x * 128LL + threadIdx.x;
     if (element >= n_elements) return;
 
-    // dx = where(valid, where(element_div_n_feature % clamped_n_time == maximum(minimum(shifted_lengths,
-    //     shifted_n_time), 0), where((0 <= shifted_lengths) & (shifted_lengths < n_time), dlast_at, 0), 0), nan)
+    // dx = where(valid, where(time == maximum(minimum(lengths_minus_one, last_time), 0), where((0 <=
+    //     lengths_minus_one) & (lengths_minus_one < n_time), dlast_at, 0), 0), nan)
     const long long element_div_n_feature = element / clamped_n_feature;
-    const long long element_div_n_time = element_div_n_feature / clamped_n_time;
-    const long long lengths_at = load(lengths_ptr + element_div_n_time);
-    const float dlast_at = load(dlast_ptr + element_div_n_time * dlast_stride + int(element % clamped_n_feature));
+    const long long batch = element_div_n_feature / clamped_n_time;
+    const long long lengths_at = load(lengths_ptr + batch);
+    const int feature = int(element % clamped_n_feature);
+    const float dlast_at = load(dlast_ptr + batch * dlast_stride + feature);
     const bool valid = 0 <= lengths_at && lengths_at <= n_time;
-    const long long shifted_lengths = wrapping_sub(lengths_at, 1);
-    const float masked_masked_dlast = int(element_div_n_feature % clamped_n_time) == int(max(min(shifted_lengths, (long long)shifted_n_time), 0LL)) ? (0 <= shifted_lengths && shifted_lengths < n_time ? dlast_at : 0.0f) : 0.0f;
-    store(dx_ptr + element, valid ? masked_masked_dlast : NOT_A_NUMBER);
+    const int time = int(element_div_n_feature % clamped_n_time);
+    const long long lengths_minus_one = wrapping_sub(lengths_at, 1);
+    const float masked_dlast = time == int(max(min(lengths_minus_one, (long long)last_time), 0LL)) ? (0 <= lengths_minus_one && lengths_minus_one < n_time ? dlast_at : 0.0f) : 0.0f;
+    store(dx_ptr + element, valid ? masked_dlast : NOT_A_NUMBER);
 }

@@ -71,17 +71,18 @@ extern "C" __global__ void __launch_bounds__(128) sequence_mask_forward_flat(
 
     // masked = where(valid, new_masked, nan)
     long long element_div_n_feature[16];
+    long long batch[16];
     UNROLL for (int i = 0; i < 16; ++i) {
         element_div_n_feature[i] = min(element + i / 4 * 128 + i % 4, n_elements - 1) / clamped_n_feature;
+        batch[i] = element_div_n_feature[i] / clamped_n_time;
     }
     long long lengths_at[16];
-    UNROLL for (int i = 0; i < 16; ++i) {
-        lengths_at[i] = load(lengths_ptr + element_div_n_feature[i] / clamped_n_time);
-    }
+    UNROLL for (int i = 0; i < 16; ++i) lengths_at[i] = load(lengths_ptr + batch[i]);
     float masked[16];
     UNROLL for (int i = 0; i < 16; ++i) {
         const bool valid = 0 <= lengths_at[i] && lengths_at[i] <= n_time;
-        const float new_masked = int(element_div_n_feature[i] % clamped_n_time) < lengths_at[i] ? x[i] : value;
+        const int time = int(element_div_n_feature[i] % clamped_n_time);
+        const float new_masked = time < lengths_at[i] ? x[i] : value;
         masked[i] = valid ? new_masked : NOT_A_NUMBER;
     }
     store_ragged<4, 4, 32, 16>(masked_ptr + element, masked, element_left, staging);
@@ -148,19 +149,20 @@ extern "C" __global__ void __launch_bounds__(128) sequence_mask_backward_flat(
     float dmasked[16];
     load_ragged<4, 4, 32, 16>(dmasked, dmasked_ptr + element, element_left, staging);
 
-    // dx = where(valid, where(element_div_n_feature % clamped_n_time < lengths_at, dmasked, 0), nan)
+    // dx = where(valid, where(time < lengths_at, dmasked, 0), nan)
     long long element_div_n_feature[16];
+    long long batch[16];
     UNROLL for (int i = 0; i < 16; ++i) {
         element_div_n_feature[i] = min(element + i / 4 * 128 + i % 4, n_elements - 1) / clamped_n_feature;
+        batch[i] = element_div_n_feature[i] / clamped_n_time;
     }
     long long lengths_at[16];
-    UNROLL for (int i = 0; i < 16; ++i) {
-        lengths_at[i] = load(lengths_ptr + element_div_n_feature[i] / clamped_n_time);
-    }
+    UNROLL for (int i = 0; i < 16; ++i) lengths_at[i] = load(lengths_ptr + batch[i]);
     float dx[16];
     UNROLL for (int i = 0; i < 16; ++i) {
         const bool valid = 0 <= lengths_at[i] && lengths_at[i] <= n_time;
-        dx[i] = valid ? (int(element_div_n_feature[i] % clamped_n_time) < lengths_at[i] ? dmasked[i] : 0.0f) : NOT_A_NUMBER;
+        const int time = int(element_div_n_feature[i] % clamped_n_time);
+        dx[i] = valid ? (time < lengths_at[i] ? dmasked[i] : 0.0f) : NOT_A_NUMBER;
     }
     store_ragged<4, 4, 32, 16>(dx_ptr + element, dx, element_left, staging);
 }

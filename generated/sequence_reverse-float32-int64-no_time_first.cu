@@ -14,7 +14,7 @@ extern "C" __global__ void __launch_bounds__(128) sequence_reverse_forward(
         long long n_batch,
         long long n_time,
         long long n_feature,
-        int shifted_n_time) {                       // size(time) - 1
+        int last_time) {                            // size(time) - 1
     __shared__ __align__(16) unsigned char staging[2048];
 
     // This thread's elements
@@ -32,9 +32,9 @@ extern "C" __global__ void __launch_bounds__(128) sequence_reverse_forward(
 
     // mirrored = where(valid, new_mirrored, nan)
     const long long source = int(time) < lengths ? wrapping_sub(wrapping_sub(lengths, 1), int(time)) : (long long)int(time);
-    const int clamped_clamped_source = int(max(min(source, (long long)shifted_n_time), 0LL));
+    const int clamped_source = int(max(min(source, (long long)last_time), 0LL));
     float x_at[32];
-    load_ragged<4, 8, 8, 16>(x_at, x_ptr + batch * x_batch_stride + clamped_clamped_source * x_time_stride + feature, feature_left, staging);
+    load_ragged<4, 8, 8, 16>(x_at, x_ptr + batch * x_batch_stride + clamped_source * x_time_stride + feature, feature_left, staging);
     const bool valid = 0 <= lengths && lengths <= n_time;
     const bool source_in_range = 0 <= source && source < n_time;
     float mirrored[32];
@@ -57,18 +57,19 @@ extern "C" __global__ void __launch_bounds__(128) sequence_reverse_forward_flat(
         long long n_time,
         int clamped_n_feature,                      // maximum(size(feature), 1)
         int clamped_n_time,                         // maximum(size(time), 1)
-        int shifted_n_time) {                       // size(time) - 1
+        int last_time) {                            // size(time) - 1
     // This thread's elements
     const long long element = blockIdx.x * 128LL + threadIdx.x;
     if (element >= n_elements) return;
 
     // mirrored = where(valid, mirrored, nan)
     const long long element_div_n_feature = element / clamped_n_feature;
-    const long long element_div_n_time = element_div_n_feature / clamped_n_time;
-    const long long lengths_at = load(lengths_ptr + element_div_n_time);
-    const int element_mod_n_time = int(element_div_n_feature % clamped_n_time);
-    const long long source = element_mod_n_time < lengths_at ? wrapping_sub(wrapping_sub(lengths_at, 1), element_mod_n_time) : (long long)element_mod_n_time;
-    const float x_at = load(x_ptr + element_div_n_time * x_batch_stride + int(max(min(source, (long long)shifted_n_time), 0LL)) * x_time_stride + int(element % clamped_n_feature));
+    const long long batch = element_div_n_feature / clamped_n_time;
+    const long long lengths_at = load(lengths_ptr + batch);
+    const int time = int(element_div_n_feature % clamped_n_time);
+    const long long source = time < lengths_at ? wrapping_sub(wrapping_sub(lengths_at, 1), time) : (long long)time;
+    const int feature = int(element % clamped_n_feature);
+    const float x_at = load(x_ptr + batch * x_batch_stride + int(max(min(source, (long long)last_time), 0LL)) * x_time_stride + feature);
     const bool valid = 0 <= lengths_at && lengths_at <= n_time;
     const float mirrored = 0 <= source && source < n_time ? x_at : NOT_A_NUMBER;
     store(mirrored_ptr + element, valid ? mirrored : NOT_A_NUMBER);
@@ -85,7 +86,7 @@ extern "C" __global__ void __launch_bounds__(128) sequence_reverse_backward(
         long long n_batch,
         long long n_time,
         long long n_feature,
-        int shifted_n_time) {                       // size(time) - 1
+        int last_time) {                            // size(time) - 1
     __shared__ __align__(16) unsigned char staging[2048];
 
     // This thread's elements
@@ -103,9 +104,9 @@ extern "C" __global__ void __launch_bounds__(128) sequence_reverse_backward(
 
     // dx = where(valid, where((0 <= source) & (source < n_time), dmirrored_at, nan), nan)
     const long long source = int(time) < lengths ? wrapping_sub(wrapping_sub(lengths, 1), int(time)) : (long long)int(time);
-    const int clamped_clamped_source = int(max(min(source, (long long)shifted_n_time), 0LL));
+    const int clamped_source = int(max(min(source, (long long)last_time), 0LL));
     float dmirrored_at[32];
-    load_ragged<4, 8, 8, 16>(dmirrored_at, dmirrored_ptr + batch * dmirrored_batch_stride + clamped_clamped_source * dmirrored_time_stride + feature, feature_left, staging);
+    load_ragged<4, 8, 8, 16>(dmirrored_at, dmirrored_ptr + batch * dmirrored_batch_stride + clamped_source * dmirrored_time_stride + feature, feature_left, staging);
     const bool valid = 0 <= lengths && lengths <= n_time;
     const bool source_in_range = 0 <= source && source < n_time;
     float dx[32];
@@ -127,18 +128,19 @@ extern "C" __global__ void __launch_bounds__(128) sequence_reverse_backward_flat
         long long n_time,
         int clamped_n_feature,                      // maximum(size(feature), 1)
         int clamped_n_time,                         // maximum(size(time), 1)
-        int shifted_n_time) {                       // size(time) - 1
+        int last_time) {                            // size(time) - 1
     // This thread's elements
     const long long element = blockIdx.x * 128LL + threadIdx.x;
     if (element >= n_elements) return;
 
     // dx = where(valid, where((0 <= source) & (source < n_time), dmirrored_at, nan), nan)
     const long long element_div_n_feature = element / clamped_n_feature;
-    const long long element_div_n_time = element_div_n_feature / clamped_n_time;
-    const long long lengths_at = load(lengths_ptr + element_div_n_time);
-    const int element_mod_n_time = int(element_div_n_feature % clamped_n_time);
-    const long long source = element_mod_n_time < lengths_at ? wrapping_sub(wrapping_sub(lengths_at, 1), element_mod_n_time) : (long long)element_mod_n_time;
-    const float dmirrored_at = load(dmirrored_ptr + element_div_n_time * dmirrored_batch_stride + int(max(min(source, (long long)shifted_n_time), 0LL)) * dmirrored_time_stride + int(element % clamped_n_feature));
+    const long long batch = element_div_n_feature / clamped_n_time;
+    const long long lengths_at = load(lengths_ptr + batch);
+    const int time = int(element_div_n_feature % clamped_n_time);
+    const long long source = time < lengths_at ? wrapping_sub(wrapping_sub(lengths_at, 1), time) : (long long)time;
+    const int feature = int(element % clamped_n_feature);
+    const float dmirrored_at = load(dmirrored_ptr + batch * dmirrored_batch_stride + int(max(min(source, (long long)last_time), 0LL)) * dmirrored_time_stride + feature);
     const bool valid = 0 <= lengths_at && lengths_at <= n_time;
     store(dx_ptr + element, valid ? (0 <= source && source < n_time ? dmirrored_at : NOT_A_NUMBER) : NOT_A_NUMBER);
 }

@@ -12,7 +12,7 @@ from opgen.ir import precision
 from opgen.ir.graph import Graph, Names
 from opgen.ir.plan import Chunked, Count, Plan, Program, Variant
 from opgen.ir.printer import listing
-from opgen.lower import cleanup
+from opgen.lower import cleanup, reroll
 from opgen.lower import listing as kernel_ir
 from opgen.lower import load_ahead as ahead
 from opgen.lower.plans import PlanWriter
@@ -167,6 +167,11 @@ def fuse_loops(state: State) -> State:
     return dataclasses.replace(state, kernels=tuple(kernels))
 
 
+def reroll_terms(state: State) -> State:
+    kernels = (dataclasses.replace(kernel, body=reroll.reroll(kernel.body)) for kernel in state.kernels)
+    return dataclasses.replace(state, kernels=tuple(kernels))
+
+
 def load_ahead(state: State) -> State:
     for kernel in state.kernels:
         ahead.load_ahead(kernel)
@@ -198,6 +203,7 @@ PASSES: tuple[Pass, ...] = (
     schedule,
     lower,
     fuse_loops,
+    reroll_terms,
     load_ahead,
     emit,
 )

@@ -9,7 +9,7 @@ from .activations import Activation, activate
 
 @og.op(
     examples=[
-        {"expert": 4, "slot": 2, "feature": 32, "hidden": 16} | dict.fromkeys(["x", "gate", "up", "down"], "bfloat16")
+        {"expert": 4, "slot": 2, "feature": 32, "hidden": 64} | dict.fromkeys(["x", "gate", "up", "down"], "bfloat16")
     ]
 )
 def moe(

@@ -12,6 +12,7 @@ from typing import Any
 
 import sympy
 from sympy.printing.precedence import PRECEDENCE
+from sympy.printing.str import StrPrinter
 
 from opgen.ir import build
 from opgen.ir.graph import Graph
@@ -110,6 +111,22 @@ _where = _notation(
 )
 
 
+class _Text(StrPrinter):
+    """With the spec's words where SymPy has its own."""
+
+    def _print_Infinity(self, _: Any) -> str:
+        return "inf"
+
+    def _print_NegativeInfinity(self, _: Any) -> str:
+        return "-inf"
+
+    def _print_Abs(self, expression: Any) -> str:
+        return f"abs({self.doprint(expression.args[0])})"
+
+    def _print_ceiling(self, expression: Any) -> str:
+        return f"ceil({self.doprint(expression.args[0])})"
+
+
 class Formulas(dict[str, Any]):
     """Each gradient's expression, by parameter. `definitions` gives the other symbols, in the order of computation."""
 
@@ -120,7 +137,7 @@ class Formulas(dict[str, Any]):
 
     def __repr__(self) -> str:
         def text(expression: Any) -> str:
-            return sympy.sstr(expression, order="none", full_prec=False)
+            return _Text({"order": "none", "full_prec": False}).doprint(expression)
 
         parts = [[f"# {title}", *(f"{a} = {text(b)}" for a, b in lines)] for title, lines in self.sections.items()]
         parts += [["# NaN unless", *map(text, self.requires)]] if self.requires else []
@@ -223,6 +240,7 @@ class _Writer:
 
     def __init__(self, graphs: Sequence[Graph]) -> None:
         self.spelled: dict[Node, Any] = {}
+        self.defined: dict[Any, Any] = {}  # each line's symbol, by its expression and axes
         self.lengths: dict[Node, int] = {}
         self.scans: dict[Node, tuple[Scan, int]] = {}
         self.hints: dict[Node, str] = {}
@@ -261,15 +279,27 @@ class _Writer:
 
     def _symbol(self, node: Node) -> Any:
         if node not in self.symbols:
-            hint = self.hints.get(node, "carry" * (node in self.following))
+            hint = self.hints.get(node, "") or self._carried(node)
+            others = [f"{hint}_{word}" for word in self._roles(node) if hint]
             if not hint and node.op is Op.HOLE:
                 scan, number = self.scans[node]
-                hint = f"{self._symbol(_shown(scan.following[number]))}_{'later' if scan.reverse else 'earlier'}"
+                hint = f"{self._symbol(_shown(scan.following[number]))}_{self._roles(node)[0]}"
             numbered = (f"{hint}_{n}" if hint else f"t{n}" for n in itertools.count(1))
-            name = next(name for name in itertools.chain([hint], numbered) if name and name not in self.taken)
+            name = next(name for name in itertools.chain([hint], others, numbered) if name and name not in self.taken)
             self.taken.add(name)
             self.symbols[node] = sympy.Symbol(name)
         return self.symbols[node]
+
+    def _carried(self, node: Node) -> str:
+        """A name for what a step hands to the next, if that is what the node is."""
+        holes = (hole for hole, (scan, number) in self.scans.items() if _shown(scan.following[number]) is node)
+        return next((f"{self.hints[hole]}_carry" if hole in self.hints else "carry" for hole in holes), "")
+
+    def _roles(self, node: Node) -> list[str]:
+        """Words that tell a value from another of the same name."""
+        if node.op is Op.HOLE:
+            return ["later" if self.scans[node][0].reverse else "earlier"]
+        return ["sum"] if node.op is Op.DOT or node.attr == "sum" else ["step"] if node.holes else []
 
     def lines(self, graph: Graph, more: Sequence[Node] = ()) -> list[Line]:
         results = [(sympy.Symbol(port.name), _shown(value)) for port, value in zip(graph.outputs, graph.values)]
@@ -296,7 +326,12 @@ class _Writer:
         if not (named or length > _LONGEST):
             self.spelled[node], self.lengths[node] = expression, length
             return []
+        line = expression, frozenset(_stems(tuple(node.axes)))
+        if node not in self.symbols and node not in self.following and line in self.defined:
+            self.spelled[node], self.lengths[node] = self.defined[line], 1  # the backward computes it again
+            return []
         self.spelled[node], self.lengths[node] = self._symbol(node), 1
+        self.defined[line] = self.spelled[node]
         return [(self.spelled[node], expression)]
 
     def _spell(self, node: Node, args: list[Any]) -> Any:

@@ -15,7 +15,7 @@ from opgen.errors import ArgumentError
 from opgen.ir import dtypes
 from opgen.ir.naming import first_free, identifier, readable
 from opgen.ir.nodes import Node
-from opgen.ir.plan import Argument, Buffer, Count, Dot, Launch, Plan, Program, Size, Sort
+from opgen.ir.plan import Argument, Buffer, Count, Dot, Launch, Plan, Program, Size, Sort, When
 from opgen.ir.printer import formula
 from opgen.lower.parameters import HostTable
 
@@ -103,7 +103,8 @@ class _Launchers:
         summary = signature.docstring.partition("\n\n")[0]
         paragraphs = (textwrap.wrap(_comment(text), _WIDTH) for text in (summary, signature.text) if text)
         self.description = [line for lines in paragraphs for line in ("", *lines)]
-        kernels = dict.fromkeys(launch.kernel for plan in plans.values() for launch in plan.launches())
+        launches = [launch for plan in plans.values() for launch in plan.launches()]
+        kernels = dict.fromkeys(version.kernel for launch in launches for version in _versions(launch))
         self.symbols = {kernel: f"{name}_kernel_{number}" for number, kernel in enumerate(kernels, 1)}
         self.directions = [_Direction(signature, role, plan, self.symbols) for role, plan in plans.items()]
         self.sizes = ", ".join(map(str, self.directions[0].size_parameters))
@@ -216,20 +217,37 @@ class _Direction:
 
     def _launches(self) -> Iterator[str]:
         grids = [self._fresh("blocks") for _ in self.launches]
-        for launch, grid in zip(self.launches, grids):
-            counts = [self._count(count, self._joined(launch)) for count in launch.grid]
-            yield f"const int64_t {grid} = call.blocks({_braced(counts)});"
+        flags = [self._fresh(f"use_{each.instead[1].kernel}") if each.instead else "" for each in self.launches]
+        for launch, grid, flag in zip(self.launches, grids, flags):
+            blocks = self._blocks(launch)
+            if launch.instead:
+                yield from _wrapped(f"const bool {flag} = {self._holds(launch.instead[0])};")
+                blocks = f"{flag} ? {self._blocks(launch.instead[1])} : {blocks}"
+            yield from _wrapped(f"const int64_t {grid} = {blocks};")
         inputs, outputs = ([f"&{self.names[b.name]}" for b in part] for part in (self.inputs, self.plan.outputs))
         pairs = [_braced([f"&{self.names[b.name]}" for b in pair]) for pair in self.in_place]
         yield from _wrapped(f"if (!call.ready({_braced(inputs)}, {_braced(outputs)}, {_braced(pairs)})) return call;")
         lines, values = print_values(self.plan.host, self.scalars, self._size, self._fresh)
         yield from ["", *lines] * bool(lines)
-        for launch, grid in zip(self.launches, grids):
-            geometry = [self.symbols[launch.kernel], grid, str(launch.block), str(launch.shared)]
-            arguments = [self._argument(argument, launch, values) for argument in launch.arguments]
+        for launch, grid, flag in zip(self.launches, grids, flags):
             optional = all(self.buffers[name].optional for name in launch.writes)
-            guard = f"if ({self.names[launch.writes[0]]}.address) " * optional
-            yield from ("", f"// {launch.kernel}", *_wrapped(f"{guard}call.launch({', '.join(geometry + arguments)});"))
+            for version, chosen in zip(_versions(launch), [f"!{flag}", flag] if flag else [""]):
+                geometry = [self.symbols[version.kernel], grid, str(version.block), str(version.shared)]
+                arguments = [self._argument(argument, version, values) for argument in version.arguments]
+                tests = list(filter(None, [f"{self.names[launch.writes[0]]}.address" * optional, chosen]))
+                call = f"if ({' && '.join(tests)}) " * bool(tests) + f"call.launch({', '.join(geometry + arguments)});"
+                yield from ("", f"// {version.kernel}", *_wrapped(call))
+
+    def _blocks(self, launch: Launch) -> str:
+        return f"call.blocks({_braced([self._count(count, self._joined(launch)) for count in launch.grid])})"
+
+    def _holds(self, when: When) -> str:
+        """Every array is dense here, so the sizes alone decide."""
+        tests = []
+        for count, least, most in when.limits:
+            text = self._count(count, self.sizes)
+            tests += [f"{text} >= {least}"] * bool(least) + [f"{text} <= {most}"] * (most is not None)
+        return " && ".join(tests)
 
     def _joined(self, launch: Launch) -> Mapping[str, str]:
         """Dense rows have no gaps, so a kernel that can take them as one long row does."""
@@ -254,6 +272,10 @@ class _Direction:
                 return f"opgen::whole_blocks({width}, {argument.index}, {_braced(arrays)})"
         assert argument.kind == "value", argument
         return values[argument.index]
+
+
+def _versions(launch: Launch) -> list[Launch]:
+    return [launch, launch.instead[1]] if launch.instead else [launch]
 
 
 def _as_launch(step: object) -> Launch:

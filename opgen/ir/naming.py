@@ -1,13 +1,15 @@
 """Readable names for values that the spec left unnamed, made from how they are computed: `sum_dy_weight`."""
 
 import itertools
+import math
 import re
 import unicodedata
 from collections.abc import Container, Iterable, Mapping
 
-from opgen.ir.nodes import Node, Op, Scan
+from opgen.ir.nodes import POINTWISE, Node, Op, Scan
 
 _LONGEST = 24  # characters of a name that is tried first
+_TOO_LONG = 32
 
 _TRANSPARENT = (Op.CAST, Op.STOP, Op.NARROW, Op.CUSTOM, Op.RESHAPE, Op.WINDOW)
 _KINDS = {"peak": "max", "unrolled": "sum"}
@@ -40,6 +42,9 @@ _PREFIXES = {
     Op.PREFIX: "cumsum",
     Op.TOP_K: "top",
 }
+# For an op whose two operands go by one name, or whose phrase would be too long
+_RESULTS = {Op.ADD: "sum", Op.SUB: "difference", Op.MUL: "product", Op.DOT: "product", Op.DIV: "ratio"}
+_CONSTANTS = {0: "zero", 1: "one", math.inf: "inf", -math.inf: "minus_inf"}
 
 
 def identifier(text: str) -> str:
@@ -73,10 +78,22 @@ def candidates(node: Node, names: Mapping[Node, str]) -> tuple[str, ...]:
     if node.op is Op.HOLE and node in names:
         return names[node], f"{names[node]}_carry"
     made = list(dict.fromkeys(_phrase(node, names, depth) for depth in (3, 2, 1)))
-    made.sort(key=lambda name: max(len(name), _LONGEST))
-    made = made if len(made[0]) <= _LONGEST + 8 else [_phrase(node, names, 0), *made]
-    own = [names[node], f"new_{names[node]}"] if node in names else []
+    made.sort(key=lambda name: (_stutters(name), max(len(name), _LONGEST)))
+    made = [name for name in made if len(name) <= _TOO_LONG and not _stutters(name)] or [_phrase(node, names, 0)]
+    own = [names[node]] if node in names else []
+    # A pointwise value that shares another's name is mostly an update of it, and any other mostly a helper's parameter.
+    own += [f"new_{name}" for name in own if node.op in POINTWISE]
     return (*own, *made, *(f"{prefix}_{(own or made)[0]}" for prefix in ("new", "next", "other")))
+
+
+def _stutters(name: str) -> bool:
+    words = name.split("_")
+    return len(set(words)) < len(words)
+
+
+def _joined(*words: str) -> str:
+    """With no word twice in a row, so a clamp from both sides is `clamped_ids`."""
+    return "_".join(word for word, _ in itertools.groupby("_".join(filter(None, words)).split("_")))
 
 
 def _operands(node: Node) -> list[Node]:
@@ -110,16 +127,40 @@ def _phrase(node: Node, names: Mapping[Node, str], depth: int) -> str:
     if node.op in (*_TRANSPARENT, Op.TRACE):
         return inner(operands[0], depth)
     first, last = (inner(arg, depth - 1) for arg in (operands[0], operands[-1]))
+    if node.op is Op.REDUCE and first.startswith("partial_"):
+        return first.removeprefix("partial_")
     if node.op in (Op.REDUCE, Op.PARTIAL):
-        return f"{_KINDS.get(node.attr, node.attr)}_{first}"
-    if node.op is Op.AND and first == last:
-        return f"{first}_in_range"
-    if len(operands) == 2 and node.op in _BETWEEN and not depth:
-        return f"{min(first, last, key=len)}_{'product' if node.op in (Op.MUL, Op.DOT) else 'term'}"
+        return _joined(_KINDS.get(node.attr, node.attr), first)
+    if node.op is Op.AND and (first == last or _is_range(node)):
+        return f"{inner(operands[0], 0).removesuffix('_in_range')}_in_range"
     if len(operands) == 2 and node.op in _BETWEEN:
-        squared = node.op is Op.MUL and operands[0] is operands[1]
-        return f"{first}_sq" if squared else "_".join(filter(None, (first, _BETWEEN[node.op], last)))
+        if node.op is Op.MUL and operands[0] is operands[1]:
+            return f"{first}_sq"
+        if depth and first != last:
+            return "_".join(filter(None, (first, _BETWEEN[node.op], last)))
+        return _joined(min(first, last, key=len), _RESULTS.get(node.op, "term"))
+    if node.op in (Op.MAXIMUM, Op.MINIMUM) and len(operands) == 2 and not any(arg.on_host for arg in operands):
+        return _joined(node.op.value[:3], first)
     if node.dtype == "bool" and node.op is not Op.NOT:
-        return f"{first}_{'matches' if node.op is Op.EQ else 'in_range'}"
+        return f"{first}_{_test(node)}"
+    if node.op is Op.SUB and node.args[1].op is Op.CONST and node.args[1].attr == 1:
+        return f"last_{first.removeprefix('n_')}" if operands[0].op is Op.SIZE else f"{first}_minus_one"
+    if node.op is Op.SUB and node.args[0].op is Op.CONST and node.args[0].attr == 1:
+        return f"one_minus_{first}"
     inverse = node.op is Op.DIV and node.args[0].op is Op.CONST
-    return f"{'inv' if inverse else _PREFIXES.get(node.op, node.op.value)}_{first}"
+    return _joined("inv" if inverse else _PREFIXES.get(node.op, node.op.value), first)
+
+
+def _is_range(both: Node) -> bool:
+    """Whether it is `low <= x & x < high`."""
+    low, high = both.args
+    return {low.op, high.op} <= {Op.LT, Op.LE} and low.args[1] is high.args[0]
+
+
+def _test(node: Node) -> str:
+    """What a condition says of its one operand that is not a constant."""
+    left, right = (arg.attr if arg.op is Op.CONST else None for arg in (node.args[0], node.args[-1]))
+    if node.op is Op.EQ:
+        return f"is_{_CONSTANTS[right]}" if right in _CONSTANTS else "matches"
+    signs = {Op.LT: ("positive", "negative"), Op.LE: ("not_negative", "not_positive")}
+    return signs[node.op][right == 0] if node.op in signs and 0 in (left, right) else "in_range"

@@ -78,7 +78,10 @@ class LoweredKernel:
         grid = " * ".join(map(str, launch.grid))
         for size, count in ((size, count) for size, count in sizes.items() if size.startswith("parts(")):
             grid = grid.replace(size, f"n_parts = {count}" if len(launch.grid) == 1 else f"(n_parts = {count})")
-        heading = [f"Launch {readable(grid, 'rows')} blocks of {launch.block_text}.", *map(readable, notes)]
+        heading = [
+            f"Launch {readable(grid, 'rows')} block{'s' * (grid != '1')} of {launch.block_text}.",
+            *map(readable, notes),
+        ]
         code = KernelCode(name, placement.block, self._needs_all_registers(), heading, parameters, shared.arrays, body)
         code.registers = min(
             (placement.pressure or 256 * placement.lean) + tuning.OTHER_REGISTERS,

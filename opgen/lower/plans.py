@@ -127,7 +127,8 @@ class PlanWriter:
         heavy = next((node for kind in _VERBS for node in kernel.heavy if node.op is kind), None)
         verb = "write" if heavy is None else _VERBS[heavy.op]
         verb = "sum" if heavy and heavy.op in (Op.REDUCE, Op.PARTIAL) and heavy.attr == "sum" else verb
-        jobs = [f"{verb}_{store.memory.name}" for store in kernel.stores]
+        stores = sorted(kernel.stores, key=lambda store: "float" not in store.memory.dtype)  # masks and ids last
+        jobs = [f"{verb}_{store.memory.name.removeprefix(f'{verb}_')}" for store in stores]
         main = placed is self.main and not any(isinstance(step, ChunkLoop) for step in self.schedule.steps)
         own = [f"{self.role}_{job}" for job in jobs]
         roles = [*[self.role] * main, "chunked_" * ("chunked" in self.role) + jobs[0], *own]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from opgen.ir import build
 from opgen.ir.graph import Names, inherit
+from opgen.ir.naming import readable
 from opgen.ir.nodes import POINTWISE, Axis, Kind, Node, Op, volume
 from opgen.ir.plan import Count, When
 from opgen.passes import tuning
@@ -87,6 +88,8 @@ def _flattened(kernel: Kernel, placement: Placement, order: AxisOrder, names: Na
         length = build.apply(Op.MAXIMUM, build.size((axis,)), 1)  # which makes the divisions plain ones
         at[axis], rest = build.apply(Op.MOD, rest, length), build.apply(Op.FLOORDIV, rest, length)
     at[axes[0]] = rest
+    for axis, position in at.items():
+        names.setdefault(position, readable(axis.name))
     sources: dict[Node, Memory] = {}
     done: dict[Node, Node] = {}
     dense = [store.memory.name for store in kernel.stores]

@@ -54,7 +54,7 @@ def test_no_kernel_or_value_of_the_library_is_numbered():
 
 def test_a_gradient_of_unstack_names_its_registers():
     assert "dgates[3] = " in (source := generated.lstm.specialize(**generated.lstm.examples[0]).source)
-    assert not re.search(r"bool \w+\[", source)
+    assert not re.search(r"bool (?!present)\w+\[", source)  # `present` guards the rows that are loaded ahead
 
 
 def compiled_alone(parameters, statement):

@@ -1,6 +1,7 @@
 """The views of an op at one signature."""
 
 import re
+from pathlib import Path
 from typing import Annotated
 
 import numpy as np
@@ -113,16 +114,24 @@ def test_the_printed_formulas_compute_the_op_and_its_gradients():
         np.testing.assert_allclose(known[name], expected, rtol=1e-7, atol=1e-8)
 
 
-def test_every_library_formula_defines_its_symbols_and_typesets(scratch):
-    for found in sources.find([str(sources.library_folder())]):
-        specialization = found.op.specialize()
+def test_every_name_in_a_library_formula_is_defined_or_in_the_manual(scratch):
+    notation = (Path(__file__).parents[2] / "docs/cli.md").read_text("utf-8").partition("### Notation")[2]
+    words = {
+        *dir(og),
+        *re.findall(r"\w+", " ".join(re.findall(r"^\| (`.*?) \|", notation.partition("\n## ")[0], re.M))),
+    }
+    for found, example in (
+        (f, e) for f in sources.find([str(sources.library_folder())]) for e in f.op.examples or [{}]
+    ):
+        specialization = found.op.specialize(**example)
         formulas, (forward, backward) = specialization.formulas, specialization.ir().graphs.values()
-        given = {port.name for port in backward.inputs} | {node.attr for node in forward.scalars}
-        axes = {axis.name for node in forward.nodes() + backward.nodes() for axis in node.axes}
-        defined = given | {symbol.name for symbol in formulas.definitions} | {"nan", "True", "False"}
-        for expression in formulas.definitions.values():
-            for name in {symbol.name for symbol in expression.free_symbols} - defined:
-                assert set(name.strip("()").split(", ")) <= axes, (found.name, name)
+        text = re.sub(r"#.*|\.\.\.\d*", "", str(formulas))
+        known = {port.name for port in backward.inputs} | {node.attr for node in forward.scalars} | {"inf", "nan"}
+        known |= {axis.name for node in forward.nodes() + backward.nodes() for axis in node.axes}
+        defined = re.findall(r"^(\S+) = ", text, re.M)
+        assert len(set(defined)) == len(defined) and {port.name for port in backward.outputs} <= set(defined)
+        for name, called in re.findall(r"\b([A-Za-z_][\w.']*)(\(?)", text):
+            assert name in (words if called else {*known, *defined}), (found.name, name)
         tex = formulas._repr_latex_()
         assert tex.count("{") == tex.count("}") and tex.count(r"\left") == tex.count(r"\right"), found.name
         assert max(map(len, str(formulas).splitlines())) < 200, found.name

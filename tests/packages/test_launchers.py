@@ -33,6 +33,11 @@ def noisy(x: Row, p: float = 0.25, key: og.Key | None = None) -> Row:
 @og.op(examples=[{}])
 def total(x: Annotated[og.Float, "..."]) -> Annotated[og.Float, ""]:
     return og.log(og.sum(og.exp(x), ...) + 1)
+
+
+@og.op(examples=[{}, {"x": "float16"}])
+def ramp(x: Row) -> Row:
+    return x * og.arange("feature")
 '''
 GATED, NOISY, TOTAL = "gated_float32_feature2048", "noisy_float16", "total_float32"
 
@@ -103,6 +108,13 @@ def test_random_draws_over_rows_that_join(library, load, shape):
 @pytest.mark.parametrize("rows", [0, 20011])
 def test_a_sum_in_two_launches(library, load, rows):
     assert_same_bits(library, TOTAL, load(library.package).total, [normal(rows)], {}, n_rows=rows)
+
+
+@pytest.mark.parametrize(("width", "flat"), [(3, True), (63, True), (64, False), (0, False)])
+def test_the_sizes_choose_between_two_kernels_as_in_python(library, load, width, flat):
+    arrays, op = [normal(50, width)], load(library.package).ramp
+    assert_same_bits(library, "ramp_float32", op, arrays, {}, n_rows=50, n_feature=width)
+    assert any(kernel.endswith("_flat") for kernel, _ in library.launches) == flat
 
 
 def gated_backward(library):

@@ -25,6 +25,14 @@ def shifted(x: Annotated[og.Float, "row n"], bias: Annotated[og.Float, "n"]) -> 
     return x + bias
 
 
+@og.op
+def narrowed(
+    x: Annotated[og.Float, "row n"],
+) -> tuple[Annotated[og.Float8E4M3, "row n"], Annotated[og.Float8E5M2, "row n"]]:
+    return x, x
+
+
+FLOAT8 = narrowed, {"n": 16}
 HALVES = mixed, {"x": "bfloat16", "y": "float16"}
 DOUBLES = mixed, {"x": "float64", "y": "float16"}
 RAGGED = shifted, {"x": "float32", "bias": "float32", "row": 3, "n": 2050}
@@ -41,6 +49,8 @@ FAULTS = [
     (HALVES, "rcp.approx.ftz.f32 %0, %0;", "rsqrt.approx.ftz.f32 %0, %0;", WRONG),
     (HALVES, "max.NaN.f32 %0, %0, %1;", "max.NaN.f32 %0, %0, %0;", WRONG),
     (HALVES, "min.NaN.f32 %0, %0, %1;", "min.NaN.f32 %0, %1, %1;", WRONG),
+    (FLOAT8, "cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;", "cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;", WRONG),
+    (FLOAT8, "cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;", "cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;", WRONG),
     (RAGGED, "(p) & (bytes - 1)", "(p) & (bytes / 2 - 1)", "misaligned"),
     (DOUBLES, "cvt.rn.f16.f64 %0, %1;", "cvt.rz.f16.f64 %0, %1;", WRONG),
     ((mixed, {"x": "float64", "y": "bfloat16"}), "(nearer_zero != x)), 0.0f)", "0x8000), 0.0f)", WRONG),
@@ -64,8 +74,14 @@ def test_without_a_fault_the_check_passes(x, y):
         og.check(mixed, wrt=[], x=x, y=y)
 
 
+def test_nor_does_it_fail_for_float8():
+    with ptx.executing():
+        og.check(narrowed, wrt=[], n=16)
+
+
 def test_the_simulator_misses_such_a_fault(monkeypatch):
-    (op, signature), old, new, _ = FAULTS[0]
+    (_, signature), old, new, _ = FAULTS[0]
+    op = og.op(mixed.__wrapped__)  # a new one, which has bound no plan to a back end
     texts = []
 
     def faulty_module(backend):
