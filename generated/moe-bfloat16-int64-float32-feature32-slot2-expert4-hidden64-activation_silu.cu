@@ -152,7 +152,7 @@ extern "C" __global__ void __launch_bounds__(128) moe_reduce_valid(
 // Launch rows * 2 blocks of 512 threads.
 // hidden: 16 threads x 4 per thread, in vectors of 4
 // feature: 8 threads x 4 per thread, in vectors of 4
-extern "C" __global__ void __launch_bounds__(512) moe_sum_clamped_ids(
+extern "C" __global__ void __launch_bounds__(512) moe_sum_dy(
         const long long* __restrict__ ids_ptr,        // [rows, 2]
         long long ids_stride,                         // from one row to the next
         const bf16* __restrict__ dy_ptr,              // [rows, 32]
@@ -476,9 +476,9 @@ extern "C" __global__ void __launch_bounds__(512, 1) moe_backward(
 
 // Launch 1 block of 128 threads.
 // part: 64 threads x 16 per thread, in vectors of 8, looped
-extern "C" __global__ void __launch_bounds__(128) moe_reduce_all_partial_valid(
+extern "C" __global__ void __launch_bounds__(128) moe_reduce_new_valid(
         const bool* __restrict__ partial_valid_ptr,  // [parts(rows)]
-        bool* __restrict__ all_partial_valid_ptr,    // one element
+        bool* __restrict__ new_valid_ptr,            // one element
         long long n_parts) {
     __shared__ __align__(16) unsigned char staging[1024];
     __shared__ __align__(16) int per_warp[4];
@@ -498,8 +498,8 @@ extern "C" __global__ void __launch_bounds__(128) moe_reduce_all_partial_valid(
     }
     valid = !block_reduce<Greatest, 0x3f>(int(!valid), per_warp);
 
-    // Store all_partial_valid
-    if (live && threadIdx.x % 64 == 0) store(all_partial_valid_ptr, valid);
+    // Store new_valid
+    if (live && threadIdx.x % 64 == 0) store(new_valid_ptr, valid);
 }
 
 // Launch 256 blocks of 256 threads.
@@ -509,7 +509,7 @@ extern "C" __global__ void __launch_bounds__(256) moe_sum_dgate(
         const float* __restrict__ partial_sum_weights_ptr,      // [parts(rows), 4, 64, 32], aligned to 16 bytes
         const float* __restrict__ sum_weights_ptr,              // [parts(rows), 4, 64, 32], aligned to 16 bytes
         const float* __restrict__ new_partial_sum_weights_ptr,  // [parts(rows), 4, 64, 32], aligned to 16 bytes
-        const bool* __restrict__ all_partial_valid_ptr,         // one element
+        const bool* __restrict__ new_valid_ptr,                 // one element
         bf16* __restrict__ dgate_ptr,                           // [4, 64, 32]
         bf16* __restrict__ dup_ptr,                             // [4, 64, 32]
         bf16* __restrict__ ddown_ptr,                           // [4, 32, 64]
@@ -522,11 +522,11 @@ extern "C" __global__ void __launch_bounds__(256) moe_sum_dgate(
     const int hidden = item / 8 % 64;
     const int expert = item / 8 / 64;
 
-    // sum_partial_sum_weights = sum(partial_sum_weights, part); new_sum_partial_sum_weights = sum(sum_weights,
-    //     part); next_sum_partial_sum_weights = sum(new_partial_sum_weights, part)
-    float sum_partial_sum_weights[4] = {};
-    float new_sum_partial_sum_weights[4] = {};
-    float next_sum_partial_sum_weights[4] = {};
+    // sum_weights = sum(partial_sum_weights, part); new_sum_weights = sum(sum_weights_value, part);
+    //     next_sum_weights = sum(new_partial_sum_weights, part)
+    float sum_weights[4] = {};
+    float new_sum_weights[4] = {};
+    float next_sum_weights[4] = {};
     for (long long part_start = 0; part_start < n_parts; part_start += 64) {
         const long long part = part_start + threadIdx.x / 8;
         const int part_left = min(n_parts - part, 64LL);
@@ -534,64 +534,62 @@ extern "C" __global__ void __launch_bounds__(256) moe_sum_dgate(
         UNROLL for (int i = 0; i < 2; ++i) {
             load_vector<4>(&partial_sum_weights[i][0], partial_sum_weights_ptr + min(part + i * 32, n_parts - 1) * 8192 + expert * 2048 + hidden * 32 + feature);
         }
-        float sum_weights[2][4];
+        float sum_weights_value[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            load_vector<4>(&sum_weights[i][0], sum_weights_ptr + min(part + i * 32, n_parts - 1) * 8192 + expert * 2048 + hidden * 32 + feature);
+            load_vector<4>(&sum_weights_value[i][0], sum_weights_ptr + min(part + i * 32, n_parts - 1) * 8192 + expert * 2048 + hidden * 32 + feature);
         }
         float new_partial_sum_weights[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
             load_vector<4>(&new_partial_sum_weights[i][0], new_partial_sum_weights_ptr + min(part + i * 32, n_parts - 1) * 8192 + expert * 2048 + hidden * 32 + feature);
         }
-        float sum_partial_sum_weights_subtotal[4];
-        UNROLL for (int i = 0; i < 4; ++i) sum_partial_sum_weights_subtotal[i] = -0.0f;
+        float sum_weights_subtotal[4];
+        UNROLL for (int i = 0; i < 4; ++i) sum_weights_subtotal[i] = -0.0f;
         UNROLL for (int i = 0; i < 2; ++i) {
             UNROLL for (int j = 0; j < 4; ++j) {
-                if (i * 32 < part_left) sum_partial_sum_weights_subtotal[j] += partial_sum_weights[i][j];
+                if (i * 32 < part_left) sum_weights_subtotal[j] += partial_sum_weights[i][j];
             }
         }
-        float new_sum_partial_sum_weights_subtotal[4];
+        float new_sum_weights_subtotal[4];
         UNROLL for (int i = 0; i < 4; ++i) {
-            sum_partial_sum_weights[i] += sum_partial_sum_weights_subtotal[i];
-            new_sum_partial_sum_weights_subtotal[i] = -0.0f;
-        }
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                if (i * 32 < part_left) new_sum_partial_sum_weights_subtotal[j] += sum_weights[i][j];
-            }
-        }
-        float next_sum_partial_sum_weights_subtotal[4];
-        UNROLL for (int i = 0; i < 4; ++i) {
-            new_sum_partial_sum_weights[i] += new_sum_partial_sum_weights_subtotal[i];
-            next_sum_partial_sum_weights_subtotal[i] = -0.0f;
+            sum_weights[i] += sum_weights_subtotal[i];
+            new_sum_weights_subtotal[i] = -0.0f;
         }
         UNROLL for (int i = 0; i < 2; ++i) {
             UNROLL for (int j = 0; j < 4; ++j) {
-                if (i * 32 < part_left) next_sum_partial_sum_weights_subtotal[j] += new_partial_sum_weights[i][j];
+                if (i * 32 < part_left) new_sum_weights_subtotal[j] += sum_weights_value[i][j];
             }
         }
+        float next_sum_weights_subtotal[4];
         UNROLL for (int i = 0; i < 4; ++i) {
-            next_sum_partial_sum_weights[i] += next_sum_partial_sum_weights_subtotal[i];
+            new_sum_weights[i] += new_sum_weights_subtotal[i];
+            next_sum_weights_subtotal[i] = -0.0f;
         }
+        UNROLL for (int i = 0; i < 2; ++i) {
+            UNROLL for (int j = 0; j < 4; ++j) {
+                if (i * 32 < part_left) next_sum_weights_subtotal[j] += new_partial_sum_weights[i][j];
+            }
+        }
+        UNROLL for (int i = 0; i < 4; ++i) next_sum_weights[i] += next_sum_weights_subtotal[i];
     }
-    block_reduce_each<4, Sum, 0xf8>(sum_partial_sum_weights, per_thread);
-    block_reduce_each<4, Sum, 0xf8>(new_sum_partial_sum_weights, per_thread);
-    block_reduce_each<4, Sum, 0xf8>(next_sum_partial_sum_weights, per_thread);
+    block_reduce_each<4, Sum, 0xf8>(sum_weights, per_thread);
+    block_reduce_each<4, Sum, 0xf8>(new_sum_weights, per_thread);
+    block_reduce_each<4, Sum, 0xf8>(next_sum_weights, per_thread);
 
-    // dgate = where(all_partial_valid, sum_partial_sum_weights, nan)
-    const bool all_partial_valid = load(all_partial_valid_ptr);
+    // dgate = where(new_valid, sum_weights, nan)
+    const bool new_valid = load(new_valid_ptr);
     float dgate[4];
-    UNROLL for (int i = 0; i < 4; ++i) dgate[i] = all_partial_valid ? sum_partial_sum_weights[i] : NOT_A_NUMBER;
+    UNROLL for (int i = 0; i < 4; ++i) dgate[i] = new_valid ? sum_weights[i] : NOT_A_NUMBER;
     if ((threadIdx.x & 0xf8) == 0) store_vector<4>(dgate_ptr + expert * 2048 + hidden * 32 + feature, dgate);
 
-    // dup = where(all_partial_valid, new_sum_partial_sum_weights, nan)
+    // dup = where(new_valid, new_sum_weights, nan)
     float dup[4];
-    UNROLL for (int i = 0; i < 4; ++i) dup[i] = all_partial_valid ? new_sum_partial_sum_weights[i] : NOT_A_NUMBER;
+    UNROLL for (int i = 0; i < 4; ++i) dup[i] = new_valid ? new_sum_weights[i] : NOT_A_NUMBER;
     if ((threadIdx.x & 0xf8) == 0) store_vector<4>(dup_ptr + expert * 2048 + hidden * 32 + feature, dup);
 
-    // ddown = where(all_partial_valid, next_sum_partial_sum_weights, nan)
+    // ddown = where(new_valid, next_sum_weights, nan)
     if ((threadIdx.x & 0xf8) == 0) {
         UNROLL for (int i = 0; i < 4; ++i) {
-            store(ddown_ptr + expert * 2048 + (feature + i) * 64 + hidden, round_to<bf16>(all_partial_valid ? next_sum_partial_sum_weights[i] : NOT_A_NUMBER));
+            store(ddown_ptr + expert * 2048 + (feature + i) * 64 + hidden, round_to<bf16>(new_valid ? next_sum_weights[i] : NOT_A_NUMBER));
         }
     }
 }
@@ -801,7 +799,7 @@ extern "C" __global__ void __launch_bounds__(128) moe_chunked_write_scattered_we
 
 // Launch ceil(rows_chunk / 128) blocks of 128 threads.
 // slot: 1 thread x 2 per thread, in vectors of 2
-extern "C" __global__ void __launch_bounds__(128) moe_chunked_reduce_clamped_ids(
+extern "C" __global__ void __launch_bounds__(128) moe_chunked_reduce_valid(
         const long long* __restrict__ ids_ptr,        // [rows_chunk, 2], aligned to 16 bytes
         long long ids_stride,                         // from one row to the next
         unsigned char* __restrict__ clamped_ids_ptr,  // [rows_chunk, 2]
@@ -1254,11 +1252,11 @@ extern "C" __global__ void __launch_bounds__(256) moe_chunked_sum_scattered_weig
     const int hidden = item / 8 % 64;
     const int expert = item / 8 / 64;
 
-    // sum_partial_sum_weights = sum(partial_sum_weights, part); new_sum_partial_sum_weights = sum(sum_weights,
-    //     part); next_sum_partial_sum_weights = sum(new_partial_sum_weights, part)
-    float sum_partial_sum_weights[4] = {};
-    float new_sum_partial_sum_weights[4] = {};
-    float next_sum_partial_sum_weights[4] = {};
+    // sum_weights = sum(partial_sum_weights, part); new_sum_weights = sum(sum_weights_value, part);
+    //     next_sum_weights = sum(new_partial_sum_weights, part)
+    float sum_weights[4] = {};
+    float new_sum_weights[4] = {};
+    float next_sum_weights[4] = {};
     for (long long part_start = 0; part_start < n_parts; part_start += 64) {
         const long long part = part_start + threadIdx.x / 8;
         const int part_left = min(n_parts - part, 64LL);
@@ -1266,50 +1264,48 @@ extern "C" __global__ void __launch_bounds__(256) moe_chunked_sum_scattered_weig
         UNROLL for (int i = 0; i < 2; ++i) {
             load_vector<4>(&partial_sum_weights[i][0], partial_sum_weights_ptr + min(part + i * 32, n_parts - 1) * 8192 + expert * 2048 + hidden * 32 + feature);
         }
-        float sum_weights[2][4];
+        float sum_weights_value[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            load_vector<4>(&sum_weights[i][0], sum_weights_ptr + min(part + i * 32, n_parts - 1) * 8192 + expert * 2048 + hidden * 32 + feature);
+            load_vector<4>(&sum_weights_value[i][0], sum_weights_ptr + min(part + i * 32, n_parts - 1) * 8192 + expert * 2048 + hidden * 32 + feature);
         }
         float new_partial_sum_weights[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
             load_vector<4>(&new_partial_sum_weights[i][0], new_partial_sum_weights_ptr + min(part + i * 32, n_parts - 1) * 8192 + expert * 2048 + hidden * 32 + feature);
         }
-        float sum_partial_sum_weights_subtotal[4];
-        UNROLL for (int i = 0; i < 4; ++i) sum_partial_sum_weights_subtotal[i] = -0.0f;
+        float sum_weights_subtotal[4];
+        UNROLL for (int i = 0; i < 4; ++i) sum_weights_subtotal[i] = -0.0f;
         UNROLL for (int i = 0; i < 2; ++i) {
             UNROLL for (int j = 0; j < 4; ++j) {
-                if (i * 32 < part_left) sum_partial_sum_weights_subtotal[j] += partial_sum_weights[i][j];
+                if (i * 32 < part_left) sum_weights_subtotal[j] += partial_sum_weights[i][j];
             }
         }
-        float new_sum_partial_sum_weights_subtotal[4];
+        float new_sum_weights_subtotal[4];
         UNROLL for (int i = 0; i < 4; ++i) {
-            sum_partial_sum_weights[i] += sum_partial_sum_weights_subtotal[i];
-            new_sum_partial_sum_weights_subtotal[i] = -0.0f;
-        }
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                if (i * 32 < part_left) new_sum_partial_sum_weights_subtotal[j] += sum_weights[i][j];
-            }
-        }
-        float next_sum_partial_sum_weights_subtotal[4];
-        UNROLL for (int i = 0; i < 4; ++i) {
-            new_sum_partial_sum_weights[i] += new_sum_partial_sum_weights_subtotal[i];
-            next_sum_partial_sum_weights_subtotal[i] = -0.0f;
+            sum_weights[i] += sum_weights_subtotal[i];
+            new_sum_weights_subtotal[i] = -0.0f;
         }
         UNROLL for (int i = 0; i < 2; ++i) {
             UNROLL for (int j = 0; j < 4; ++j) {
-                if (i * 32 < part_left) next_sum_partial_sum_weights_subtotal[j] += new_partial_sum_weights[i][j];
+                if (i * 32 < part_left) new_sum_weights_subtotal[j] += sum_weights_value[i][j];
             }
         }
+        float next_sum_weights_subtotal[4];
         UNROLL for (int i = 0; i < 4; ++i) {
-            next_sum_partial_sum_weights[i] += next_sum_partial_sum_weights_subtotal[i];
+            new_sum_weights[i] += new_sum_weights_subtotal[i];
+            next_sum_weights_subtotal[i] = -0.0f;
         }
+        UNROLL for (int i = 0; i < 2; ++i) {
+            UNROLL for (int j = 0; j < 4; ++j) {
+                if (i * 32 < part_left) next_sum_weights_subtotal[j] += new_partial_sum_weights[i][j];
+            }
+        }
+        UNROLL for (int i = 0; i < 4; ++i) next_sum_weights[i] += next_sum_weights_subtotal[i];
     }
-    block_reduce_each<4, Sum, 0xf8>(sum_partial_sum_weights, per_thread);
-    block_reduce_each<4, Sum, 0xf8>(new_sum_partial_sum_weights, per_thread);
-    block_reduce_each<4, Sum, 0xf8>(next_sum_partial_sum_weights, per_thread);
+    block_reduce_each<4, Sum, 0xf8>(sum_weights, per_thread);
+    block_reduce_each<4, Sum, 0xf8>(new_sum_weights, per_thread);
+    block_reduce_each<4, Sum, 0xf8>(next_sum_weights, per_thread);
 
-    // scattered_weights_x.next = scattered_weights_x + sum_partial_sum_weights
+    // scattered_weights_x.next = scattered_weights_x + sum_weights
     float scattered_weights_x[4];
     load_vector<4>(scattered_weights_x, scattered_weights_x_ptr + expert * scattered_weights_x_expert_stride + hidden * scattered_weights_x_hidden_stride + feature);
     float scattered_weights_gated[4];
@@ -1317,26 +1313,24 @@ extern "C" __global__ void __launch_bounds__(256) moe_chunked_sum_scattered_weig
     float scattered_weights_inner[4];
     load_vector<4>(scattered_weights_inner, scattered_weights_inner_ptr + expert * scattered_weights_inner_expert_stride + hidden * scattered_weights_inner_hidden_stride + feature);
     float scattered_weights_x_next[4];
-    UNROLL for (int i = 0; i < 4; ++i) {
-        scattered_weights_x_next[i] = scattered_weights_x[i] + sum_partial_sum_weights[i];
-    }
+    UNROLL for (int i = 0; i < 4; ++i) scattered_weights_x_next[i] = scattered_weights_x[i] + sum_weights[i];
     if ((threadIdx.x & 0xf8) == 0) {
         store_vector<4>(scattered_weights_x_next_ptr + expert * scattered_weights_x_next_expert_stride + hidden * scattered_weights_x_next_hidden_stride + feature, scattered_weights_x_next);
     }
 
-    // scattered_weights_gated.next = scattered_weights_gated + new_sum_partial_sum_weights
+    // scattered_weights_gated.next = scattered_weights_gated + new_sum_weights
     float scattered_weights_gated_next[4];
     UNROLL for (int i = 0; i < 4; ++i) {
-        scattered_weights_gated_next[i] = scattered_weights_gated[i] + new_sum_partial_sum_weights[i];
+        scattered_weights_gated_next[i] = scattered_weights_gated[i] + new_sum_weights[i];
     }
     if ((threadIdx.x & 0xf8) == 0) {
         store_vector<4>(scattered_weights_gated_next_ptr + expert * scattered_weights_gated_next_expert_stride + hidden * scattered_weights_gated_next_hidden_stride + feature, scattered_weights_gated_next);
     }
 
-    // scattered_weights_inner.next = scattered_weights_inner + next_sum_partial_sum_weights
+    // scattered_weights_inner.next = scattered_weights_inner + next_sum_weights
     float scattered_weights_inner_next[4];
     UNROLL for (int i = 0; i < 4; ++i) {
-        scattered_weights_inner_next[i] = scattered_weights_inner[i] + next_sum_partial_sum_weights[i];
+        scattered_weights_inner_next[i] = scattered_weights_inner[i] + next_sum_weights[i];
     }
     if ((threadIdx.x & 0xf8) == 0) {
         store_vector<4>(scattered_weights_inner_next_ptr + expert * scattered_weights_inner_next_expert_stride + hidden * scattered_weights_inner_next_hidden_stride + feature, scattered_weights_inner_next);
@@ -1392,7 +1386,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) moe_chunked_start_partial_v
 
 // Launch 1 block of 128 threads.
 // part: 64 threads x 16 per thread, in vectors of 8, looped
-extern "C" __global__ void __launch_bounds__(128) moe_chunked_reduce_valid(
+extern "C" __global__ void __launch_bounds__(128) moe_chunked_backward_reduce_valid(
         const bool* __restrict__ partial_valid_ptr,  // [parts(rows)]
         bool* __restrict__ valid_ptr,                // one element
         long long n_parts) {
