@@ -2,6 +2,7 @@
 
 import inspect
 from typing import Annotated
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -44,9 +45,16 @@ def test_a_plan_that_cannot_fit_is_refused_before_anything_is_allocated(monkeypa
 
 
 def test_a_dense_input_of_an_odd_width_is_not_copied():
-    @og.op
-    def doubled(x: Annotated[og.Float, "row=2 column=50"]) -> Annotated[og.Float, "row column"]:
-        return 2 * x
+    """The kernel that masks the weight may take it as one long row, in vectors that do not divide its own rows."""
 
-    x = np.ones((2, 50), "bfloat16")
-    assert usage(doubled, x, wrt=[]).launches == doubled.specialize(x=x).cost(backward=False).launches == 1
+    @og.op
+    def loss(
+        x: Annotated[og.Float, "... a"], weight: Annotated[og.Float, "a b"], labels: Annotated[og.Int, "..."]
+    ) -> Annotated[og.Float, ""]:
+        logits = og.shift(og.dot(x, weight, "a"), "b", -4, 1.5)
+        return og.sum(og.logsumexp(logits, "b") - og.gather(logits, "b", labels), ...)
+
+    given = {"x": np.ones((17, 8), "bfloat16"), "weight": np.ones((8, 7), "bfloat16"), "labels": np.arange(17) % 7}
+    with og.config(workspace=272), mock.patch.object(np, "copyto", wraps=np.copyto) as copies:
+        assert usage(loss, **given).launches == loss.specialize(**given).cost().launches
+    assert (8, 7) not in [call.args[0].shape for call in copies.call_args_list]
