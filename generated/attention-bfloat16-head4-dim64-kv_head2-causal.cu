@@ -3,7 +3,7 @@
 
 #include "opgen.cuh"
 
-// Launch ceil(batch * 2 * 2 * ceil(time / 32) * 8 / 8) blocks of 256 threads.
+// Launch ceil(batch * ceil(time / 32) * 32 / 8) blocks of 256 threads.
 // source: 32 threads x 2 per thread, looped
 // time: 4 per thread, in vectors of 4
 extern "C" __global__ void __launch_bounds__(256) attention_forward(
@@ -158,7 +158,7 @@ extern "C" __global__ void __launch_bounds__(256) attention_reduce_new_any_visib
     }
 }
 
-// Launch ceil(batch * 2 * source * 8 / 128) blocks of 128 threads.
+// Launch ceil(batch * source * 16 / 128) blocks of 128 threads.
 // dim: 8 per thread, in vectors of 8
 extern "C" __global__ void __launch_bounds__(128) attention_write_masked_k(
         const bool* __restrict__ new_any_visible_ptr,  // [source]
@@ -227,7 +227,7 @@ extern "C" __global__ void __launch_bounds__(256) attention_reduce_any_visible(
     }
 }
 
-// Launch ceil(batch * 2 * 2 * ceil(time / 32) * 8 / 8) blocks of 256 threads.
+// Launch ceil(batch * ceil(time / 32) * 32 / 8) blocks of 256 threads.
 // source: 32 threads x 2 per thread, looped
 // dim: 32 threads x 2 per thread, in vectors of 2
 // time: 4 per thread, in vectors of 4
@@ -373,7 +373,7 @@ extern "C" __global__ void __launch_bounds__(256) attention_backward(
     }
 }
 
-// Launch ceil(batch_chunk * 2 * 2 * ceil(time_chunk / 32) * 8 / 8) blocks of 256 threads.
+// Launch ceil(batch_chunk * ceil(time_chunk / 32) * 32 / 8) blocks of 256 threads.
 // source: 32 threads x 2 per thread, looped
 // time: 4 per thread, in vectors of 4
 extern "C" __global__ void __launch_bounds__(256) attention_chunked_forward(
@@ -537,7 +537,7 @@ extern "C" __global__ void __launch_bounds__(256) attention_chunked_reduce_any_v
     }
 }
 
-// Launch ceil(batch * 2 * source * 8 / 128) blocks of 128 threads.
+// Launch ceil(batch * source * 16 / 128) blocks of 128 threads.
 // dim: 8 per thread, in vectors of 4
 extern "C" __global__ void __launch_bounds__(128) attention_chunked_write_dk_sum(
         float* __restrict__ dk_sum_ptr,  // [batch, 2, source, 64], aligned to 16 bytes
@@ -568,7 +568,7 @@ extern "C" __global__ void __launch_bounds__(128) attention_chunked_write_dk_sum
     }
 }
 
-// Launch ceil(batch_chunk * 2 * source * 8 / 128) blocks of 128 threads.
+// Launch ceil(batch_chunk * source * 16 / 128) blocks of 128 threads.
 // dim: 8 per thread, in vectors of 8
 extern "C" __global__ void __launch_bounds__(128) attention_chunked_write_masked_k(
         const bool* __restrict__ any_visible_ptr,  // [source]
@@ -640,7 +640,7 @@ extern "C" __global__ void __launch_bounds__(256) attention_chunked_reduce_new_a
     }
 }
 
-// Launch ceil(batch_chunk * 2 * 2 * ceil(time_chunk / 32) * 8 / 8) blocks of 256 threads.
+// Launch ceil(batch_chunk * ceil(time_chunk / 32) * 32 / 8) blocks of 256 threads.
 // source: 32 threads x 2 per thread, looped
 // dim: 32 threads x 2 per thread, in vectors of 2
 // time: 4 per thread, in vectors of 4
@@ -795,7 +795,7 @@ extern "C" __global__ void __launch_bounds__(256) attention_chunked_backward(
     }
 }
 
-// Launch ceil(batch * 2 * source * 8 / 128) blocks of 128 threads.
+// Launch ceil(batch * source * 16 / 128) blocks of 128 threads.
 // dim: 8 per thread, in vectors of 4
 extern "C" __global__ void __launch_bounds__(128) attention_chunked_write_dk(
         const float* __restrict__ dk_sum_ptr,  // [batch, 2, source, 64], aligned to 16 bytes

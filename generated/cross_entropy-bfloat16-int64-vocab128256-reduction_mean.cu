@@ -176,7 +176,7 @@ extern "C" __global__ void __launch_bounds__(128) cross_entropy_sum_loss(
     if (clamped_count_ptr && live && threadIdx.x % 64 == 0) store(clamped_count_ptr, clamped_count);
 }
 
-// Launch ceil(rows * 126 * 32 / 128) blocks of 128 threads.
+// Launch ceil(rows * 4032 / 128) blocks of 128 threads.
 // vocab: 32 per thread, in vectors of 8
 extern "C" __global__ void __launch_bounds__(128) cross_entropy_backward(
         const long long* __restrict__ labels_ptr,     // [rows]

@@ -70,7 +70,7 @@ extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(
     if (total_ptr && threadIdx.x == 0) store(total_ptr + row, total);
 }
 
-// Launch ceil(rows * 99 * 32 / 128) blocks of 128 threads.
+// Launch ceil(rows * 3168 / 128) blocks of 128 threads.
 // vocab: 16 per thread
 extern "C" __global__ void __launch_bounds__(128) cross_entropy_backward(
         const long long* __restrict__ labels_ptr,  // [rows]

@@ -594,7 +594,7 @@ extern "C" __global__ void __launch_bounds__(256) moe_sum_dgate(
     }
 }
 
-// Launch ceil(rows_chunk * 64 * 2 / 64) blocks of 128 threads.
+// Launch ceil(rows_chunk * 128 / 64) blocks of 128 threads.
 // feature: 2 threads x 16 per thread, in vectors of 8
 extern "C" __global__ void __launch_bounds__(128) moe_chunked_sum_x_gathered_gate(
         const bf16* __restrict__ x_ptr,               // [rows_chunk, 32], aligned to 16 bytes
@@ -635,7 +635,7 @@ extern "C" __global__ void __launch_bounds__(128) moe_chunked_sum_x_gathered_gat
     if (live && threadIdx.x % 2 == 0) store(sum_x_gathered_gate_ptr + row * 128 + hidden * 2 + slot, sum_x_gate);
 }
 
-// Launch ceil(rows_chunk * 64 * 2 / 64) blocks of 128 threads.
+// Launch ceil(rows_chunk * 128 / 64) blocks of 128 threads.
 // feature: 2 threads x 16 per thread, in vectors of 8
 extern "C" __global__ void __launch_bounds__(128) moe_chunked_sum_x_gathered_up(
         const bf16* __restrict__ x_ptr,             // [rows_chunk, 32], aligned to 16 bytes
@@ -676,7 +676,7 @@ extern "C" __global__ void __launch_bounds__(128) moe_chunked_sum_x_gathered_up(
     if (live && threadIdx.x % 2 == 0) store(sum_x_gathered_up_ptr + row * 128 + hidden * 2 + slot, sum_x_up);
 }
 
-// Launch ceil(rows_chunk * 32 * 2 / 32) blocks of 128 threads.
+// Launch ceil(rows_chunk * 64 / 32) blocks of 128 threads.
 // hidden: 4 threads x 16 per thread, in vectors of 8
 extern "C" __global__ void __launch_bounds__(128) moe_chunked_forward(
         const float* __restrict__ sum_x_gathered_gate_ptr,  // [rows_chunk, 64, 2]
@@ -826,7 +826,7 @@ extern "C" __global__ void __launch_bounds__(128) moe_chunked_reduce_valid(
     store(valid_ptr + row, valid);
 }
 
-// Launch ceil(rows_chunk * 8 * 2 / 16) blocks of 128 threads.
+// Launch ceil(rows_chunk * 16 / 16) blocks of 128 threads.
 // feature: 8 threads x 4 per thread, in vectors of 4
 // hidden: 8 per thread, in vectors of 8
 extern "C" __global__ void __launch_bounds__(128) moe_chunked_sum_dy(
@@ -873,7 +873,7 @@ extern "C" __global__ void __launch_bounds__(128) moe_chunked_sum_dy(
     }
 }
 
-// Launch ceil(rows_chunk * 64 * 2 / 64) blocks of 128 threads.
+// Launch ceil(rows_chunk * 128 / 64) blocks of 128 threads.
 // feature: 2 threads x 16 per thread, in vectors of 8
 extern "C" __global__ void __launch_bounds__(128) moe_chunked_backward_sum_x_gathered_gate(
         const bf16* __restrict__ x_ptr,                     // [rows_chunk, 32], aligned to 16 bytes
@@ -912,7 +912,7 @@ extern "C" __global__ void __launch_bounds__(128) moe_chunked_backward_sum_x_gat
     if (live && threadIdx.x % 2 == 0) store(sum_x_gathered_gate_ptr + row * 128 + hidden * 2 + slot, sum_x_gate);
 }
 
-// Launch ceil(rows_chunk * 64 * 2 / 64) blocks of 128 threads.
+// Launch ceil(rows_chunk * 128 / 64) blocks of 128 threads.
 // feature: 2 threads x 16 per thread, in vectors of 8
 extern "C" __global__ void __launch_bounds__(128) moe_chunked_backward_sum_x_gathered_up(
         const bf16* __restrict__ x_ptr,                     // [rows_chunk, 32], aligned to 16 bytes
@@ -951,7 +951,7 @@ extern "C" __global__ void __launch_bounds__(128) moe_chunked_backward_sum_x_gat
     if (live && threadIdx.x % 2 == 0) store(sum_x_gathered_up_ptr + row * 128 + hidden * 2 + slot, sum_x_up);
 }
 
-// Launch ceil(rows_chunk * 32 * 2 / 32) blocks of 128 threads.
+// Launch ceil(rows_chunk * 64 / 32) blocks of 128 threads.
 // hidden: 4 threads x 16 per thread, in vectors of 8
 extern "C" __global__ void __launch_bounds__(128) moe_chunked_sum_outputs(
         const float* __restrict__ sum_x_gathered_gate_ptr,  // [rows_chunk, 64, 2]

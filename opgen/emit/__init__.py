@@ -1,1 +1,1 @@
-"""From a schedule to CUDA text and its plan, and from those to a package. Jinja lives here."""
+"""Prints the kernel IR as CUDA, and plans as C launchers. It decides nothing. Jinja lives here."""

@@ -15,7 +15,7 @@ from opgen.errors import ArgumentError
 from opgen.ir import dtypes
 from opgen.ir.naming import first_free, identifier, readable
 from opgen.ir.nodes import Node
-from opgen.ir.plan import Argument, Buffer, Count, Dot, Launch, Plan, Program, Size, Sort, When
+from opgen.ir.plan import Argument, Buffer, Count, Dot, Launch, Loop, Plan, Program, Size, Sort, When
 from opgen.ir.printer import formula
 from opgen.lower.parameters import HostTable
 
@@ -283,7 +283,8 @@ def _as_launch(step: object) -> Launch:
         return step
     if isinstance(step, Dot):
         raise UnservedError(f"a matrix product from cuBLAS ({step})")
-    raise UnservedError(f"a sort ({step})" if isinstance(step, Sort) else "a loop that launches kernels at each step")
+    kinds: dict[type, str] = {Sort: f"a sort ({step})", Loop: "a loop that launches kernels at each step"}
+    raise UnservedError(kinds.get(type(step), f"the step `{step}`"))
 
 
 def _wrapped(statement: str) -> list[str]:

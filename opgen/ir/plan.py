@@ -54,8 +54,9 @@ class Count:
         return count if self.most is None else min(count, self.most)
 
     def __str__(self) -> str:
-        counts = [(-(-size // chunk), 1) if isinstance(size, int) else (size, chunk) for size, chunk in self.factors]
-        factors = [str(size) if chunk == 1 else f"ceil({size} / {chunk})" for size, chunk in counts if size != 1]
+        fixed = math.prod(-(-size // chunk) for size, chunk in self.factors if isinstance(size, int))
+        factors = [s if chunk == 1 else f"ceil({s} / {chunk})" for s, chunk in self.factors if isinstance(s, str)]
+        factors += [str(fixed)] * (fixed != 1)
         if all(isinstance(size, int) for size, _ in self.factors):
             return str(self({}))
         text = " * ".join(factors) if self.per == 1 else f"ceil({' * '.join(factors)} / {self.per})"

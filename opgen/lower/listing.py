@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from opgen.ir.nodes import Op
-from opgen.lower.expressions import Apply, Const, Item, Registers, Var
-from opgen.lower.statements import Comment, Declare, For, If, KernelCode, Statement
+from opgen.lower.expressions import Address, Apply, Call, Const, Item, Registers, Threads, Var
+from opgen.lower.statements import Assign, Comment, Declare, For, If, Invoke, KernelCode, Statement
 
 
 def listing(kernel: KernelCode) -> str:
@@ -40,9 +40,22 @@ def _text(part: object) -> str:
             return f"&{_text(part.first)}"
         case Apply():
             return f"{part.op.value}({_text(part.args)})"
+        case Address():
+            return " + ".join(map(_text, (part.base, *part.offsets)))
+        case Call() | Invoke():
+            return f"{part.function}{f'<{_text(part.constants)}>' * bool(part.constants)}({_text(part.args)})"
+        case Threads():
+            return f"threads {part.mask:#x}"
+        case Assign():
+            return f"{_text(part.target)} {f'{part.op.value}=' if part.op else '='} {_text(part.value)}"
+        case For():
+            limits = _text((part.start, part.stop, part.step))
+            return f"{'unrolled ' * bool(part.unroll)}for {_text(part.var)} in range({limits}):"
+        case If():
+            return f"if {_text(part.condition)}:"
         case tuple():
             return ", ".join(map(_text, part))
     if not dataclasses.is_dataclass(part):
         return str(part)
-    values = (getattr(part, field.name) for field in dataclasses.fields(part) if field.name not in ("type", "body"))
+    values = (getattr(part, field.name) for field in dataclasses.fields(part) if field.name != "type")
     return f"{type(part).__name__}({', '.join(_text(value) for value in values if value is not None and value != ())})"
