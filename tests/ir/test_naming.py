@@ -17,7 +17,7 @@ def test_a_value_is_named_for_what_it_means():
         "ids_in_range": build.in_range(IDS, (WORD,)),
         "clamped_ids": build.clamp(IDS, (WORD,)),
         "last_word": build.sub(build.size((WORD,)), 1),
-        "ids_positive": build.less(0, IDS),
+        "gain_positive": build.less(0, build.scalar("gain", "float32")),
         "ids_negative": build.less(IDS, 0),
         "ids_is_zero": build.equal(IDS, 0),
     }
