@@ -37,6 +37,8 @@ _PREFIXES = {
     **dict.fromkeys((Op.SCATTER, Op.SEGMENT_SUM), "scattered"),
     **dict.fromkeys((Op.GATHER, Op.LOOKUP), "gathered"),
     Op.WHERE: "masked",
+    Op.FLOORDIV: "divided",
+    Op.MOD: "wrapped",
     Op.FAST_RCP: "inv",
     Op.FAST_SIGMOID: "sigmoid",
     Op.PREFIX: "cumsum",
@@ -44,6 +46,7 @@ _PREFIXES = {
 }
 # For an op whose two operands go by one name, or whose phrase would be too long
 _RESULTS = {Op.ADD: "sum", Op.SUB: "difference", Op.MUL: "product", Op.DOT: "product", Op.DIV: "ratio"}
+_RESULTS |= {Op.LT: "is_less", Op.LE: "is_within", Op.EQ: "matches", Op.WHERE: "selected"}
 _CONSTANTS = {0: "zero", 1: "one", math.inf: "inf", -math.inf: "minus_inf"}
 
 

@@ -177,6 +177,9 @@ def _sorted_scatter(node: Node, names: Names) -> Node:
         whole,
         Axis("whole_piece", str(piece.size), Kind.ENTRIES),
     )
+    words = {start: "piece_start", stop: "piece_last", uniform: "one_target", first: "first_piece"}
+    words |= {head: "n_before_pieces", skipped: "n_in_pieces", own: "loose_entries", rest: "whole_pieces"}
+    names.update({value: word for value, word in words.items() if value.args and value not in names})
     return build.apply(Op.ADD if node.attr == "sum" else Op.MAXIMUM, own, rest)
 
 
