@@ -77,20 +77,20 @@ extern "C" __global__ void __launch_bounds__(128) quantize_fp8_backward(
     const float max_abs_grouped = load(max_abs_grouped_ptr + row * 56 + block);
     const float dscales = load(dscales_ptr + row * dscales_stride + block);
 
-    // sum_not_grouped = sum(~grouped_term, member)
-    bool grouped_term[16];
+    // sum_not_grouped = sum(~grouped_is_less, member)
+    bool grouped_is_less[16];
     float not_grouped[16];
     UNROLL for (int i = 0; i < 16; ++i) {
-        grouped_term[i] = fabsf(x[i]) < max_abs_grouped;
-        not_grouped[i] = float(!grouped_term[i]);
+        grouped_is_less[i] = fabsf(x[i]) < max_abs_grouped;
+        not_grouped[i] = float(!grouped_is_less[i]);
     }
     float sum_not_grouped = tree_sum<16>(not_grouped);
     sum_not_grouped = warp_reduce<Sum, 0x7>(sum_not_grouped);
 
-    // dx = where(grouped_term, 0, 1 / 448 * dscales / sum_not_grouped * sign(x))
+    // dx = where(grouped_is_less, 0, 1 / 448 * dscales / sum_not_grouped * sign(x))
     const float dscales_over_grouped = 1.0f / 448 * dscales / sum_not_grouped;
     float dx[16];
-    UNROLL for (int i = 0; i < 16; ++i) dx[i] = grouped_term[i] ? 0.0f : dscales_over_grouped * signum(x[i]);
+    UNROLL for (int i = 0; i < 16; ++i) dx[i] = grouped_is_less[i] ? 0.0f : dscales_over_grouped * signum(x[i]);
     if (live) {
         UNROLL for (int i = 0; i < 16; i += 8) {
             store_vector<8>(dx_ptr + row * 7168 + block * 128 + member + i * 8, &dx[i]);
