@@ -10,6 +10,7 @@ from opgen.autodiff.derive import derive
 from opgen.emit.cuda import print_program
 from opgen.ir import precision
 from opgen.ir.graph import Graph, Names
+from opgen.ir.nodes import Op
 from opgen.ir.plan import Chunked, Count, Plan, Program, Variant
 from opgen.ir.printer import listing
 from opgen.lower import cleanup, reroll
@@ -17,7 +18,20 @@ from opgen.lower import listing as kernel_ir
 from opgen.lower import load_ahead as ahead
 from opgen.lower.plans import PlanWriter
 from opgen.lower.statements import KernelCode
-from opgen.passes import arithmetic, chunks, cut, factors, pairs, pieces, prefixes, prepare, requirements, rounding
+from opgen.passes import (
+    arithmetic,
+    chunks,
+    cut,
+    factors,
+    groups,
+    pairs,
+    pieces,
+    prefixes,
+    prepare,
+    requirements,
+    rounding,
+    tiles,
+)
 from opgen.passes.order import AxisOrder
 from opgen.passes.stages import Chunking, Stage, split
 from opgen.schedule import planner, staging
@@ -40,6 +54,7 @@ class State:
     plans: Mapping[str, Plan] = field(default_factory=dict)
     kernels: tuple[KernelCode, ...] = ()
     source: str = ""
+    notes: tuple[str, ...] = ()  # as in `Program`
 
     def __str__(self) -> str:
         if self.source or self.kernels:
@@ -66,14 +81,29 @@ def _on_each_graph(function: Callable[[Graph], Graph]) -> Pass:
     return run
 
 
+def _all_names(graphs: list[Graph]) -> Names:
+    return {node: name for graph in reversed(graphs) for node, name in graph.names.items()}
+
+
 def _on_all_graphs(function: Callable[[list[Graph], Names], list[Graph]]) -> Pass:
     """For a pass that must treat a value alike in the forward and where a backward recomputes it."""
 
     @functools.wraps(function)
     def run(state: State) -> State:
         graphs = list(state.graphs.values())
-        names = {node: name for graph in reversed(graphs) for node, name in graph.names.items()}
-        return dataclasses.replace(state, graphs=dict(zip(state.graphs, function(graphs, names))))
+        return dataclasses.replace(state, graphs=dict(zip(state.graphs, function(graphs, _all_names(graphs)))))
+
+    return run
+
+
+def _with_notes(function: Callable[[list[Graph], Names], tuple[list[Graph], list[str]]]) -> Pass:
+    """The same, for a pass that also says what it could not do."""
+
+    @functools.wraps(function)
+    def run(state: State) -> State:
+        graphs = list(state.graphs.values())
+        graphs, notes = function(graphs, _all_names(graphs))
+        return dataclasses.replace(state, graphs=dict(zip(state.graphs, graphs)), notes=(*state.notes, *notes))
 
     return run
 
@@ -100,7 +130,8 @@ def choose_chunks(state: State) -> State:
         graph for role, graph in state.graphs.items() if role != "backward" or "fullest backward" not in state.graphs
     ]
     order = AxisOrder(graphs[0])
-    found = None if state.variant.grouped else chunks.choose(graphs, order)
+    fused = any(node.op is Op.PAIR_DOT for node in graphs[0].nodes())
+    found = None if state.variant.grouped or fused else chunks.choose(graphs, order)
     return dataclasses.replace(state, chunking=found[0], units=found[1], order=order) if found else state
 
 
@@ -190,6 +221,8 @@ PASSES: tuple[Pass, ...] = (
     # Before the cut, so that whatever the backward recomputes has the forward's bits
     _on_all_graphs(arithmetic.choose_instructions),
     _on_all_graphs(rounding.round_products),
+    _with_notes(tiles.fuse_tiles),
+    _with_notes(groups.group_products),
     _on_all_graphs(pairs.unroll_pair_sums),
     choose_chunks,
     save_or_recompute,
@@ -227,4 +260,5 @@ def program_of(state: State) -> Program:
         assert forward
         cuts, serial = state.chunking.cuts, state.chunking.serial
         chunked = Chunked(cuts, state.units, serial, state.variant.batch_invariant, plain, forward, backward)
-    return Program(state.graphs["forward"].name, state.source, plans["forward"], plans.get("backward"), chunked)
+    name = state.graphs["forward"].name
+    return Program(name, state.source, plans["forward"], plans.get("backward"), chunked, state.notes)

@@ -23,7 +23,6 @@ def moe(
     activation: og.Comptime[Activation] = "silu",
 ) -> Annotated[og.Float, "... feature"]:
     """Each token through the gated MLPs that `ids` selects, summed with `weights`."""
-    og.require(og.all((ids >= 0) & (ids < og.size("expert")), "slot"))
     gated = activate(og.dot(x, og.gather(gate, "expert", ids), "feature"), activation)
     inner = gated * og.dot(x, og.gather(up, "expert", ids), "feature")
     outputs = og.dot(inner, og.gather(down, "expert", ids), "hidden")

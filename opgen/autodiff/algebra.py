@@ -32,6 +32,15 @@ def _accumulate(terms: Terms, monomial: Monomial, coefficient: Fraction) -> None
         del terms[monomial]
 
 
+def _unimplied(guards: frozenset[Node]) -> frozenset[Node]:
+    """Where a condition holds, it also holds somewhere along any axis. That needs no reduction."""
+
+    def holds(condition: Node) -> bool:
+        return condition in guards or (condition.op is Op.AND and all(map(holds, condition.args)))
+
+    return frozenset(g for g in guards if not (g.op is Op.REDUCE and g.attr == "any" and holds(g.args[0])))
+
+
 class SumAlgebra:
     def __init__(self, graph: Graph, names: Names) -> None:
         self.names = names
@@ -104,7 +113,7 @@ class SumAlgebra:
         result: Terms = {}
         for monomial, coefficient in cotangent.items():
             if not monomial.guards & opposites and build.FALSE not in conditions:
-                _accumulate(result, Monomial(monomial.guards | conditions, monomial.factors), coefficient)
+                _accumulate(result, Monomial(_unimplied(monomial.guards | conditions), monomial.factors), coefficient)
         return self._bounded(result)
 
     def sum(self, cotangent: Terms, summed: frozenset[Axis]) -> Terms:

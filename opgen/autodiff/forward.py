@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+from opgen.autodiff.shifts import stop_cancelling_shifts
 from opgen.ir import build, dtypes, permutations
 from opgen.ir.graph import Graph, Names, inherit, substitute
 from opgen.ir.nodes import POINTWISE, Axis, Node, Op, walk
@@ -13,7 +14,7 @@ LARGEST_PUSHED = 64  # nodes; gathers of gathers would otherwise copy a graph ex
 def simplify(graph: Graph) -> Graph:
     names = dict(graph.names)
     graph = assume_requirements(round_once(graph), names)
-    graph = graph.rewrite(scatter_as_gather, names)
+    graph = stop_cancelling_shifts(graph, names).rewrite(scatter_as_gather, names)
     graph = graph.rewrite(lambda node: push_gather(node, names), names)  # first: renormalize looks through no gather
     graph = graph.rewrite(lambda node: renormalize(node, names), names)
     peaks = {(node.args[0], node.over): node for node in graph.nodes() if node.op is Op.REDUCE and node.attr == "peak"}

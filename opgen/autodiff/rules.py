@@ -169,7 +169,8 @@ def _through_dot(edge: Edge, masked: Masked) -> Masked:
     mine, other = edge.node.args[edge.operand], edge.args[1 - edge.operand]
     over = edge.node.axes - mine.axes
     given = [guard for guard in masked.guards if guard.axes and not masks.holds_at_nan(guard, edge.result)]
-    whole = [guard for guard in masked.guards if guard in given or guard.axes <= other.axes]
+    free = not build.gathered_matrix(other, masked.value, over)  # a mask for each entry would rule out grouping
+    whole = [guard for guard in masked.guards if guard in given or (free and guard.axes <= other.axes)]
     for guard in whole:
         if guard.axes & over:
             wider = guard if guard.axes <= other.axes else _once_reached(guard)

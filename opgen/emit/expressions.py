@@ -77,6 +77,7 @@ _HELPERS = {
     Op.FLOORDIV: "real_floor_div",
     Op.MOD: "real_mod",
     Op.FAST_RCP: "rcp",
+    Op.FAST_EXP2: "ex2",
 }
 _REDUCTIONS = {"sum": ("Sum", "Sum"), "prod": ("Product",) * 2, "max": ("Greatest", "Max"), "min": ("Least", "Min")}
 

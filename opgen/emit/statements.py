@@ -26,6 +26,7 @@ from opgen.lower.statements import (
     Statement,
     Store,
     StoreVector,
+    While,
 )
 from opgen.passes.tuning import WARP
 
@@ -89,7 +90,7 @@ class _Printer(ExpressionPrinter):
 
     def _compound(self, statement: If | For, depth: int) -> list[str]:
         if isinstance(statement, If):
-            header = f"if ({self(statement.condition)})"
+            header = f"{'while' if isinstance(statement, While) else 'if'} ({self(statement.condition)})"
         else:
             name, pragma = self(statement.var), {True: "UNROLL ", False: "NO_UNROLL ", None: ""}[statement.unroll]
             advance = f"++{name}" if statement.step == ONE else f"{name} += {self(statement.step)}"

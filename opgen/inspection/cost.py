@@ -82,7 +82,14 @@ def in_time(seconds: float) -> str:
     return f"{seconds / scale:.{3 + (seconds / scale >= 999.5)}g} {unit}"
 
 
-def cost_of(program: Program, kernels: Sequence[KernelCode], sizes: Mapping[str, int], *, backward: bool) -> Cost:
+def cost_of(
+    program: Program,
+    kernels: Sequence[KernelCode],
+    sizes: Mapping[str, int],
+    scalars: Mapping[str, float],
+    *,
+    backward: bool,
+) -> Cost:
     roles = ("forward", "backward") if backward else ("plain",)
     plans = [Runner(program, role, Backend()).bind(Adapter(), None, sizes) for role in roles]
     saved = sum(plans[0].bytes(buffer.name) for buffer in plans[0].plan.saved) * backward
@@ -90,7 +97,7 @@ def cost_of(program: Program, kernels: Sequence[KernelCode], sizes: Mapping[str,
     for role, plan in zip(roles, plans):
         own = []
         for times, item in (pair for pair in plan.work if pair[0]):
-            found = h100.estimate(item, codes)
+            found = h100.estimate(item, codes, scalars)
             own.append(Step(found.name, role == "backward", times, *found[1:5]))
             for dtype, count in [*filter(None, [found.flops]), *(item.flops if isinstance(item, BoundLaunch) else ())]:
                 flops[dtype] += times * count

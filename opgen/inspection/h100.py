@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from opgen.ir import dtypes
 from opgen.lower import work
-from opgen.lower.statements import KernelCode
+from opgen.lower.statements import Case, KernelCode
 from opgen.runtime.backends import Gemm
 from opgen.runtime.bound import Copy
 from opgen.runtime.steps import BoundLaunch, BoundSort
@@ -42,10 +42,10 @@ class Estimate(NamedTuple):
     flops: tuple[str, int] | None = None  # of its products, with their operands' dtype
 
 
-def estimate(item: object, kernels: Mapping[str, KernelCode]) -> Estimate:
+def estimate(item: object, kernels: Mapping[str, KernelCode], scalars: Mapping[str, float]) -> Estimate:
     match item:
         case BoundLaunch():
-            return _launch(item, kernels[item.step.kernel])
+            return _launch(item, kernels[item.step.kernel], Case(item.sizes, scalars))
         case Gemm(batch=batch, rows=rows, columns=columns, inner=inner):
             flops, size = 2 * batch * rows * columns * inner, dtypes.itemsize(item.left.dtype)
             written = rows * columns * dtypes.itemsize(item.result.dtype) * (1 + item.accumulate)
@@ -65,19 +65,20 @@ def _bound_by(name: str, limits: Mapping[str, float], moved: float) -> Estimate:
     return Estimate(name, LAUNCH + seconds, limit if seconds > LAUNCH else "launch", round(moved))
 
 
-def count(launch: BoundLaunch, kernel: KernelCode) -> work.Work:
+def count(launch: BoundLaunch, kernel: KernelCode, case: Case) -> work.Work:
     pairs = list(zip(kernel.parameters, launch.known))
     known = {parameter.var: value for parameter, value in pairs if value is not None}
-    host = launch.host(collections.defaultdict(int))  # a scalar is taken as 0
+    host = launch.host(collections.defaultdict(int, case.scalars))  # a loop's counter is taken as 0
     known |= {
         p.var: host[p.argument.index] for p, _ in pairs if p.argument.kind == "value" and p.var.type in dtypes.INTS
     }
     sizes = {p.var: launch.bytes[p.argument.name] for p, value in pairs if p.var.pointer and value is None}
-    return work.measure(kernel, launch.grid, work.Given(known, sizes, launch.sizes))
+    return work.measure(kernel, launch.grid, work.Given(known, sizes, case))
 
 
-def _launch(launch: BoundLaunch, kernel: KernelCode) -> Estimate:
-    found, grid, block = count(launch, kernel), launch.grid, kernel.block
+def _launch(launch: BoundLaunch, kernel: KernelCode, case: Case) -> Estimate:
+    found, grid, block = count(launch, kernel, case), launch.grid, kernel.block
+    flops = (kernel.products[0], kernel.products[1](case)) if kernel.products else None
     busy, warps = min(grid, MULTIPROCESSORS), grid * block // 32
     resident = min(
         BLOCKS, THREADS // block, REGISTERS // (kernel.registers * block), SHARED_BYTES // (kernel.shared_bytes + 1024)
@@ -89,9 +90,8 @@ def _launch(launch: BoundLaunch, kernel: KernelCode) -> Estimate:
         "issue": found.warp_instructions / (min(SCHEDULERS * busy, warps) * CLOCK),
         "latency": waves * (found.waits * latency + found.thread_instructions / CLOCK),
         "skew": found.straggler[0] * latency + found.straggler[1] / CLOCK,
-        "arithmetic": found.mma_flops / (MMA_SYNC_SHARE * PEAK_FLOPS["bfloat16"] * busy / MULTIPROCESSORS),
+        "arithmetic": (flops[1] if flops else 0) / (MMA_SYNC_SHARE * PEAK_FLOPS["bfloat16"] * busy / MULTIPROCESSORS),
     }
-    flops = (kernel.product_dtype, round(found.mma_flops)) if found.mma_flops else None
     return _bound_by(kernel.name, limits, found.bytes_moved)._replace(
         instructions=round(found.warp_instructions), flops=flops
     )

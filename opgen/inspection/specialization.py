@@ -58,11 +58,6 @@ class ProfiledLaunch:
 class _ReadablePlan(Program):
     """Shows at a prompt what `print` shows."""
 
-    notes: tuple[str, ...] = ()
-
-    def __str__(self) -> str:
-        return "\n".join((super().__str__(), *self.notes))
-
     def __repr__(self) -> str:
         return str(self)
 
@@ -111,7 +106,8 @@ class Specialization:
             )
             for axis, size in named.items()
         )
-        return _ReadablePlan(**vars(self._function.program(self._variant)), notes=tuple(notes))
+        program = self._function.program(self._variant)
+        return _ReadablePlan(**vars(program) | {"notes": (*program.notes, *notes)})
 
     def ir(self, after: str = "differentiate") -> "State":
         """What the compiler has after one of its passes. It prints as graphs, schedules, the kernel IR or CUDA."""
@@ -150,7 +146,8 @@ class Specialization:
         from opgen.inspection.cost import cost_of
 
         program, kernels = self._compiled
-        return cost_of(program, kernels, self._sizes(rows, sizes), backward=backward and program.backward is not None)
+        backward = backward and program.backward is not None
+        return cost_of(program, kernels, self._sizes(rows, sizes), samples.scalars(self._bound), backward=backward)
 
     @functools.cached_property
     def _compiled(self) -> tuple[Program, Sequence["KernelCode"]]:

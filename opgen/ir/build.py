@@ -52,8 +52,14 @@ def _moved(node: Node) -> tuple[Node, ...]:
 
 
 def _rounded_to(node: Node) -> str:
-    found = node.attr[1] if node.op is Op.INPUT else node.attr.result if node.op is Op.DOT and node.attr else node.attr
-    return found if node.op in (Op.INPUT, Op.DOT, Op.NARROW) and found in dtypes.NARROW_FLOATS else node.dtype
+    match node.op:
+        case Op.INPUT:
+            found = node.attr[1]
+        case Op.DOT | Op.GROUPED_DOT if node.attr:
+            found = node.attr.result if node.op is Op.DOT else node.attr.precision.result
+        case _:
+            found = node.attr if node.op is Op.NARROW else None
+    return found if found in dtypes.NARROW_FLOATS else node.dtype
 
 
 def scalar(name: str, dtype: str) -> Node:
@@ -392,11 +398,31 @@ def window(x: Node, over: Axis, into: Axis, offset: int) -> Node:
     return make(Op.WINDOW, (x,), x.dtype, offset, (over,), (into,), bounds)
 
 
+def gathered_matrix(operand: Node, other: Node, over: frozenset[Axis]) -> Node | None:
+    """The GATHER in a product's operand that picks a matrix for each id, if there is one."""
+
+    def picks_matrices(node: Node) -> bool:
+        if node.op is not Op.GATHER or not node.args[1].axes:
+            return False
+        sides = node.args[0].axes.difference(node.over, node.args[1].axes)
+        return bool(sides & over & other.axes and sides - over - other.axes)
+
+    if operand.holes or other.holes or not operand.axes - other.axes - over:
+        return None
+    reached = walk([operand], lambda node: node.args if node.op in POINTWISE and node.axes & over else ())
+    return next(filter(picks_matrices, reached), None)
+
+
 def dot(a: Node, b: Node, axes: Iterable[Axis], precision: Precision | None = None) -> Node:
     """The sum of a * b along `axes`: a DOT where it is a product of matrices, else a multiply and a reduce."""
     axes = frozenset(axes)
     shared = axes & a.axes & b.axes
-    if not (shared and a.axes - b.axes - axes and b.axes - a.axes - axes and dtypes.is_float(a.dtype)) or _empty(axes):
+    matrices = (
+        (a.axes - b.axes - axes and b.axes - a.axes - axes)
+        or gathered_matrix(a, b, axes)
+        or gathered_matrix(b, a, axes)
+    )
+    if not (shared and matrices and dtypes.is_float(a.dtype)) or _empty(axes):
         return reduce("sum", mul(a, b), axes)
     a, b = reduce("sum", a, axes - b.axes), reduce("sum", b, (axes & b.axes) - shared)
     return make(Op.DOT, (a, b), a.dtype, precision, ordered(shared))

@@ -128,6 +128,15 @@ def count_uses(roots: Iterable[Node]) -> Counter[Node]:
     return Counter([*roots, *(arg for node in walk(roots) for arg in node.args)])
 
 
+def in_tiles(nodes: Iterable[Node]) -> set[Node]:
+    """The PAIR_DOTs among nodes in order, and the pointwise work on them. These exist a tile at a time."""
+    found: set[Node] = set()
+    for node in nodes:
+        if node.op is Op.PAIR_DOT or (node.op in POINTWISE and not found.isdisjoint(node.args)):
+            found.add(node)
+    return found
+
+
 def inherit(names: Names | None, old: Node, new: Node) -> None:
     if names is not None and old in names and new.op is not Op.CONST:
         names.setdefault(new, names[old])

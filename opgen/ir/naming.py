@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Container, Iterable, Mapping
 
-from opgen.ir.nodes import POINTWISE, Node, Op, Scan
+from opgen.ir.nodes import GROUPED, POINTWISE, SWEEPS, Node, Op, Scan
 
 _LONGEST = 24  # characters of a name that is tried first
 _TOO_LONG = 32
@@ -20,7 +20,7 @@ _BETWEEN = {
     Op.DIV: "over",
     Op.FLOORDIV: "div",
     Op.MOD: "mod",
-    Op.DOT: "dot",
+    **dict.fromkeys((Op.DOT, Op.PAIR_DOT, Op.PAIR_PRODUCT, Op.GROUPED_DOT, Op.GROUPED_OUTER), "dot"),
     Op.LT: "below",
     Op.LE: "upto",
     Op.EQ: "is",
@@ -33,7 +33,7 @@ _PREFIXES = {
     **dict.fromkeys((Op.ADD, Op.SUB), "shifted"),
     **dict.fromkeys((Op.MUL, Op.DIV), "scaled"),
     **dict.fromkeys((Op.MAXIMUM, Op.MINIMUM), "clamped"),
-    **dict.fromkeys((Op.FAST_EXP, Op.SMALL_EXP), "exp"),
+    **dict.fromkeys((Op.FAST_EXP, Op.SMALL_EXP, Op.FAST_EXP2), "exp"),
     **dict.fromkeys((Op.SCATTER, Op.SEGMENT_SUM), "scattered"),
     **dict.fromkeys((Op.GATHER, Op.LOOKUP), "gathered"),
     Op.WHERE: "masked",
@@ -103,6 +103,7 @@ def _operands(node: Node) -> list[Node]:
     """Those that say something about a value: no constants, conditions, indices or counts."""
     first_only = node.op in (*_TRANSPARENT, Op.GATHER, Op.LOOKUP, Op.SCATTER, Op.SEGMENT_SUM, Op.OR_ELSE)
     args = node.args[1:] if node.op in (Op.WHERE, Op.TRACE) else node.args[:1] if first_only else node.args
+    args = node.args[::2] if node.op in SWEEPS else node.args[:2] if node.op in GROUPED else args
     return [arg for arg in args if arg.op is not Op.CONST] or list(node.args[:1])
 
 
@@ -132,6 +133,8 @@ def _phrase(node: Node, names: Mapping[Node, str], depth: int) -> str:
     first, last = (inner(arg, depth - 1) for arg in (operands[0], operands[-1]))
     if node.op is Op.REDUCE and first.startswith("partial_"):
         return first.removeprefix("partial_")
+    if node.op is Op.PAIR_REDUCE:
+        return f"{node.attr.kind}_{first}"
     if node.op in (Op.REDUCE, Op.PARTIAL):
         return _joined(_KINDS.get(node.attr, node.attr), first)
     if node.op is Op.AND and (first == last or _is_range(node)):

@@ -133,6 +133,7 @@ class Op(enum.Enum):
     # Pointwise, made by the scheduler
     FAST_EXP = "fast_exp"  # of a value that is at most 0; a denormal result is flushed to 0
     SMALL_EXP = "small_exp"  # the same, but it keeps denormals
+    FAST_EXP2 = "fast_exp2"  # like FAST_EXP, in base 2
     FAST_SIGMOID = "fast_sigmoid"  # for results in half precision
     RANK = "rank"  # an integer as wide as the float (attr) that orders as a sort does
     FAST_RCP = "fast_rcp"  # of a value that is at least 1
@@ -159,6 +160,13 @@ class Op(enum.Enum):
     SORT = "sort"  # (keys,): their stable order, flat over `over`; attr: the axes that a key is flat over
     RUN = "run"  # (sort,); attr: begin or end; where each key's run does so in that order
     SEGMENT_SUM = "segment_sum"  # (x, count): reduces the first `count` elements along `over`; attr: sum or max
+    # On tensor cores, a tile at a time; attr: a Tiling. `over` and `into` are in the order of memory.
+    PAIR_DOT = "pair_dot"  # (a, b): a short product for each pair of their rows, which is never stored
+    PAIR_REDUCE = "pair_reduce"  # (x, visible): reduces the visible elements of x, which is made from PAIR_DOTs
+    PAIR_PRODUCT = "pair_product"  # (x, visible, b, used): their product with b, whose rows count as 0 unless `used`
+    # On tensor cores, a group of entries at a time; attr: a Grouping. `into` has all the axes of the result.
+    GROUPED_DOT = "grouped_dot"  # (x, stack, ids): each entry of x times the matrix that its id picks
+    GROUPED_OUTER = "grouped_outer"  # (a, b, ids, counted): for each id, the sum of its entries' outer products
 
     __hash__ = object.__hash__  # Enum's own hashes the name in Python, and passes hash ops all the time
 
@@ -166,6 +174,8 @@ class Op(enum.Enum):
 _OPS = list(Op)
 POINTWISE = frozenset(_OPS[_OPS.index(Op.NEG) : _OPS.index(Op.FAST_RCP) + 1])
 COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ})
+SWEEPS = frozenset({Op.PAIR_REDUCE, Op.PAIR_PRODUCT})
+GROUPED = frozenset({Op.GROUPED_DOT, Op.GROUPED_OUTER})
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True, weakref_slot=True)
@@ -219,7 +229,7 @@ def _axes(op: Op, args: tuple[Node, ...], over: Axes, into: Axes) -> frozenset[A
         return args[1].axes
     if op is Op.PREFIX:
         return _NONE.union(over, *(arg.axes for arg in args))
-    if op in (Op.TRACE, Op.FINAL, Op.SORT):
+    if op in (Op.TRACE, Op.FINAL, Op.SORT) or op in GROUPED:
         return frozenset(into)
     return _NONE.union(*(arg.axes for arg in args)).difference(over).union(into)
 
@@ -265,6 +275,27 @@ class Precision(NamedTuple):
 
     operands: str
     result: str | None = None
+
+
+class Tiling(NamedTuple):
+    """The two axes along which pairs are cut into tiles, the operands' dtype, and the kind of reduction."""
+
+    axes: tuple[Axis, Axis]
+    dtype: str
+    kind: str = "sum"
+
+
+class Grouping(NamedTuple):
+    """Ids are flat over `groups`, and there is one for each position of `entries`.
+
+    A group's matrix has the axes `rows` and `columns`. A GROUPED_DOT contracts the rows.
+    """
+
+    precision: Precision
+    groups: Axes
+    entries: Axes
+    rows: Axes
+    columns: Axes
 
 
 class Scan(NamedTuple):

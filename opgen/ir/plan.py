@@ -43,15 +43,19 @@ def resolve(size: Size, sizes: Mapping[str, int]) -> int:
 
 @dataclass(frozen=True)
 class Count:
-    """The product of `ceil(size / chunk)` over the factors, divided by `per` and rounded up; at most `most`."""
+    """The product of `ceil(size / chunk)` over the factors, divided by `per` and rounded up; at most `most`.
+
+    `plus` is added last.
+    """
 
     factors: tuple[tuple[Size, int], ...]
     per: int = 1
     most: int | None = None
+    plus: int = 0
 
     def __call__(self, sizes: Mapping[str, int]) -> int:
         count = -(-math.prod(-(-resolve(size, sizes) // chunk) for size, chunk in self.factors) // self.per)
-        return count if self.most is None else min(count, self.most)
+        return (count if self.most is None else min(count, self.most)) + self.plus
 
     def __str__(self) -> str:
         fixed = math.prod(-(-size // chunk) for size, chunk in self.factors if isinstance(size, int))
@@ -60,7 +64,8 @@ class Count:
         if all(isinstance(size, int) for size, _ in self.factors):
             return str(self({}))
         text = " * ".join(factors) if self.per == 1 else f"ceil({' * '.join(factors)} / {self.per})"
-        return text if self.most is None else f"min({text}, {self.most})"
+        text = text if self.most is None else f"min({text}, {self.most})"
+        return f"({text} + {self.plus})" if self.plus else text
 
 
 @dataclass(frozen=True)
@@ -343,6 +348,7 @@ class Program:
     forward: Plan
     backward: Plan | None
     chunked: Chunked | None = None
+    notes: tuple[str, ...] = ()  # for reading: why a faster plan was not possible
 
     def plans(self) -> dict[str, Plan]:
         """Every plan, by its title."""
@@ -368,7 +374,7 @@ class Program:
         return [(buffer, tuple(resolve(size, sizes) for size in buffer.shape)) for buffer in plan.saved]
 
     def __str__(self) -> str:
-        return "\n".join(_indented(f"{title}:", str(plan)) for title, plan in self.plans().items())
+        return "\n".join([*(_indented(f"{title}:", str(plan)) for title, plan in self.plans().items()), *self.notes])
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, "program": _plain(self)}, separators=(",", ":"))

@@ -97,6 +97,7 @@ _FUNCTIONS: dict[Op, Callable[..., Any]] = {
     Op.STOP: lambda x: x,
     Op.FAST_EXP: _exp,
     Op.SMALL_EXP: _exp,
+    Op.FAST_EXP2: np.exp2,
     Op.FAST_SIGMOID: _sigmoid,
     Op.FAST_RCP: lambda x: 1.0 / x,
 }

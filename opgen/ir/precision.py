@@ -1,8 +1,10 @@
 """Decides to which dtype each product of matrices rounds its operands."""
 
+from collections.abc import Callable
+
 from opgen.ir import build, dtypes
 from opgen.ir.graph import Graph
-from opgen.ir.nodes import Node, Op, Precision, Scan, make, walk
+from opgen.ir.nodes import POINTWISE, Axis, Node, Op, Precision, Scan, make, walk
 
 HALVES = ("float16", "bfloat16")
 
@@ -20,6 +22,8 @@ def mark_products(graph: Graph) -> Graph:
             return []
         if node.op in (Op.TRACE, Op.FINAL):
             return [node.args[1] if node.op is Op.TRACE else Scan.of(node.args[0]).holes[node.attr]]
+        if node.op is Op.EXP and (scores := _softmax_scores(node)):
+            return scores
         args = carried.get(node, node.args[:1] if node.op is Op.CUSTOM else node.args)
         return [arg for arg in args if arg.axes and dtypes.is_float(arg.dtype)]
 
@@ -37,6 +41,31 @@ def mark_products(graph: Graph) -> Graph:
             make(Op.DOT, args, node.dtype, precision(node), node.over) if product else build.rebuild(node, args)
         )
     return graph.mapped(done)
+
+
+def _softmax_scores(exponential: Node) -> list[Node]:
+    """The products behind a maximum that an exponent subtracts. A bias of any dtype leaves their precision as it is."""
+
+    def short_of(*ops: Op) -> Callable[[Node], tuple[Node, ...]]:
+        return lambda node: node.args if node.op in POINTWISE or node.op in ops else ()
+
+    parts = walk([exponential], short_of(Op.REDUCE))
+    peaks = [node.args[0] for node in parts if node.op is Op.REDUCE and node.attr in ("max", "peak")]
+    return [node for node in walk(peaks, short_of()) if node.op is Op.DOT]
+
+
+def tensor_core_axes(graph: Graph) -> set[Axis]:
+    """The axes that no product contracts, and whose sizes one on tensor cores must know all the same."""
+    found = set[Axis]()
+    for product in (node for node in graph.nodes() if node.op is Op.DOT and node.attr):
+        for x, other in (product.args, product.args[::-1]):
+            parts = walk([x], lambda node: node.args if node.op in POINTWISE else ())
+            batched = not (x.axes & other.axes) <= set(product.over)
+            if gather := build.gathered_matrix(other, x, frozenset(product.over)):
+                found |= other.axes - x.axes - gather.args[1].axes
+            elif batched and any(node.op is Op.DOT and node.axes.issuperset(product.over) for node in parts):
+                found |= other.axes - x.axes
+    return found
 
 
 def autocast(graph: Graph, dtype: str | None) -> Graph:

@@ -24,7 +24,13 @@ _INFIX = {
 }
 _UNARY, _ATOM = 6, 7
 _LONGEST = 400
-_SPELLING = {Op.FAST_EXP: "exp", Op.SMALL_EXP: "exp", Op.FAST_SIGMOID: "sigmoid", Op.PREFIX: "affine_scan"}
+_SPELLING = {
+    Op.FAST_EXP2: "exp2",
+    Op.FAST_EXP: "exp",
+    Op.SMALL_EXP: "exp",
+    Op.FAST_SIGMOID: "sigmoid",
+    Op.PREFIX: "affine_scan",
+}
 
 
 def reciprocal_of(number: np.floating) -> int:
@@ -75,6 +81,16 @@ def _spell(node: Node, args: list[tuple[str, int]]) -> tuple[str, int]:
         case Op.REDUCE | Op.PARTIAL:
             kind = {"peak": "max", "unrolled": "sum"}.get(node.attr, node.attr)
             return f"{'partial_' * bool(node.into)}{kind}({texts[0]}, {_axes(node.over)})", _ATOM
+        case Op.PAIR_DOT:
+            return f"dot({', '.join(texts)}, {_axes(node.over)})", _ATOM
+        case Op.PAIR_REDUCE | Op.PAIR_PRODUCT:
+            name, masks = node.attr.kind if node.op is Op.PAIR_REDUCE else "dot", [f"where={texts[1]}"]
+            return f"{name}({', '.join([*texts[::2], _axes(node.over), *masks * (texts[1] != 'True')])})", _ATOM
+        case Op.GROUPED_DOT:
+            return f"dot({texts[0]}, {tight(1, _ATOM)}[{texts[2]}], {_axes(node.over)})", _ATOM
+        case Op.GROUPED_OUTER:
+            ends = f"{texts[2]}, {_axes(node.over)}, {_axes(node.attr.groups)}"
+            return f"scatter({tight(0, 5)} * {tight(1, 6)}, {ends})", _ATOM
         case Op.PREFIX if len(args) == 1:
             return f"{'reverse_' * node.attr}cumsum({texts[0]}, {_axes(node.over)})", _ATOM
         case Op.GATHER | Op.LOOKUP:

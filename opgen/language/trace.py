@@ -12,7 +12,7 @@ from opgen.errors import SpecError
 from opgen.ir import build, dtypes
 from opgen.ir.graph import Graph, Port, rewrite, verify
 from opgen.ir.nodes import Axes, Axis, Node, Op, walk
-from opgen.ir.precision import mark_products
+from opgen.ir.precision import mark_products, tensor_core_axes
 from opgen.language import outside, tracer
 from opgen.language.annotations import TensorType
 from opgen.language.calls import declare_axes, fix_sizes, match_outputs
@@ -132,6 +132,7 @@ def trace(spec: Spec, arguments: dict[str, Any], leaves: Sequence[Any], default_
         location = f"{spec.file}:{spec.line}"
         graph = Graph(spec.name, compute, tuple(inputs), kept, tuple(ports), values, requires, state.names, location)
         graph = mark_products(graph)
+        state.needed.update(axis for axis in tensor_core_axes(graph) if not (is_dots(axis) or state.is_dynamic(axis)))
         return _finish(graph, state, tensors, single)
 
 

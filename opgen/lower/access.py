@@ -51,6 +51,8 @@ class Accessor:
             (axis, start), vector = along, places[along[0]].vector
             if not stored.static and self.positions.unbounded:
                 return Vector({axis: vector}, vector, None)
+            if not stored.static and self.code.placement.tiles:
+                break
             if not stored.static:
                 return (
                     Vector({axis: places[axis].registers}, vector, axis) if vector > 1 else Vector({axis: 1}, 1, None)

@@ -58,7 +58,7 @@ def variable(names: Names, dtype: str, shape: tuple[int, ...] = ()) -> Var:
 
 class Builder:
     def __init__(self, placement: Placement, order: AxisOrder, shared: SharedMemory) -> None:
-        self.placement, self.roles, self.places = placement, placement.roles, placement.places
+        self.placement, self.roles, self.places = placement, placement.roles, dict(placement.places)
         self.order, self.shared = order, shared
         self.loops: Axes = (*self.roles.spread[:1], *self.roles.serial, *placement.loops)
         self.scopes = [Scope(None, [])]
@@ -192,7 +192,7 @@ class Builder:
         self.scopes.append(innermost)
 
     @contextlib.contextmanager
-    def looping(self, axis: Axis | None, loop: For, outer: For | None = None) -> Iterator[None]:
+    def looping(self, axis: Axis | None, loop: For | If, outer: For | If | None = None) -> Iterator[None]:
         """The loop, or the one around it, joins its scope when it closes, after whatever was hoisted out of it."""
         self.scopes.append(Scope(axis, loop.body))
         yield

@@ -1,9 +1,9 @@
 """Passes over the kernel IR. None changes a result: they make the text read as a person would write it."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
-from opgen.lower.expressions import Item, Load, Reduce, Var
+from opgen.lower.expressions import ZERO, Address, Apply, Call, Expr, Item, Load, Reduce, Var, address
 from opgen.lower.statements import (
     Assign,
     Comment,
@@ -39,6 +39,29 @@ def drop_unused(body: list[Statement]) -> list[Statement]:
         return kept[::-1]
 
     return prune(body)
+
+
+def hoist_offsets(body: list[Statement], loop: If, parameters: Collection[Var]) -> None:
+    """Computes before a loop the parts of its global addresses that do not change, and keeps them in registers.
+
+    Where registers are scarce, the CUDA compiler would multiply them out again in every iteration.
+    """
+    inside = (part for part in parts(loop) if isinstance(part, Declare | Assign | For))
+    changing, hoisted = {variables(part)[0] for part in inside}, dict[Expr, Var]()
+
+    def rule(part: object) -> Address | None:
+        if not isinstance(part, Address) or part.base not in parameters:
+            return None
+        fixed = [offset for offset in part.offsets if changing.isdisjoint(variables(offset))]
+        if not any(isinstance(offset, Apply) and offset.type == "int64" for offset in fixed):
+            return None
+        name = f"{part.base.names[0].removesuffix('_ptr')}_offset"
+        var = hoisted.setdefault(sum(fixed, ZERO), Var((name,), "int64"))
+        return address(part.base, var, *(offset for offset in part.offsets if offset not in fixed))
+
+    loop.body = replaced(loop.body, rule)
+    place = next(place for place, statement in enumerate(body) if statement is loop)
+    body[place:place] = [Declare(var, Call("pinned", (x,), "int64"), constant=True) for x, var in hoisted.items()]
 
 
 def _header(loop: For) -> list[object]:

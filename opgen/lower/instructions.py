@@ -66,11 +66,6 @@ def _invoked(statement: Invoke) -> float:
     return statement.instructions or count / 4
 
 
-def flops_of(statement: Statement) -> int:
-    """Of one warp's tensor-core instruction."""
-    return 2 * 16 * 8 * 16 if isinstance(statement, Invoke) and statement.function.startswith("mma") else 0
-
-
 def _applied(x: Apply) -> float:
     operand = x.args[-1].type
     if dtypes.is_float(operand):

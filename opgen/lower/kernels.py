@@ -15,6 +15,7 @@ from opgen.lower.parameters import HostTable, Parameters
 from opgen.lower.positions import Positions
 from opgen.lower.shared import SharedMemory
 from opgen.lower.statements import KernelCode, variables
+from opgen.lower.tiles import TileLowering
 from opgen.passes import tuning
 from opgen.schedule.planner import PlacedKernel
 
@@ -32,10 +33,21 @@ class LoweredKernel:
         """For a launch over many sets of arrays, `overwritten` maps each output to its input."""
         self.kernel, self.placement = kernel, placement = placed.kernel, placed.placement
         self.optional, self.overwritten = optional, overwritten
-        self.builder, self.parameters = Builder(placement, placed.order, SharedMemory()), Parameters(host, placed.names)
+        tiles = placement.tiles
+        order = placed.order.ending_in((tiles.row, tiles.column, *placement.roles.tile)) if tiles else placed.order
+        self.builder, self.parameters = (
+            Builder(placement, order, SharedMemory(declared=not tiles)),
+            Parameters(host, placed.names),
+        )
         self.block = variable("block", "uint32") if overwritten else BLOCK
-        self.joinable, positions = dense.joinable(kernel, placement), Positions(self.builder, self.parameters)
-        if self.joinable and kernel.is_repeated() and placement.places[self.joinable[-1]].vector > 1:
+        self.joinable = () if tiles else dense.joinable(kernel, placement)
+        positions, self.products = Positions(self.builder, self.parameters), None
+        lowering: Lowering
+        if tiles:
+            lowering = TileLowering(kernel, positions, placed.names, optional)
+            lowering.lower(self.block)
+            self.products = tiles.dtype, lowering.flops
+        elif self.joinable and kernel.is_repeated() and placement.places[self.joinable[-1]].vector > 1:
             lowering = dense.Copies(kernel, positions, self.joinable, placed.names, optional).lower()
         else:
             lowering = Lowering(kernel, positions, placed.names, optional)
@@ -88,7 +100,7 @@ class LoweredKernel:
             tuning.MOST_REGISTERS // placement.block,
             255,
         )
-        code.shared_bytes = shared.static + shared.dynamic
+        code.shared_bytes, code.products = shared.static + shared.dynamic, self.products
         return grouped.wrap(code, self.block, self.overwritten) if self.overwritten else code, launch
 
     def _products(self) -> tuple[tuple[str, Count], ...]:
@@ -103,4 +115,9 @@ class LoweredKernel:
         streams = sum(placement.wide in load.axes for load in kernel.loads) if elementwise else 0
         several_warps = placement.tile_bits > 5
         sorts = several_warps and bool(kernel.sorts)  # its keys take registers that the pressure does not count
-        return placement.resident or sorts or tuning.crowded(placement.pressure, several_warps, streams)
+        return (
+            placement.resident
+            or bool(placement.tiles)
+            or sorts
+            or tuning.crowded(placement.pressure, several_warps, streams)
+        )

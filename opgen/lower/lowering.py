@@ -20,7 +20,7 @@ from opgen.lower.prefixes import prefix
 from opgen.lower.ranking import Ranker
 from opgen.lower.reductions import Reducer, Sink
 from opgen.lower.scans import SAVING, Scanner
-from opgen.lower.statements import For, Invoke, Text
+from opgen.lower.statements import Case, For, Invoke, Text
 from opgen.lower.values import Values, joined
 from opgen.passes import tuning
 from opgen.schedule.kernel import Kernel
@@ -303,9 +303,9 @@ class Lowering:
         return array
 
 
-def _usual_and_longest(segment: Node, sizes: Mapping[str, int]) -> tuple[int, int]:
+def _usual_and_longest(segment: Node, case: Case) -> tuple[int, int]:
     """The entries to assume for a target. Ids are skewed in practice: a quarter of a padded batch is one token."""
-    (member,), count = segment.over, segment.args[1]
+    (member,), count, sizes = segment.over, segment.args[1], case.sizes
     entries = int(member.size) if str(member.size).isdigit() else sizes[str(member.size)]
     targets = max(math.prod(resolve(axis.size, sizes) for axis in count.axes), 1)
     longest = min(-(-entries // 4), (count.bounds or dtypes.INT64)[1])

@@ -1,22 +1,25 @@
 """From a schedule to the plan that runs it, lowering each kernel on the way."""
 
 import dataclasses
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from opgen.ir.naming import first_free, identifier, readable
 from opgen.ir.nodes import Op
 from opgen.ir.plan import Buffer, Chunks, Count, Dot, Launch, Loop, Plan, Sort, Step
 from opgen.lower import grouped
+from opgen.lower.groups import lower_grouped
 from opgen.lower.kernels import LoweredKernel
 from opgen.lower.parameters import HostTable
 from opgen.lower.statements import KernelCode
 from opgen.passes import tuning
 from opgen.schedule import alternatives
 from opgen.schedule.memory import Memory
-from opgen.schedule.planner import ChunkLoop, PlacedKernel, ScanLoop, Schedule
+from opgen.schedule.planner import ChunkLoop, GroupedProduct, PlacedKernel, ScanLoop, Schedule
 from opgen.schedule.planner import Step as Scheduled
 
 _VERBS = {
+    Op.PAIR_PRODUCT: "sweep",
+    Op.PAIR_REDUCE: "sweep",
     Op.SCAN: "scan",
     Op.PREFIX: "scan",
     Op.ARGSORT: "sort",
@@ -83,6 +86,8 @@ class PlanWriter:
         step = self.schedule.steps[number]
         if isinstance(step, PlacedKernel):
             return self._launch(step, number)
+        if isinstance(step, GroupedProduct):
+            return self._grouped(step, number)
         if isinstance(step, ScanLoop):
             time, body = (step.scan.time,), PlanWriter(self.kernels, f"{self.role}_step", step.body).plan()
             inputs = tuple((m.name, m.dims.index(time) if time in m.dims else None) for m in step.inputs)
@@ -134,6 +139,18 @@ class PlanWriter:
         roles = [*[self.role] * main, "chunked_" * ("chunked" in self.role) + jobs[0], *own]
         return first_free((identifier(f"{op}_{role}") for role in roles), {code.name for code in self.kernels})
 
+    def _grouped(self, step: GroupedProduct, number: int) -> Launch:
+        jobs = (f"multiply_{step.result.name}", f"{self.role}_multiply_{step.result.name}")
+        names = (identifier(f"{self.schedule.graph.name}_{job}") for job in jobs)
+        code, launch, alignments = lower_grouped(step, first_free(names, {k.name for k in self.kernels}), self.host)
+        self._align(alignments)
+        self._may_alias(number, [step.result.name], ())
+        self.kernels.append(code)
+        return launch
+
+    def _align(self, alignments: Mapping[str, int]) -> None:
+        self.alignments |= {name: max(self.alignments.get(name, 0), need) for name, need in alignments.items()}
+
     def _launch(self, placed: PlacedKernel, number: int) -> Launch:
         other = (
             None if self.overwritten else alternatives.find(placed.kernel, placed.placement, placed.order, placed.names)
@@ -143,8 +160,8 @@ class PlanWriter:
             *([dataclasses.replace(placed, kernel=other.kernel, placement=other.placement)] if other else []),
         ]
         lowered = [LoweredKernel(version, self.host, self.optional, self.overwritten) for version in versions]
-        for buffer, alignment in (pair for each in lowered for pair in each.alignments.items()):
-            self.alignments[buffer] = max(self.alignments.get(buffer, 0), alignment)
+        for each in lowered:
+            self._align(each.alignments)
         in_place = set.intersection(*(each.in_place for each in lowered))
         aliased = self._may_alias(number, [store.memory.name for store in placed.kernel.stores], in_place)
         aliased |= self._reuse_memory(number, placed, in_place)
@@ -161,7 +178,9 @@ class PlanWriter:
 
 def _reads(step: Scheduled) -> set[str]:
     if isinstance(step, PlacedKernel):
-        return {access.memory.name for access in step.kernel.loads.values()}
+        return {memory.name for memory in step.kernel.reads}
+    if isinstance(step, GroupedProduct):
+        return {memory.name for memory in step.reads}
     if isinstance(step, ScanLoop):
         return {memory.name for memory in (*step.initial, *step.inputs)}
     if isinstance(step, ChunkLoop):

@@ -59,7 +59,9 @@ class Positions:
             if not axis.static:
                 conditions.append(less(offset, self.left(axis)))
                 continue
-            if axis not in aligned and place.vector > 1:  # a vector is inside or outside as a whole
+            if (
+                axis not in aligned and place.vector > 1 and axis.length % place.vector == 0
+            ):  # a vector is inside or outside as a whole
                 step = element.get(axis, ZERO) // place.vector if place.steps > 1 else ZERO
                 offset = step * (place.span // place.steps)
             conditions.append(less(self.first(axis) + offset, axis.length))

@@ -11,8 +11,8 @@ from opgen.ir import build, dtypes
 from opgen.ir.nodes import Axis, Node, Op
 from opgen.lower import collectives
 from opgen.lower.arithmetic import pointwise, type_of
-from opgen.lower.builder import Array, Element
-from opgen.lower.expressions import Apply, Call, Const, Expr, Var, convert
+from opgen.lower.builder import Array, Builder, Element
+from opgen.lower.expressions import Apply, Call, Const, Expr, Item, Var, convert
 from opgen.lower.statements import Invoke
 from opgen.lower.values import Values, joined
 from opgen.schedule.memory import Store
@@ -95,9 +95,7 @@ class Reducer:
         code.end_phase(joined([values.describe(arrays[node].var, node) for node in nodes]))
 
     def _start(self, node: Node) -> Array:
-        dtype, first = type_of(node), build.identity(node.attr, node.dtype).attr
-        first = min(max(first, dtypes.INT32[0]), dtypes.INT32[1]) if dtype == "int32" else first
-        return self.code.declare(self.values.names_of(node), dtype, node.axes, Const(first, dtype))
+        return self.code.declare(self.values.names_of(node), type_of(node), node.axes, identity(node.attr, node))
 
     def _homes(self, arrays: Mapping[Node, Array]) -> dict[Node, Var]:
         """Gives each accumulator that does not fit the registers its place in shared memory, and moves it there."""
@@ -177,11 +175,8 @@ class Reducer:
             if self._fuses(node):
                 factors = [values.at(arg, element) for arg in x.args]
                 code.assign(total, Call("fmaf" if array.type == "float32" else "fma", (*factors, total), array.type))
-            elif kind in _UPDATES:
-                code.assign(total, values.at(x, element), _UPDATES[kind])
             else:
-                op = Op.MINIMUM if kind == "min" else Op.MAXIMUM
-                code.assign(total, Apply(op, (total, convert(values.at(x, element), array.type)), array.type))
+                update(code, kind, total, values.at(x, element))
 
     # The online softmax: a total of exp(x - peak) is summed beside its peak, and rescaled whenever that grows.
 
@@ -210,6 +205,20 @@ class Reducer:
         ):
             term = self._exp(total_node, self.values.at(node.args[0], element), _finite(peak.at(element)))
             code.assign(subtotal.at(element), term, Op.ADD)
+
+
+def identity(kind: str, node: Node) -> Const:
+    """What a reduction starts from."""
+    dtype, first = type_of(node), build.identity(kind, node.dtype).attr
+    return Const(min(max(first, dtypes.INT32[0]), dtypes.INT32[1]) if dtype == "int32" else first, dtype)
+
+
+def update(code: Builder, kind: str, total: Var | Item, term: Expr) -> None:
+    if kind in _UPDATES:
+        code.assign(total, term, _UPDATES[kind])
+    else:
+        op = Op.MINIMUM if kind == "min" else Op.MAXIMUM
+        code.assign(total, Apply(op, (total, convert(term, total.type)), total.type))
 
 
 def _rounds(node: Node) -> bool:

@@ -41,7 +41,7 @@ class Scanner:
                 counter,
                 ZERO,
                 length,
-                expected=lambda sizes: (resolve(scan.time.size, sizes),) * 2,
+                expected=lambda case: (resolve(scan.time.size, case.sizes),) * 2,
                 serial=tuning.STEPS_AHEAD,
             ),
         ):

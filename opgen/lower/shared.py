@@ -12,14 +12,17 @@ _KINDS = {"float32": "float", "float64": "double", "uint32": "key", "uint64": "l
 
 
 class SharedMemory:
-    def __init__(self) -> None:
+    """Unless arrays may be `declared`, all are dynamic, and a loop then finds them from one base address."""
+
+    def __init__(self, *, declared: bool = True) -> None:
+        self._most_static = MOST_STATIC * declared
         self.arrays: list[SharedArray] = []
         self.static = self.dynamic = 0  # bytes
         self._scratch: dict[Hashable, Var] = {}
 
     def allocate(self, names: tuple[str, ...], dtype: str, count: int) -> Var:
         size = -(-count * (16 if dtype == KEY128 else dtypes.itemsize(dtype)) // _ALIGNMENT) * _ALIGNMENT
-        var, declared = Var(names, dtype, pointer=True), self.static + size <= MOST_STATIC
+        var, declared = Var(names, dtype, pointer=True), self.static + size <= self._most_static
         self.arrays.append(SharedArray(var, count, None if declared else self.dynamic))
         if declared:
             self.static += size

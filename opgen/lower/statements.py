@@ -4,13 +4,20 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from opgen.ir.nodes import Op
 from opgen.ir.plan import Argument
 from opgen.lower.expressions import ONE, Address, Expr, Item, Registers, Threads, Var
 
 Text = tuple[str | Var, ...]  # a variable stands for the name that it will get
+
+
+class Case(NamedTuple):
+    """The call whose cost is asked for."""
+
+    sizes: Mapping[str, int]
+    scalars: Mapping[str, float]
 
 
 @dataclass
@@ -107,12 +114,20 @@ class Invoke:
     args: tuple[Expr, ...]
     constants: tuple[Expr | int | str, ...] = ()
     instructions: float = 0  # about how many it takes, if that does not follow from its name
+    copied: int = 0  # bytes that the block reads from the global address among its arguments
 
 
 @dataclass
 class If:
     condition: Expr
     body: list["Statement"] = field(default_factory=list)
+
+
+@dataclass
+class While(If):
+    """`expected` gives its iterations, as in `For`."""
+
+    expected: Callable[[Case], tuple[float, float]] = lambda _: (1, 1)
 
 
 @dataclass
@@ -128,7 +143,7 @@ class For:
     step: Expr = ONE
     unroll: bool | None = None  # None leaves it to the CUDA compiler
     body: list["Statement"] = field(default_factory=list)
-    expected: Callable[[Mapping[str, int]], tuple[int, int]] | None = None
+    expected: Callable[[Case], tuple[float, float]] | None = None
     serial: int = 0  # the most iterations whose loads are worth issuing at once
 
 
@@ -187,7 +202,7 @@ class KernelCode:
     sets: int = 0
     registers: int = 32  # about how many a thread takes
     shared_bytes: int = 0
-    product_dtype: str = ""  # of its tensor-core instructions' operands
+    products: tuple[str, Callable[[Case], int]] | None = None  # on tensor cores: the operands' dtype, and the flops
 
 
 @functools.cache

@@ -28,6 +28,7 @@ class Values:
         indices += [node.args[1] for node in kernel.nodes if node.op in (Op.FLOORDIV, Op.MOD) and kernel.operands(node)]
         self._indexing = {axis for node in walk(indices, kernel.operands) if node.op is Op.IOTA for axis in node.into}
         self._known = {**names, **{node: load.memory.name for node, load in kernel.loads.items() if node not in names}}
+        self._known |= {node: access.memory.name for node, access in kernel.tiles.items() if access}
         self.stacked = self._find_stacks()
         self.inlined = self._choose_inlined()
 

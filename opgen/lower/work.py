@@ -16,13 +16,15 @@ import numpy as np
 from opgen.ir import dtypes
 from opgen.ir.nodes import Op
 from opgen.lower import instructions
-from opgen.lower.expressions import BLOCK, THREAD, Address, Apply, Call, Const, Expr, Item, Load, Reduce, Var
+from opgen.lower.expressions import BLOCK, THREAD, ZERO, Address, Apply, Call, Const, Expr, Item, Load, Reduce, Var
 from opgen.lower.statements import (
     Assign,
     Barrier,
+    Case,
     Declare,
     For,
     If,
+    Invoke,
     KernelCode,
     LoadVector,
     ReduceEach,
@@ -31,6 +33,7 @@ from opgen.lower.statements import (
     Statement,
     Store,
     StoreVector,
+    While,
     parts,
     variables,
 )
@@ -62,7 +65,6 @@ class Work:
     warp_instructions: float = 0
     thread_instructions: float = 0
     waits: float = 0
-    mma_flops: float = 0
     straggler: tuple[float, float] = (
         0,
         0,
@@ -73,7 +75,7 @@ class Work:
 class Given(NamedTuple):
     known: Mapping[Var, int]  # the integer parameters, and 0 for a null pointer
     bytes: Mapping[Var, int]  # behind each other pointer
-    sizes: Mapping[str, int]
+    case: Case
 
 
 def measure(kernel: KernelCode, grid: int, launch: Given) -> Work:
@@ -81,7 +83,7 @@ def measure(kernel: KernelCode, grid: int, launch: Given) -> Work:
     with np.errstate(all="ignore"):
         samples = [_Block(kernel, number, launch).work for number in blocks]
         loops = (part for part in parts(kernel.body) if isinstance(part, For) and part.expected)
-        skewed = any(len(set(loop.expected(launch.sizes))) > 1 for loop in loops)  # type: ignore[misc]
+        skewed = any(len(set(loop.expected(launch.case))) > 1 for loop in loops)  # type: ignore[misc]
         worst = _Block(kernel, 0, launch, skewed=True).work if skewed else Work()
     share, requested = grid / len(samples), Counter[tuple[int, Var]]()
     for sample in samples:
@@ -96,7 +98,6 @@ def measure(kernel: KernelCode, grid: int, launch: Given) -> Work:
         warp_instructions=share * sum(sample.warp_instructions for sample in samples),
         thread_instructions=max(sample.thread_instructions for sample in samples),
         waits=max(sample.waits for sample in samples),
-        mma_flops=share * sum(sample.mma_flops for sample in samples),
         straggler=(worst.waits, worst.thread_instructions),
     )
 
@@ -147,7 +148,7 @@ class _Block:
                 return sum(self.threads * 7919 if term is None else term for term in terms)
             case Load() if x.type in dtypes.INTS:
                 return self._value(x.address) * 7919 % 1009
-            case Call(function="opaque"):
+            case Call(function="opaque" | "pinned" | "staged_column" | "as_branch"):
                 return self._value(x.args[0])
             case Call(function="aligned"):
                 return np.all(
@@ -214,6 +215,8 @@ class _Block:
                 return
             if isinstance(statement, For):
                 self._loop(statement)
+            elif isinstance(statement, While):
+                self._loop(_counted(statement))
             elif isinstance(statement, If):
                 self._branch(statement)
             elif isinstance(statement, Return):
@@ -226,7 +229,9 @@ class _Block:
         if isinstance(statement, LoadVector | StoreVector):
             self._vector(statement)
         self._issue(instructions.of_statement(statement, self.unrolled))
-        self.work.mma_flops += instructions.flops_of(statement) * self.mean * len(self.threads) // WARP
+        if isinstance(statement, Invoke) and statement.copied:
+            source = next(var for var in variables(statement) if var in self.sizes)
+            self.work.requested[0, source] += statement.copied / SECTOR * self.mean
         for part in parts(statement):
             if isinstance(part, Load | Store):
                 self._access(part.address, 1)
@@ -245,6 +250,8 @@ class _Block:
     def _branch(self, statement: If) -> None:
         before, taken = self.active, self._condition(statement.condition)
         self._issue(instructions.BRANCH)
+        if taken is None and statement.body == [Return()]:
+            return
         entering = before if taken is None else before & taken
         self.active = entering
         self._run(statement.body)
@@ -253,9 +260,11 @@ class _Block:
     def _trips(self, loop: For) -> tuple[float, float, np.ndarray]:
         """In an average thread and in the longest, and which threads enter."""
         start, step = (self._value(x) for x in (loop.start, loop.step))
-        stop = loop.expected(self.launch.sizes)[self.skewed] if loop.expected else self._value(loop.stop)
+        stop = loop.expected(self.launch.case)[self.skewed] if loop.expected else self._value(loop.stop)
         start = 0 if start is None or loop.expected else start
-        trips = np.maximum(-(-(stop - start) // step), 0) + 0 * self.threads
+        trips = (
+            np.maximum(stop / step if loop.expected and step == 1 else -(-(stop - start) // step), 0) + 0 * self.threads
+        )
         entering = self.active & (trips > 0)
         return (trips[entering].mean(), trips[entering].max(), entering) if entering.any() else (0, 0, entering)
 
@@ -265,7 +274,7 @@ class _Block:
         self.mean, self.most, self.active = self.mean * mean, self.most * most, entering
         self.values[loop.var] = 0 if loop.expected else self._value(loop.start)
         if loop.expected:  # for the guards of iterations whose loads are issued ahead
-            self.stops[loop.stop] = loop.expected(self.launch.sizes)[self.skewed]
+            self.stops[loop.stop] = loop.expected(self.launch.case)[self.skewed]
         if loop.unroll:
             self.unrolled *= max(math.ceil(most), 1)
             guard = loop.body[0].condition if len(loop.body) == 1 and isinstance(loop.body[0], If) else None
@@ -285,3 +294,7 @@ class _Block:
             self.floor = self.reached
             self.open_loops -= along_row
         self.mean, self.most, self.unrolled, self.active = saved
+
+
+def _counted(loop: While) -> For:
+    return For(Var(("iteration",), "int32"), ZERO, loop.condition, body=loop.body, expected=loop.expected)

@@ -6,21 +6,21 @@ from collections.abc import Callable, Container, Sequence
 import networkx as nx
 
 from opgen.ir import build, dtypes
-from opgen.ir.graph import Graph, Port, substitute
+from opgen.ir.graph import Graph, Port, in_tiles, substitute
 from opgen.ir.naming import candidates, first_free
-from opgen.ir.nodes import Node, Op, volume, walk
+from opgen.ir.nodes import GROUPED, SWEEPS, Node, Op, volume, walk
 from opgen.passes import tuning
 from opgen.passes.arithmetic import fragile
 from opgen.passes.order import AxisOrder
 
-_COSTLY = (Op.DOT, Op.TOP_K, Op.ARGSORT, Op.TRACE, Op.FINAL, Op.SCATTER)
+_COSTLY = (Op.DOT, Op.TOP_K, Op.ARGSORT, Op.TRACE, Op.FINAL, Op.SCATTER, *SWEEPS, *GROUPED)
 
 
 def _cost(node: Node) -> int:
     """The bytes that it takes to hand a value to the backward. A dot's result is written whether it is saved or not."""
     if node.op is Op.INPUT:
         return volume(node.axes) * dtypes.itemsize(node.attr[1])
-    rows, moves = volume(axis for axis in node.axes if not axis.static), 1 if node.op is Op.DOT else 2
+    rows, moves = volume(axis for axis in node.axes if not axis.static), 1 if node.op in (Op.DOT, *GROUPED) else 2
     return volume(node.axes) * dtypes.itemsize(build.storage(node)) * moves + rows * tuning.BUFFER_COST
 
 
@@ -31,11 +31,12 @@ def choose_saved(
 
     A value that is `too_large` is recomputed whatever that costs, and one that is `kept` never is.
     """
-    computed = set(forward.nodes())
+    computed, tiled = set(forward.nodes()), in_tiles(forward.nodes())
 
     def available(node: Node) -> bool:
         recorded = node.op in (Op.TRACE, Op.FINAL) and node.args[0] in computed
-        return (recorded or (node in computed and not node.holes)) and node.op is not Op.SCAN and not too_large(node)
+        whole = node.op is not Op.SCAN and node not in tiled and not too_large(node)
+        return (recorded or (node in computed and not node.holes)) and whole
 
     roots = (*backward.values, *backward.requires)
     needed = [node for node in walk(roots, lambda n: () if available(n) else n.args) if available(node)]

@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 from opgen.ir import build, dtypes
 from opgen.ir.graph import Names
 from opgen.ir.naming import readable
-from opgen.ir.nodes import POINTWISE, Axis, Kind, Node, Op, fresh, make, ordered, volume, walk
+from opgen.ir.nodes import GROUPED, POINTWISE, Axes, Axis, Kind, Node, Op, fresh, make, ordered, volume, walk
 from opgen.passes import tuning
 from opgen.passes.spread import Spreader
 
-_IN_MEMORY = (Op.INPUT, Op.DOT, Op.SORT, Op.RUN, Op.SEGMENT_SUM, Op.IOTA)
+_IN_MEMORY = (Op.INPUT, Op.DOT, Op.SORT, Op.RUN, Op.SEGMENT_SUM, Op.IOTA, *GROUPED)
 
 
 def index(x: Node, indices: Mapping[Axis, Node], *, always_push: bool = False) -> Node:
@@ -93,6 +93,8 @@ def lower(node: Node, spreader: Spreader, names: Names) -> Node | None:
             return build.reduce(node.attr, index(node.args[0], single), set(node.over) - set(single))
         case Op.SCATTER:
             return _scatter(node, spreader, names)
+        case Op.GROUPED_DOT | Op.GROUPED_OUTER:
+            return _sorted_groups(node, names)
         case Op.ARGSORT if not node.holes and volume(node.over, run_time=2**31) > tuning.LONGEST_SORTED:
             return _library_sort(node, names)
     return None
@@ -123,16 +125,32 @@ def _scatter(node: Node, spreader: Spreader, names: Names) -> Node:
     return build.reduce(kind, row, across)
 
 
+def _sort(keys: Node, entries: Axes, targets: Axes, names: Names) -> tuple[Node, ...]:
+    """The entries in the order of their keys, and where each target's run begins and ends in that order."""
+    total = volume(entries) if all(axis.static for axis in entries) else " * ".join(str(axis.size) for axis in entries)
+    order = make(Op.SORT, (keys,), "int64", targets, entries, (Axis("entry", total, Kind.ENTRIES),), (0, 2**62))
+    begin, end = build.runs(order)
+    names.update({keys: "keys", order: "order", begin: "begin", end: "end"})
+    return order, begin, end
+
+
+def _sorted_groups(node: Node, names: Names) -> Node:
+    """Gives a grouped product the sort's results in place of its ids. An entry that does not count is listed as -1."""
+    a, b, keys, *counted = node.args
+    order, begin, end = _sort(keys, node.attr.entries, node.attr.groups, names)
+    if counted:
+        order = build.where(index(counted[0], build.unflatten(order, node.attr.entries), always_push=True), order, -1)
+        names.setdefault(order, "counted_order")
+    return build.rebuild(node, (a, b, order, begin, end))
+
+
 def _sorted_scatter(node: Node, names: Names) -> Node:
     """Sorts the ids, then lets each target add up its own entries in their order: no atomics, and the same bits."""
     (x, ids), over, into = node.args, node.over, node.into
     batch, every = ordered(ids.axes.difference(over)), ordered(ids.axes)
     keys = build.add(build.mul(build.iota(*batch), build.size(into)), ids)
-    total = volume(every) if all(axis.static for axis in every) else " * ".join(str(axis.size) for axis in every)
-    entry = Axis("entry", total, Kind.ENTRIES)
-    order = make(Op.SORT, (keys,), "int64", batch + into, every, (entry,), (0, 2**62))
-    begin, end = build.runs(order)
-    names.update({keys: "keys", order: "order", begin: "begin", end: "end"})
+    order, begin, end = _sort(keys, every, batch + into, names)
+    (entry,), total = order.into, order.into[0].size
 
     def at(position: Node) -> Node:
         place = build.lookup(order, {entry: position})

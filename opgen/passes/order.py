@@ -1,12 +1,13 @@
 """The order of a graph's axes in memory."""
 
 import copy
+import itertools
 from collections.abc import Iterable, Mapping
 
 import networkx as nx
 
 from opgen.ir.graph import Graph
-from opgen.ir.nodes import Axes, Axis, Node, volume
+from opgen.ir.nodes import Axes, Axis, Node, Op, volume
 
 
 class AxisOrder:
@@ -14,9 +15,10 @@ class AxisOrder:
 
     def __init__(self, graph: Graph) -> None:
         before = nx.DiGraph()
-        for port in sorted(graph.inputs + graph.outputs, key=lambda port: -volume(port.axes)):
-            before.add_nodes_from(port.axes)
-            for outer, inner in zip(port.axes, port.axes[1:]):
+        ports = sorted((port.axes for port in graph.inputs + graph.outputs), key=lambda axes: -volume(axes))
+        for axes in (*ports, *(node.into for node in graph.nodes() if node.op is Op.GROUPED_DOT)):
+            before.add_nodes_from(axes)
+            for outer, inner in itertools.pairwise(axes):
                 if not before.has_edge(outer, inner) and not nx.has_path(before, inner, outer):
                     before.add_edge(outer, inner)
         seen = {axis: number for number, axis in enumerate(before)}
@@ -35,6 +37,11 @@ class AxisOrder:
             return self._rank(axis), axis.name, f"{axis.size} {axis.kind}"
 
         return tuple(sorted(axes, key=rank))
+
+    def ending_in(self, axes: Axes) -> "AxisOrder":
+        twin = copy.copy(self)
+        twin._ranks = self._ranks | {axis: 2 * len(self._ranks) + 2 + number for number, axis in enumerate(axes)}
+        return twin
 
     def with_renamed(self, renames: Mapping[Axis, Axis]) -> "AxisOrder":
         """An order in which each new axis stands where its old one does."""

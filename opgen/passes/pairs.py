@@ -17,7 +17,7 @@ class Sizes:
 
     def __init__(self, graph: Graph) -> None:
         self._ports = [port.axes for port in graph.inputs + graph.outputs]
-        self._largest = max(map(volume, self._ports))
+        self.largest = max(map(volume, self._ports))
         self._twins: dict[Axis, frozenset[Axis]] = {}  # an axis under all of its names
         for node in graph.nodes():
             if node.op is Op.RESHAPE and len(node.over) == len(node.into) == 1:
@@ -37,7 +37,7 @@ class Sizes:
         return not any(kinds(axes) <= kinds(port) for port in self._ports)
 
     def outgrows_ports(self, axes: frozenset[Axis]) -> bool:
-        return volume(axes) >= self._largest and self.unlike_any_port(axes)
+        return volume(axes) >= self.largest and self.unlike_any_port(axes)
 
 
 def unroll_pair_sums(graphs: list[Graph], names: Names) -> list[Graph]:

@@ -27,10 +27,14 @@ def expand_products(graph: Graph, *, batch_invariant: bool) -> Graph:
                 if node.attr or (alike and build.storage(node.args[0]) in HALVES)
                 else build.rebuild(node, list(map(_widened, node.args)))
             )
-        total = build.reduce("sum", build.mul(*node.args, attr="term"), node.over)
-        return build.apply(Op.NARROW, total, attr=node.attr.result) if node.attr and node.attr.result else total
+        return expanded(node)
 
     return graph.rewrite(expand, graph.names)
+
+
+def expanded(product: Node) -> Node:
+    total = build.reduce("sum", build.mul(*product.args, attr="term"), product.over)
+    return build.apply(Op.NARROW, total, attr=product.attr.result) if product.attr and product.attr.result else total
 
 
 def _widened(operand: Node) -> Node:

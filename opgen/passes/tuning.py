@@ -57,6 +57,14 @@ WIDEST_PAIR_PRODUCT = 4  # the side of a product over pairs that is left to kern
 WIDEST_UNCUT = 32 << 20  # bytes of a chunk's one row; above that, an axis of comptime size is cut too
 MOST_PAIRED = 12  # tasks that are merged pair by pair, if they do not fit one kernel
 
+# Tensor cores
+TILE_REGISTERS = 172  # of a thread, for its sums and one tile's values; fragments and addresses take the rest
+TILE_SHARED_BYTES = 99 * 1024  # what a block can have on every supported device
+FEWEST_TILED_ROWS = 4096  # of each operand, so that a sweep along the other's rows has 64 blocks
+GROUPED_DEPTH, GROUPED_COLUMNS = 64, 128  # of a grouped product's tiles
+MOST_GROUPS = 4096  # with more, most tiles would hold a single entry
+LARGEST_UNCHUNKED = 8  # times an op's largest array: an intermediate beside fused products, which rule out chunks
+
 
 def piece(length: int) -> int:
     """The most elements in a piece of a long row. Up to 16 pieces need no launch to merge them."""

@@ -30,6 +30,8 @@ def _count(axes: Iterable[Axis]) -> Count:
 
 
 def find(kernel: Kernel, placement: Placement, order: AxisOrder, names: Names) -> Alternative | None:
+    if placement.tiles:
+        return None
     return _block_per_sequence(kernel, placement, order) or _flattened(kernel, placement, order, names)
 
 

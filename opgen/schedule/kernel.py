@@ -4,13 +4,16 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from opgen.ir import build
-from opgen.ir.nodes import Axis, Node, Op, walk
-from opgen.passes import tuning
+from opgen.ir.nodes import SWEEPS, Axis, Node, Op, walk
+from opgen.passes import tile_shapes, tuning
 from opgen.passes.arithmetic import is_softmax_total
 from opgen.schedule.memory import Access, Memory, Store
+from opgen.schedule.operands import access_of
 
 # The nodes in which elements meet. No two kernels compute the same one.
-HEAVY = frozenset({Op.REDUCE, Op.PARTIAL, Op.PREFIX, Op.TOP_K, Op.ARGSORT, Op.SCATTER, Op.SEGMENT_SUM, Op.SCAN})
+HEAVY = (
+    frozenset({Op.REDUCE, Op.PARTIAL, Op.PREFIX, Op.TOP_K, Op.ARGSORT, Op.SCATTER, Op.SEGMENT_SUM, Op.SCAN}) | SWEEPS
+)
 
 
 class Kernel:
@@ -19,6 +22,7 @@ class Kernel:
     def __init__(self, stores: Sequence[Store], source: Callable[[Node], Memory | None]) -> None:
         self.stores = tuple(stores)
         self.loads: dict[Node, Access] = {}
+        self.tiles: dict[Node, Access | None] = {}  # the operands of tensor cores; None for one that is not in memory
         self._operands: dict[Node, tuple[Node, ...]] = {}
 
         def visit(node: Node) -> tuple[Node, ...]:
@@ -26,8 +30,13 @@ class Kernel:
             if memory and (source(node) or not _loaded_whole(node, memory)):
                 access = Access.at(memory, {} if source(node) else dict(zip(node.over, node.args[1:])))
                 self.loads[node] = access
-                indices = ((access.along(place) or (None, index))[1] for place, index in enumerate(access.indices))
-                operands = tuple(index for index in indices if index.op is not Op.CONST)
+                operands = computed_indices(access)
+            elif read := [operand for operand, _ in tile_shapes.operands([node])]:
+                operands = (*node.args[:2], node.args[3]) if node.op is Op.PAIR_PRODUCT else ()
+                for operand in read:
+                    memory = source(operand.args[0] if operand.op is Op.LOOKUP else operand)
+                    self.tiles[operand] = tile = memory and access_of(operand, memory)
+                    operands += computed_indices(tile) if tile else ()
             else:
                 operands = () if node.on_host else node.args
             self._operands[node] = operands
@@ -48,6 +57,10 @@ class Kernel:
 
     def operands(self, node: Node) -> tuple[Node, ...]:
         return self._operands[node]
+
+    @property
+    def reads(self) -> list[Memory]:
+        return [access.memory for access in (*self.tiles.values(), *self.loads.values()) if access]
 
     def _loads_first(self, found: list[Node]) -> list[Node]:
         """A load waits longest, and cannot move above a barrier. One that every row shares comes from a cache."""
@@ -108,6 +121,11 @@ class Kernel:
         picked = [a for node in self.lookups for a, index in zip(node.over, node.args[1:]) if index.op is Op.CONST]
         compared = [n.args[0] for n in self.nodes if n.op is Op.EQ and n not in self.loads and n.args[1].op is Op.CONST]
         return list(dict.fromkeys([*picked, *filter(None, map(build.direct_axis, compared))]))
+
+
+def computed_indices(access: Access) -> tuple[Node, ...]:
+    indices = ((access.along(place) or (None, index))[1] for place, index in enumerate(access.indices))
+    return tuple(index for index in indices if index.op is not Op.CONST)
 
 
 def _loaded_whole(node: Node, memory: Memory) -> bool:

@@ -9,8 +9,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import networkx as nx
 
-from opgen.ir.graph import count_uses
-from opgen.ir.nodes import Node, Op, volume, walk
+from opgen.ir.graph import count_uses, in_tiles
+from opgen.ir.nodes import GROUPED, SWEEPS, Node, Op, volume, walk
 from opgen.passes import tuning
 from opgen.passes.pairs import Sizes
 from opgen.schedule.kernel import HEAVY
@@ -18,6 +18,8 @@ from opgen.schedule.memory import Store
 
 Task = Node | Store
 Group = frozenset[Task]
+
+_STORED = HEAVY | GROUPED | {Op.TRACE, Op.FINAL, Op.DOT, Op.SORT, Op.RUN}
 
 
 def producer(value: Node) -> Node:
@@ -28,14 +30,14 @@ def producer(value: Node) -> Node:
 def find_anchors(roots: Sequence[Node], sizes: Sizes) -> set[Node]:
     """The values, scans' results among them, that no task computes for itself."""
     anchors, uses = set[Node](), count_uses(roots)
-    lengths: dict[Node, int] = {}
+    lengths, tiled = dict[Node, int](), in_tiles(walk(roots))
     for node in walk(roots):
         if node.op is Op.LOOKUP and not node.args[0].holes:
             anchors.add(node.args[0])
         lengths[node] = 1 + max((lengths[arg] for arg in node.args if arg not in anchors), default=0)
         shared = lengths[node] > tuning.LONGEST_COPIED and uses[node] > 1 and not node.on_host
-        shared = shared and not sizes.outgrows_ports(node.axes)
-        if not node.holes and (node.op in HEAVY or node.op in (Op.TRACE, Op.FINAL, Op.DOT, Op.SORT, Op.RUN) or shared):
+        shared = shared and not sizes.outgrows_ports(node.axes) and node not in tiled
+        if not node.holes and (node.op in _STORED or shared):
             anchors.add(node)
     return {node for node in anchors if node.op is not Op.INPUT}
 
@@ -102,6 +104,8 @@ def _batches(needs: Mapping[Task, Sequence[Task]], is_kernel: Callable[[Task], b
     def kind(task: Task) -> object:
         if not is_kernel(task) or (isinstance(task, Node) and task.op in (Op.SCAN, Op.SEGMENT_SUM)):
             return task
+        if isinstance(task, Node) and task.op in SWEEPS:
+            return task.axes.difference(task.into), task.over
         axes = (
             task.memory.axes if isinstance(task, Store) else task.args[0].axes if task.op is Op.PARTIAL else task.axes
         )

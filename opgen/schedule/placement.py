@@ -15,6 +15,7 @@ from opgen.ir import dtypes
 from opgen.ir.nodes import Axes, Axis, Node, Op, Scan, volume
 from opgen.passes import tuning
 from opgen.passes.order import AxisOrder
+from opgen.passes.tile_shapes import Shape
 from opgen.schedule.kernel import Kernel
 from opgen.schedule.memory import Access
 from opgen.schedule.roles import Roles, assign
@@ -31,6 +32,7 @@ class Place:
     looped: bool = False  # the steps repeat until the axis ends
     lanes: int = 1  # of a row axis: how many neighbouring threads share a span, and interleave their steps
     in_warps: bool = False  # of a tile's axis: the steps of each warp lie together
+    warps: int = 1  # of the rows of a product: the warps of a block that take such a span each
 
     @property
     def neighbours(self) -> int:
@@ -43,7 +45,7 @@ class Place:
 
     @property
     def span(self) -> int:
-        return self.registers * self.threads * self.lanes
+        return self.registers * self.threads * self.lanes * self.warps
 
     @property
     def mask(self) -> int:
@@ -55,6 +57,25 @@ class Stage(NamedTuple):
 
     lanes: int
     bytes: int  # for each thread
+
+
+class Tiles(NamedTuple):
+    """How a kernel on tensor cores cuts its pairs. `online` and `staged` are as `fragments` finds them."""
+
+    row: Axis
+    column: Axis
+    shape: Shape
+    dtype: str
+    online: Mapping[Node, Node]
+    staged: tuple[Node, ...]
+
+    def describe(self, loops: Axes) -> tuple[str, ...]:
+        warps, rows, columns = self.shape
+        return (
+            f"{self.row.name}: {warps} warp{'s' * (warps > 1)} x {rows} per warp, on tensor cores",
+            *(f"{axis.name}: in order, in one loop" for axis in loops if axis != self.column),
+            f"{self.column.name}: tiles of {columns}{', looped' * (self.column in loops)}",
+        )
 
 
 @dataclass(frozen=True)
@@ -72,6 +93,7 @@ class Placement:
     lean: bool = False  # what all spread rows share is read again for each, from a cache, and not held
     parked: Mapping[Node, int] = dataclasses.field(default_factory=dict)  # registers of sums, moved to shared memory
     cached: tuple[Node, ...] = ()  # the loads that a first pass keeps in shared memory for the later ones
+    tiles: Tiles | None = None
 
     @property
     def tile_mask(self) -> int:
@@ -85,7 +107,7 @@ class Placement:
     def rows_per_block(self) -> int:
         """The other tiles of a block work on spread rows."""
         if not self.roles.spread:
-            return self.tiles_per_block
+            return 1 if self.tiles else self.tiles_per_block
         return 1 << self.low_bits if self.wide in self.roles.rows else 1
 
     @property
@@ -125,6 +147,8 @@ class Placement:
         return tuning.SHORTEST_RUN if self.roles.rows and not self.loops else 1
 
     def describe(self) -> tuple[str, ...]:
+        if self.tiles:
+            return self.tiles.describe(self.roles.serial)
         lines = []
         for axis in self.roles.tile + self.roles.spread + self.roles.rows:
             place = self.places[axis]

@@ -8,15 +8,16 @@ from opgen.errors import SpecError
 from opgen.ir import build
 from opgen.ir.graph import Graph, Names, count_uses, substitute
 from opgen.ir.naming import candidates
-from opgen.ir.nodes import Axis, Node, Op, Scan, walk
+from opgen.ir.nodes import GROUPED, Axis, Node, Op, Scan, walk
 from opgen.ir.plan import Cut, Dot, Sort
 from opgen.ir.printer import formula
 from opgen.passes.order import AxisOrder, dot_layouts
 from opgen.passes.pairs import Sizes
 from opgen.passes.prepare import prepare
-from opgen.schedule import library
+from opgen.schedule import fragments, library
 from opgen.schedule.kernel import Kernel
-from opgen.schedule.memory import Memory, Store, buffer_for, unique
+from opgen.schedule.memory import Access, Memory, Store, buffer_for, unique
+from opgen.schedule.operands import access_of, copy_operands
 from opgen.schedule.partition import Group, Task, find_anchors, partition, producer
 from opgen.schedule.placement import Placement, place
 from opgen.schedule.roles import Roles
@@ -29,6 +30,26 @@ class PlacedKernel:
     placement: Placement
     order: AxisOrder
     names: Names
+
+
+@dataclass(frozen=True)
+class GroupedProduct:
+    """`sorted` has the entries' order, and where each group begins and ends in it."""
+
+    node: Node
+    operands: tuple[Access, ...]
+    sorted: tuple[Memory, ...]
+    result: Memory
+    placement: Placement
+    order: AxisOrder
+    names: Names
+
+    @property
+    def reads(self) -> list[Memory]:
+        return [*(access.memory for access in self.operands), *self.sorted]
+
+    def __str__(self) -> str:
+        return f"grouped product: {', '.join(memory.name for memory in self.reads)} -> {self.result.name}"
 
 
 @dataclass(frozen=True)
@@ -50,7 +71,7 @@ class ChunkLoop:
     arrays: tuple[tuple[str, tuple[int | None, ...]], ...]
 
 
-Step = PlacedKernel | Dot | Sort | ScanLoop | ChunkLoop
+Step = PlacedKernel | GroupedProduct | Dot | Sort | ScanLoop | ChunkLoop
 
 
 @dataclass(frozen=True)
@@ -77,7 +98,7 @@ class Schedule:
         lines = []
         for step in self.steps:
             if isinstance(step, PlacedKernel):
-                reads = dict.fromkeys(load.memory.name for load in step.kernel.loads.values())
+                reads = dict.fromkeys(memory.name for memory in step.kernel.reads)
                 lines += [f"kernel: {', '.join(reads)} -> {', '.join(s.memory.name for s in step.kernel.stores)}"]
                 lines += [f"    {line}" for line in step.placement.describe()]
             elif isinstance(step, ScanLoop | ChunkLoop):
@@ -103,29 +124,32 @@ def schedule(graph: Graph, setting: Setting, taken: set[str] | None = None) -> S
 
 class _Planner:
     def __init__(self, graph: Graph, setting: Setting, taken: set[str]) -> None:
-        self.graph, self.setting, self.order = graph, setting, setting.order or AxisOrder(graph)
+        self.setting, self.order = setting, setting.order or AxisOrder(graph)
         inputs, outputs = (
             [Memory.of(p, strided=p.name in setting.strided) for p in ports] for ports in (graph.inputs, graph.outputs)
         )
-        self.schedule = Schedule(graph, inputs, outputs)
+        by_name = {memory.name: memory for memory in inputs}
+        graph, self.layouts = copy_operands(graph, by_name, self.order)
+        self.graph, self.schedule = graph, Schedule(graph, inputs, outputs)
         self.taken = taken | {port.name for port in graph.inputs + graph.outputs}
         self.stores = [Store(*pair) for pair in zip(self.schedule.outputs, graph.values) if 0 not in pair[0].shape]
         self.nodes = walk(store.value for store in self.stores)
-        by_name = {memory.name: memory for memory in inputs}
         self.homes = {node: by_name[node.attr[0]] for node in self.nodes if node.op is Op.INPUT}
         self.results: dict[Node, list[Node]] = {}  # of each scan
         for node in self.nodes:
             if node.op in (Op.TRACE, Op.FINAL):
                 self.results.setdefault(node.args[0], []).append(node)
 
-        self.anchors = find_anchors([store.value for store in self.stores], Sizes(graph))
+        self.anchors = find_anchors([store.value for store in self.stores], Sizes(graph)) | set(self.layouts)
         self.uses = count_uses(store.value for store in self.stores)
         self.accumulating: set[Node] = set()  # the products that add to an output
         self.loops = {node: self._carries(node) for node in self.results if not self._fits_one_kernel(node)}
 
     def plan(self) -> Schedule:
         self.calls = {
-            node: self._operands(node) for node in self.nodes if node.op in (Op.DOT, Op.SORT) or node in self.loops
+            node: self._operands(node)
+            for node in self.nodes
+            if node.op in (Op.DOT, Op.SORT, *GROUPED) or node in self.loops
         }
         self.inits = {**self.loops, **{node: [self._keys(node)] for node in self.calls if node.op is Op.SORT}}
         self.anchors |= {node for operands in self.calls.values() for node in operands if node.op is not Op.INPUT}
@@ -152,7 +176,9 @@ class _Planner:
     def _home(self, value: Node) -> Memory:
         if value not in self.homes:
             memory = buffer_for(value, self.order)
-            if value.op is Op.DOT:
+            if value in self.layouts or value.op in GROUPED:
+                memory = memory._replace(dims=tuple((axis,) for axis in self.layouts.get(value, value.into)))
+            elif value.op is Op.DOT:
                 memory = memory._replace(dims=tuple((axis,) for axis in dot_layouts(value, self.order)[0]))
             elif value.op in (Op.SORT, Op.RUN):
                 memory = Memory("", "int64", tuple((axis,) for axis in value.into))
@@ -181,10 +207,13 @@ class _Planner:
             dtypes |= (
                 operands if len(operands) == self.uses[value] == 1 else set()
             )  # the library rounds as a store would
+        dtypes |= {value.attr.precision.operands} if value.op in GROUPED and self.uses[value] == 1 else set()
         exact = memory.dtype in dtypes and set(memory.axes) == value.axes
         if value not in self.anchors or value in self.kept or not exact or producer(value) in self.loops:
             return False
         if value.op is Op.DOT and memory.axes not in dot_layouts(value, self.order):
+            return False
+        if self.layouts.get(value, value.into if value.op in GROUPED else memory.axes) != memory.axes:
             return False
         self.homes[value] = memory
         self.kept.add(value)
@@ -214,6 +243,8 @@ class _Planner:
         """The values that a library call needs in memory."""
         if call.op is Op.SCAN:
             return library.loop_operands(call, self._traces(call))
+        if call.op in GROUPED:
+            return [*(arg.args[0] if arg.op is Op.LOOKUP else arg for arg in call.args[:2]), *call.args[2:]]
         return [library.viewed(arg)[0] for arg in call.args] if call.op is Op.DOT else []
 
     def _keys(self, sort: Node) -> Store:
@@ -255,7 +286,8 @@ class _Planner:
             kernel = Kernel(stores, source)
             sums = (node for node in kernel.heavy if node.op is Op.REDUCE and node.attr in ("sum", "prod"))
             apart = len(group) > 1 and any(axes <= node.axes for node in sums for axes in self.setting.recomputed)
-            placement = None if apart else place(kernel, self.order, alone=len(group) == 1)
+            placer = fragments.place if kernel.tiles else place
+            placement = None if apart else placer(kernel, self.order, alone=len(group) == 1)
             self.placed[group] = PlacedKernel(kernel, placement, self.order, self.graph.names) if placement else None
         return self.placed[group]
 
@@ -279,6 +311,10 @@ class _Planner:
         elif task.op is Op.DOT:
             written = [self._home(task)]
             step = library.dot_step(task, self.homes, accumulate=task in self.accumulating)
+        elif task.op in GROUPED:
+            written, homes = [self._home(task)], [self._home(node) for node in self.calls[task]]
+            operands, placement = tuple(map(access_of, task.args[:2], homes)), fragments.place_grouped(task)
+            step = GroupedProduct(task, operands, tuple(homes[2:]), written[0], placement, self.order, self.graph.names)
         elif task.op is Op.SORT:
             written = [self._home(node) for node in (task, *build.runs(task))]
             step = Sort(self.inits[task][0].memory.name, *(memory.name for memory in written))

@@ -9,7 +9,20 @@ using Bits = unsigned long long;
 constexpr unsigned WARP_SIZE = 32;
 constexpr unsigned ALL_LANES = 0xffffffffu;
 
-enum class Collective : unsigned { sync_warp, shuffle, ballot, match, reduce_max };
+enum class Collective : unsigned { sync_warp, shuffle, ballot, match, reduce_max, gather };
+
+// What a lane brings to a tensor-core instruction.
+union LanePart {
+    unsigned words[12];
+    float values[12];
+};
+
+// Sixteen bytes on their way to shared memory. With no source, they are zeros.
+struct Copy {
+    void* to;
+    const void* from;
+};
+constexpr unsigned MOST_COPIES = 256;
 
 struct Index {
     unsigned x, y, z;
@@ -47,12 +60,14 @@ struct Thread {
     unsigned open_passes;
     int caller;  // the kernel's line that called the running helper, or 0
     Bits result;    // of its last collective, which returns none so that it can end in a jump to the next fiber
+    unsigned n_copies;
+    Copy copies[MOST_COPIES];  // that it has started and not waited for
 };
 
 // Each fiber's stack lies in an aligned slot, right below its Thread. So a kernel finds threadIdx from its own stack
 // pointer, and needs no thread-local storage, which is slow in a process that loads thousands of libraries.
 constexpr Address SLOT_BYTES = 256 * 1024;
-constexpr Address SLOT_HEADER_BYTES = 2048;
+constexpr Address SLOT_HEADER_BYTES = 6144;
 constexpr Address SLOT_STAGGER_BYTES = 1152;  // without it, the lanes of a warp compete for one cache set
 
 inline Thread* thread_of_slot(Address inside) {

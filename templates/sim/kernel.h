@@ -19,4 +19,5 @@
 #include "cuda_math.h"
 #include "export.h"
 #include "guarded.h"
+#include "tensor_twins.h"
 #include "twins.h"

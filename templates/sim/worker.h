@@ -230,7 +230,7 @@ class Worker {
         fiber->block_index.x = block_;
         fiber->block_size.x = launch_.block;
         fiber->grid_size.x = launch_.grid;
-        fiber->pass = fiber->open_passes = fiber->caller = 0;
+        fiber->pass = fiber->open_passes = fiber->caller = fiber->n_copies = 0;
     }
 
     __attribute__((noinline)) Fiber* create_fiber() {
@@ -340,7 +340,7 @@ class Worker {
     // Warp collectives
 
     static const char* name_of(Collective kind) {
-        constexpr const char* names[] = {"__syncwarp()", "shuffle", "vote", "match", "warp reduction"};
+        constexpr const char* names[] = {"__syncwarp()", "shuffle", "vote", "match", "warp reduction", "mma or ldmatrix"};
         return names[static_cast<unsigned>(kind)];
     }
 
@@ -396,6 +396,10 @@ class Worker {
                     });
                     lanes[lane]->result = equal;
                 });
+            case Collective::gather:
+                for_lanes(mask, [&](unsigned lane) { gathered_[lane] = *reinterpret_cast<LanePart*>(waits_[lane].value); });
+                common = reinterpret_cast<Address>(gathered_);
+                break;
             case Collective::ballot:
                 for_lanes(mask, [&](unsigned lane) { common |= waits_[lane].value << lane; });
                 break;
@@ -440,6 +444,7 @@ class Worker {
     unsigned ready_ = 0, waiting_ = 0;  // masks of lanes of the running warp
     unsigned at_barrier_ = 0;           // a number of threads
     Wait waits_[WARP_SIZE] = {};
+    LanePart gathered_[WARP_SIZE] = {};
     unsigned later_warps_ = 0;          // a mask of those that have yet to run in this phase
     int barrier_lines_[MOST_THREADS] = {};
     unsigned barrier_groups_[MOST_THREADS / WARP_SIZE] = {};
