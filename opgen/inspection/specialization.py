@@ -1,5 +1,6 @@
 """An op at one signature, to read and to measure. None of it needs a GPU."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -107,7 +108,7 @@ class Specialization:
             for axis, size in named.items()
         )
         program = self._function.program(self._variant)
-        return _ReadablePlan(**vars(program) | {"notes": (*program.notes, *notes)})
+        return dataclasses.replace(_ReadablePlan(**vars(program)), notes=(*program.notes, *notes))
 
     def ir(self, after: str = "differentiate") -> "State":
         """What the compiler has after one of its passes. It prints as graphs, schedules, the kernel IR or CUDA."""

@@ -1,5 +1,6 @@
 """The work on one tile of pairs: first products, pointwise work, masks, and then each sweep's share."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from opgen.ir import build
@@ -95,7 +96,7 @@ class Sweeps:
             needs_mask, own = self._needs_mask(term, visible, masked), code.find(term)
             in_place = own not in arrays.values() and self._may_overwrite(term, visible, sweeps)
             if own is None or own.axes != self.axes or (needs_mask and not in_place):
-                own = code.define(values.names_of(term), type_of(term), self.axes, lambda e, x=term: values.at(x, e))
+                own = code.define(values.names_of(term), type_of(term), self.axes, functools.partial(values.at, term))
             elif needs_mask and nothing.value == -float("inf"):
                 self._minus_infinite[term] = visible
             arrays[term, visible, nothing] = own

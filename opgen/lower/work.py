@@ -120,7 +120,7 @@ class _Block:
             THREAD: self.threads,
             BLOCK: number,
         }
-        self.stops: dict[Expr, int] = {}
+        self.stops: dict[Expr, float] = {}
         self.active = np.ones(kernel.block, bool)
         self.mean = self.most = 1.0  # how often the statement runs: in an average thread, and in the longest
         self.unrolled = 1  # the part of that which is unrolled
@@ -231,7 +231,7 @@ class _Block:
         self._issue(instructions.of_statement(statement, self.unrolled))
         if isinstance(statement, Invoke) and statement.copied:
             source = next(var for var in variables(statement) if var in self.sizes)
-            self.work.requested[0, source] += statement.copied / SECTOR * self.mean
+            self.work.requested[0, source] += round(statement.copied / SECTOR * self.mean)
         for part in parts(statement):
             if isinstance(part, Load | Store):
                 self._access(part.address, 1)

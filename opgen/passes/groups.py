@@ -56,7 +56,7 @@ class _Grouper:
     def _convert(self, node: Node, args: list[Node]) -> Node:
         if node.op is Op.SCATTER and node.attr == "sum" and not node.holes:
             known = self.matrices.get((args[1], node.into), ())
-            found = (self._transposed(node, *args, grouping) for grouping in known)
+            found = (self._transposed(node, args[0], args[1], grouping) for grouping in known)
             return next(filter(None, found), None) or build.rebuild(node, args)
         product = build.rebuild(node, args)
         if product.op is not Op.DOT or product.holes:
@@ -127,10 +127,10 @@ class _Grouper:
         valid = [test for test in tests if test.axes <= ids.axes and test.axes & entries]
         sources = {n: n.args[0] for n in parts if n.op is Op.GATHER and n.args[1] is ids and n.over == over}
         (stack,) = substitute([matrix], sources | dict.fromkeys(valid, build.TRUE))
-        fills = [(test, _constant(substitute([matrix], {test: build.FALSE})[0])) for test in valid]
-        if stack.axes & entries or not ids.axes.isdisjoint(over) or not all(fill for _, fill in fills):
+        fills = [(test, fill) for test in valid if (fill := _constant(substitute([matrix], {test: build.FALSE})[0]))]
+        if stack.axes & entries or not ids.axes.isdisjoint(over) or len(fills) < len(valid):
             raise _UngroupableError("its matrix differs between entries that have the same id")
-        return x, stack, [(test, fill) for test, fill in fills if fill]
+        return x, stack, fills
 
     def _transposed(self, node: Node, x: Node, ids: Node, forward: Grouping) -> Node | None:
         layout = self.layouts.get(node, ())

@@ -83,7 +83,7 @@ def is_guard(node: Node) -> bool:
 
 def unguarded(operand: Node, width: Iterable[Axis]) -> tuple[Node, list[Node]]:
     """An operand without the guards that set whole rows of it to 0, and those guards."""
-    x, guards = operand.args[0] if operand.op is Op.NARROW else operand, []
+    x, guards = operand.args[0] if operand.op is Op.NARROW else operand, list[Node]()
     while is_guard(x) and x.args[0].axes <= x.args[1].axes.difference(width):
         x, guards = x.args[1], [*guards, x.args[0]]
     return build.rebuild(operand, [x]) if operand.op is Op.NARROW else x, guards
