@@ -3,831 +3,646 @@
 
 #include "opgen.cuh"
 
-// Launch ceil(batch * ceil(time / 32) * 32 / 8) blocks of 256 threads.
-// source: 32 threads x 2 per thread, looped
-// time: 4 per thread, in vectors of 4
-extern "C" __global__ void __launch_bounds__(256) attention_forward(
-        const float* __restrict__ grouped_dot_k_ptr,  // [batch, 2, source, 2, time]
-        bf16* __restrict__ p_ptr,                     // [batch, 2, source, 2, time]
-        float* __restrict__ inv_total_ptr,            // [batch, 2, 2, time], may be null
-        float* __restrict__ peak_ptr,                 // [batch, 2, 2, time], may be null
-        long long n_batch,
+// Launch batch * ceil(time / 128) * 4 blocks of 128 threads and 55296 bytes of dynamic shared memory.
+// time: 4 warps x 32 per warp, on tensor cores
+// source: tiles of 64, looped
+extern "C" __global__ void __launch_bounds__(128, 1) attention_forward(
+        const bf16* __restrict__ q_ptr,     // [batch, 4, time, 64], aligned to 16 bytes
+        long long q_batch_stride,           // from one batch to the next
+        long long q_kv_head_stride,         // from one kv_head to the next
+        long long q_time_stride,            // from one time to the next
+        const bf16* __restrict__ k_ptr,     // [batch, 2, source, 64], aligned to 16 bytes
+        long long k_batch_stride,           // from one batch to the next
+        long long k_kv_head_stride,         // from one kv_head to the next
+        long long k_source_stride,          // from one source to the next
+        const bf16* __restrict__ v_ptr,     // [batch, 2, source, 64], aligned to 16 bytes
+        long long v_batch_stride,           // from one batch to the next
+        long long v_kv_head_stride,         // from one kv_head to the next
+        long long v_source_stride,          // from one source to the next
+        bf16* __restrict__ y_ptr,           // [batch, 4, time, 64]
+        float* __restrict__ shift_ptr,      // [batch, 2, 2, time], may be null
+        float* __restrict__ inv_total_ptr,  // [batch, 2, 2, time], may be null
+        float* __restrict__ y_sum_ptr,      // [batch, 2, 2, time, 64], may be null
         long long n_time,
         long long n_source,
         long long offset) {
-    __shared__ __align__(16) unsigned char staging[4096];
-    __shared__ __align__(16) float per_thread[1024];
+    bf16* const q_tile = dynamic_shared<bf16>();  // 9216 elements
+    bf16* const k_tile = reinterpret_cast<bf16*>(dynamic_shared<char>() + 18432);  // 9216 elements
+    bf16* const v_tile = reinterpret_cast<bf16*>(dynamic_shared<char>() + 36864);  // 9216 elements
 
-    // This thread's row, and its first element in it
-    const long long time_threads = (n_time + 31) / 32 * 8;
-    const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
-    const bool live = item < n_batch * time_threads * 2 * 2;
-    const long long flat = live ? item : threadIdx.x % 8;
-    const long long time = flat % time_threads * 4;
-    const int time_left = min(n_time - time, 32LL);
-    const int group = flat / time_threads % 2;
-    const int kv_head = flat / time_threads / 2 % 2;
-    const long long batch = flat / time_threads / 2 / 2;
+    // The block's tile, and this thread's first element in it
+    const int time_tiles = (n_time + 127) / 128;
+    const int first_time = blockIdx.x % time_tiles * 128;
+    const int group = blockIdx.x / time_tiles % 2;
+    const int kv_head = blockIdx.x / time_tiles / 2 % 2;
+    const int batch = blockIdx.x / time_tiles / 2 / 2;
+    const int warp_row = threadIdx.x / 32 * 32;
+    const int time = first_time + warp_row + threadIdx.x % 32 / 4;
+    const int time_left = min(n_time - time, 128LL);
+    const int dim = threadIdx.x % 4 * 2;
 
-    // peak = max(score, source); total = sum(exp(score - peak), source)
+    // What the sweeps add up
     float peak[4];
+    UNROLL for (int i = 0; i < 4; ++i) peak[i] = -INF;
+    float y_sum[4][16] = {};
     float total[4] = {};
-    long long time_plus_offset[4];
-    UNROLL for (int i = 0; i < 4; ++i) {
-        peak[i] = -INF;
-        time_plus_offset[i] = wrapping_add(int(time + i), offset);
-    }
-    for (long long source_start = 0; source_start < n_source; source_start += 64) {
-        const long long source = source_start + threadIdx.x / 8;
-        const int source_left = min(n_source - source, 64LL);
-        float grouped_dot_k[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            load_ragged<4, 1, 8, 16>(&grouped_dot_k[i][0], grouped_dot_k_ptr + batch * (4 * n_source * n_time) + kv_head * (2 * n_source * n_time) + min(source + i * 32, n_source - 1) * (2 * n_time) + group * n_time + time, time_left, staging);
-        }
-        float score[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                const long long distance = wrapping_sub(time_plus_offset[j], int(source + i * 32));
-                const bool visible = 0 <= distance;
-                const float scores = grouped_dot_k[i][j] * 0.125f;
-                score[i][j] = visible ? scores : -INF;
-            }
-        }
-        float previous_peak[4];
-        UNROLL for (int i = 0; i < 4; ++i) previous_peak[i] = peak[i];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < source_left) peak[j] = max_nan(peak[j], score[i][j]);
-        }
-        float total_subtotal[4];
-        UNROLL for (int i = 0; i < 4; ++i) {
-            total[i] *= small_exp(max_nan(previous_peak[i], -3.4028235e+38f) - max_nan(peak[i], -3.4028235e+38f));
-            total_subtotal[i] = -0.0f;
-        }
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                if (i * 32 < source_left) {
-                    total_subtotal[j] += small_exp(score[i][j] - max_nan(peak[j], -3.4028235e+38f));
-                }
-            }
-        }
-        UNROLL for (int i = 0; i < 4; ++i) total[i] += total_subtotal[i];
-    }
-    float previous_peak[4];
-    UNROLL for (int i = 0; i < 4; ++i) previous_peak[i] = peak[i];
-    block_reduce_each<4, Max, 0xf8>(peak, per_thread);
-    UNROLL for (int i = 0; i < 4; ++i) total[i] *= small_exp(max_nan(previous_peak[i], -3.4028235e+38f) - peak[i]);
-    block_reduce_each<4, Sum, 0xf8>(total, per_thread);
 
-    // p = narrow(new_p, bfloat16)
-    float inv_total[4];
-    UNROLL for (int i = 0; i < 4; ++i) inv_total[i] = rcp(total[i]);
-    for (long long source_start = 0; source_start < n_source; source_start += 64) {
-        const long long source = source_start + threadIdx.x / 8;
-        const int source_left = min(n_source - source, 64LL);
-        float grouped_dot_k[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            load_ragged<4, 1, 8, 16>(&grouped_dot_k[i][0], grouped_dot_k_ptr + batch * (4 * n_source * n_time) + kv_head * (2 * n_source * n_time) + min(source + i * 32, n_source - 1) * (2 * n_time) + group * n_time + time, time_left, staging);
+    // Start to copy the block's rows of q
+    long long q_offset = batch * q_batch_stride + kv_head * (q_kv_head_stride * 2) + group * q_kv_head_stride + first_time * q_time_stride + copy_offset(q_time_stride);
+    load_tile<128, 64, 128>(q_tile, q_ptr + q_offset, q_time_stride, min(int(n_time) - first_time, 128));
+
+    // The tiles of source that the mask leaves, which the lanes look for together
+    const int n_tiles = (n_source + 63) / 64;
+    int first_tile = n_tiles;
+    int end_tile = 0;
+    NO_UNROLL for (int tile = threadIdx.x % 32; tile < n_tiles; tile += 32) {
+        const long long last_time_minus_first_source = wrapping_sub(wrapping_add(min(first_time + 127, int(n_time) - 1), offset), tile * 64);
+        if (0 <= last_time_minus_first_source || !(wrapping_sub(wrapping_add(first_time, offset), min(tile * 64 + 63, int(n_source) - 1)) <= last_time_minus_first_source)) {
+            first_tile = min(first_tile, tile);
+            end_tile = tile + 1;
         }
-        float p[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                const long long distance = wrapping_sub(time_plus_offset[j], int(source + i * 32));
-                const bool visible = 0 <= distance;
-                const float scores = grouped_dot_k[i][j] * 0.125f;
-                const float score = visible ? scores : -INF;
-                const float e = small_exp(score - peak[j]);
-                const float new_p = visible ? e * inv_total[j] : 0.0f;
-                p[i][j] = to_float(round_to<bf16>(new_p));
+    }
+    first_tile = warp_reduce<Least, 0x1f>(first_tile);
+    end_tile = warp_reduce<Greatest, 0x1f>(end_tile);
+
+    // Start to copy the first tile of k and v
+    int stage = 0;
+    long long k_offset = batch * k_batch_stride + kv_head * k_kv_head_stride + first_tile * 64 * k_source_stride + copy_offset(k_source_stride);
+    long long v_offset = batch * v_batch_stride + kv_head * v_kv_head_stride + first_tile * 64 * v_source_stride + copy_offset(v_source_stride);
+    if (first_tile < end_tile) {
+        load_tile<64, 64, 128>(k_tile, k_ptr + k_offset, k_source_stride, min(int(n_source) - first_tile * 64, 64));
+        load_tile<64, 64, 128>(v_tile, v_ptr + v_offset, v_source_stride, min(int(n_source) - first_tile * 64, 64));
+    }
+
+    // The first tile, and what is the same in every one
+    int tile = first_tile;
+    const long long first_time_minus_last_source = wrapping_sub(wrapping_add(first_time, offset), tile * 64 + 63);
+    bool whole = 0 <= first_time_minus_last_source && first_time_minus_last_source <= wrapping_sub(wrapping_add(min(first_time + 127, int(n_time) - 1), offset), tile * 64) && tile * 64 <= int(n_source) - 64;
+    long long time_plus_offset[4];
+    UNROLL for (int i = 0; i < 4; ++i) time_plus_offset[i] = wrapping_add(time + i * 8, offset);
+
+    // Sweep along source, 64 at a time
+    while (tile < end_tile) {
+        // Unrolled, so that the loop over tiles that need no mask has none of its code
+        UNROLL for (int masked = 0; masked < 2; ++masked) {
+            while (tile < end_tile && whole != masked) {
+                // Wait for this tile, and start to copy the next
+                wait_for_copies();
+                __syncthreads();
+                const int next_source = (tile + 1) * 64;
+                if (tile + 1 < end_tile) {
+                    k_offset += k_source_stride * 64;
+                    v_offset += v_source_stride * 64;
+                    load_tile<64, 64, 128>(k_tile + (1 - stage) * 4608, k_ptr + k_offset, k_source_stride, min(int(n_source) - next_source, 64));
+                    load_tile<64, 64, 128>(v_tile + (1 - stage) * 4608, v_ptr + v_offset, v_source_stride, min(int(n_source) - next_source, 64));
+                }
+
+                // This thread's first column
+                const int source = tile * 64 + threadIdx.x % 4 * 2;
+                const int source_left = min(n_source - source, 64LL);
+
+                // q_dot_k = dot(q, k, dim)
+                float q_dot_k[4][16] = {};
+                multiply_tiles<32, 64, 64, KMajor<72>, KMajor<72>>(&q_dot_k[0][0], q_tile + warp_row * 72, k_tile + stage * 4608);
+
+                // Mask the tile
+                if (as_branch(masked)) {
+                    UNROLL for (int i = 0; i < 4; ++i) {
+                        UNROLL for (int j = 0; j < 16; ++j) {
+                            const long long distance = wrapping_sub(time_plus_offset[i], source + j / 2 * 8 + j % 2);
+                            const bool visible = 0 <= distance;
+                            q_dot_k[i][j] = visible && j / 2 * 8 + j % 2 < source_left ? q_dot_k[i][j] : -INF;
+                        }
+                    }
+                }
+
+                // peak = max(q_dot_k, source, where=visible), so far
+                float previous_peak[4];
+                UNROLL for (int i = 0; i < 4; ++i) {
+                    previous_peak[i] = peak[i];
+                    UNROLL for (int j = 0; j < 16; ++j) peak[i] = max_nan(peak[i], q_dot_k[i][j]);
+                }
+                UNROLL for (int i = 0; i < 4; ++i) peak[i] = warp_reduce<Max, 0x3>(peak[i]);
+
+                // The sums so far were taken against the previous maximum
+                float shift[4];
+                UNROLL for (int i = 0; i < 4; ++i) {
+                    shift[i] = max_nan(peak[i], -3.4028235e+38f);
+                    const float rescale = ex2((previous_peak[i] - shift[i]) * 0.18033688f);
+                    UNROLL for (int j = 0; j < 16; ++j) y_sum[i][j] *= rescale;
+                    total[i] *= rescale;
+                }
+
+                // e = exp2((q_dot_k - shift) * 0.18033688)
+                float e[4][16];
+                UNROLL for (int i = 0; i < 4; ++i) {
+                    UNROLL for (int j = 0; j < 16; ++j) e[i][j] = ex2((q_dot_k[i][j] - shift[i]) * 0.18033688f);
+                }
+
+                // total = sum(e, source, where=visible), so far
+                UNROLL for (int i = 0; i < 4; ++i) {
+                    UNROLL for (int j = 0; j < 16; ++j) total[i] += e[i][j];
+                }
+
+                // y_sum = dot(e, v, source, where=visible), so far
+                multiply_registers<32, 64, 64, MNMajor<72>>(&y_sum[0][0], &e[0][0], v_tile + stage * 4608);
+
+                // On to the next tile, in the other stage
+                stage = 1 - stage;
+                tile += 1;
+                const long long new_first_time_minus_last_source = wrapping_sub(wrapping_add(first_time, offset), tile * 64 + 63);
+                whole = 0 <= new_first_time_minus_last_source && new_first_time_minus_last_source <= wrapping_sub(wrapping_add(min(first_time + 127, int(n_time) - 1), offset), tile * 64) && tile * 64 <= int(n_source) - 64;
             }
         }
-        if (live) {
-            UNROLL for (int i = 0; i < 2; ++i) {
-                if (i * 32 < source_left) {
-                    store_ragged<4, 1, 8, 16>(p_ptr + batch * (4 * n_source * n_time) + kv_head * (2 * n_source * n_time) + (source + i * 32) * (2 * n_time) + group * n_time + time, &p[i][0], time_left, staging);
-                }
+    }
+    wait_for_copies();
+
+    // Four lanes share each row
+    UNROLL for (int i = 0; i < 4; ++i) total[i] = warp_reduce<Sum, 0x3>(total[i]);
+
+    // y = where(y_sum == 0, 0, y_sum * inv_total)
+    float shift[4];
+    float inv_total[4];
+    float y[4][16];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        shift[i] = max_nan(peak[i], -3.4028235e+38f);
+        inv_total[i] = rcp(total[i]);
+        UNROLL for (int j = 0; j < 16; ++j) y[i][j] = y_sum[i][j] == 0.0f ? 0.0f : y_sum[i][j] * inv_total[i];
+    }
+    UNROLL for (int i = 0; i < 4; ++i) {
+        UNROLL for (int j = 0; j < 16; j += 2) {
+            if (i * 8 < time_left) {
+                store_vector<2>(y_ptr + batch * (256 * n_time) + kv_head * (64 * n_time * 2) + group * (64 * n_time) + (time + i * 8) * 64LL + dim + j * 4, &y[i][j]);
             }
         }
     }
 
     // Save for the backward, if there is to be one
-    if (inv_total_ptr && live && (threadIdx.x & 0xf8) == 0) {
-        store_ragged<4, 1, 8, 16>(inv_total_ptr + batch * (4 * n_time) + kv_head * (2 * n_time) + group * n_time + time, inv_total, time_left, staging);
+    if (shift_ptr && threadIdx.x % 4 == 0) {
+        UNROLL for (int i = 0; i < 4; ++i) {
+            if (i * 8 < time_left) {
+                store(shift_ptr + batch * (4 * n_time) + kv_head * (2 * n_time) + group * n_time + time + i * 8, shift[i]);
+            }
+        }
     }
-    if (peak_ptr && live && (threadIdx.x & 0xf8) == 0) {
-        store_ragged<4, 1, 8, 16>(peak_ptr + batch * (4 * n_time) + kv_head * (2 * n_time) + group * n_time + time, peak, time_left, staging);
+    if (inv_total_ptr && threadIdx.x % 4 == 0) {
+        UNROLL for (int i = 0; i < 4; ++i) {
+            if (i * 8 < time_left) {
+                store(inv_total_ptr + batch * (4 * n_time) + kv_head * (2 * n_time) + group * n_time + time + i * 8, inv_total[i]);
+            }
+        }
+    }
+    if (y_sum_ptr) {
+        UNROLL for (int i = 0; i < 4; ++i) {
+            UNROLL for (int j = 0; j < 16; j += 2) {
+                if (i * 8 < time_left) {
+                    store_vector<2>(y_sum_ptr + batch * (256 * n_time) + kv_head * (128 * n_time) + group * (64 * n_time) + (time + i * 8) * 64LL + dim + j * 4, &y_sum[i][j]);
+                }
+            }
+        }
     }
 }
 
-// Launch ceil(ceil(source / 64) * 8 / 8) blocks of 256 threads.
-// time: 32 threads x 1 per thread, looped
-// source: 8 per thread, in vectors of 8
-extern "C" __global__ void __launch_bounds__(256) attention_reduce_new_any_visible(
-        bool* __restrict__ new_any_visible_ptr,  // [source]
+// Launch ceil(batch * time * 4 / 32) blocks of 128 threads.
+// dim: 4 threads x 16 per thread, in vectors of 4
+extern "C" __global__ void __launch_bounds__(128) attention_sum_dy(
+        const bf16* __restrict__ dy_ptr,      // [batch, 4, time, 64]
+        long long dy_batch_stride,            // from one batch to the next
+        long long dy_kv_head_stride,          // from one kv_head to the next
+        long long dy_time_stride,             // from one time to the next
+        const float* __restrict__ y_sum_ptr,  // [batch, 2, 2, time, 64], aligned to 16 bytes
+        float* __restrict__ sum_dy_ptr,       // [batch, 2, 2, time]
+        long long n_batch,
+        long long n_time) {
+    // This thread's row, and its first element in it
+    const long long item = blockIdx.x * 32LL + threadIdx.x / 4;
+    const bool live = item < n_batch * n_time * 2 * 2;
+    const long long flat = live ? item : 0;
+    const long long time = flat % n_time;
+    const int group = flat / n_time % 2;
+    const int kv_head = flat / n_time / 2 % 2;
+    const long long batch = flat / n_time / 2 / 2;
+    const int dim = threadIdx.x % 4 * 4;
+
+    // Load dy, y_sum
+    float dy[16];
+    UNROLL for (int i = 0; i < 16; i += 4) {
+        load_vector<4>(&dy[i], dy_ptr + batch * dy_batch_stride + kv_head * (dy_kv_head_stride * 2) + group * dy_kv_head_stride + time * dy_time_stride + dim + i * 4);
+    }
+    float y_sum[16];
+    UNROLL for (int i = 0; i < 16; i += 4) {
+        load_vector<4>(&y_sum[i], y_sum_ptr + batch * (256 * n_time) + kv_head * (128 * n_time) + group * (64 * n_time) + time * 64 + dim + i * 4);
+    }
+
+    // sum_dy = sum(dy * y_sum, dim)
+    float dy_y_sum[16];
+    UNROLL for (int i = 0; i < 16; ++i) dy_y_sum[i] = dy[i] * y_sum[i];
+    float sum_dy = tree_sum<16>(dy_y_sum);
+    sum_dy = warp_reduce<Sum, 0x3>(sum_dy);
+
+    // Store sum_dy
+    if (live && threadIdx.x % 4 == 0) {
+        store(sum_dy_ptr + batch * (4 * n_time) + kv_head * (2 * n_time) + group * n_time + time, sum_dy);
+    }
+}
+
+// Launch batch * ceil(time / 128) * 4 blocks of 128 threads and 55296 bytes of dynamic shared memory.
+// time: 4 warps x 32 per warp, on tensor cores
+// source: tiles of 32, looped
+extern "C" __global__ void __launch_bounds__(128, 1) attention_backward(
+        const bf16* __restrict__ q_ptr,           // [batch, 4, time, 64], aligned to 16 bytes
+        long long q_batch_stride,                 // from one batch to the next
+        long long q_kv_head_stride,               // from one kv_head to the next
+        long long q_time_stride,                  // from one time to the next
+        const bf16* __restrict__ dy_ptr,          // [batch, 4, time, 64], aligned to 16 bytes
+        long long dy_batch_stride,                // from one batch to the next
+        long long dy_kv_head_stride,              // from one kv_head to the next
+        long long dy_time_stride,                 // from one time to the next
+        const bf16* __restrict__ k_ptr,           // [batch, 2, source, 64], aligned to 16 bytes
+        long long k_batch_stride,                 // from one batch to the next
+        long long k_kv_head_stride,               // from one kv_head to the next
+        long long k_source_stride,                // from one source to the next
+        const bf16* __restrict__ v_ptr,           // [batch, 2, source, 64], aligned to 16 bytes
+        long long v_batch_stride,                 // from one batch to the next
+        long long v_kv_head_stride,               // from one kv_head to the next
+        long long v_source_stride,                // from one source to the next
+        const float* __restrict__ shift_ptr,      // [batch, 2, 2, time]
+        const float* __restrict__ sum_dy_ptr,     // [batch, 2, 2, time]
+        const float* __restrict__ inv_total_ptr,  // [batch, 2, 2, time]
+        bf16* __restrict__ dq_ptr,                // [batch, 4, time, 64]
+        long long n_time,
+        long long n_source,
+        long long offset) {
+    bf16* const q_tile = dynamic_shared<bf16>();  // 9216 elements
+    bf16* const k_tile = reinterpret_cast<bf16*>(dynamic_shared<char>() + 18432);  // 4608 elements
+    bf16* const dy_tile = reinterpret_cast<bf16*>(dynamic_shared<char>() + 27648);  // 9216 elements
+    bf16* const v_tile = reinterpret_cast<bf16*>(dynamic_shared<char>() + 46080);  // 4608 elements
+
+    // The block's tile, and this thread's first element in it
+    const int time_tiles = (n_time + 127) / 128;
+    const int first_time = blockIdx.x % time_tiles * 128;
+    const int group = blockIdx.x / time_tiles % 2;
+    const int kv_head = blockIdx.x / time_tiles / 2 % 2;
+    const int batch = blockIdx.x / time_tiles / 2 / 2;
+    const int warp_row = threadIdx.x / 32 * 32;
+    const int time = first_time + warp_row + threadIdx.x % 32 / 4;
+    const int time_left = min(n_time - time, 128LL);
+    const int dim = threadIdx.x % 4 * 2;
+
+    // What the sweeps add up
+    float dq_sum[4][16] = {};
+
+    // Start to copy the block's rows of q and dy
+    long long q_offset = batch * q_batch_stride + kv_head * (q_kv_head_stride * 2) + group * q_kv_head_stride + first_time * q_time_stride + copy_offset(q_time_stride);
+    long long dy_offset = batch * dy_batch_stride + kv_head * (dy_kv_head_stride * 2) + group * dy_kv_head_stride + first_time * dy_time_stride + copy_offset(dy_time_stride);
+    load_tile<128, 64, 128>(q_tile, q_ptr + q_offset, q_time_stride, min(int(n_time) - first_time, 128));
+    load_tile<128, 64, 128>(dy_tile, dy_ptr + dy_offset, dy_time_stride, min(int(n_time) - first_time, 128));
+
+    // The tiles of source that the mask leaves, which the lanes look for together
+    const int n_tiles = (n_source + 31) / 32;
+    int first_tile = n_tiles;
+    int end_tile = 0;
+    NO_UNROLL for (int tile = threadIdx.x % 32; tile < n_tiles; tile += 32) {
+        const long long last_time_minus_first_source = wrapping_sub(wrapping_add(min(first_time + 127, int(n_time) - 1), offset), tile * 32);
+        if (0 <= last_time_minus_first_source || !(wrapping_sub(wrapping_add(first_time, offset), min(tile * 32 + 31, int(n_source) - 1)) <= last_time_minus_first_source)) {
+            first_tile = min(first_tile, tile);
+            end_tile = tile + 1;
+        }
+    }
+    first_tile = warp_reduce<Least, 0x1f>(first_tile);
+    end_tile = warp_reduce<Greatest, 0x1f>(end_tile);
+
+    // Start to copy the first tile of k and v
+    int stage = 0;
+    long long k_offset = batch * k_batch_stride + kv_head * k_kv_head_stride + first_tile * 32 * k_source_stride + copy_offset(k_source_stride);
+    long long v_offset = batch * v_batch_stride + kv_head * v_kv_head_stride + first_tile * 32 * v_source_stride + copy_offset(v_source_stride);
+    if (first_tile < end_tile) {
+        load_tile<32, 64, 128>(k_tile, k_ptr + k_offset, k_source_stride, min(int(n_source) - first_tile * 32, 32));
+        load_tile<32, 64, 128>(v_tile, v_ptr + v_offset, v_source_stride, min(int(n_source) - first_tile * 32, 32));
+    }
+
+    // The first tile, and what is the same in every one
+    int tile = first_tile;
+    const long long first_time_minus_last_source = wrapping_sub(wrapping_add(first_time, offset), tile * 32 + 31);
+    bool whole = 0 <= first_time_minus_last_source && first_time_minus_last_source <= wrapping_sub(wrapping_add(min(first_time + 127, int(n_time) - 1), offset), tile * 32) && tile * 32 <= int(n_source) - 32;
+    float shift[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        shift[i] = i * 8 < time_left ? load(shift_ptr + batch * (4 * n_time) + kv_head * (2 * n_time) + group * n_time + time + i * 8) : 0;
+    }
+    float sum_dy[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        sum_dy[i] = i * 8 < time_left ? load(sum_dy_ptr + batch * (4 * n_time) + kv_head * (2 * n_time) + group * n_time + time + i * 8) : 0;
+    }
+    float inv_total[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        inv_total[i] = i * 8 < time_left ? load(inv_total_ptr + batch * (4 * n_time) + kv_head * (2 * n_time) + group * n_time + time + i * 8) : 0;
+    }
+    float sum[4];
+    long long time_plus_offset[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        sum[i] = sum_dy[i] == 0.0f ? 0.0f : sum_dy[i] * inv_total[i];
+        time_plus_offset[i] = wrapping_add(time + i * 8, offset);
+    }
+
+    // Sweep along source, 32 at a time
+    while (tile < end_tile) {
+        // Unrolled, so that the loop over tiles that need no mask has none of its code
+        UNROLL for (int masked = 0; masked < 2; ++masked) {
+            while (tile < end_tile && whole != masked) {
+                // Wait for this tile, and start to copy the next
+                wait_for_copies();
+                __syncthreads();
+                const int next_source = (tile + 1) * 32;
+                if (tile + 1 < end_tile) {
+                    k_offset += k_source_stride * 32;
+                    v_offset += v_source_stride * 32;
+                    load_tile<32, 64, 128>(k_tile + (1 - stage) * 2304, k_ptr + k_offset, k_source_stride, min(int(n_source) - next_source, 32));
+                    load_tile<32, 64, 128>(v_tile + (1 - stage) * 2304, v_ptr + v_offset, v_source_stride, min(int(n_source) - next_source, 32));
+                }
+
+                // This thread's first column
+                const int source = tile * 32 + threadIdx.x % 4 * 2;
+                const int source_left = min(n_source - source, 32LL);
+
+                // q_dot_k = dot(q, k, dim)
+                float q_dot_k[4][8] = {};
+                multiply_tiles<32, 32, 64, KMajor<72>, KMajor<72>>(&q_dot_k[0][0], q_tile + warp_row * 72, k_tile + stage * 2304);
+
+                // dy_dot_v = dot(dy, v, dim)
+                float dy_dot_v[4][8] = {};
+                multiply_tiles<32, 32, 64, KMajor<72>, KMajor<72>>(&dy_dot_v[0][0], dy_tile + warp_row * 72, v_tile + stage * 2304);
+
+                // dscores = e * (dy_dot_v - sum)
+                float dscores[4][8];
+                UNROLL for (int i = 0; i < 4; ++i) {
+                    UNROLL for (int j = 0; j < 8; ++j) {
+                        const float e = ex2((q_dot_k[i][j] - shift[i]) * 0.18033688f);
+                        dscores[i][j] = e * (dy_dot_v[i][j] - sum[i]);
+                    }
+                }
+
+                // Mask the tile. A row that no pair uses may hold NaN, and is left out of the product
+                unsigned kept = 0xffffffff;
+                if (as_branch(masked)) {
+                    bool used[4][8];
+                    UNROLL for (int i = 0; i < 4; ++i) {
+                        UNROLL for (int j = 0; j < 8; ++j) {
+                            const long long distance = wrapping_sub(time_plus_offset[i], source + j / 2 * 8 + j % 2);
+                            const bool visible = 0 <= distance;
+                            dscores[i][j] = visible && j / 2 * 8 + j % 2 < source_left ? dscores[i][j] : 0.0f;
+                            used[i][j] = visible && i * 8 < time_left;
+                        }
+                    }
+                    kept = columns_in_use<4, 8>(&used[0][0]);
+                }
+
+                // dq_sum = dot(dscores, k, source, where=visible), so far
+                multiply_kept<32, 64, 32, MNMajor<72>>(&dq_sum[0][0], &dscores[0][0], k_tile + stage * 2304, kept, masked);
+
+                // On to the next tile, in the other stage
+                stage = 1 - stage;
+                tile += 1;
+                const long long new_first_time_minus_last_source = wrapping_sub(wrapping_add(first_time, offset), tile * 32 + 31);
+                whole = 0 <= new_first_time_minus_last_source && new_first_time_minus_last_source <= wrapping_sub(wrapping_add(min(first_time + 127, int(n_time) - 1), offset), tile * 32) && tile * 32 <= int(n_source) - 32;
+            }
+        }
+    }
+    wait_for_copies();
+
+    // dq = where(dq_sum == 0, 0, dq_sum * inv_total * 0.125)
+    float new_dq_sum[4][16];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        UNROLL for (int j = 0; j < 16; ++j) {
+            new_dq_sum[i][j] = dq_sum[i][j] == 0.0f ? 0.0f : dq_sum[i][j] * inv_total[i] * 0.125f;
+        }
+    }
+    UNROLL for (int i = 0; i < 4; ++i) {
+        UNROLL for (int j = 0; j < 16; j += 2) {
+            if (i * 8 < time_left) {
+                store_vector<2>(dq_ptr + batch * (256 * n_time) + kv_head * (64 * n_time * 2) + group * (64 * n_time) + (time + i * 8) * 64LL + dim + j * 4, &new_dq_sum[i][j]);
+            }
+        }
+    }
+}
+
+// Launch batch * ceil(source / 64) * 2 blocks of 128 threads and 56832 bytes of dynamic shared memory.
+// source: 4 warps x 16 per warp, on tensor cores
+// group: in order, in one loop
+// time: tiles of 64, looped
+extern "C" __global__ void __launch_bounds__(128, 1) attention_sweep_dk(
+        const bf16* __restrict__ k_ptr,           // [batch, 2, source, 64], aligned to 16 bytes
+        long long k_batch_stride,                 // from one batch to the next
+        long long k_kv_head_stride,               // from one kv_head to the next
+        long long k_source_stride,                // from one source to the next
+        const bf16* __restrict__ v_ptr,           // [batch, 2, source, 64], aligned to 16 bytes
+        long long v_batch_stride,                 // from one batch to the next
+        long long v_kv_head_stride,               // from one kv_head to the next
+        long long v_source_stride,                // from one source to the next
+        const bf16* __restrict__ q_ptr,           // [batch, 4, time, 64], aligned to 16 bytes
+        long long q_batch_stride,                 // from one batch to the next
+        long long q_kv_head_stride,               // from one kv_head to the next
+        long long q_time_stride,                  // from one time to the next
+        const bf16* __restrict__ dy_ptr,          // [batch, 4, time, 64], aligned to 16 bytes
+        long long dy_batch_stride,                // from one batch to the next
+        long long dy_kv_head_stride,              // from one kv_head to the next
+        long long dy_time_stride,                 // from one time to the next
+        const float* __restrict__ shift_ptr,      // [batch, 2, 2, time]
+        const float* __restrict__ inv_total_ptr,  // [batch, 2, 2, time]
+        const float* __restrict__ sum_dy_ptr,     // [batch, 2, 2, time]
+        bf16* __restrict__ dk_ptr,                // [batch, 2, source, 64]
+        bf16* __restrict__ dv_ptr,                // [batch, 2, source, 64]
         long long n_source,
         long long n_time,
         long long offset) {
-    __shared__ __align__(16) int per_thread[256];
-    __shared__ __align__(16) unsigned char staging[2048];
+    bf16* const q_tile = dynamic_shared<bf16>();  // 9216 elements
+    bf16* const k_tile = reinterpret_cast<bf16*>(dynamic_shared<char>() + 18432);  // 4608 elements
+    bf16* const dy_tile = reinterpret_cast<bf16*>(dynamic_shared<char>() + 27648);  // 9216 elements
+    bf16* const v_tile = reinterpret_cast<bf16*>(dynamic_shared<char>() + 46080);  // 4608 elements
+    float* const shift_tile = reinterpret_cast<float*>(dynamic_shared<char>() + 55296);  // 128 elements
+    float* const inv_total_tile = reinterpret_cast<float*>(dynamic_shared<char>() + 55808);  // 128 elements
+    float* const sum_tile = reinterpret_cast<float*>(dynamic_shared<char>() + 56320);  // 128 elements
 
-    // This thread's row, and its first element in it
-    const long long source_threads = (n_source + 63) / 64 * 8;
-    const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
-    const bool live = item < source_threads;
-    const long long source = (live ? item : threadIdx.x % 8) * 8;
+    // The block's tile, and this thread's first element in it
+    const int source_tiles = (n_source + 63) / 64;
+    const int first_source = blockIdx.x % source_tiles * 64;
+    const int kv_head = blockIdx.x / source_tiles % 2;
+    const int batch = blockIdx.x / source_tiles / 2;
+    const int warp_row = threadIdx.x / 32 * 16;
+    const int source = first_source + warp_row + threadIdx.x % 32 / 4;
     const int source_left = min(n_source - source, 64LL);
+    const int dim = threadIdx.x % 4 * 2;
 
-    // any_visible = any(visible, time)
-    bool any_visible[8] = {};
-    for (long long time_start = 0; time_start < n_time; time_start += 32) {
-        const long long time = time_start + threadIdx.x / 8;
-        const int time_left = min(n_time - time, 32LL);
-        const long long time_plus_offset = wrapping_add(int(time), offset);
-        UNROLL for (int i = 0; i < 8; ++i) {
-            const long long distance = wrapping_sub(time_plus_offset, int(source + i));
-            const bool visible = 0 <= distance;
-            if (0 < time_left) any_visible[i] |= visible;
-        }
-    }
-    UNROLL for (int i = 0; i < 8; ++i) {
-        any_visible[i] = block_reduce_strided<Greatest, 0xf8>(int(any_visible[i]), per_thread);
-    }
+    // What the sweeps add up
+    float dk_sum[2][16] = {};
+    float dv_sum[2][16] = {};
 
-    // Store new_any_visible
-    if (live && (threadIdx.x & 0xf8) == 0) {
-        store_ragged<8, 1, 8, 8>(new_any_visible_ptr + source, any_visible, source_left, staging);
-    }
-}
+    // Start to copy the block's rows of k and v
+    long long k_offset = batch * k_batch_stride + kv_head * k_kv_head_stride + first_source * k_source_stride + copy_offset(k_source_stride);
+    long long v_offset = batch * v_batch_stride + kv_head * v_kv_head_stride + first_source * v_source_stride + copy_offset(v_source_stride);
+    load_tile<64, 64, 128>(k_tile, k_ptr + k_offset, k_source_stride, min(int(n_source) - first_source, 64));
+    load_tile<64, 64, 128>(v_tile, v_ptr + v_offset, v_source_stride, min(int(n_source) - first_source, 64));
 
-// Launch ceil(batch * source * 16 / 128) blocks of 128 threads.
-// dim: 8 per thread, in vectors of 8
-extern "C" __global__ void __launch_bounds__(128) attention_write_masked_k(
-        const bool* __restrict__ new_any_visible_ptr,  // [source]
-        const bf16* __restrict__ k_ptr,                // [batch, 2, source, 64], aligned to 16 bytes
-        long long k_batch_stride,                      // from one batch to the next
-        long long k_kv_head_stride,                    // from one kv_head to the next
-        long long k_source_stride,                     // from one source to the next
-        bf16* __restrict__ masked_k_ptr,               // [batch, 2, source, 64], aligned to 16 bytes
-        long long n_batch,
-        long long n_source) {
-    // This thread's elements
-    const long long item = blockIdx.x * 128LL + threadIdx.x;
-    if (item >= n_batch * n_source * 2 * 8) return;
-    const int dim = item % 8 * 8;
-    const long long source = item / 8 % n_source;
-    const int kv_head = item / 8 / n_source % 2;
-    const long long batch = item / 8 / n_source / 2;
-
-    // masked_k = where(new_any_visible, k, 0)
-    const bool new_any_visible = load(new_any_visible_ptr + source);
-    float k[8];
-    load_vector<8>(k, k_ptr + batch * k_batch_stride + kv_head * k_kv_head_stride + source * k_source_stride + dim);
-    float masked_k[8];
-    UNROLL for (int i = 0; i < 8; ++i) masked_k[i] = new_any_visible ? k[i] : 0.0f;
-    store_vector<8>(masked_k_ptr + batch * (128 * n_source) + kv_head * (64 * n_source) + source * 64 + dim, masked_k);
-}
-
-// Launch ceil(ceil(time / 64) * 8 / 8) blocks of 256 threads.
-// source: 32 threads x 1 per thread, looped
-// time: 8 per thread, in vectors of 8
-extern "C" __global__ void __launch_bounds__(256) attention_reduce_any_visible(
-        bool* __restrict__ any_visible_ptr,  // [time]
-        long long n_time,
-        long long n_source,
-        long long offset) {
-    __shared__ __align__(16) int per_thread[256];
-    __shared__ __align__(16) unsigned char staging[2048];
-
-    // This thread's row, and its first element in it
-    const long long time_threads = (n_time + 63) / 64 * 8;
-    const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
-    const bool live = item < time_threads;
-    const long long time = (live ? item : threadIdx.x % 8) * 8;
-    const int time_left = min(n_time - time, 64LL);
-
-    // any_visible = any(visible, source)
-    bool any_visible[8] = {};
-    long long time_plus_offset[8];
-    UNROLL for (int i = 0; i < 8; ++i) time_plus_offset[i] = wrapping_add(int(time + i), offset);
-    for (long long source_start = 0; source_start < n_source; source_start += 32) {
-        const long long source = source_start + threadIdx.x / 8;
-        const int source_left = min(n_source - source, 32LL);
-        UNROLL for (int i = 0; i < 8; ++i) {
-            const long long distance = wrapping_sub(time_plus_offset[i], int(source));
-            const bool visible = 0 <= distance;
-            if (0 < source_left) any_visible[i] |= visible;
-        }
-    }
-    UNROLL for (int i = 0; i < 8; ++i) {
-        any_visible[i] = block_reduce_strided<Greatest, 0xf8>(int(any_visible[i]), per_thread);
-    }
-
-    // Store any_visible
-    if (live && (threadIdx.x & 0xf8) == 0) {
-        store_ragged<8, 1, 8, 8>(any_visible_ptr + time, any_visible, time_left, staging);
-    }
-}
-
-// Launch ceil(batch * ceil(time / 32) * 32 / 8) blocks of 256 threads.
-// source: 32 threads x 2 per thread, looped
-// dim: 32 threads x 2 per thread, in vectors of 2
-// time: 4 per thread, in vectors of 4
-extern "C" __global__ void __launch_bounds__(256) attention_backward(
-        const float* __restrict__ inv_total_ptr,      // [batch, 2, 2, time]
-        const float* __restrict__ grouped_dot_k_ptr,  // [batch, 2, source, 2, time]
-        const float* __restrict__ peak_ptr,           // [batch, 2, 2, time]
-        const float* __restrict__ dy_dot_v_ptr,       // [batch, 2, source, 2, time]
-        const bool* __restrict__ any_visible_ptr,     // [time]
-        const bf16* __restrict__ q_ptr,               // [batch, 4, time, 64]
-        long long q_batch_stride,                     // from one batch to the next
-        long long q_kv_head_stride,                   // from one kv_head to the next
-        long long q_time_stride,                      // from one time to the next
-        bf16* __restrict__ dscores_ptr,               // [batch, 2, source, 2, time]
-        bf16* __restrict__ p_ptr,                     // [batch, 2, source, 2, time]
-        bf16* __restrict__ masked_grouped_ptr,        // [batch, 2, 2, time, 64]
-        long long n_batch,
-        long long n_time,
-        long long n_source,
-        long long offset) {
-    __shared__ __align__(16) unsigned char staging[4096];
-    __shared__ __align__(16) float per_thread[1024];
-
-    // This thread's row, and its first element in it
-    const long long time_threads = (n_time + 31) / 32 * 8;
-    const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
-    const bool live = item < n_batch * time_threads * 2 * 2;
-    const long long flat = live ? item : threadIdx.x % 8;
-    const long long time = flat % time_threads * 4;
-    const int time_left = min(n_time - time, 32LL);
-    const int group = flat / time_threads % 2;
-    const int kv_head = flat / time_threads / 2 % 2;
-    const long long batch = flat / time_threads / 2 / 2;
-    const int dim = threadIdx.x / 8 * 2;
-
-    // sum = sum(where(visible, dy_dot_v * e_inv_total, 0), source)
-    float sum[4] = {};
-    float inv_total[4];
-    load_ragged<4, 1, 8, 16>(inv_total, inv_total_ptr + batch * (4 * n_time) + kv_head * (2 * n_time) + group * n_time + time, time_left, staging);
-    float peak[4];
-    load_ragged<4, 1, 8, 16>(peak, peak_ptr + batch * (4 * n_time) + kv_head * (2 * n_time) + group * n_time + time, time_left, staging);
-    long long time_plus_offset[4];
-    UNROLL for (int i = 0; i < 4; ++i) time_plus_offset[i] = wrapping_add(int(time + i), offset);
-    for (long long source_start = 0; source_start < n_source; source_start += 64) {
-        const long long source = source_start + threadIdx.x / 8;
-        const int source_left = min(n_source - source, 64LL);
-        float grouped_dot_k[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            load_ragged<4, 1, 8, 16>(&grouped_dot_k[i][0], grouped_dot_k_ptr + batch * (4 * n_source * n_time) + kv_head * (2 * n_source * n_time) + min(source + i * 32, n_source - 1) * (2 * n_time) + group * n_time + time, time_left, staging);
-        }
-        float dy_dot_v[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            load_ragged<4, 1, 8, 16>(&dy_dot_v[i][0], dy_dot_v_ptr + batch * (4 * n_source * n_time) + kv_head * (2 * n_source * n_time) + min(source + i * 32, n_source - 1) * (2 * n_time) + group * n_time + time, time_left, staging);
-        }
-        bool visible[2][4];
-        float e_inv_total[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                const long long distance = wrapping_sub(time_plus_offset[j], int(source + i * 32));
-                visible[i][j] = 0 <= distance;
-                const float scores = grouped_dot_k[i][j] * 0.125f;
-                const float score = visible[i][j] ? scores : -INF;
-                const float e = small_exp(score - peak[j]);
-                e_inv_total[i][j] = e * inv_total[j];
+    // For each group
+    NO_UNROLL for (int group = 0; group < 2; ++group) {
+        // The tiles of time that the mask leaves, which the lanes look for together
+        const int n_tiles = (n_time + 63) / 64;
+        int first_tile = n_tiles;
+        int end_tile = 0;
+        NO_UNROLL for (int tile = threadIdx.x % 32; tile < n_tiles; tile += 32) {
+            const long long last_time_minus_first_source = wrapping_sub(wrapping_add(min(tile * 64 + 63, int(n_time) - 1), offset), first_source);
+            if (0 <= last_time_minus_first_source || !(wrapping_sub(wrapping_add(tile * 64, offset), min(first_source + 63, int(n_source) - 1)) <= last_time_minus_first_source)) {
+                first_tile = min(first_tile, tile);
+                end_tile = tile + 1;
             }
         }
-        float sum_subtotal[4];
-        UNROLL for (int i = 0; i < 4; ++i) sum_subtotal[i] = -0.0f;
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                if (i * 32 < source_left) {
-                    sum_subtotal[j] += visible[i][j] ? dy_dot_v[i][j] * e_inv_total[i][j] : 0.0f;
+        first_tile = warp_reduce<Least, 0x1f>(first_tile);
+        end_tile = warp_reduce<Greatest, 0x1f>(end_tile);
+
+        // Start to copy the first tile of q and dy
+        int stage = 0;
+        long long q_offset = batch * q_batch_stride + kv_head * (q_kv_head_stride * 2) + group * q_kv_head_stride + first_tile * 64 * q_time_stride + copy_offset(q_time_stride);
+        long long dy_offset = batch * dy_batch_stride + kv_head * (dy_kv_head_stride * 2) + group * dy_kv_head_stride + first_tile * 64 * dy_time_stride + copy_offset(dy_time_stride);
+        if (first_tile < end_tile) {
+            load_tile<64, 64, 128>(q_tile, q_ptr + q_offset, q_time_stride, min(int(n_time) - first_tile * 64, 64));
+            load_tile<64, 64, 128>(dy_tile, dy_ptr + dy_offset, dy_time_stride, min(int(n_time) - first_tile * 64, 64));
+            const int own_time = min(first_tile * 64 + staged_column(threadIdx.x % 64), int(n_time) - 1);
+            const float shift = load(shift_ptr + batch * (4 * n_time) + kv_head * (2 * n_time) + group * n_time + own_time);
+            const float inv_total = load(inv_total_ptr + batch * (4 * n_time) + kv_head * (2 * n_time) + group * n_time + own_time);
+            const float sum_dy = load(sum_dy_ptr + batch * (4 * n_time) + kv_head * (2 * n_time) + group * n_time + own_time);
+            const float sum = sum_dy == 0.0f ? 0.0f : sum_dy * inv_total;
+            if (threadIdx.x < 64) {
+                store(shift_tile + threadIdx.x % 64, shift);
+                store(inv_total_tile + threadIdx.x % 64, inv_total);
+                store(sum_tile + threadIdx.x % 64, sum);
+            }
+        }
+
+        // The first tile, and what is the same in every one
+        int tile = first_tile;
+        const long long first_time_minus_last_source = wrapping_sub(wrapping_add(tile * 64, offset), min(first_source + 63, int(n_source) - 1));
+        bool whole = 0 <= first_time_minus_last_source && first_time_minus_last_source <= wrapping_sub(wrapping_add(tile * 64 + 63, offset), first_source) && tile * 64 <= int(n_time) - 64;
+
+        // Sweep along time, 64 at a time
+        const long long shift_offset = pinned(batch * (4 * n_time) + kv_head * (2 * n_time) + group * n_time);
+        while (tile < end_tile) {
+            // Unrolled, so that the loop over tiles that need no mask has none of its code
+            UNROLL for (int masked = 0; masked < 2; ++masked) {
+                while (tile < end_tile && whole != masked) {
+                    // Wait for this tile, and start to copy the next
+                    wait_for_copies();
+                    __syncthreads();
+                    const int next_time = (tile + 1) * 64;
+                    if (tile + 1 < end_tile) {
+                        q_offset += q_time_stride * 64;
+                        dy_offset += dy_time_stride * 64;
+                        load_tile<64, 64, 128>(q_tile + (1 - stage) * 4608, q_ptr + q_offset, q_time_stride, min(int(n_time) - next_time, 64));
+                        load_tile<64, 64, 128>(dy_tile + (1 - stage) * 4608, dy_ptr + dy_offset, dy_time_stride, min(int(n_time) - next_time, 64));
+                    }
+                    const int own_time = min(next_time + staged_column(threadIdx.x % 64), int(n_time) - 1);
+                    const float shift = load(shift_ptr + shift_offset + own_time);
+                    const float inv_total = load(inv_total_ptr + shift_offset + own_time);
+                    const float sum_dy = load(sum_dy_ptr + shift_offset + own_time);
+                    const float sum = sum_dy == 0.0f ? 0.0f : sum_dy * inv_total;
+
+                    // This thread's first column
+                    const int time = tile * 64 + threadIdx.x % 4 * 2;
+                    const int time_left = min(n_time - time, 64LL);
+
+                    // q_dot_k = dot(q, k, dim)
+                    float q_dot_k[2][16] = {};
+                    multiply_tiles<16, 64, 64, KMajor<72>, KMajor<72>>(&q_dot_k[0][0], k_tile + warp_row * 72, q_tile + stage * 4608);
+
+                    // dy_dot_v = dot(dy, v, dim)
+                    float dy_dot_v[2][16] = {};
+                    multiply_tiles<16, 64, 64, KMajor<72>, KMajor<72>>(&dy_dot_v[0][0], v_tile + warp_row * 72, dy_tile + stage * 4608);
+
+                    // Load shift, inv_total
+                    float shift_value[16];
+                    UNROLL for (int i = 0; i < 16; i += 4) {
+                        load_vector<4>(&shift_value[i], shift_tile + stage * 64 + threadIdx.x % 4 * 4 + i * 4);
+                    }
+                    float inv_total_value[16];
+                    UNROLL for (int i = 0; i < 16; i += 4) {
+                        load_vector<4>(&inv_total_value[i], inv_total_tile + stage * 64 + threadIdx.x % 4 * 4 + i * 4);
+                    }
+
+                    // dscores = p * (dy_dot_v - new_sum)
+                    float p[2][16];
+                    float new_sum[16];
+                    UNROLL for (int i = 0; i < 16; i += 4) {
+                        load_vector<4>(&new_sum[i], sum_tile + stage * 64 + threadIdx.x % 4 * 4 + i * 4);
+                    }
+                    float dscores[2][16];
+                    UNROLL for (int i = 0; i < 2; ++i) {
+                        UNROLL for (int j = 0; j < 16; ++j) {
+                            const float e = ex2((q_dot_k[i][j] - shift_value[j]) * 0.18033688f);
+                            p[i][j] = e * inv_total_value[j];
+                            dscores[i][j] = p[i][j] * (dy_dot_v[i][j] - new_sum[j]);
+                        }
+                    }
+
+                    // Mask the tile. A row that no pair uses may hold NaN, and is left out of the product
+                    unsigned kept = 0xffffffff;
+                    if (as_branch(masked)) {
+                        long long time_plus_offset[16];
+                        UNROLL for (int i = 0; i < 16; ++i) {
+                            time_plus_offset[i] = wrapping_add(time + i / 2 * 8 + i % 2, offset);
+                        }
+                        bool used[2][16];
+                        UNROLL for (int i = 0; i < 2; ++i) {
+                            UNROLL for (int j = 0; j < 16; ++j) {
+                                const long long distance = wrapping_sub(time_plus_offset[j], source + i * 8);
+                                const bool visible = 0 <= distance;
+                                dscores[i][j] = visible && j / 2 * 8 + j % 2 < time_left ? dscores[i][j] : 0.0f;
+                                p[i][j] = visible && j / 2 * 8 + j % 2 < time_left ? p[i][j] : 0.0f;
+                                used[i][j] = visible && i * 8 < source_left;
+                            }
+                        }
+                        kept = columns_in_use<2, 16>(&used[0][0]);
+                    }
+
+                    // dk_sum = dot(dscores, q, (group, time), where=visible), so far
+                    multiply_kept<16, 64, 64, MNMajor<72>>(&dk_sum[0][0], &dscores[0][0], q_tile + stage * 4608, kept, masked);
+
+                    // dv_sum = dot(p, dy, (group, time), where=visible), so far
+                    multiply_registers<16, 64, 64, MNMajor<72>>(&dv_sum[0][0], &p[0][0], dy_tile + stage * 4608);
+
+                    // On to the next tile, in the other stage
+                    if (threadIdx.x < 64) {
+                        store(shift_tile + (1 - stage) * 64 + threadIdx.x % 64, shift);
+                        store(inv_total_tile + (1 - stage) * 64 + threadIdx.x % 64, inv_total);
+                        store(sum_tile + (1 - stage) * 64 + threadIdx.x % 64, sum);
+                    }
+                    stage = 1 - stage;
+                    tile += 1;
+                    const long long new_first_time_minus_last_source = wrapping_sub(wrapping_add(tile * 64, offset), min(first_source + 63, int(n_source) - 1));
+                    whole = 0 <= new_first_time_minus_last_source && new_first_time_minus_last_source <= wrapping_sub(wrapping_add(tile * 64 + 63, offset), first_source) && tile * 64 <= int(n_time) - 64;
                 }
             }
         }
-        UNROLL for (int i = 0; i < 4; ++i) sum[i] += sum_subtotal[i];
+        wait_for_copies();
+        __syncthreads();
     }
-    block_reduce_each<4, Sum, 0xf8>(sum, per_thread);
 
-    // dscores = narrow(new_dscores, bfloat16); p = narrow(new_p, bfloat16)
-    bool any_visible[4];
-    load_ragged<4, 1, 8, 16>(any_visible, any_visible_ptr + time, time_left, staging);
-    float q[4][2];
-    UNROLL for (int i = 0; i < 4; ++i) {
-        load_vector<2>(&q[i][0], q_ptr + batch * q_batch_stride + kv_head * (q_kv_head_stride * 2) + group * q_kv_head_stride + min(time + i, n_time - 1) * q_time_stride + dim);
+    // dk = dk_sum * 0.125
+    float new_dk_sum[2][16];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        UNROLL for (int j = 0; j < 16; ++j) new_dk_sum[i][j] = dk_sum[i][j] * 0.125f;
     }
-    float scaled_inv_total[4];
-    UNROLL for (int i = 0; i < 4; ++i) scaled_inv_total[i] = 0.125f * inv_total[i];
-    for (long long source_start = 0; source_start < n_source; source_start += 64) {
-        const long long source = source_start + threadIdx.x / 8;
-        const int source_left = min(n_source - source, 64LL);
-        float grouped_dot_k[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            load_ragged<4, 1, 8, 16>(&grouped_dot_k[i][0], grouped_dot_k_ptr + batch * (4 * n_source * n_time) + kv_head * (2 * n_source * n_time) + min(source + i * 32, n_source - 1) * (2 * n_time) + group * n_time + time, time_left, staging);
-        }
-        float dy_dot_v[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            load_ragged<4, 1, 8, 16>(&dy_dot_v[i][0], dy_dot_v_ptr + batch * (4 * n_source * n_time) + kv_head * (2 * n_source * n_time) + min(source + i * 32, n_source - 1) * (2 * n_time) + group * n_time + time, time_left, staging);
-        }
-        float dscores[2][4];
-        float p[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                const long long distance = wrapping_sub(time_plus_offset[j], int(source + i * 32));
-                const bool visible = 0 <= distance;
-                const float scores = grouped_dot_k[i][j] * 0.125f;
-                const float score = visible ? scores : -INF;
-                const float e = small_exp(score - peak[j]);
-                const float e_inv_total = e * inv_total[j];
-                const float new_dscores = visible ? scaled_inv_total[j] * e * (dy_dot_v[i][j] - sum[j]) : 0.0f;
-                dscores[i][j] = to_float(round_to<bf16>(new_dscores));
-                const float new_p = visible ? e_inv_total : 0.0f;
-                p[i][j] = to_float(round_to<bf16>(new_p));
-            }
-        }
-        if (live) {
-            UNROLL for (int i = 0; i < 2; ++i) {
-                if (i * 32 < source_left) {
-                    store_ragged<4, 1, 8, 16>(dscores_ptr + batch * (4 * n_source * n_time) + kv_head * (2 * n_source * n_time) + (source + i * 32) * (2 * n_time) + group * n_time + time, &dscores[i][0], time_left, staging);
-                }
-            }
-        }
-        if (live) {
-            UNROLL for (int i = 0; i < 2; ++i) {
-                if (i * 32 < source_left) {
-                    store_ragged<4, 1, 8, 16>(p_ptr + batch * (4 * n_source * n_time) + kv_head * (2 * n_source * n_time) + (source + i * 32) * (2 * n_time) + group * n_time + time, &p[i][0], time_left, staging);
-                }
+    UNROLL for (int i = 0; i < 2; ++i) {
+        UNROLL for (int j = 0; j < 16; j += 2) {
+            if (i * 8 < source_left) {
+                store_vector<2>(dk_ptr + batch * (128 * n_source) + kv_head * (64 * n_source) + (source + i * 8) * 64LL + dim + j * 4, &new_dk_sum[i][j]);
             }
         }
     }
 
-    // masked_grouped = where(any_visible, q, 0)
-    float masked_grouped[4][2];
-    UNROLL for (int i = 0; i < 4; ++i) {
-        UNROLL for (int j = 0; j < 2; ++j) masked_grouped[i][j] = any_visible[i] ? q[i][j] : 0.0f;
-    }
-    if (live) {
-        UNROLL for (int i = 0; i < 4; ++i) {
-            if (i < time_left) {
-                store_vector<2>(masked_grouped_ptr + batch * (256 * n_time) + kv_head * (128 * n_time) + group * (64 * n_time) + (time + i) * 64 + dim, &masked_grouped[i][0]);
+    // dv = dot(p, dy, (group, time), where=visible)
+    UNROLL for (int i = 0; i < 2; ++i) {
+        UNROLL for (int j = 0; j < 16; j += 2) {
+            if (i * 8 < source_left) {
+                store_vector<2>(dv_ptr + batch * (128 * n_source) + kv_head * (64 * n_source) + (source + i * 8) * 64LL + dim + j * 4, &dv_sum[i][j]);
             }
         }
-    }
-}
-
-// Launch ceil(batch_chunk * ceil(time_chunk / 32) * 32 / 8) blocks of 256 threads.
-// source: 32 threads x 2 per thread, looped
-// time: 4 per thread, in vectors of 4
-extern "C" __global__ void __launch_bounds__(256) attention_chunked_forward(
-        const float* __restrict__ grouped_dot_k_ptr,  // [batch_chunk, 2, source, 2, time_chunk]
-        bf16* __restrict__ p_ptr,                     // [batch_chunk, 2, source, 2, time_chunk]
-        float* __restrict__ inv_total_ptr,            // [batch_chunk, 2, 2, time_chunk]
-        long long inv_total_batch_stride,             // from one batch to the next
-        long long inv_total_kv_head_stride,           // from one kv_head to the next
-        long long inv_total_group_stride,             // from one group to the next
-        float* __restrict__ peak_ptr,                 // [batch_chunk, 2, 2, time_chunk]
-        long long peak_batch_stride,                  // from one batch to the next
-        long long peak_kv_head_stride,                // from one kv_head to the next
-        long long peak_group_stride,                  // from one group to the next
-        long long n_batch_chunk,
-        long long n_time_chunk,
-        long long n_source,
-        int time_start,
-        long long offset) {
-    __shared__ __align__(16) unsigned char staging[4096];
-    __shared__ __align__(16) float per_thread[1024];
-
-    // This thread's row, and its first element in it
-    const long long time_threads = (n_time_chunk + 31) / 32 * 8;
-    const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
-    const bool live = item < n_batch_chunk * time_threads * 2 * 2;
-    const long long flat = live ? item : threadIdx.x % 8;
-    const long long time = flat % time_threads * 4;
-    const int time_left = min(n_time_chunk - time, 32LL);
-    const int group = flat / time_threads % 2;
-    const int kv_head = flat / time_threads / 2 % 2;
-    const long long batch = flat / time_threads / 2 / 2;
-
-    // peak = max(score, source); total = sum(exp(score - peak), source)
-    float peak[4];
-    float total[4] = {};
-    long long time_plus_offset[4];
-    UNROLL for (int i = 0; i < 4; ++i) {
-        peak[i] = -INF;
-        time_plus_offset[i] = wrapping_add(int((long long)int(time + i) + time_start), offset);
-    }
-    for (long long source_start = 0; source_start < n_source; source_start += 64) {
-        const long long source = source_start + threadIdx.x / 8;
-        const int source_left = min(n_source - source, 64LL);
-        float grouped_dot_k[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            load_ragged<4, 1, 8, 16>(&grouped_dot_k[i][0], grouped_dot_k_ptr + batch * (4 * n_source * n_time_chunk) + kv_head * (2 * n_source * n_time_chunk) + min(source + i * 32, n_source - 1) * (2 * n_time_chunk) + group * n_time_chunk + time, time_left, staging);
-        }
-        float score[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                const long long distance = wrapping_sub(time_plus_offset[j], int(source + i * 32));
-                const bool visible = 0 <= distance;
-                const float scores = grouped_dot_k[i][j] * 0.125f;
-                score[i][j] = visible ? scores : -INF;
-            }
-        }
-        float previous_peak[4];
-        UNROLL for (int i = 0; i < 4; ++i) previous_peak[i] = peak[i];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < source_left) peak[j] = max_nan(peak[j], score[i][j]);
-        }
-        float total_subtotal[4];
-        UNROLL for (int i = 0; i < 4; ++i) {
-            total[i] *= small_exp(max_nan(previous_peak[i], -3.4028235e+38f) - max_nan(peak[i], -3.4028235e+38f));
-            total_subtotal[i] = -0.0f;
-        }
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                if (i * 32 < source_left) {
-                    total_subtotal[j] += small_exp(score[i][j] - max_nan(peak[j], -3.4028235e+38f));
-                }
-            }
-        }
-        UNROLL for (int i = 0; i < 4; ++i) total[i] += total_subtotal[i];
-    }
-    float previous_peak[4];
-    UNROLL for (int i = 0; i < 4; ++i) previous_peak[i] = peak[i];
-    block_reduce_each<4, Max, 0xf8>(peak, per_thread);
-    UNROLL for (int i = 0; i < 4; ++i) total[i] *= small_exp(max_nan(previous_peak[i], -3.4028235e+38f) - peak[i]);
-    block_reduce_each<4, Sum, 0xf8>(total, per_thread);
-
-    // p = narrow(new_p, bfloat16)
-    float inv_total[4];
-    UNROLL for (int i = 0; i < 4; ++i) inv_total[i] = rcp(total[i]);
-    for (long long source_start = 0; source_start < n_source; source_start += 64) {
-        const long long source = source_start + threadIdx.x / 8;
-        const int source_left = min(n_source - source, 64LL);
-        float grouped_dot_k[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            load_ragged<4, 1, 8, 16>(&grouped_dot_k[i][0], grouped_dot_k_ptr + batch * (4 * n_source * n_time_chunk) + kv_head * (2 * n_source * n_time_chunk) + min(source + i * 32, n_source - 1) * (2 * n_time_chunk) + group * n_time_chunk + time, time_left, staging);
-        }
-        float p[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                const long long distance = wrapping_sub(time_plus_offset[j], int(source + i * 32));
-                const bool visible = 0 <= distance;
-                const float scores = grouped_dot_k[i][j] * 0.125f;
-                const float score = visible ? scores : -INF;
-                const float e = small_exp(score - peak[j]);
-                const float new_p = visible ? e * inv_total[j] : 0.0f;
-                p[i][j] = to_float(round_to<bf16>(new_p));
-            }
-        }
-        if (live) {
-            UNROLL for (int i = 0; i < 2; ++i) {
-                if (i * 32 < source_left) {
-                    store_ragged<4, 1, 8, 16>(p_ptr + batch * (4 * n_source * n_time_chunk) + kv_head * (2 * n_source * n_time_chunk) + (source + i * 32) * (2 * n_time_chunk) + group * n_time_chunk + time, &p[i][0], time_left, staging);
-                }
-            }
-        }
-    }
-
-    // inv_total = 1 / total
-    if (live && (threadIdx.x & 0xf8) == 0) {
-        store_ragged<4, 1, 8, 16>(inv_total_ptr + batch * inv_total_batch_stride + kv_head * inv_total_kv_head_stride + group * inv_total_group_stride + time, inv_total, time_left, staging);
-    }
-
-    // Store peak
-    if (live && (threadIdx.x & 0xf8) == 0) {
-        store_ragged<4, 1, 8, 16>(peak_ptr + batch * peak_batch_stride + kv_head * peak_kv_head_stride + group * peak_group_stride + time, peak, time_left, staging);
-    }
-}
-
-// Launch ceil(ceil(source / 64) * 8 / 8) blocks of 256 threads.
-// time: 32 threads x 1 per thread, looped
-// source: 8 per thread, in vectors of 8
-extern "C" __global__ void __launch_bounds__(256) attention_chunked_reduce_any_visible(
-        bool* __restrict__ any_visible_ptr,  // [source]
-        long long n_source,
-        long long n_time,
-        long long offset) {
-    __shared__ __align__(16) int per_thread[256];
-    __shared__ __align__(16) unsigned char staging[2048];
-
-    // This thread's row, and its first element in it
-    const long long source_threads = (n_source + 63) / 64 * 8;
-    const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
-    const bool live = item < source_threads;
-    const long long source = (live ? item : threadIdx.x % 8) * 8;
-    const int source_left = min(n_source - source, 64LL);
-
-    // any_visible = any(visible, time)
-    bool any_visible[8] = {};
-    for (long long time_start = 0; time_start < n_time; time_start += 32) {
-        const long long time = time_start + threadIdx.x / 8;
-        const int time_left = min(n_time - time, 32LL);
-        const long long time_plus_offset = wrapping_add(int(time), offset);
-        UNROLL for (int i = 0; i < 8; ++i) {
-            const long long distance = wrapping_sub(time_plus_offset, int(source + i));
-            const bool visible = 0 <= distance;
-            if (0 < time_left) any_visible[i] |= visible;
-        }
-    }
-    UNROLL for (int i = 0; i < 8; ++i) {
-        any_visible[i] = block_reduce_strided<Greatest, 0xf8>(int(any_visible[i]), per_thread);
-    }
-
-    // Store any_visible
-    if (live && (threadIdx.x & 0xf8) == 0) {
-        store_ragged<8, 1, 8, 8>(any_visible_ptr + source, any_visible, source_left, staging);
-    }
-}
-
-// Launch ceil(batch * source * 16 / 128) blocks of 128 threads.
-// dim: 8 per thread, in vectors of 4
-extern "C" __global__ void __launch_bounds__(128) attention_chunked_write_dk_sum(
-        float* __restrict__ dk_sum_ptr,  // [batch, 2, source, 64], aligned to 16 bytes
-        float* __restrict__ dv_sum_ptr,  // [batch, 2, source, 64], aligned to 16 bytes
-        long long n_batch,
-        long long n_source) {
-    // This thread's elements
-    const long long item = blockIdx.x * 128LL + threadIdx.x;
-    if (item >= n_batch * n_source * 2 * 8) return;
-    const unsigned dim_thread = item % 8;
-    const int dim = dim_thread / 8 * 64 + dim_thread % 8 * 4;
-    const long long source = item / 8 % n_source;
-    const int kv_head = item / 8 / n_source % 2;
-    const long long batch = item / 8 / n_source / 2;
-
-    // dk_sum = 0
-    float dk_sum[8];
-    UNROLL for (int i = 0; i < 8; ++i) dk_sum[i] = 0.0f;
-    UNROLL for (int i = 0; i < 8; i += 4) {
-        store_vector<4>(dk_sum_ptr + batch * (128 * n_source) + kv_head * (64 * n_source) + source * 64 + dim + i * 8, &dk_sum[i]);
-    }
-
-    // dv_sum = 0
-    float dv_sum[8];
-    UNROLL for (int i = 0; i < 8; ++i) dv_sum[i] = 0.0f;
-    UNROLL for (int i = 0; i < 8; i += 4) {
-        store_vector<4>(dv_sum_ptr + batch * (128 * n_source) + kv_head * (64 * n_source) + source * 64 + dim + i * 8, &dv_sum[i]);
-    }
-}
-
-// Launch ceil(batch_chunk * source * 16 / 128) blocks of 128 threads.
-// dim: 8 per thread, in vectors of 8
-extern "C" __global__ void __launch_bounds__(128) attention_chunked_write_masked_k(
-        const bool* __restrict__ any_visible_ptr,  // [source]
-        const bf16* __restrict__ k_ptr,            // [batch_chunk, 2, source, 64], aligned to 16 bytes
-        long long k_batch_stride,                  // from one batch to the next
-        long long k_kv_head_stride,                // from one kv_head to the next
-        long long k_source_stride,                 // from one source to the next
-        bf16* __restrict__ masked_k_ptr,           // [batch_chunk, 2, source, 64], aligned to 16 bytes
-        long long n_batch_chunk,
-        long long n_source) {
-    // This thread's elements
-    const long long item = blockIdx.x * 128LL + threadIdx.x;
-    if (item >= n_batch_chunk * n_source * 2 * 8) return;
-    const int dim = item % 8 * 8;
-    const long long source = item / 8 % n_source;
-    const int kv_head = item / 8 / n_source % 2;
-    const long long batch = item / 8 / n_source / 2;
-
-    // masked_k = where(any_visible, k, 0)
-    const bool any_visible = load(any_visible_ptr + source);
-    float k[8];
-    load_vector<8>(k, k_ptr + batch * k_batch_stride + kv_head * k_kv_head_stride + source * k_source_stride + dim);
-    float masked_k[8];
-    UNROLL for (int i = 0; i < 8; ++i) masked_k[i] = any_visible ? k[i] : 0.0f;
-    store_vector<8>(masked_k_ptr + batch * (128 * n_source) + kv_head * (64 * n_source) + source * 64 + dim, masked_k);
-}
-
-// Launch ceil(ceil(time_chunk / 64) * 8 / 8) blocks of 256 threads.
-// source: 32 threads x 1 per thread, looped
-// time: 8 per thread, in vectors of 8
-extern "C" __global__ void __launch_bounds__(256) attention_chunked_reduce_new_any_visible(
-        bool* __restrict__ new_any_visible_ptr,  // [time_chunk]
-        long long n_time_chunk,
-        long long n_source,
-        int time_start,
-        long long offset) {
-    __shared__ __align__(16) int per_thread[256];
-    __shared__ __align__(16) unsigned char staging[2048];
-
-    // This thread's row, and its first element in it
-    const long long time_threads = (n_time_chunk + 63) / 64 * 8;
-    const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
-    const bool live = item < time_threads;
-    const long long time = (live ? item : threadIdx.x % 8) * 8;
-    const int time_left = min(n_time_chunk - time, 64LL);
-
-    // any_visible = any(visible, source)
-    bool any_visible[8] = {};
-    long long time_plus_offset[8];
-    UNROLL for (int i = 0; i < 8; ++i) {
-        time_plus_offset[i] = wrapping_add(int((long long)int(time + i) + time_start), offset);
-    }
-    for (long long source_start = 0; source_start < n_source; source_start += 32) {
-        const long long source = source_start + threadIdx.x / 8;
-        const int source_left = min(n_source - source, 32LL);
-        UNROLL for (int i = 0; i < 8; ++i) {
-            const long long distance = wrapping_sub(time_plus_offset[i], int(source));
-            const bool visible = 0 <= distance;
-            if (0 < source_left) any_visible[i] |= visible;
-        }
-    }
-    UNROLL for (int i = 0; i < 8; ++i) {
-        any_visible[i] = block_reduce_strided<Greatest, 0xf8>(int(any_visible[i]), per_thread);
-    }
-
-    // Store new_any_visible
-    if (live && (threadIdx.x & 0xf8) == 0) {
-        store_ragged<8, 1, 8, 8>(new_any_visible_ptr + time, any_visible, time_left, staging);
-    }
-}
-
-// Launch ceil(batch_chunk * ceil(time_chunk / 32) * 32 / 8) blocks of 256 threads.
-// source: 32 threads x 2 per thread, looped
-// dim: 32 threads x 2 per thread, in vectors of 2
-// time: 4 per thread, in vectors of 4
-extern "C" __global__ void __launch_bounds__(256) attention_chunked_backward(
-        const float* __restrict__ inv_total_ptr,       // [batch_chunk, 2, 2, time_chunk]
-        long long inv_total_batch_stride,              // from one batch to the next
-        long long inv_total_kv_head_stride,            // from one kv_head to the next
-        long long inv_total_group_stride,              // from one group to the next
-        const float* __restrict__ grouped_dot_k_ptr,   // [batch_chunk, 2, source, 2, time_chunk]
-        const float* __restrict__ peak_ptr,            // [batch_chunk, 2, 2, time_chunk]
-        long long peak_batch_stride,                   // from one batch to the next
-        long long peak_kv_head_stride,                 // from one kv_head to the next
-        long long peak_group_stride,                   // from one group to the next
-        const float* __restrict__ dy_dot_v_ptr,        // [batch_chunk, 2, source, 2, time_chunk]
-        const bool* __restrict__ new_any_visible_ptr,  // [time_chunk]
-        const bf16* __restrict__ q_ptr,                // [batch_chunk, 4, time_chunk, 64]
-        long long q_batch_stride,                      // from one batch to the next
-        long long q_kv_head_stride,                    // from one kv_head to the next
-        long long q_time_stride,                       // from one time to the next
-        bf16* __restrict__ dscores_ptr,                // [batch_chunk, 2, source, 2, time_chunk]
-        bf16* __restrict__ p_ptr,                      // [batch_chunk, 2, source, 2, time_chunk]
-        bf16* __restrict__ masked_grouped_ptr,         // [batch_chunk, 2, 2, time_chunk, 64]
-        long long n_batch_chunk,
-        long long n_time_chunk,
-        long long n_source,
-        int time_start,
-        long long offset) {
-    __shared__ __align__(16) unsigned char staging[4096];
-    __shared__ __align__(16) float per_thread[1024];
-
-    // This thread's row, and its first element in it
-    const long long time_threads = (n_time_chunk + 31) / 32 * 8;
-    const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
-    const bool live = item < n_batch_chunk * time_threads * 2 * 2;
-    const long long flat = live ? item : threadIdx.x % 8;
-    const long long time = flat % time_threads * 4;
-    const int time_left = min(n_time_chunk - time, 32LL);
-    const int group = flat / time_threads % 2;
-    const int kv_head = flat / time_threads / 2 % 2;
-    const long long batch = flat / time_threads / 2 / 2;
-    const int dim = threadIdx.x / 8 * 2;
-
-    // sum = sum(where(visible, dy_dot_v * e_inv_total, 0), source)
-    float sum[4] = {};
-    float inv_total[4];
-    load_ragged<4, 1, 8, 16>(inv_total, inv_total_ptr + batch * inv_total_batch_stride + kv_head * inv_total_kv_head_stride + group * inv_total_group_stride + time, time_left, staging);
-    float peak[4];
-    load_ragged<4, 1, 8, 16>(peak, peak_ptr + batch * peak_batch_stride + kv_head * peak_kv_head_stride + group * peak_group_stride + time, time_left, staging);
-    long long time_plus_offset[4];
-    UNROLL for (int i = 0; i < 4; ++i) {
-        time_plus_offset[i] = wrapping_add(int((long long)int(time + i) + time_start), offset);
-    }
-    for (long long source_start = 0; source_start < n_source; source_start += 64) {
-        const long long source = source_start + threadIdx.x / 8;
-        const int source_left = min(n_source - source, 64LL);
-        float grouped_dot_k[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            load_ragged<4, 1, 8, 16>(&grouped_dot_k[i][0], grouped_dot_k_ptr + batch * (4 * n_source * n_time_chunk) + kv_head * (2 * n_source * n_time_chunk) + min(source + i * 32, n_source - 1) * (2 * n_time_chunk) + group * n_time_chunk + time, time_left, staging);
-        }
-        float dy_dot_v[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            load_ragged<4, 1, 8, 16>(&dy_dot_v[i][0], dy_dot_v_ptr + batch * (4 * n_source * n_time_chunk) + kv_head * (2 * n_source * n_time_chunk) + min(source + i * 32, n_source - 1) * (2 * n_time_chunk) + group * n_time_chunk + time, time_left, staging);
-        }
-        bool visible[2][4];
-        float e_inv_total[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                const long long distance = wrapping_sub(time_plus_offset[j], int(source + i * 32));
-                visible[i][j] = 0 <= distance;
-                const float scores = grouped_dot_k[i][j] * 0.125f;
-                const float score = visible[i][j] ? scores : -INF;
-                const float e = small_exp(score - peak[j]);
-                e_inv_total[i][j] = e * inv_total[j];
-            }
-        }
-        float sum_subtotal[4];
-        UNROLL for (int i = 0; i < 4; ++i) sum_subtotal[i] = -0.0f;
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                if (i * 32 < source_left) {
-                    sum_subtotal[j] += visible[i][j] ? dy_dot_v[i][j] * e_inv_total[i][j] : 0.0f;
-                }
-            }
-        }
-        UNROLL for (int i = 0; i < 4; ++i) sum[i] += sum_subtotal[i];
-    }
-    block_reduce_each<4, Sum, 0xf8>(sum, per_thread);
-
-    // dscores = narrow(new_dscores, bfloat16); p = narrow(new_p, bfloat16)
-    bool new_any_visible[4];
-    load_ragged<4, 1, 8, 16>(new_any_visible, new_any_visible_ptr + time, time_left, staging);
-    float q[4][2];
-    UNROLL for (int i = 0; i < 4; ++i) {
-        load_vector<2>(&q[i][0], q_ptr + batch * q_batch_stride + kv_head * (q_kv_head_stride * 2) + group * q_kv_head_stride + min(time + i, n_time_chunk - 1) * q_time_stride + dim);
-    }
-    float scaled_inv_total[4];
-    UNROLL for (int i = 0; i < 4; ++i) scaled_inv_total[i] = 0.125f * inv_total[i];
-    for (long long source_start = 0; source_start < n_source; source_start += 64) {
-        const long long source = source_start + threadIdx.x / 8;
-        const int source_left = min(n_source - source, 64LL);
-        float grouped_dot_k[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            load_ragged<4, 1, 8, 16>(&grouped_dot_k[i][0], grouped_dot_k_ptr + batch * (4 * n_source * n_time_chunk) + kv_head * (2 * n_source * n_time_chunk) + min(source + i * 32, n_source - 1) * (2 * n_time_chunk) + group * n_time_chunk + time, time_left, staging);
-        }
-        float dy_dot_v[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            load_ragged<4, 1, 8, 16>(&dy_dot_v[i][0], dy_dot_v_ptr + batch * (4 * n_source * n_time_chunk) + kv_head * (2 * n_source * n_time_chunk) + min(source + i * 32, n_source - 1) * (2 * n_time_chunk) + group * n_time_chunk + time, time_left, staging);
-        }
-        float dscores[2][4];
-        float p[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                const long long distance = wrapping_sub(time_plus_offset[j], int(source + i * 32));
-                const bool visible = 0 <= distance;
-                const float scores = grouped_dot_k[i][j] * 0.125f;
-                const float score = visible ? scores : -INF;
-                const float e = small_exp(score - peak[j]);
-                const float e_inv_total = e * inv_total[j];
-                const float new_dscores = visible ? scaled_inv_total[j] * e * (dy_dot_v[i][j] - sum[j]) : 0.0f;
-                dscores[i][j] = to_float(round_to<bf16>(new_dscores));
-                const float new_p = visible ? e_inv_total : 0.0f;
-                p[i][j] = to_float(round_to<bf16>(new_p));
-            }
-        }
-        if (live) {
-            UNROLL for (int i = 0; i < 2; ++i) {
-                if (i * 32 < source_left) {
-                    store_ragged<4, 1, 8, 16>(dscores_ptr + batch * (4 * n_source * n_time_chunk) + kv_head * (2 * n_source * n_time_chunk) + (source + i * 32) * (2 * n_time_chunk) + group * n_time_chunk + time, &dscores[i][0], time_left, staging);
-                }
-            }
-        }
-        if (live) {
-            UNROLL for (int i = 0; i < 2; ++i) {
-                if (i * 32 < source_left) {
-                    store_ragged<4, 1, 8, 16>(p_ptr + batch * (4 * n_source * n_time_chunk) + kv_head * (2 * n_source * n_time_chunk) + (source + i * 32) * (2 * n_time_chunk) + group * n_time_chunk + time, &p[i][0], time_left, staging);
-                }
-            }
-        }
-    }
-
-    // masked_grouped = where(new_any_visible, q, 0)
-    float masked_grouped[4][2];
-    UNROLL for (int i = 0; i < 4; ++i) {
-        UNROLL for (int j = 0; j < 2; ++j) masked_grouped[i][j] = new_any_visible[i] ? q[i][j] : 0.0f;
-    }
-    if (live) {
-        UNROLL for (int i = 0; i < 4; ++i) {
-            if (i < time_left) {
-                store_vector<2>(masked_grouped_ptr + batch * (256 * n_time_chunk) + kv_head * (128 * n_time_chunk) + group * (64 * n_time_chunk) + (time + i) * 64 + dim, &masked_grouped[i][0]);
-            }
-        }
-    }
-}
-
-// Launch ceil(batch * source * 16 / 128) blocks of 128 threads.
-// dim: 8 per thread, in vectors of 4
-extern "C" __global__ void __launch_bounds__(128) attention_chunked_write_dk(
-        const float* __restrict__ dk_sum_ptr,  // [batch, 2, source, 64], aligned to 16 bytes
-        const float* __restrict__ dv_sum_ptr,  // [batch, 2, source, 64], aligned to 16 bytes
-        bf16* __restrict__ dk_ptr,             // [batch, 2, source, 64]
-        bf16* __restrict__ dv_ptr,             // [batch, 2, source, 64]
-        long long n_batch,
-        long long n_source) {
-    // This thread's elements
-    const long long item = blockIdx.x * 128LL + threadIdx.x;
-    if (item >= n_batch * n_source * 2 * 8) return;
-    const unsigned dim_thread = item % 8;
-    const int dim = dim_thread / 8 * 64 + dim_thread % 8 * 4;
-    const long long source = item / 8 % n_source;
-    const int kv_head = item / 8 / n_source % 2;
-    const long long batch = item / 8 / n_source / 2;
-
-    // dk = dk_sum
-    float dk_sum[8];
-    UNROLL for (int i = 0; i < 8; i += 4) {
-        load_vector<4>(&dk_sum[i], dk_sum_ptr + batch * (128 * n_source) + kv_head * (64 * n_source) + source * 64 + dim + i * 8);
-    }
-    float dv_sum[8];
-    UNROLL for (int i = 0; i < 8; i += 4) {
-        load_vector<4>(&dv_sum[i], dv_sum_ptr + batch * (128 * n_source) + kv_head * (64 * n_source) + source * 64 + dim + i * 8);
-    }
-    UNROLL for (int i = 0; i < 8; i += 4) {
-        store_vector<4>(dk_ptr + batch * (128 * n_source) + kv_head * (64 * n_source) + source * 64 + dim + i * 8, &dk_sum[i]);
-    }
-
-    // dv = dv_sum
-    UNROLL for (int i = 0; i < 8; i += 4) {
-        store_vector<4>(dv_ptr + batch * (128 * n_source) + kv_head * (64 * n_source) + source * 64 + dim + i * 8, &dv_sum[i]);
     }
 }

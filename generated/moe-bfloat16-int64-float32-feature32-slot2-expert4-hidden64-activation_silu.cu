@@ -3,1469 +3,893 @@
 
 #include "opgen.cuh"
 
-// Launch rows * 2 blocks of 512 threads.
-// hidden: 16 threads x 4 per thread, in vectors of 4
-// feature: 8 threads x 4 per thread, in vectors of 4
-extern "C" __global__ void __launch_bounds__(512) moe_forward(
-        const bf16* __restrict__ x_ptr,         // [rows, 32]
-        long long x_stride,                     // from one row to the next
+// Launch ceil(rows / 128) blocks of 128 threads.
+// slot: 2 per thread, in vectors of 2
+extern "C" __global__ void __launch_bounds__(128) moe_write_keys(
+        const long long* __restrict__ ids_ptr,  // [rows, 2], aligned to 16 bytes
+        long long ids_stride,                   // from one row to the next
+        long long* __restrict__ keys_ptr,       // [rows, 2], aligned to 16 bytes
+        long long n_rows) {
+    // This thread's elements
+    const long long item = blockIdx.x * 128LL + threadIdx.x;
+    if (item >= n_rows) return;
+    const long long row = item;
+
+    // Load ids
+    long long ids[2];
+    load_vector<2>(ids, ids_ptr + row * ids_stride);
+
+    // keys = maximum(minimum(ids, 3), 0)
+    int keys[2];
+    UNROLL for (int i = 0; i < 2; ++i) keys[i] = int(max(min(ids[i], 3LL), 0LL));
+    store_vector<2>(keys_ptr + row * 2, keys);
+}
+
+// Launch (ceil(rows * 2 / 128) + 4) blocks of 128 threads and 30720 bytes of dynamic shared memory.
+// tiles of 128 x 64, 4 warps x 32 rows, on tensor cores
+extern "C" __global__ void __launch_bounds__(128, 1) moe_multiply_saved_x(
+        const bf16* __restrict__ x_ptr,           // [rows, 32], aligned to 16 bytes
+        long long x_stride,                       // from one row to the next
+        const bf16* __restrict__ gate_ptr,        // [4, 64, 32], aligned to 16 bytes
+        long long gate_expert_stride,             // from one expert to the next
+        long long gate_hidden_stride,             // from one hidden to the next
+        const long long* __restrict__ order_ptr,  // [rows * 2]
+        const long long* __restrict__ begin_ptr,  // [4]
+        const long long* __restrict__ end_ptr,    // [4]
+        bf16* __restrict__ saved_x_ptr) {         // [rows, 2, 64]
+    bf16* const x_tile = dynamic_shared<bf16>();  // 10240 elements
+    bf16* const gate_tile = reinterpret_cast<bf16*>(dynamic_shared<char>() + 20480);  // 5120 elements
+
+    // The block's tile: `count` entries of one group, from `first` on in the sorted order
+    const long long tile = blockIdx.x;
+    const long long expert = group_of_tile<128>(begin_ptr, 4, tile);
+    const long long begin = load(begin_ptr + expert);
+    const long long first = begin + (tile - begin / 128 - expert) * 128;
+    const long long count = load(end_ptr + expert) - first;
+    if (count <= 0) return;
+
+    // Where the rows lie that this thread helps to copy. Past the count, the last one is repeated
+    long long x_offsets[8];
+    UNROLL for (int i = 0; i < 8; ++i) {
+        const long long entry = load(order_ptr + first + min((long long)(threadIdx.x / 8 + i * 16), count - 1));
+        x_offsets[i] = entry / 2 * x_stride;
+    }
+
+    // Start to copy the first tiles
+    const long long gate_offset = expert * gate_expert_stride + copy_offset(gate_hidden_stride);
+    const int warp_row = threadIdx.x / 32 * 32;
+    float saved_x[4][16] = {};
+    int stage = 0;
+    UNROLL for (int i = 0; i < 8; ++i) {
+        load_row<32>(x_tile + (threadIdx.x / 8 + i * 16) * 40 + threadIdx.x % 8 * 8, x_ptr + x_offsets[i] + threadIdx.x % 8 * 8, true, 32);
+    }
+    load_tile<64, 32, 128>(gate_tile, gate_ptr + gate_offset, gate_hidden_stride, 64);
+
+    // saved_x = dot(x, gate[ids], feature)
+    NO_UNROLL for (int feature = 0; feature < 32; feature += 32) {
+        // Wait for these tiles, and start to copy the next
+        wait_for_copies();
+        __syncthreads();
+
+        // Add this tile's terms, and go on to the other stage
+        multiply_tiles<32, 64, 32, KMajor<40>, KMajor<40>>(&saved_x[0][0], x_tile + stage * 5120 + warp_row * 40, gate_tile + stage * 2560);
+        stage = 1 - stage;
+    }
+
+    // Each row goes back to its entry's place
+    UNROLL for (int i = 0; i < 4; ++i) {
+        const int row = warp_row + threadIdx.x % 32 / 4 + i * 8;
+        if (row < count) {
+            const long long entry = load(order_ptr + first + row);
+            UNROLL for (int j = 0; j < 16; j += 2) {
+                store_vector<2>(saved_x_ptr + entry * 64 + threadIdx.x % 4 * 2 + j * 4, &saved_x[i][j]);
+            }
+        }
+    }
+}
+
+// Launch (ceil(rows * 2 / 128) + 4) blocks of 128 threads and 30720 bytes of dynamic shared memory.
+// tiles of 128 x 64, 4 warps x 32 rows, on tensor cores
+extern "C" __global__ void __launch_bounds__(128, 1) moe_multiply_x_dot_up(
+        const bf16* __restrict__ x_ptr,           // [rows, 32], aligned to 16 bytes
+        long long x_stride,                       // from one row to the next
+        const bf16* __restrict__ up_ptr,          // [4, 64, 32], aligned to 16 bytes
+        long long up_expert_stride,               // from one expert to the next
+        long long up_hidden_stride,               // from one hidden to the next
+        const long long* __restrict__ order_ptr,  // [rows * 2]
+        const long long* __restrict__ begin_ptr,  // [4]
+        const long long* __restrict__ end_ptr,    // [4]
+        bf16* __restrict__ x_dot_up_ptr) {        // [rows, 2, 64]
+    bf16* const x_tile = dynamic_shared<bf16>();  // 10240 elements
+    bf16* const up_tile = reinterpret_cast<bf16*>(dynamic_shared<char>() + 20480);  // 5120 elements
+
+    // The block's tile: `count` entries of one group, from `first` on in the sorted order
+    const long long tile = blockIdx.x;
+    const long long expert = group_of_tile<128>(begin_ptr, 4, tile);
+    const long long begin = load(begin_ptr + expert);
+    const long long first = begin + (tile - begin / 128 - expert) * 128;
+    const long long count = load(end_ptr + expert) - first;
+    if (count <= 0) return;
+
+    // Where the rows lie that this thread helps to copy. Past the count, the last one is repeated
+    long long x_offsets[8];
+    UNROLL for (int i = 0; i < 8; ++i) {
+        const long long entry = load(order_ptr + first + min((long long)(threadIdx.x / 8 + i * 16), count - 1));
+        x_offsets[i] = entry / 2 * x_stride;
+    }
+
+    // Start to copy the first tiles
+    const long long up_offset = expert * up_expert_stride + copy_offset(up_hidden_stride);
+    const int warp_row = threadIdx.x / 32 * 32;
+    float x_dot_up[4][16] = {};
+    int stage = 0;
+    UNROLL for (int i = 0; i < 8; ++i) {
+        load_row<32>(x_tile + (threadIdx.x / 8 + i * 16) * 40 + threadIdx.x % 8 * 8, x_ptr + x_offsets[i] + threadIdx.x % 8 * 8, true, 32);
+    }
+    load_tile<64, 32, 128>(up_tile, up_ptr + up_offset, up_hidden_stride, 64);
+
+    // x_dot_up = dot(x, up[ids], feature)
+    NO_UNROLL for (int feature = 0; feature < 32; feature += 32) {
+        // Wait for these tiles, and start to copy the next
+        wait_for_copies();
+        __syncthreads();
+
+        // Add this tile's terms, and go on to the other stage
+        multiply_tiles<32, 64, 32, KMajor<40>, KMajor<40>>(&x_dot_up[0][0], x_tile + stage * 5120 + warp_row * 40, up_tile + stage * 2560);
+        stage = 1 - stage;
+    }
+
+    // Each row goes back to its entry's place
+    UNROLL for (int i = 0; i < 4; ++i) {
+        const int row = warp_row + threadIdx.x % 32 / 4 + i * 8;
+        if (row < count) {
+            const long long entry = load(order_ptr + first + row);
+            UNROLL for (int j = 0; j < 16; j += 2) {
+                store_vector<2>(x_dot_up_ptr + entry * 64 + threadIdx.x % 4 * 2 + j * 4, &x_dot_up[i][j]);
+            }
+        }
+    }
+}
+
+// Launch ceil(rows * 16 / 128) blocks of 128 threads.
+// hidden: 8 per thread, in vectors of 8
+extern "C" __global__ void __launch_bounds__(128) moe_forward(
         const long long* __restrict__ ids_ptr,  // [rows, 2]
         long long ids_stride,                   // from one row to the next
-        const bf16* __restrict__ gate_ptr,      // [4, 64, 32]
-        long long gate_expert_stride,           // from one expert to the next
-        long long gate_hidden_stride,           // from one hidden to the next
-        const bf16* __restrict__ up_ptr,        // [4, 64, 32]
-        long long up_expert_stride,             // from one expert to the next
-        long long up_hidden_stride,             // from one hidden to the next
-        const bf16* __restrict__ down_ptr,      // [4, 32, 64]
-        long long down_expert_stride,           // from one expert to the next
-        long long down_feature_stride,          // from one feature to the next
-        float* __restrict__ outputs_ptr) {      // [rows, 32, 2]
-    __shared__ __align__(16) float per_thread[2048];
+        const bf16* __restrict__ saved_x_ptr,   // [rows, 2, 64], aligned to 16 bytes
+        const bf16* __restrict__ x_dot_up_ptr,  // [rows, 2, 64], aligned to 16 bytes
+        bf16* __restrict__ inner_ptr,           // [rows, 2, 64], aligned to 16 bytes
+        long long n_rows) {
+    // This thread's elements
+    const long long item = blockIdx.x * 128LL + threadIdx.x;
+    if (item >= n_rows * 2 * 8) return;
+    const int hidden = item % 8 * 8;
+    const int slot = item / 8 % 2;
+    const long long row = item / 8 / 2;
 
-    // This thread's row, and its first element in it
-    const long long item = blockIdx.x;
-    const int slot = item % 2;
-    const long long row = item / 2;
-    const int hidden = threadIdx.x / 8 % 16 * 4;
-    const int feature = threadIdx.x % 8 * 4;
-
-    // Load x, ids
-    float x[4];
-    load_vector<4>(x, x_ptr + row * x_stride + feature);
+    // Load ids, saved_x, x_dot_up
     const long long ids = load(ids_ptr + row * ids_stride + slot);
+    float saved_x[8];
+    load_vector<8>(saved_x, saved_x_ptr + row * 128 + slot * 64 + hidden);
+    float x_dot_up[8];
+    load_vector<8>(x_dot_up, x_dot_up_ptr + row * 128 + slot * 64 + hidden);
 
-    // sum_x_gate = sum(x * gate_at, feature)
-    const int clamped_ids = int(max(min(ids, 3LL), 0LL));
-    float gate_at[4][4];
-    UNROLL for (int i = 0; i < 4; ++i) {
-        load_vector<4>(&gate_at[i][0], gate_ptr + clamped_ids * gate_expert_stride + (hidden + i) * gate_hidden_stride + feature);
+    // inner = narrow(new_inner, bfloat16)
+    const bool ids_in_range = 0 <= ids && ids < 4;
+    float inner[8];
+    UNROLL for (int i = 0; i < 8; ++i) {
+        const float x = ids_in_range ? saved_x[i] : NOT_A_NUMBER;
+        const float gated = x * fast_sigmoid(x);
+        const float new_inner = gated * (ids_in_range ? x_dot_up[i] : NOT_A_NUMBER);
+        inner[i] = to_float(round_to<bf16>(new_inner));
     }
-    float up_at[4][4];
-    UNROLL for (int i = 0; i < 4; ++i) {
-        load_vector<4>(&up_at[i][0], up_ptr + clamped_ids * up_expert_stride + (hidden + i) * up_hidden_stride + feature);
-    }
-    float down_at[4][4];
-    UNROLL for (int i = 0; i < 4; ++i) {
-        load_vector<4>(&down_at[i][0], down_ptr + clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + hidden);
-    }
-    float x_gate[4][4];
-    float sum_x_gate[4];
-    UNROLL for (int i = 0; i < 4; ++i) {
-        UNROLL for (int j = 0; j < 4; ++j) x_gate[i][j] = x[j] * gate_at[i][j];
-        sum_x_gate[i] = tree_sum<4>(&x_gate[i][0]);
-    }
-    UNROLL for (int i = 0; i < 4; ++i) sum_x_gate[i] = warp_reduce<Sum, 0x7>(sum_x_gate[i]);
+    store_vector<8>(inner_ptr + row * 128 + slot * 64 + hidden, inner);
+}
 
-    // sum_x_up = sum(x * up_at, feature)
-    float gated[4];
-    float x_up[4][4];
-    float sum_x_up[4];
-    UNROLL for (int i = 0; i < 4; ++i) {
-        gated[i] = sum_x_gate[i] * fast_sigmoid(sum_x_gate[i]);
-        UNROLL for (int j = 0; j < 4; ++j) x_up[i][j] = x[j] * up_at[i][j];
-        sum_x_up[i] = tree_sum<4>(&x_up[i][0]);
-    }
-    UNROLL for (int i = 0; i < 4; ++i) sum_x_up[i] = warp_reduce<Sum, 0x7>(sum_x_up[i]);
+// Launch (ceil(rows * 2 / 128) + 4) blocks of 128 threads and 46080 bytes of dynamic shared memory.
+// tiles of 128 x 32, 4 warps x 32 rows, on tensor cores
+extern "C" __global__ void __launch_bounds__(128, 1) moe_multiply_outputs(
+        const bf16* __restrict__ inner_ptr,       // [rows, 2, 64], aligned to 16 bytes
+        const bf16* __restrict__ down_ptr,        // [4, 32, 64], aligned to 16 bytes
+        long long down_expert_stride,             // from one expert to the next
+        long long down_feature_stride,            // from one feature to the next
+        const long long* __restrict__ order_ptr,  // [rows * 2]
+        const long long* __restrict__ begin_ptr,  // [4]
+        const long long* __restrict__ end_ptr,    // [4]
+        bf16* __restrict__ outputs_ptr) {         // [rows, 2, 32]
+    bf16* const inner_tile = dynamic_shared<bf16>();  // 18432 elements
+    bf16* const down_tile = reinterpret_cast<bf16*>(dynamic_shared<char>() + 36864);  // 4608 elements
 
-    // outputs = sum(inner * down_at, hidden)
-    float inner[4];
-    UNROLL for (int i = 0; i < 4; ++i) inner[i] = gated[i] * sum_x_up[i];
-    float inner_down[4][4];
-    float outputs[4];
-    UNROLL for (int i = 0; i < 4; ++i) {
-        UNROLL for (int j = 0; j < 4; ++j) inner_down[i][j] = inner[j] * down_at[i][j];
-        outputs[i] = tree_sum<4>(&inner_down[i][0]);
-    }
-    block_reduce_each<4, Sum, 0x78>(outputs, per_thread);
+    // The block's tile: `count` entries of one group, from `first` on in the sorted order
+    const long long tile = blockIdx.x;
+    const long long expert = group_of_tile<128>(begin_ptr, 4, tile);
+    const long long begin = load(begin_ptr + expert);
+    const long long first = begin + (tile - begin / 128 - expert) * 128;
+    const long long count = load(end_ptr + expert) - first;
+    if (count <= 0) return;
 
-    // Store outputs
-    if ((threadIdx.x & 0x1f8) == 0) {
-        UNROLL for (int i = 0; i < 4; ++i) store(outputs_ptr + row * 64 + (feature + i) * 2 + slot, outputs[i]);
+    // Where the rows lie that this thread helps to copy. Past the count, the last one is repeated
+    long long inner_offsets[8];
+    UNROLL for (int i = 0; i < 8; ++i) {
+        const long long entry = load(order_ptr + first + min((long long)(threadIdx.x / 8 + i * 16), count - 1));
+        inner_offsets[i] = entry / 2 * 128 + entry % 2 * 64;
+    }
+
+    // Start to copy the first tiles
+    const long long down_offset = expert * down_expert_stride + copy_offset(down_feature_stride);
+    const int warp_row = threadIdx.x / 32 * 32;
+    float outputs[4][8] = {};
+    int stage = 0;
+    UNROLL for (int i = 0; i < 8; ++i) {
+        load_row<64>(inner_tile + (threadIdx.x / 8 + i * 16) * 72 + threadIdx.x % 8 * 8, inner_ptr + inner_offsets[i] + threadIdx.x % 8 * 8, true, 64);
+    }
+    load_tile<32, 64, 128>(down_tile, down_ptr + down_offset, down_feature_stride, 32);
+
+    // outputs = dot(inner, down[ids], hidden)
+    NO_UNROLL for (int hidden = 0; hidden < 64; hidden += 64) {
+        // Wait for these tiles, and start to copy the next
+        wait_for_copies();
+        __syncthreads();
+
+        // Add this tile's terms, and go on to the other stage
+        multiply_tiles<32, 32, 64, KMajor<72>, KMajor<72>>(&outputs[0][0], inner_tile + stage * 9216 + warp_row * 72, down_tile + stage * 2304);
+        stage = 1 - stage;
+    }
+
+    // Each row goes back to its entry's place
+    UNROLL for (int i = 0; i < 4; ++i) {
+        const int row = warp_row + threadIdx.x % 32 / 4 + i * 8;
+        if (row < count) {
+            const long long entry = load(order_ptr + first + row);
+            UNROLL for (int j = 0; j < 8; j += 2) {
+                store_vector<2>(outputs_ptr + entry * 32 + threadIdx.x % 4 * 2 + j * 4, &outputs[i][j]);
+            }
+        }
     }
 }
 
-// Launch ceil(rows / 32) blocks of 128 threads.
-// feature: 4 threads x 8 per thread, in vectors of 8
+// Launch ceil(rows * 4 / 128) blocks of 128 threads.
 // slot: 1 thread x 2 per thread, in vectors of 2
-extern "C" __global__ void __launch_bounds__(128) moe_reduce_y(
-        const long long* __restrict__ ids_ptr,  // [rows, 2], aligned to 16 bytes
-        long long ids_stride,                   // from one row to the next
+// feature: 8 per thread, in vectors of 8
+extern "C" __global__ void __launch_bounds__(128) moe_sum_y(
         const float* __restrict__ weights_ptr,  // [rows, 2]
         long long weights_stride,               // from one row to the next
-        const float* __restrict__ outputs_ptr,  // [rows, 32, 2]
+        const long long* __restrict__ ids_ptr,  // [rows, 2], aligned to 16 bytes
+        long long ids_stride,                   // from one row to the next
+        const bf16* __restrict__ outputs_ptr,   // [rows, 2, 32], aligned to 16 bytes
         bf16* __restrict__ y_ptr,               // [rows, 32], aligned to 16 bytes
         long long n_rows) {
-    // This thread's row, and its first element in it
-    const long long item = blockIdx.x * 32LL + threadIdx.x / 4;
-    const bool live = item < n_rows;
-    const long long row = live ? item : 0;
-    const int feature = threadIdx.x % 4 * 8;
+    // This thread's elements
+    const long long item = blockIdx.x * 128LL + threadIdx.x;
+    if (item >= n_rows * 4) return;
+    const int feature = item % 4 * 8;
+    const long long row = item / 4;
 
-    // Load ids, weights, outputs
-    long long ids[2];
-    load_vector<2>(ids, ids_ptr + row * ids_stride);
+    // Load weights, ids, outputs
     float weights[2];
     load_vector<2>(weights, weights_ptr + row * weights_stride);
-    float outputs[8][2];
-    UNROLL for (int i = 0; i < 8; ++i) load_vector<2>(&outputs[i][0], outputs_ptr + row * 64 + (feature + i) * 2);
-
-    // valid = all((0 <= ids) & (ids < 4), slot)
-    bool valid = true;
-    UNROLL for (int i = 0; i < 2; ++i) valid &= 0 <= ids[i] && ids[i] < 4;
-
-    // y = sum(weights * outputs, slot)
-    float y[8] = {};
-    UNROLL for (int i = 0; i < 8; ++i) {
-        UNROLL for (int j = 0; j < 2; ++j) y[i] += weights[j] * outputs[i][j];
-    }
-
-    // y = where(valid, y, nan)
-    float y_out[8];
-    UNROLL for (int i = 0; i < 8; ++i) y_out[i] = valid ? y[i] : NOT_A_NUMBER;
-    if (live) store_vector<8>(y_ptr + row * 32 + feature, y_out);
-}
-
-// Launch ceil(rows / 128) blocks of 128 threads.
-// slot: 1 thread x 2 per thread, in vectors of 2
-extern "C" __global__ void __launch_bounds__(128) moe_reduce_valid(
-        const long long* __restrict__ ids_ptr,  // [rows, 2], aligned to 16 bytes
-        long long ids_stride,                   // from one row to the next
-        bool* __restrict__ valid_ptr,           // [rows]
-        long long n_rows) {
-    // This thread's elements
-    const long long row = blockIdx.x * 128LL + threadIdx.x;
-    if (row >= n_rows) return;
-
-    // Load ids
     long long ids[2];
     load_vector<2>(ids, ids_ptr + row * ids_stride);
+    float outputs[2][8];
+    UNROLL for (int i = 0; i < 2; ++i) load_vector<8>(&outputs[i][0], outputs_ptr + row * 64 + i * 32 + feature);
 
-    // valid = all((0 <= ids) & (ids < 4), slot)
-    bool valid = true;
-    UNROLL for (int i = 0; i < 2; ++i) valid &= 0 <= ids[i] && ids[i] < 4;
-
-    // Store valid
-    store(valid_ptr + row, valid);
-}
-
-// Launch rows * 2 blocks of 512 threads.
-// hidden: 16 threads x 4 per thread, in vectors of 4
-// feature: 8 threads x 4 per thread, in vectors of 4
-extern "C" __global__ void __launch_bounds__(512) moe_sum_dy(
-        const long long* __restrict__ ids_ptr,        // [rows, 2]
-        long long ids_stride,                         // from one row to the next
-        const bf16* __restrict__ dy_ptr,              // [rows, 32]
-        long long dy_stride,                          // from one row to the next
-        const bf16* __restrict__ x_ptr,               // [rows, 32]
-        long long x_stride,                           // from one row to the next
-        const bf16* __restrict__ down_ptr,            // [4, 32, 64]
-        long long down_expert_stride,                 // from one expert to the next
-        long long down_feature_stride,                // from one feature to the next
-        const bf16* __restrict__ gate_ptr,            // [4, 64, 32]
-        long long gate_expert_stride,                 // from one expert to the next
-        long long gate_hidden_stride,                 // from one hidden to the next
-        const bf16* __restrict__ up_ptr,              // [4, 64, 32]
-        long long up_expert_stride,                   // from one expert to the next
-        long long up_hidden_stride,                   // from one hidden to the next
-        unsigned char* __restrict__ clamped_ids_ptr,  // [rows, 2]
-        float* __restrict__ sum_dy_ptr,               // [rows, 64, 2]
-        float* __restrict__ sum_x_gathered_gate_ptr,  // [rows, 64, 2]
-        float* __restrict__ sum_x_gathered_up_ptr) {  // [rows, 64, 2]
-    __shared__ __align__(16) float per_thread[2048];
-
-    // This thread's row, and its first element in it
-    const long long item = blockIdx.x;
-    const int slot = item % 2;
-    const long long row = item / 2;
-    const int hidden = threadIdx.x % 16 * 4;
-    const int feature = threadIdx.x / 16 % 8 * 4;
-
-    // Load ids, dy, x
-    const long long ids = load(ids_ptr + row * ids_stride + slot);
-    float dy[4];
-    load_vector<4>(dy, dy_ptr + row * dy_stride + feature);
-    float x[4];
-    load_vector<4>(x, x_ptr + row * x_stride + feature);
-
-    // sum_dy = sum(dy * down_at, feature)
-    const int clamped_ids = int(max(min(ids, 3LL), 0LL));
-    float down_at[4][4];
-    UNROLL for (int i = 0; i < 4; ++i) {
-        load_vector<4>(&down_at[i][0], down_ptr + clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + hidden);
-    }
-    float gate_at[4][4];
-    UNROLL for (int i = 0; i < 4; ++i) {
-        load_vector<4>(&gate_at[i][0], gate_ptr + clamped_ids * gate_expert_stride + (hidden + i) * gate_hidden_stride + feature);
-    }
-    float up_at[4][4];
-    UNROLL for (int i = 0; i < 4; ++i) {
-        load_vector<4>(&up_at[i][0], up_ptr + clamped_ids * up_expert_stride + (hidden + i) * up_hidden_stride + feature);
-    }
-    float dy_down[4][4];
-    float sum_dy[4];
-    UNROLL for (int i = 0; i < 4; ++i) {
-        UNROLL for (int j = 0; j < 4; ++j) dy_down[i][j] = dy[j] * down_at[j][i];
-        sum_dy[i] = tree_sum<4>(&dy_down[i][0]);
-    }
-    block_reduce_each<4, Sum, 0x70>(sum_dy, per_thread);
-
-    // sum_x_gate = sum(x * gate_at, feature)
-    float x_gate[4][4];
-    float sum_x_gate[4];
-    UNROLL for (int i = 0; i < 4; ++i) {
-        UNROLL for (int j = 0; j < 4; ++j) x_gate[i][j] = x[j] * gate_at[i][j];
-        sum_x_gate[i] = tree_sum<4>(&x_gate[i][0]);
-    }
-    block_reduce_each<4, Sum, 0x70>(sum_x_gate, per_thread);
-
-    // sum_x_up = sum(x * up_at, feature)
-    float x_up[4][4];
-    float sum_x_up[4];
-    UNROLL for (int i = 0; i < 4; ++i) {
-        UNROLL for (int j = 0; j < 4; ++j) x_up[i][j] = x[j] * up_at[i][j];
-        sum_x_up[i] = tree_sum<4>(&x_up[i][0]);
-    }
-    block_reduce_each<4, Sum, 0x70>(sum_x_up, per_thread);
-
-    // clamped_ids = maximum(minimum(ids, 3), 0)
-    if (threadIdx.x == 0) store(clamped_ids_ptr + row * 2 + slot, (unsigned char)clamped_ids);
-
-    // Store sum_dy
-    if ((threadIdx.x & 0x1f0) == 0) {
-        UNROLL for (int i = 0; i < 4; ++i) store(sum_dy_ptr + row * 128 + (hidden + i) * 2 + slot, sum_dy[i]);
-    }
-
-    // Store sum_x_gathered_gate
-    if ((threadIdx.x & 0x1f0) == 0) {
-        UNROLL for (int i = 0; i < 4; ++i) {
-            store(sum_x_gathered_gate_ptr + row * 128 + (hidden + i) * 2 + slot, sum_x_gate[i]);
-        }
-    }
-
-    // Store sum_x_gathered_up
-    if ((threadIdx.x & 0x1f0) == 0) {
-        UNROLL for (int i = 0; i < 4; ++i) {
-            store(sum_x_gathered_up_ptr + row * 128 + (hidden + i) * 2 + slot, sum_x_up[i]);
-        }
-    }
-}
-
-// Launch n_parts = min(rows, 128) blocks of 512 threads.
-// expert: 4 threads x 1 per thread
-// hidden: 32 threads x 2 per thread, in vectors of 2
-// feature: 4 threads x 8 per thread, in vectors of 8
-// slot: 1 thread x 2 per thread, in vectors of 2
-// each block sums its share of row
-extern "C" __global__ void __launch_bounds__(512, 1) moe_backward(
-        const bool* __restrict__ valid_ptr,                 // [rows]
-        const float* __restrict__ weights_ptr,              // [rows, 2]
-        long long weights_stride,                           // from one row to the next
-        const float* __restrict__ sum_dy_ptr,               // [rows, 64, 2]
-        const float* __restrict__ sum_x_gathered_gate_ptr,  // [rows, 64, 2]
-        const unsigned char* __restrict__ clamped_ids_ptr,  // [rows, 2]
-        const float* __restrict__ sum_x_gathered_up_ptr,    // [rows, 64, 2]
-        const bf16* __restrict__ dy_ptr,                    // [rows, 32], aligned to 16 bytes
-        long long dy_stride,                                // from one row to the next
-        const bf16* __restrict__ x_ptr,                     // [rows, 32], aligned to 16 bytes
-        long long x_stride,                                 // from one row to the next
-        const bf16* __restrict__ up_ptr,                    // [4, 64, 32], aligned to 16 bytes
-        long long up_expert_stride,                         // from one expert to the next
-        long long up_hidden_stride,                         // from one hidden to the next
-        const bf16* __restrict__ gate_ptr,                  // [4, 64, 32], aligned to 16 bytes
-        long long gate_expert_stride,                       // from one expert to the next
-        long long gate_hidden_stride,                       // from one hidden to the next
-        const bf16* __restrict__ down_ptr,                  // [4, 32, 64]
-        long long down_expert_stride,                       // from one expert to the next
-        long long down_feature_stride,                      // from one feature to the next
-        bf16* __restrict__ dx_ptr,                          // [rows, 32], aligned to 16 bytes
-        float* __restrict__ dweights_ptr,                   // [rows, 2]
-        bool* __restrict__ partial_valid_ptr,               // [parts(rows)]
-        float* __restrict__ partial_sum_weights_ptr,        // [parts(rows), 4, 64, 32], aligned to 16 bytes
-        float* __restrict__ sum_weights_ptr,                // [parts(rows), 4, 64, 32], aligned to 16 bytes
-        float* __restrict__ new_partial_sum_weights_ptr,    // [parts(rows), 4, 64, 32], aligned to 16 bytes
-        long long n_parts,
-        long long n_rows) {
-    __shared__ __align__(16) float partial_sum_weights_shared[4096];
-    __shared__ __align__(16) float per_thread[2048];
-
-    // This thread's row, and its first element in it
-    const int part = blockIdx.x;
-    const int expert = threadIdx.x / 128;
-    const int hidden = threadIdx.x / 4 % 32 * 2;
-    const int feature = threadIdx.x % 4 * 8;
-
-    // partial_valid = partial_all(valid, ...); partial_sum_weights = partial_sum(where(expert_is_clamped_ids,
-    //     new_weights_x[0], 0) + where(expert_is_gathered_clamped_ids, new_weights_x[1], 0), ...); sum_weights =
-    //     partial_sum(where(expert_is_clamped_ids, weights_x_sum_dy_gated[0], 0) +
-    //     where(expert_is_gathered_clamped_ids, weights_x_sum_dy_gated[1], 0), ...); new_partial_sum_weights =
-    //     partial_sum(where(expert_is_clamped_ids, weights_dy_inner[0], 0) + where(expert_is_gathered_clamped_ids,
-    //     weights_dy_inner[1], 0), ...)
-    bool partial_valid = true;
-    float partial_sum_weights[2][8] = {};
-    float sum_weights[2][8] = {};
-    float new_partial_sum_weights[2][8] = {};
-    store_accumulators<8, 512>(&partial_sum_weights[0][0], partial_sum_weights_shared);
-    for (long long row = part; row < n_rows; row += n_parts) {
-        // This row's share of the sums over rows
-        const bool valid = load(valid_ptr + row);
-        float weights[2];
-        load_vector<2>(weights, weights_ptr + row * weights_stride);
-        float sum_dy[2][2];
-        UNROLL for (int i = 0; i < 2; ++i) load_vector<2>(&sum_dy[i][0], sum_dy_ptr + row * 128 + (hidden + i) * 2);
-        float sum_x_gathered_gate[2][2];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            load_vector<2>(&sum_x_gathered_gate[i][0], sum_x_gathered_gate_ptr + row * 128 + (hidden + i) * 2);
-        }
-        int clamped_ids[2];
-        load_vector<2>(clamped_ids, clamped_ids_ptr + row * 2);
-        float sum_x_gathered_up[2][2];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            load_vector<2>(&sum_x_gathered_up[i][0], sum_x_gathered_up_ptr + row * 128 + (hidden + i) * 2);
-        }
-        float dy[8];
-        load_vector<8>(dy, dy_ptr + row * dy_stride + feature);
-        float x[8];
-        load_vector<8>(x, x_ptr + row * x_stride + feature);
-        float up_at[2][2][8];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 2; ++j) {
-                load_vector<8>(&up_at[i][j][0], up_ptr + clamped_ids[i] * up_expert_stride + (hidden + j) * up_hidden_stride + feature);
-            }
-        }
-        float gate_at[2][2][8];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 2; ++j) {
-                load_vector<8>(&gate_at[i][j][0], gate_ptr + clamped_ids[i] * gate_expert_stride + (hidden + j) * gate_hidden_stride + feature);
-            }
-        }
-        float down_at[2][8][2];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 8; ++j) {
-                load_vector<2>(&down_at[i][j][0], down_ptr + clamped_ids[i] * down_expert_stride + (feature + j) * down_feature_stride + hidden);
-            }
-        }
-        partial_valid &= valid;
-        const bool expert_is_clamped_ids = expert == clamped_ids[0];
-        float weights_x[8][2];
-        UNROLL for (int i = 0; i < 8; ++i) {
-            UNROLL for (int j = 0; j < 2; ++j) weights_x[i][j] = weights[j] * x[i];
-        }
-        float weights_x_sum_dy[2][8][2];
-        float sigmoid_x[2][2];
-        float shifted_x_product[2][2];
-        float new_weights_x[2][8][2];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 8; ++j) {
-                UNROLL for (int k = 0; k < 2; ++k) weights_x_sum_dy[i][j][k] = weights_x[j][k] * sum_dy[i][k];
-            }
-            UNROLL for (int j = 0; j < 2; ++j) {
-                sigmoid_x[i][j] = fast_sigmoid(sum_x_gathered_gate[i][j]);
-                shifted_x_product[i][j] = 1.0f + sum_x_gathered_gate[i][j] * fast_sigmoid(-sum_x_gathered_gate[i][j]);
-            }
-            UNROLL for (int j = 0; j < 8; ++j) {
-                UNROLL for (int k = 0; k < 2; ++k) {
-                    new_weights_x[i][j][k] = weights_x_sum_dy[i][j][k] * sigmoid_x[i][k] * sum_x_gathered_up[i][k] * shifted_x_product[i][k];
-                }
-            }
-        }
-        const bool expert_is_gathered_clamped_ids = expert == clamped_ids[1];
-        load_accumulators<8, 512>(&partial_sum_weights[0][0], partial_sum_weights_shared);
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 8; ++j) {
-                partial_sum_weights[i][j] += (expert_is_clamped_ids ? new_weights_x[i][j][0] : 0.0f) + (expert_is_gathered_clamped_ids ? new_weights_x[i][j][1] : 0.0f);
-            }
-        }
-        store_accumulators<8, 512>(&partial_sum_weights[0][0], partial_sum_weights_shared);
-        float gated[2][2];
-        float weights_x_sum_dy_gated[2][8][2];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 2; ++j) gated[i][j] = sum_x_gathered_gate[i][j] * sigmoid_x[i][j];
-            UNROLL for (int j = 0; j < 8; ++j) {
-                UNROLL for (int k = 0; k < 2; ++k) {
-                    weights_x_sum_dy_gated[i][j][k] = weights_x_sum_dy[i][j][k] * gated[i][k];
-                }
-                sum_weights[i][j] += (expert_is_clamped_ids ? weights_x_sum_dy_gated[i][j][0] : 0.0f) + (expert_is_gathered_clamped_ids ? weights_x_sum_dy_gated[i][j][1] : 0.0f);
-            }
-        }
-        float weights_dy[8][2];
-        UNROLL for (int i = 0; i < 8; ++i) {
-            UNROLL for (int j = 0; j < 2; ++j) weights_dy[i][j] = weights[j] * dy[i];
-        }
-        float inner[2][2];
-        float weights_dy_inner[2][8][2];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 2; ++j) inner[i][j] = gated[i][j] * sum_x_gathered_up[i][j];
-            UNROLL for (int j = 0; j < 8; ++j) {
-                UNROLL for (int k = 0; k < 2; ++k) weights_dy_inner[i][j][k] = weights_dy[j][k] * inner[i][k];
-                new_partial_sum_weights[i][j] += (expert_is_clamped_ids ? weights_dy_inner[i][j][0] : 0.0f) + (expert_is_gathered_clamped_ids ? weights_dy_inner[i][j][1] : 0.0f);
-            }
-        }
-
-        // new_sum_weights = sum(weights_sum_dy * gated * up_at + weights_sum_dy * sigmoid_x * sum_x_gathered_up *
-        //     shifted_x_product * gate_at, (hidden, slot))
-        float weights_sum_dy_gated[2][2];
-        float next_weights_x[2][2];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 2; ++j) {
-                const float weights_sum_dy = weights[j] * sum_dy[i][j];
-                weights_sum_dy_gated[i][j] = weights_sum_dy * gated[i][j];
-                next_weights_x[i][j] = weights_sum_dy * sigmoid_x[i][j] * sum_x_gathered_up[i][j] * shifted_x_product[i][j];
-            }
-        }
-        float weights_sum[8][2][2];
-        float new_sum_weights[8];
-        UNROLL for (int i = 0; i < 8; ++i) {
-            UNROLL for (int j = 0; j < 2; ++j) {
-                UNROLL for (int k = 0; k < 2; ++k) {
-                    weights_sum[i][j][k] = weights_sum_dy_gated[j][k] * up_at[k][j][i] + next_weights_x[j][k] * gate_at[k][j][i];
-                }
-            }
-            new_sum_weights[i] = tree_sum<4>(&weights_sum[i][0][0]);
-        }
-        block_reduce_each<8, Sum, 0x7c>(new_sum_weights, per_thread);
-
-        // outputs = sum(inner * down_at, hidden)
-        float outputs[8][2] = {};
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 8; ++j) {
-                UNROLL for (int k = 0; k < 2; ++k) outputs[j][k] += inner[i][k] * down_at[k][j][i];
-            }
-        }
-        block_reduce_each<16, Sum, 0x7c>(&outputs[0][0], per_thread);
-
-        // sum_outputs_dy = sum(dy * outputs, feature)
-        float dy_outputs[2][8];
-        float sum_outputs_dy[2];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 8; ++j) dy_outputs[i][j] = dy[j] * outputs[j][i];
-            sum_outputs_dy[i] = tree_sum<8>(&dy_outputs[i][0]);
-        }
-        UNROLL for (int i = 0; i < 2; ++i) sum_outputs_dy[i] = warp_reduce<Sum, 0x3>(sum_outputs_dy[i]);
-
-        // dx = where(valid, new_sum_weights, nan)
-        float dx[8];
-        UNROLL for (int i = 0; i < 8; ++i) dx[i] = valid ? new_sum_weights[i] : NOT_A_NUMBER;
-        if ((threadIdx.x & 0x1fc) == 0) store_vector<8>(dx_ptr + row * 32 + feature, dx);
-
-        // dweights = where(valid, sum_outputs_dy, nan)
-        float dweights[2];
-        UNROLL for (int i = 0; i < 2; ++i) dweights[i] = valid ? sum_outputs_dy[i] : NOT_A_NUMBER;
-        if (threadIdx.x == 0) store_vector<2>(dweights_ptr + row * 2, dweights);
-    }
-    load_accumulators<8, 512>(&partial_sum_weights[0][0], partial_sum_weights_shared);
-
-    // Store partial_valid
-    if (threadIdx.x == 0) store(partial_valid_ptr + part, partial_valid);
-
-    // Store partial_sum_weights
+    // y = sum(weights * new_outputs, slot)
+    float y[8] = {};
     UNROLL for (int i = 0; i < 2; ++i) {
-        store_vector<8>(partial_sum_weights_ptr + part * 8192LL + expert * 2048 + (hidden + i) * 32 + feature, &partial_sum_weights[i][0]);
+        const bool ids_in_range = 0 <= ids[i] && ids[i] < 4;
+        UNROLL for (int j = 0; j < 8; ++j) {
+            const float new_outputs = ids_in_range ? outputs[i][j] : NOT_A_NUMBER;
+            y[j] += weights[i] * new_outputs;
+        }
     }
 
-    // Store sum_weights
-    UNROLL for (int i = 0; i < 2; ++i) {
-        store_vector<8>(sum_weights_ptr + part * 8192LL + expert * 2048 + (hidden + i) * 32 + feature, &sum_weights[i][0]);
-    }
-
-    // Store new_partial_sum_weights
-    UNROLL for (int i = 0; i < 2; ++i) {
-        store_vector<8>(new_partial_sum_weights_ptr + part * 8192LL + expert * 2048 + (hidden + i) * 32 + feature, &new_partial_sum_weights[i][0]);
-    }
+    // Store y
+    store_vector<8>(y_ptr + row * 32 + feature, y);
 }
 
-// Launch 1 block of 128 threads.
-// part: 64 threads x 16 per thread, in vectors of 8, looped
-extern "C" __global__ void __launch_bounds__(128) moe_reduce_new_valid(
-        const bool* __restrict__ partial_valid_ptr,  // [parts(rows)]
-        bool* __restrict__ new_valid_ptr,            // one element
-        long long n_parts) {
-    __shared__ __align__(16) unsigned char staging[1024];
-    __shared__ __align__(16) int per_warp[4];
-
-    // This thread's row, and its first element in it
-    const long long item = blockIdx.x * 2LL + threadIdx.x / 64;
-    const bool live = item < 1;
-
-    // valid = all(partial_valid, part)
-    bool valid = true;
-    for (long long part_start = threadIdx.x / 32 % 2 * 512; part_start < n_parts; part_start += 1024) {
-        const long long part = part_start + threadIdx.x % 32 * 8;
-        const int part_left = min(n_parts - part, 1024LL);
-        bool partial_valid[16];
-        load_ragged<8, 2, 32, 8>(partial_valid, partial_valid_ptr + part, part_left, staging);
-        UNROLL for (int i = 0; i < 16; ++i) if (i / 8 * 256 + i % 8 < part_left) valid &= partial_valid[i];
-    }
-    valid = !block_reduce<Greatest, 0x3f>(int(!valid), per_warp);
-
-    // Store new_valid
-    if (live && threadIdx.x % 64 == 0) store(new_valid_ptr, valid);
-}
-
-// Launch 256 blocks of 256 threads.
-// part: 32 threads x 2 per thread, looped
-// feature: 4 per thread, in vectors of 4
-extern "C" __global__ void __launch_bounds__(256) moe_sum_dgate(
-        const float* __restrict__ partial_sum_weights_ptr,      // [parts(rows), 4, 64, 32], aligned to 16 bytes
-        const float* __restrict__ sum_weights_ptr,              // [parts(rows), 4, 64, 32], aligned to 16 bytes
-        const float* __restrict__ new_partial_sum_weights_ptr,  // [parts(rows), 4, 64, 32], aligned to 16 bytes
-        const bool* __restrict__ new_valid_ptr,                 // one element
-        bf16* __restrict__ dgate_ptr,                           // [4, 64, 32]
-        bf16* __restrict__ dup_ptr,                             // [4, 64, 32]
-        bf16* __restrict__ ddown_ptr,                           // [4, 32, 64]
-        long long n_parts) {
-    __shared__ __align__(16) float per_thread[1024];
-
-    // This thread's row, and its first element in it
-    const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
-    const int feature = item % 8 * 4;
-    const int hidden = item / 8 % 64;
-    const int expert = item / 8 / 64;
-
-    // sum_weights = sum(partial_sum_weights, part); new_sum_weights = sum(sum_weights_value, part);
-    //     next_sum_weights = sum(new_partial_sum_weights, part)
-    float sum_weights[4] = {};
-    float new_sum_weights[4] = {};
-    float next_sum_weights[4] = {};
-    for (long long part_start = 0; part_start < n_parts; part_start += 64) {
-        const long long part = part_start + threadIdx.x / 8;
-        const int part_left = min(n_parts - part, 64LL);
-        float partial_sum_weights[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            load_vector<4>(&partial_sum_weights[i][0], partial_sum_weights_ptr + min(part + i * 32, n_parts - 1) * 8192 + expert * 2048 + hidden * 32 + feature);
-        }
-        float sum_weights_value[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            load_vector<4>(&sum_weights_value[i][0], sum_weights_ptr + min(part + i * 32, n_parts - 1) * 8192 + expert * 2048 + hidden * 32 + feature);
-        }
-        float new_partial_sum_weights[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            load_vector<4>(&new_partial_sum_weights[i][0], new_partial_sum_weights_ptr + min(part + i * 32, n_parts - 1) * 8192 + expert * 2048 + hidden * 32 + feature);
-        }
-        float sum_weights_subtotal[4];
-        UNROLL for (int i = 0; i < 4; ++i) sum_weights_subtotal[i] = -0.0f;
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                if (i * 32 < part_left) sum_weights_subtotal[j] += partial_sum_weights[i][j];
-            }
-        }
-        float new_sum_weights_subtotal[4];
-        UNROLL for (int i = 0; i < 4; ++i) {
-            sum_weights[i] += sum_weights_subtotal[i];
-            new_sum_weights_subtotal[i] = -0.0f;
-        }
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                if (i * 32 < part_left) new_sum_weights_subtotal[j] += sum_weights_value[i][j];
-            }
-        }
-        float next_sum_weights_subtotal[4];
-        UNROLL for (int i = 0; i < 4; ++i) {
-            new_sum_weights[i] += new_sum_weights_subtotal[i];
-            next_sum_weights_subtotal[i] = -0.0f;
-        }
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                if (i * 32 < part_left) next_sum_weights_subtotal[j] += new_partial_sum_weights[i][j];
-            }
-        }
-        UNROLL for (int i = 0; i < 4; ++i) next_sum_weights[i] += next_sum_weights_subtotal[i];
-    }
-    block_reduce_each<4, Sum, 0xf8>(sum_weights, per_thread);
-    block_reduce_each<4, Sum, 0xf8>(new_sum_weights, per_thread);
-    block_reduce_each<4, Sum, 0xf8>(next_sum_weights, per_thread);
-
-    // dgate = where(new_valid, sum_weights, nan)
-    const bool new_valid = load(new_valid_ptr);
-    float dgate[4];
-    UNROLL for (int i = 0; i < 4; ++i) dgate[i] = new_valid ? sum_weights[i] : NOT_A_NUMBER;
-    if ((threadIdx.x & 0xf8) == 0) store_vector<4>(dgate_ptr + expert * 2048 + hidden * 32 + feature, dgate);
-
-    // dup = where(new_valid, new_sum_weights, nan)
-    float dup[4];
-    UNROLL for (int i = 0; i < 4; ++i) dup[i] = new_valid ? new_sum_weights[i] : NOT_A_NUMBER;
-    if ((threadIdx.x & 0xf8) == 0) store_vector<4>(dup_ptr + expert * 2048 + hidden * 32 + feature, dup);
-
-    // ddown = where(new_valid, next_sum_weights, nan)
-    if ((threadIdx.x & 0xf8) == 0) {
-        UNROLL for (int i = 0; i < 4; ++i) {
-            store(ddown_ptr + expert * 2048 + (feature + i) * 64 + hidden, round_to<bf16>(new_valid ? next_sum_weights[i] : NOT_A_NUMBER));
-        }
-    }
-}
-
-// Launch ceil(rows_chunk * 128 / 64) blocks of 128 threads.
-// feature: 2 threads x 16 per thread, in vectors of 8
-extern "C" __global__ void __launch_bounds__(128) moe_chunked_sum_x_gathered_gate(
-        const bf16* __restrict__ x_ptr,               // [rows_chunk, 32], aligned to 16 bytes
-        long long x_stride,                           // from one row to the next
-        const long long* __restrict__ ids_ptr,        // [rows_chunk, 2]
-        long long ids_stride,                         // from one row to the next
-        const bf16* __restrict__ gate_ptr,            // [4, 64, 32], aligned to 16 bytes
-        long long gate_expert_stride,                 // from one expert to the next
-        long long gate_hidden_stride,                 // from one hidden to the next
-        float* __restrict__ sum_x_gathered_gate_ptr,  // [rows_chunk, 64, 2]
-        long long n_rows_chunk) {
-    // This thread's row, and its first element in it
-    const long long item = blockIdx.x * 64LL + threadIdx.x / 2;
-    const bool live = item < n_rows_chunk * 64 * 2;
-    const long long flat = live ? item : 0;
-    const int slot = flat % 2;
-    const int hidden = flat / 2 % 64;
-    const long long row = flat / 2 / 64;
-    const int feature = threadIdx.x % 2 * 8;
-
-    // Load x, ids
-    float x[16];
-    UNROLL for (int i = 0; i < 16; i += 8) load_vector<8>(&x[i], x_ptr + row * x_stride + feature + i * 2);
-    const long long ids = load(ids_ptr + row * ids_stride + slot);
-
-    // sum_x_gate = sum(x * gate_at, feature)
-    const int clamped_ids = int(max(min(ids, 3LL), 0LL));
-    float gate_at[16];
-    UNROLL for (int i = 0; i < 16; i += 8) {
-        load_vector<8>(&gate_at[i], gate_ptr + clamped_ids * gate_expert_stride + hidden * gate_hidden_stride + feature + i * 2);
-    }
-    float x_gate[16];
-    UNROLL for (int i = 0; i < 16; ++i) x_gate[i] = x[i] * gate_at[i];
-    float sum_x_gate = tree_sum<16>(x_gate);
-    sum_x_gate = warp_reduce<Sum, 0x1>(sum_x_gate);
-
-    // Store sum_x_gathered_gate
-    if (live && threadIdx.x % 2 == 0) store(sum_x_gathered_gate_ptr + row * 128 + hidden * 2 + slot, sum_x_gate);
-}
-
-// Launch ceil(rows_chunk * 128 / 64) blocks of 128 threads.
-// feature: 2 threads x 16 per thread, in vectors of 8
-extern "C" __global__ void __launch_bounds__(128) moe_chunked_sum_x_gathered_up(
-        const bf16* __restrict__ x_ptr,             // [rows_chunk, 32], aligned to 16 bytes
-        long long x_stride,                         // from one row to the next
-        const long long* __restrict__ ids_ptr,      // [rows_chunk, 2]
-        long long ids_stride,                       // from one row to the next
-        const bf16* __restrict__ up_ptr,            // [4, 64, 32], aligned to 16 bytes
-        long long up_expert_stride,                 // from one expert to the next
-        long long up_hidden_stride,                 // from one hidden to the next
-        float* __restrict__ sum_x_gathered_up_ptr,  // [rows_chunk, 64, 2]
-        long long n_rows_chunk) {
-    // This thread's row, and its first element in it
-    const long long item = blockIdx.x * 64LL + threadIdx.x / 2;
-    const bool live = item < n_rows_chunk * 64 * 2;
-    const long long flat = live ? item : 0;
-    const int slot = flat % 2;
-    const int hidden = flat / 2 % 64;
-    const long long row = flat / 2 / 64;
-    const int feature = threadIdx.x % 2 * 8;
-
-    // Load x, ids
-    float x[16];
-    UNROLL for (int i = 0; i < 16; i += 8) load_vector<8>(&x[i], x_ptr + row * x_stride + feature + i * 2);
-    const long long ids = load(ids_ptr + row * ids_stride + slot);
-
-    // sum_x_up = sum(x * up_at, feature)
-    const int clamped_ids = int(max(min(ids, 3LL), 0LL));
-    float up_at[16];
-    UNROLL for (int i = 0; i < 16; i += 8) {
-        load_vector<8>(&up_at[i], up_ptr + clamped_ids * up_expert_stride + hidden * up_hidden_stride + feature + i * 2);
-    }
-    float x_up[16];
-    UNROLL for (int i = 0; i < 16; ++i) x_up[i] = x[i] * up_at[i];
-    float sum_x_up = tree_sum<16>(x_up);
-    sum_x_up = warp_reduce<Sum, 0x1>(sum_x_up);
-
-    // Store sum_x_gathered_up
-    if (live && threadIdx.x % 2 == 0) store(sum_x_gathered_up_ptr + row * 128 + hidden * 2 + slot, sum_x_up);
-}
-
-// Launch ceil(rows_chunk * 64 / 32) blocks of 128 threads.
+// Launch ceil(rows * 2 / 32) blocks of 128 threads.
 // hidden: 4 threads x 16 per thread, in vectors of 8
-extern "C" __global__ void __launch_bounds__(128) moe_chunked_forward(
-        const float* __restrict__ sum_x_gathered_gate_ptr,  // [rows_chunk, 64, 2]
-        const float* __restrict__ sum_x_gathered_up_ptr,    // [rows_chunk, 64, 2]
-        const long long* __restrict__ ids_ptr,              // [rows_chunk, 2]
-        long long ids_stride,                               // from one row to the next
-        const bf16* __restrict__ down_ptr,                  // [4, 32, 64], aligned to 16 bytes
-        long long down_expert_stride,                       // from one expert to the next
-        long long down_feature_stride,                      // from one feature to the next
-        float* __restrict__ outputs_ptr,                    // [rows_chunk, 32, 2]
-        long long n_rows_chunk) {
-    // This thread's row, and its first element in it
-    const long long item = blockIdx.x * 32LL + threadIdx.x / 4;
-    const bool live = item < n_rows_chunk * 32 * 2;
-    const long long flat = live ? item : 0;
-    const int slot = flat % 2;
-    const int feature = flat / 2 % 32;
-    const long long row = flat / 2 / 32;
-    const int hidden = threadIdx.x % 4 * 8;
-
-    // Load sum_x_gathered_gate, sum_x_gathered_up, ids
-    float sum_x_gathered_gate[16];
-    UNROLL for (int i = 0; i < 16; ++i) {
-        sum_x_gathered_gate[i] = load(sum_x_gathered_gate_ptr + row * 128 + (hidden + i / 8 * 32 + i % 8) * 2 + slot);
-    }
-    float sum_x_gathered_up[16];
-    UNROLL for (int i = 0; i < 16; ++i) {
-        sum_x_gathered_up[i] = load(sum_x_gathered_up_ptr + row * 128 + (hidden + i / 8 * 32 + i % 8) * 2 + slot);
-    }
-    const long long ids = load(ids_ptr + row * ids_stride + slot);
-
-    // outputs = sum(inner * down_at, hidden)
-    const int clamped_ids = int(max(min(ids, 3LL), 0LL));
-    float down_at[16];
-    UNROLL for (int i = 0; i < 16; i += 8) {
-        load_vector<8>(&down_at[i], down_ptr + clamped_ids * down_expert_stride + feature * down_feature_stride + hidden + i * 4);
-    }
-    float inner_down[16];
-    UNROLL for (int i = 0; i < 16; ++i) {
-        const float gated = sum_x_gathered_gate[i] * fast_sigmoid(sum_x_gathered_gate[i]);
-        const float inner = gated * sum_x_gathered_up[i];
-        inner_down[i] = inner * down_at[i];
-    }
-    float outputs = tree_sum<16>(inner_down);
-    outputs = warp_reduce<Sum, 0x3>(outputs);
-
-    // Store outputs
-    if (live && threadIdx.x % 4 == 0) store(outputs_ptr + row * 64 + feature * 2 + slot, outputs);
-}
-
-// Launch ceil(rows_chunk / 32) blocks of 128 threads.
-// feature: 4 threads x 8 per thread, in vectors of 8
-// slot: 1 thread x 2 per thread, in vectors of 2
-extern "C" __global__ void __launch_bounds__(128) moe_chunked_reduce_y(
-        const long long* __restrict__ ids_ptr,  // [rows_chunk, 2], aligned to 16 bytes
+extern "C" __global__ void __launch_bounds__(128) moe_write_inner_weights(
+        const long long* __restrict__ ids_ptr,  // [rows, 2]
         long long ids_stride,                   // from one row to the next
-        const float* __restrict__ weights_ptr,  // [rows_chunk, 2]
+        const bf16* __restrict__ saved_x_ptr,   // [rows, 2, 64], aligned to 16 bytes
+        const bf16* __restrict__ x_dot_up_ptr,  // [rows, 2, 64], aligned to 16 bytes
+        const float* __restrict__ weights_ptr,  // [rows, 2]
         long long weights_stride,               // from one row to the next
-        const float* __restrict__ outputs_ptr,  // [rows_chunk, 32, 2]
-        bf16* __restrict__ y_ptr,               // [rows_chunk, 32], aligned to 16 bytes
-        long long y_stride,                     // from one row to the next
-        long long n_rows_chunk) {
+        long long* __restrict__ keys_ptr,       // [rows, 2]
+        bf16* __restrict__ inner_weights_ptr,   // [rows, 2, 64], aligned to 16 bytes
+        long long n_rows) {
     // This thread's row, and its first element in it
     const long long item = blockIdx.x * 32LL + threadIdx.x / 4;
-    const bool live = item < n_rows_chunk;
-    const long long row = live ? item : 0;
-    const int feature = threadIdx.x % 4 * 8;
-
-    // Load ids, weights, outputs
-    long long ids[2];
-    load_vector<2>(ids, ids_ptr + row * ids_stride);
-    float weights[2];
-    load_vector<2>(weights, weights_ptr + row * weights_stride);
-    float outputs[8][2];
-    UNROLL for (int i = 0; i < 8; ++i) load_vector<2>(&outputs[i][0], outputs_ptr + row * 64 + (feature + i) * 2);
-
-    // valid = all((0 <= ids) & (ids < 4), slot)
-    bool valid = true;
-    UNROLL for (int i = 0; i < 2; ++i) valid &= 0 <= ids[i] && ids[i] < 4;
-
-    // y = sum(weights * outputs, slot)
-    float y[8] = {};
-    UNROLL for (int i = 0; i < 8; ++i) {
-        UNROLL for (int j = 0; j < 2; ++j) y[i] += weights[j] * outputs[i][j];
-    }
-
-    // y = where(valid, y, nan)
-    float y_out[8];
-    UNROLL for (int i = 0; i < 8; ++i) y_out[i] = valid ? y[i] : NOT_A_NUMBER;
-    if (live) store_vector<8>(y_ptr + row * y_stride + feature, y_out);
-}
-
-// Launch 16 blocks of 128 threads.
-// feature: 4 per thread, in vectors of 4
-extern "C" __global__ void __launch_bounds__(128) moe_chunked_write_scattered_weights_x(
-        float* __restrict__ scattered_weights_x_ptr,        // [4, 64, 32], aligned to 16 bytes
-        float* __restrict__ scattered_weights_gated_ptr,    // [4, 64, 32], aligned to 16 bytes
-        float* __restrict__ scattered_weights_inner_ptr) {  // [4, 64, 32], aligned to 16 bytes
-    // This thread's elements
-    const long long item = blockIdx.x * 128LL + threadIdx.x;
-    const int feature = item % 8 * 4;
-    const int hidden = item / 8 % 64;
-    const int expert = item / 8 / 64;
-
-    // scattered_weights_x = 0
-    float scattered_weights_x[4];
-    UNROLL for (int i = 0; i < 4; ++i) scattered_weights_x[i] = 0.0f;
-    store_vector<4>(scattered_weights_x_ptr + expert * 2048 + hidden * 32 + feature, scattered_weights_x);
-
-    // scattered_weights_gated = 0
-    float scattered_weights_gated[4];
-    UNROLL for (int i = 0; i < 4; ++i) scattered_weights_gated[i] = 0.0f;
-    store_vector<4>(scattered_weights_gated_ptr + expert * 2048 + hidden * 32 + feature, scattered_weights_gated);
-
-    // scattered_weights_inner = 0
-    float scattered_weights_inner[4];
-    UNROLL for (int i = 0; i < 4; ++i) scattered_weights_inner[i] = 0.0f;
-    store_vector<4>(scattered_weights_inner_ptr + expert * 2048 + hidden * 32 + feature, scattered_weights_inner);
-}
-
-// Launch ceil(rows_chunk / 128) blocks of 128 threads.
-// slot: 1 thread x 2 per thread, in vectors of 2
-extern "C" __global__ void __launch_bounds__(128) moe_chunked_reduce_valid(
-        const long long* __restrict__ ids_ptr,        // [rows_chunk, 2], aligned to 16 bytes
-        long long ids_stride,                         // from one row to the next
-        unsigned char* __restrict__ clamped_ids_ptr,  // [rows_chunk, 2]
-        bool* __restrict__ valid_ptr,                 // [rows_chunk]
-        long long n_rows_chunk) {
-    // This thread's elements
-    const long long row = blockIdx.x * 128LL + threadIdx.x;
-    if (row >= n_rows_chunk) return;
-
-    // Load ids
-    long long ids[2];
-    load_vector<2>(ids, ids_ptr + row * ids_stride);
-
-    // valid = all((0 <= ids) & (ids < 4), slot)
-    bool valid = true;
-    UNROLL for (int i = 0; i < 2; ++i) valid &= 0 <= ids[i] && ids[i] < 4;
-
-    // clamped_ids = maximum(minimum(ids, 3), 0)
-    int clamped_ids[2];
-    UNROLL for (int i = 0; i < 2; ++i) clamped_ids[i] = int(max(min(ids[i], 3LL), 0LL));
-    store_vector<2>(clamped_ids_ptr + row * 2, clamped_ids);
-
-    // Store valid
-    store(valid_ptr + row, valid);
-}
-
-// Launch ceil(rows_chunk * 16 / 16) blocks of 128 threads.
-// feature: 8 threads x 4 per thread, in vectors of 4
-// hidden: 8 per thread, in vectors of 8
-extern "C" __global__ void __launch_bounds__(128) moe_chunked_sum_dy(
-        const bf16* __restrict__ dy_ptr,                    // [rows_chunk, 32]
-        long long dy_stride,                                // from one row to the next
-        const unsigned char* __restrict__ clamped_ids_ptr,  // [rows_chunk, 2]
-        const bf16* __restrict__ down_ptr,                  // [4, 32, 64], aligned to 16 bytes
-        long long down_expert_stride,                       // from one expert to the next
-        long long down_feature_stride,                      // from one feature to the next
-        float* __restrict__ sum_dy_ptr,                     // [rows_chunk, 64, 2]
-        long long n_rows_chunk) {
-    __shared__ __align__(16) float per_thread[512];
-
-    // This thread's row, and its first element in it
-    const long long item = blockIdx.x * 16LL + threadIdx.x / 64 * 8 + threadIdx.x % 8;
-    const bool live = item < n_rows_chunk * 2 * 8;
-    const long long flat = live ? item : 0;
-    const int hidden = flat % 8 * 8;
-    const int slot = flat / 8 % 2;
-    const long long row = flat / 8 / 2;
-    const int feature = threadIdx.x / 8 % 8 * 4;
-
-    // Load dy, clamped_ids
-    float dy[4];
-    load_vector<4>(dy, dy_ptr + row * dy_stride + feature);
-    const int clamped_ids = load(clamped_ids_ptr + row * 2 + slot);
-    float down_at[4][8];
-    UNROLL for (int i = 0; i < 4; ++i) {
-        load_vector<8>(&down_at[i][0], down_ptr + clamped_ids * down_expert_stride + (feature + i) * down_feature_stride + hidden);
-    }
-
-    // sum_dy = sum(dy * down_at, feature)
-    float dy_down[8][4];
-    float sum_dy[8];
-    UNROLL for (int i = 0; i < 8; ++i) {
-        UNROLL for (int j = 0; j < 4; ++j) dy_down[i][j] = dy[j] * down_at[j][i];
-        sum_dy[i] = tree_sum<4>(&dy_down[i][0]);
-    }
-    block_reduce_each<8, Sum, 0x38>(sum_dy, per_thread);
-
-    // Store sum_dy
-    if (live && (threadIdx.x & 0x38) == 0) {
-        UNROLL for (int i = 0; i < 8; ++i) store(sum_dy_ptr + row * 128 + (hidden + i) * 2 + slot, sum_dy[i]);
-    }
-}
-
-// Launch ceil(rows_chunk * 128 / 64) blocks of 128 threads.
-// feature: 2 threads x 16 per thread, in vectors of 8
-extern "C" __global__ void __launch_bounds__(128) moe_chunked_backward_sum_x_gathered_gate(
-        const bf16* __restrict__ x_ptr,                     // [rows_chunk, 32], aligned to 16 bytes
-        long long x_stride,                                 // from one row to the next
-        const unsigned char* __restrict__ clamped_ids_ptr,  // [rows_chunk, 2]
-        const bf16* __restrict__ gate_ptr,                  // [4, 64, 32], aligned to 16 bytes
-        long long gate_expert_stride,                       // from one expert to the next
-        long long gate_hidden_stride,                       // from one hidden to the next
-        float* __restrict__ sum_x_gathered_gate_ptr,        // [rows_chunk, 64, 2]
-        long long n_rows_chunk) {
-    // This thread's row, and its first element in it
-    const long long item = blockIdx.x * 64LL + threadIdx.x / 2;
-    const bool live = item < n_rows_chunk * 64 * 2;
+    const bool live = item < n_rows * 2;
     const long long flat = live ? item : 0;
     const int slot = flat % 2;
-    const int hidden = flat / 2 % 64;
-    const long long row = flat / 2 / 64;
-    const int feature = threadIdx.x % 2 * 8;
-
-    // Load x, clamped_ids
-    float x[16];
-    UNROLL for (int i = 0; i < 16; i += 8) load_vector<8>(&x[i], x_ptr + row * x_stride + feature + i * 2);
-    const int clamped_ids = load(clamped_ids_ptr + row * 2 + slot);
-    float gate_at[16];
-    UNROLL for (int i = 0; i < 16; i += 8) {
-        load_vector<8>(&gate_at[i], gate_ptr + clamped_ids * gate_expert_stride + hidden * gate_hidden_stride + feature + i * 2);
-    }
-
-    // sum_x_gate = sum(x * gate_at, feature)
-    float x_gate[16];
-    UNROLL for (int i = 0; i < 16; ++i) x_gate[i] = x[i] * gate_at[i];
-    float sum_x_gate = tree_sum<16>(x_gate);
-    sum_x_gate = warp_reduce<Sum, 0x1>(sum_x_gate);
-
-    // Store sum_x_gathered_gate
-    if (live && threadIdx.x % 2 == 0) store(sum_x_gathered_gate_ptr + row * 128 + hidden * 2 + slot, sum_x_gate);
-}
-
-// Launch ceil(rows_chunk * 128 / 64) blocks of 128 threads.
-// feature: 2 threads x 16 per thread, in vectors of 8
-extern "C" __global__ void __launch_bounds__(128) moe_chunked_backward_sum_x_gathered_up(
-        const bf16* __restrict__ x_ptr,                     // [rows_chunk, 32], aligned to 16 bytes
-        long long x_stride,                                 // from one row to the next
-        const unsigned char* __restrict__ clamped_ids_ptr,  // [rows_chunk, 2]
-        const bf16* __restrict__ up_ptr,                    // [4, 64, 32], aligned to 16 bytes
-        long long up_expert_stride,                         // from one expert to the next
-        long long up_hidden_stride,                         // from one hidden to the next
-        float* __restrict__ sum_x_gathered_up_ptr,          // [rows_chunk, 64, 2]
-        long long n_rows_chunk) {
-    // This thread's row, and its first element in it
-    const long long item = blockIdx.x * 64LL + threadIdx.x / 2;
-    const bool live = item < n_rows_chunk * 64 * 2;
-    const long long flat = live ? item : 0;
-    const int slot = flat % 2;
-    const int hidden = flat / 2 % 64;
-    const long long row = flat / 2 / 64;
-    const int feature = threadIdx.x % 2 * 8;
-
-    // Load x, clamped_ids
-    float x[16];
-    UNROLL for (int i = 0; i < 16; i += 8) load_vector<8>(&x[i], x_ptr + row * x_stride + feature + i * 2);
-    const int clamped_ids = load(clamped_ids_ptr + row * 2 + slot);
-    float up_at[16];
-    UNROLL for (int i = 0; i < 16; i += 8) {
-        load_vector<8>(&up_at[i], up_ptr + clamped_ids * up_expert_stride + hidden * up_hidden_stride + feature + i * 2);
-    }
-
-    // sum_x_up = sum(x * up_at, feature)
-    float x_up[16];
-    UNROLL for (int i = 0; i < 16; ++i) x_up[i] = x[i] * up_at[i];
-    float sum_x_up = tree_sum<16>(x_up);
-    sum_x_up = warp_reduce<Sum, 0x1>(sum_x_up);
-
-    // Store sum_x_gathered_up
-    if (live && threadIdx.x % 2 == 0) store(sum_x_gathered_up_ptr + row * 128 + hidden * 2 + slot, sum_x_up);
-}
-
-// Launch ceil(rows_chunk * 64 / 32) blocks of 128 threads.
-// hidden: 4 threads x 16 per thread, in vectors of 8
-extern "C" __global__ void __launch_bounds__(128) moe_chunked_sum_outputs(
-        const float* __restrict__ sum_x_gathered_gate_ptr,  // [rows_chunk, 64, 2]
-        const float* __restrict__ sum_x_gathered_up_ptr,    // [rows_chunk, 64, 2]
-        const unsigned char* __restrict__ clamped_ids_ptr,  // [rows_chunk, 2]
-        const bf16* __restrict__ down_ptr,                  // [4, 32, 64], aligned to 16 bytes
-        long long down_expert_stride,                       // from one expert to the next
-        long long down_feature_stride,                      // from one feature to the next
-        float* __restrict__ outputs_ptr,                    // [rows_chunk, 32, 2]
-        long long n_rows_chunk) {
-    // This thread's row, and its first element in it
-    const long long item = blockIdx.x * 32LL + threadIdx.x / 4;
-    const bool live = item < n_rows_chunk * 32 * 2;
-    const long long flat = live ? item : 0;
-    const int slot = flat % 2;
-    const int feature = flat / 2 % 32;
-    const long long row = flat / 2 / 32;
+    const long long row = flat / 2;
     const int hidden = threadIdx.x % 4 * 8;
 
-    // Load sum_x_gathered_gate, sum_x_gathered_up, clamped_ids
-    float sum_x_gathered_gate[16];
-    UNROLL for (int i = 0; i < 16; ++i) {
-        sum_x_gathered_gate[i] = load(sum_x_gathered_gate_ptr + row * 128 + (hidden + i / 8 * 32 + i % 8) * 2 + slot);
-    }
-    float sum_x_gathered_up[16];
-    UNROLL for (int i = 0; i < 16; ++i) {
-        sum_x_gathered_up[i] = load(sum_x_gathered_up_ptr + row * 128 + (hidden + i / 8 * 32 + i % 8) * 2 + slot);
-    }
-    const int clamped_ids = load(clamped_ids_ptr + row * 2 + slot);
-    float down_at[16];
+    // Load ids, saved_x, x_dot_up, weights
+    const long long ids = load(ids_ptr + row * ids_stride + slot);
+    float saved_x[16];
     UNROLL for (int i = 0; i < 16; i += 8) {
-        load_vector<8>(&down_at[i], down_ptr + clamped_ids * down_expert_stride + feature * down_feature_stride + hidden + i * 4);
+        load_vector<8>(&saved_x[i], saved_x_ptr + row * 128 + slot * 64 + hidden + i * 4);
     }
+    float x_dot_up[16];
+    UNROLL for (int i = 0; i < 16; i += 8) {
+        load_vector<8>(&x_dot_up[i], x_dot_up_ptr + row * 128 + slot * 64 + hidden + i * 4);
+    }
+    const float weights = load(weights_ptr + row * weights_stride + slot);
 
-    // outputs = sum(inner * down_at, hidden)
-    float inner_down[16];
+    // keys = maximum(minimum(ids, 3), 0)
+    const int keys = int(max(min(ids, 3LL), 0LL));
+    const bool ids_in_range = 0 <= ids && ids < 4;
+    float inner[16];
     UNROLL for (int i = 0; i < 16; ++i) {
-        const float gated = sum_x_gathered_gate[i] * fast_sigmoid(sum_x_gathered_gate[i]);
-        const float inner = gated * sum_x_gathered_up[i];
-        inner_down[i] = inner * down_at[i];
+        const float x = ids_in_range ? saved_x[i] : NOT_A_NUMBER;
+        const float gated = x * fast_sigmoid(x);
+        inner[i] = gated * (ids_in_range ? x_dot_up[i] : NOT_A_NUMBER);
     }
-    float outputs = tree_sum<16>(inner_down);
-    outputs = warp_reduce<Sum, 0x3>(outputs);
+    if (live && threadIdx.x % 4 == 0) store(keys_ptr + row * 2 + slot, (long long)keys);
 
-    // Store outputs
-    if (live && threadIdx.x % 4 == 0) store(outputs_ptr + row * 64 + feature * 2 + slot, outputs);
-}
-
-// Launch n_parts = min(rows_chunk, 128) blocks of 256 threads.
-// expert: 1 thread x 4 per thread
-// hidden: 16 threads x 4 per thread, in vectors of 2
-// feature: 16 threads x 2 per thread, in vectors of 2
-// slot: 1 thread x 2 per thread, in vectors of 2
-// each block sums its share of row
-extern "C" __global__ void __launch_bounds__(256, 1) moe_chunked_backward(
-        const bool* __restrict__ valid_ptr,                 // [rows_chunk]
-        const float* __restrict__ weights_ptr,              // [rows_chunk, 2]
-        long long weights_stride,                           // from one row to the next
-        const float* __restrict__ sum_dy_ptr,               // [rows_chunk, 64, 2]
-        const float* __restrict__ sum_x_gathered_gate_ptr,  // [rows_chunk, 64, 2]
-        const unsigned char* __restrict__ clamped_ids_ptr,  // [rows_chunk, 2]
-        const float* __restrict__ sum_x_gathered_up_ptr,    // [rows_chunk, 64, 2]
-        const bf16* __restrict__ dy_ptr,                    // [rows_chunk, 32]
-        long long dy_stride,                                // from one row to the next
-        const float* __restrict__ outputs_ptr,              // [rows_chunk, 32, 2]
-        const bf16* __restrict__ x_ptr,                     // [rows_chunk, 32]
-        long long x_stride,                                 // from one row to the next
-        const bf16* __restrict__ up_ptr,                    // [4, 64, 32]
-        long long up_expert_stride,                         // from one expert to the next
-        long long up_hidden_stride,                         // from one hidden to the next
-        const bf16* __restrict__ gate_ptr,                  // [4, 64, 32]
-        long long gate_expert_stride,                       // from one expert to the next
-        long long gate_hidden_stride,                       // from one hidden to the next
-        bf16* __restrict__ dx_ptr,                          // [rows_chunk, 32]
-        long long dx_stride,                                // from one row to the next
-        float* __restrict__ dweights_ptr,                   // [rows_chunk, 2]
-        long long dweights_stride,                          // from one row to the next
-        float* __restrict__ partial_sum_weights_ptr,        // [parts(rows), 4, 64, 32]
-        float* __restrict__ sum_weights_ptr,                // [parts(rows), 4, 64, 32]
-        float* __restrict__ new_partial_sum_weights_ptr,    // [parts(rows), 4, 64, 32]
-        long long n_parts,
-        long long n_rows_chunk) {
-    __shared__ __align__(16) float per_thread[512];
-
-    // This thread's row, and its first element in it
-    const int part = blockIdx.x;
-    const int hidden = threadIdx.x / 16 * 2;
-    const int feature = threadIdx.x % 16 * 2;
-
-    // partial_sum_weights = partial_sum(where(expert_is_clamped_ids, new_weights_x[0], 0) +
-    //     where(expert_is_gathered_clamped_ids, new_weights_x[1], 0), ...); sum_weights =
-    //     partial_sum(where(expert_is_clamped_ids, weights_x_sum_dy_gated[0], 0) +
-    //     where(expert_is_gathered_clamped_ids, weights_x_sum_dy_gated[1], 0), ...); new_partial_sum_weights =
-    //     partial_sum(where(expert_is_clamped_ids, weights_dy_inner[0], 0) + where(expert_is_gathered_clamped_ids,
-    //     weights_dy_inner[1], 0), ...)
-    float partial_sum_weights[4][4][2] = {};
-    float sum_weights[4][4][2] = {};
-    float new_partial_sum_weights[4][4][2] = {};
-    for (long long row = part; row < n_rows_chunk; row += n_parts) {
-        // This row's share of the sums over rows
-        const bool valid = load(valid_ptr + row);
-        float weights[2];
-        load_vector<2>(weights, weights_ptr + row * weights_stride);
-        float sum_dy[4][2];
-        UNROLL for (int i = 0; i < 4; ++i) {
-            load_vector<2>(&sum_dy[i][0], sum_dy_ptr + row * 128 + (hidden + i / 2 * 32 + i % 2) * 2);
-        }
-        float sum_x_gathered_gate[4][2];
-        UNROLL for (int i = 0; i < 4; ++i) {
-            load_vector<2>(&sum_x_gathered_gate[i][0], sum_x_gathered_gate_ptr + row * 128 + (hidden + i / 2 * 32 + i % 2) * 2);
-        }
-        int clamped_ids[2];
-        load_vector<2>(clamped_ids, clamped_ids_ptr + row * 2);
-        float sum_x_gathered_up[4][2];
-        UNROLL for (int i = 0; i < 4; ++i) {
-            load_vector<2>(&sum_x_gathered_up[i][0], sum_x_gathered_up_ptr + row * 128 + (hidden + i / 2 * 32 + i % 2) * 2);
-        }
-        float dy[2];
-        load_vector<2>(dy, dy_ptr + row * dy_stride + feature);
-        float outputs[2][2];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            load_vector<2>(&outputs[i][0], outputs_ptr + row * 64 + (feature + i) * 2);
-        }
-        float x[2];
-        load_vector<2>(x, x_ptr + row * x_stride + feature);
-        float up_at[2][4][2];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                load_vector<2>(&up_at[i][j][0], up_ptr + clamped_ids[i] * up_expert_stride + (hidden + j / 2 * 32 + j % 2) * up_hidden_stride + feature);
-            }
-        }
-        float gate_at[2][4][2];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                load_vector<2>(&gate_at[i][j][0], gate_ptr + clamped_ids[i] * gate_expert_stride + (hidden + j / 2 * 32 + j % 2) * gate_hidden_stride + feature);
-            }
-        }
-        bool expert_is_clamped_ids[4];
-        UNROLL for (int i = 0; i < 4; ++i) expert_is_clamped_ids[i] = i == clamped_ids[0];
-        float weights_x[2][2];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 2; ++j) weights_x[i][j] = weights[j] * x[i];
-        }
-        float weights_x_sum_dy[4][2][2];
-        float sigmoid_x[4][2];
-        float shifted_x_product[4][2];
-        float new_weights_x[4][2][2];
-        bool expert_is_gathered_clamped_ids[4];
-        UNROLL for (int i = 0; i < 4; ++i) {
-            UNROLL for (int j = 0; j < 2; ++j) {
-                UNROLL for (int k = 0; k < 2; ++k) weights_x_sum_dy[i][j][k] = weights_x[j][k] * sum_dy[i][k];
-                sigmoid_x[i][j] = fast_sigmoid(sum_x_gathered_gate[i][j]);
-                shifted_x_product[i][j] = 1.0f + sum_x_gathered_gate[i][j] * fast_sigmoid(-sum_x_gathered_gate[i][j]);
-            }
-            UNROLL for (int j = 0; j < 2; ++j) {
-                UNROLL for (int k = 0; k < 2; ++k) {
-                    new_weights_x[i][j][k] = weights_x_sum_dy[i][j][k] * sigmoid_x[i][k] * sum_x_gathered_up[i][k] * shifted_x_product[i][k];
-                }
-            }
-            expert_is_gathered_clamped_ids[i] = i == clamped_ids[1];
-        }
-        float gated[4][2];
-        float weights_x_sum_dy_gated[4][2][2];
-        UNROLL for (int i = 0; i < 4; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                UNROLL for (int k = 0; k < 2; ++k) {
-                    partial_sum_weights[i][j][k] += (expert_is_clamped_ids[i] ? new_weights_x[j][k][0] : 0.0f) + (expert_is_gathered_clamped_ids[i] ? new_weights_x[j][k][1] : 0.0f);
-                }
-            }
-            UNROLL for (int j = 0; j < 2; ++j) gated[i][j] = sum_x_gathered_gate[i][j] * sigmoid_x[i][j];
-            UNROLL for (int j = 0; j < 2; ++j) {
-                UNROLL for (int k = 0; k < 2; ++k) {
-                    weights_x_sum_dy_gated[i][j][k] = weights_x_sum_dy[i][j][k] * gated[i][k];
-                }
-            }
-        }
-        UNROLL for (int i = 0; i < 4; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                UNROLL for (int k = 0; k < 2; ++k) {
-                    sum_weights[i][j][k] += (expert_is_clamped_ids[i] ? weights_x_sum_dy_gated[j][k][0] : 0.0f) + (expert_is_gathered_clamped_ids[i] ? weights_x_sum_dy_gated[j][k][1] : 0.0f);
-                }
-            }
-        }
-        float weights_dy[2][2];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 2; ++j) weights_dy[i][j] = weights[j] * dy[i];
-        }
-        float inner[4][2];
-        float weights_dy_inner[4][2][2];
-        UNROLL for (int i = 0; i < 4; ++i) {
-            UNROLL for (int j = 0; j < 2; ++j) inner[i][j] = gated[i][j] * sum_x_gathered_up[i][j];
-            UNROLL for (int j = 0; j < 2; ++j) {
-                UNROLL for (int k = 0; k < 2; ++k) weights_dy_inner[i][j][k] = weights_dy[j][k] * inner[i][k];
-            }
-        }
-        UNROLL for (int i = 0; i < 4; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                UNROLL for (int k = 0; k < 2; ++k) {
-                    new_partial_sum_weights[i][j][k] += (expert_is_clamped_ids[i] ? weights_dy_inner[j][k][0] : 0.0f) + (expert_is_gathered_clamped_ids[i] ? weights_dy_inner[j][k][1] : 0.0f);
-                }
-            }
-        }
-
-        // new_sum_weights = sum(weights_sum_dy * gated * up_at + weights_sum_dy * sigmoid_x * sum_x_gathered_up *
-        //     shifted_x_product * gate_at, (hidden, slot))
-        float weights_sum_dy_gated[4][2];
-        float next_weights_x[4][2];
-        UNROLL for (int i = 0; i < 4; ++i) {
-            UNROLL for (int j = 0; j < 2; ++j) {
-                const float weights_sum_dy = weights[j] * sum_dy[i][j];
-                weights_sum_dy_gated[i][j] = weights_sum_dy * gated[i][j];
-                next_weights_x[i][j] = weights_sum_dy * sigmoid_x[i][j] * sum_x_gathered_up[i][j] * shifted_x_product[i][j];
-            }
-        }
-        float weights_sum[2][4][2];
-        float new_sum_weights[2];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                UNROLL for (int k = 0; k < 2; ++k) {
-                    weights_sum[i][j][k] = weights_sum_dy_gated[j][k] * up_at[k][j][i] + next_weights_x[j][k] * gate_at[k][j][i];
-                }
-            }
-            new_sum_weights[i] = tree_sum<8>(&weights_sum[i][0][0]);
-        }
-        block_reduce_each<2, Sum, 0xf0>(new_sum_weights, per_thread);
-
-        // sum_outputs_dy = sum(dy * outputs, feature)
-        float sum_outputs_dy[2] = {};
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 2; ++j) sum_outputs_dy[j] += dy[i] * outputs[i][j];
-        }
-        UNROLL for (int i = 0; i < 2; ++i) sum_outputs_dy[i] = warp_reduce<Sum, 0xf>(sum_outputs_dy[i]);
-
-        // dx = where(valid, new_sum_weights, nan)
-        float dx[2];
-        UNROLL for (int i = 0; i < 2; ++i) dx[i] = valid ? new_sum_weights[i] : NOT_A_NUMBER;
-        if ((threadIdx.x & 0xf0) == 0) store_vector<2>(dx_ptr + row * dx_stride + feature, dx);
-
-        // dweights = where(valid, sum_outputs_dy, nan)
-        float dweights[2];
-        UNROLL for (int i = 0; i < 2; ++i) dweights[i] = valid ? sum_outputs_dy[i] : NOT_A_NUMBER;
-        if (threadIdx.x == 0) store_vector<2>(dweights_ptr + row * dweights_stride, dweights);
-    }
-
-    // Store partial_sum_weights
-    UNROLL for (int i = 0; i < 4; ++i) {
-        UNROLL for (int j = 0; j < 4; ++j) {
-            store_vector<2>(partial_sum_weights_ptr + part * 8192LL + i * 2048 + (hidden + j / 2 * 32 + j % 2) * 32 + feature, &partial_sum_weights[i][j][0]);
-        }
-    }
-
-    // Store sum_weights
-    UNROLL for (int i = 0; i < 4; ++i) {
-        UNROLL for (int j = 0; j < 4; ++j) {
-            store_vector<2>(sum_weights_ptr + part * 8192LL + i * 2048 + (hidden + j / 2 * 32 + j % 2) * 32 + feature, &sum_weights[i][j][0]);
-        }
-    }
-
-    // Store new_partial_sum_weights
-    UNROLL for (int i = 0; i < 4; ++i) {
-        UNROLL for (int j = 0; j < 4; ++j) {
-            store_vector<2>(new_partial_sum_weights_ptr + part * 8192LL + i * 2048 + (hidden + j / 2 * 32 + j % 2) * 32 + feature, &new_partial_sum_weights[i][j][0]);
+    // inner_weights = narrow(inner * weights, bfloat16)
+    float inner_weights[16];
+    UNROLL for (int i = 0; i < 16; ++i) inner_weights[i] = to_float(round_to<bf16>(inner[i] * weights));
+    if (live) {
+        UNROLL for (int i = 0; i < 16; i += 8) {
+            store_vector<8>(inner_weights_ptr + row * 128 + slot * 64 + hidden + i * 4, &inner_weights[i]);
         }
     }
 }
 
-// Launch 256 blocks of 256 threads.
-// part: 32 threads x 2 per thread, looped
-// feature: 4 per thread, in vectors of 4
-extern "C" __global__ void __launch_bounds__(256) moe_chunked_sum_scattered_weights_x_next(
-        const float* __restrict__ partial_sum_weights_ptr,      // [parts(rows), 4, 64, 32], aligned to 16 bytes
-        const float* __restrict__ sum_weights_ptr,              // [parts(rows), 4, 64, 32], aligned to 16 bytes
-        const float* __restrict__ new_partial_sum_weights_ptr,  // [parts(rows), 4, 64, 32], aligned to 16 bytes
-        const float* __restrict__ scattered_weights_x_ptr,      // [4, 64, 32], aligned to 16 bytes
-        long long scattered_weights_x_expert_stride,            // from one expert to the next
-        long long scattered_weights_x_hidden_stride,            // from one hidden to the next
-        const float* __restrict__ scattered_weights_gated_ptr,  // [4, 64, 32], aligned to 16 bytes
-        long long scattered_weights_gated_expert_stride,        // from one expert to the next
-        long long scattered_weights_gated_hidden_stride,        // from one hidden to the next
-        const float* __restrict__ scattered_weights_inner_ptr,  // [4, 64, 32], aligned to 16 bytes
-        long long scattered_weights_inner_expert_stride,        // from one expert to the next
-        long long scattered_weights_inner_hidden_stride,        // from one hidden to the next
-        float* __restrict__ scattered_weights_x_next_ptr,       // [4, 64, 32], aligned to 16 bytes
-        long long scattered_weights_x_next_expert_stride,       // from one expert to the next
-        long long scattered_weights_x_next_hidden_stride,       // from one hidden to the next
-        float* __restrict__ scattered_weights_gated_next_ptr,   // [4, 64, 32], aligned to 16 bytes
-        long long scattered_weights_gated_next_expert_stride,   // from one expert to the next
-        long long scattered_weights_gated_next_hidden_stride,   // from one hidden to the next
-        float* __restrict__ scattered_weights_inner_next_ptr,   // [4, 64, 32], aligned to 16 bytes
-        long long scattered_weights_inner_next_expert_stride,   // from one expert to the next
-        long long scattered_weights_inner_next_hidden_stride,   // from one hidden to the next
-        long long n_parts) {
-    __shared__ __align__(16) float per_thread[1024];
+// Launch (ceil(rows * 2 / 128) + 4) blocks of 128 threads and 29696 bytes of dynamic shared memory.
+// tiles of 128 x 64, 4 warps x 32 rows, on tensor cores
+extern "C" __global__ void __launch_bounds__(128, 1) moe_multiply_dy_dot_down(
+        const bf16* __restrict__ dy_ptr,          // [rows, 32], aligned to 16 bytes
+        long long dy_stride,                      // from one row to the next
+        const bf16* __restrict__ down_ptr,        // [4, 32, 64], aligned to 16 bytes
+        long long down_expert_stride,             // from one expert to the next
+        long long down_feature_stride,            // from one feature to the next
+        const long long* __restrict__ order_ptr,  // [rows * 2]
+        const long long* __restrict__ begin_ptr,  // [4]
+        const long long* __restrict__ end_ptr,    // [4]
+        float* __restrict__ dy_dot_down_ptr) {    // [rows, 2, 64]
+    bf16* const dy_tile = dynamic_shared<bf16>();  // 10240 elements
+    bf16* const down_tile = reinterpret_cast<bf16*>(dynamic_shared<char>() + 20480);  // 4608 elements
 
-    // This thread's row, and its first element in it
-    const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
-    const int feature = item % 8 * 4;
-    const int hidden = item / 8 % 64;
-    const int expert = item / 8 / 64;
+    // The block's tile: `count` entries of one group, from `first` on in the sorted order
+    const long long tile = blockIdx.x;
+    const long long expert = group_of_tile<128>(begin_ptr, 4, tile);
+    const long long begin = load(begin_ptr + expert);
+    const long long first = begin + (tile - begin / 128 - expert) * 128;
+    const long long count = load(end_ptr + expert) - first;
+    if (count <= 0) return;
 
-    // sum_weights = sum(partial_sum_weights, part); new_sum_weights = sum(sum_weights_value, part);
-    //     next_sum_weights = sum(new_partial_sum_weights, part)
-    float sum_weights[4] = {};
-    float new_sum_weights[4] = {};
-    float next_sum_weights[4] = {};
-    for (long long part_start = 0; part_start < n_parts; part_start += 64) {
-        const long long part = part_start + threadIdx.x / 8;
-        const int part_left = min(n_parts - part, 64LL);
-        float partial_sum_weights[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            load_vector<4>(&partial_sum_weights[i][0], partial_sum_weights_ptr + min(part + i * 32, n_parts - 1) * 8192 + expert * 2048 + hidden * 32 + feature);
-        }
-        float sum_weights_value[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            load_vector<4>(&sum_weights_value[i][0], sum_weights_ptr + min(part + i * 32, n_parts - 1) * 8192 + expert * 2048 + hidden * 32 + feature);
-        }
-        float new_partial_sum_weights[2][4];
-        UNROLL for (int i = 0; i < 2; ++i) {
-            load_vector<4>(&new_partial_sum_weights[i][0], new_partial_sum_weights_ptr + min(part + i * 32, n_parts - 1) * 8192 + expert * 2048 + hidden * 32 + feature);
-        }
-        float sum_weights_subtotal[4];
-        UNROLL for (int i = 0; i < 4; ++i) sum_weights_subtotal[i] = -0.0f;
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                if (i * 32 < part_left) sum_weights_subtotal[j] += partial_sum_weights[i][j];
-            }
-        }
-        float new_sum_weights_subtotal[4];
-        UNROLL for (int i = 0; i < 4; ++i) {
-            sum_weights[i] += sum_weights_subtotal[i];
-            new_sum_weights_subtotal[i] = -0.0f;
-        }
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                if (i * 32 < part_left) new_sum_weights_subtotal[j] += sum_weights_value[i][j];
-            }
-        }
-        float next_sum_weights_subtotal[4];
-        UNROLL for (int i = 0; i < 4; ++i) {
-            new_sum_weights[i] += new_sum_weights_subtotal[i];
-            next_sum_weights_subtotal[i] = -0.0f;
-        }
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                if (i * 32 < part_left) next_sum_weights_subtotal[j] += new_partial_sum_weights[i][j];
-            }
-        }
-        UNROLL for (int i = 0; i < 4; ++i) next_sum_weights[i] += next_sum_weights_subtotal[i];
-    }
-    block_reduce_each<4, Sum, 0xf8>(sum_weights, per_thread);
-    block_reduce_each<4, Sum, 0xf8>(new_sum_weights, per_thread);
-    block_reduce_each<4, Sum, 0xf8>(next_sum_weights, per_thread);
-
-    // scattered_weights_x.next = scattered_weights_x + sum_weights
-    float scattered_weights_x[4];
-    load_vector<4>(scattered_weights_x, scattered_weights_x_ptr + expert * scattered_weights_x_expert_stride + hidden * scattered_weights_x_hidden_stride + feature);
-    float scattered_weights_gated[4];
-    load_vector<4>(scattered_weights_gated, scattered_weights_gated_ptr + expert * scattered_weights_gated_expert_stride + hidden * scattered_weights_gated_hidden_stride + feature);
-    float scattered_weights_inner[4];
-    load_vector<4>(scattered_weights_inner, scattered_weights_inner_ptr + expert * scattered_weights_inner_expert_stride + hidden * scattered_weights_inner_hidden_stride + feature);
-    float scattered_weights_x_next[4];
-    UNROLL for (int i = 0; i < 4; ++i) scattered_weights_x_next[i] = scattered_weights_x[i] + sum_weights[i];
-    if ((threadIdx.x & 0xf8) == 0) {
-        store_vector<4>(scattered_weights_x_next_ptr + expert * scattered_weights_x_next_expert_stride + hidden * scattered_weights_x_next_hidden_stride + feature, scattered_weights_x_next);
+    // Where the rows lie that this thread helps to copy. Past the count, the last one is repeated
+    long long dy_offsets[8];
+    UNROLL for (int i = 0; i < 8; ++i) {
+        const long long entry = load(order_ptr + first + min((long long)(threadIdx.x / 8 + i * 16), count - 1));
+        dy_offsets[i] = entry / 2 * dy_stride;
     }
 
-    // scattered_weights_gated.next = scattered_weights_gated + new_sum_weights
-    float scattered_weights_gated_next[4];
+    // Start to copy the first tiles
+    const long long down_offset = expert * down_expert_stride + copy_offset(down_feature_stride);
+    const int warp_row = threadIdx.x / 32 * 32;
+    float dy_dot_down[4][16] = {};
+    int stage = 0;
+    UNROLL for (int i = 0; i < 8; ++i) {
+        load_row<32>(dy_tile + (threadIdx.x / 8 + i * 16) * 40 + threadIdx.x % 8 * 8, dy_ptr + dy_offsets[i] + threadIdx.x % 8 * 8, true, 32);
+    }
+    load_tile<32, 64, 128>(down_tile, down_ptr + down_offset, down_feature_stride, 32);
+
+    // dy_dot_down = dot(dy, down[ids], feature)
+    NO_UNROLL for (int feature = 0; feature < 32; feature += 32) {
+        // Wait for these tiles, and start to copy the next
+        wait_for_copies();
+        __syncthreads();
+
+        // Add this tile's terms, and go on to the other stage
+        multiply_tiles<32, 64, 32, KMajor<40>, MNMajor<72>>(&dy_dot_down[0][0], dy_tile + stage * 5120 + warp_row * 40, down_tile + stage * 2304);
+        stage = 1 - stage;
+    }
+
+    // Each row goes back to its entry's place
     UNROLL for (int i = 0; i < 4; ++i) {
-        scattered_weights_gated_next[i] = scattered_weights_gated[i] + new_sum_weights[i];
-    }
-    if ((threadIdx.x & 0xf8) == 0) {
-        store_vector<4>(scattered_weights_gated_next_ptr + expert * scattered_weights_gated_next_expert_stride + hidden * scattered_weights_gated_next_hidden_stride + feature, scattered_weights_gated_next);
-    }
-
-    // scattered_weights_inner.next = scattered_weights_inner + next_sum_weights
-    float scattered_weights_inner_next[4];
-    UNROLL for (int i = 0; i < 4; ++i) {
-        scattered_weights_inner_next[i] = scattered_weights_inner[i] + next_sum_weights[i];
-    }
-    if ((threadIdx.x & 0xf8) == 0) {
-        store_vector<4>(scattered_weights_inner_next_ptr + expert * scattered_weights_inner_next_expert_stride + hidden * scattered_weights_inner_next_hidden_stride + feature, scattered_weights_inner_next);
+        const int row = warp_row + threadIdx.x % 32 / 4 + i * 8;
+        if (row < count) {
+            const long long entry = load(order_ptr + first + row);
+            UNROLL for (int j = 0; j < 16; j += 2) {
+                store_vector<2>(dy_dot_down_ptr + entry * 64 + threadIdx.x % 4 * 2 + j * 4, &dy_dot_down[i][j]);
+            }
+        }
     }
 }
 
-// Launch n_parts = min(ceil(rows / 256), 1024) blocks of 256 threads.
-// slot: 1 thread x 2 per thread, in vectors of 2
-// each block sums its share of row
-extern "C" __global__ void __launch_bounds__(256, 1) moe_chunked_start_partial_valid(
-        const long long* __restrict__ ids_ptr,  // [rows, 2], aligned to 16 bytes
-        long long ids_stride,                   // from one row to the next
-        bool* __restrict__ partial_valid_ptr,   // [parts(rows)]
-        long long n_parts,
+// Launch ceil(rows * 2 / 32) blocks of 128 threads.
+// hidden: 4 threads x 16 per thread, in vectors of 8
+extern "C" __global__ void __launch_bounds__(128) moe_backward(
+        const long long* __restrict__ ids_ptr,      // [rows, 2]
+        long long ids_stride,                       // from one row to the next
+        const float* __restrict__ dy_dot_down_ptr,  // [rows, 2, 64], aligned to 16 bytes
+        const float* __restrict__ weights_ptr,      // [rows, 2]
+        long long weights_stride,                   // from one row to the next
+        const bf16* __restrict__ saved_x_ptr,       // [rows, 2, 64], aligned to 16 bytes
+        const bf16* __restrict__ x_dot_up_ptr,      // [rows, 2, 64], aligned to 16 bytes
+        bf16* __restrict__ new_dx_ptr,              // [rows, 2, 64], aligned to 16 bytes
+        bf16* __restrict__ dinner_ptr,              // [rows, 2, 64], aligned to 16 bytes
+        float* __restrict__ dweights_ptr,           // [rows, 2]
         long long n_rows) {
-    __shared__ __align__(16) int per_warp[8];
+    // This thread's row, and its first element in it
+    const long long item = blockIdx.x * 32LL + threadIdx.x / 4;
+    const bool live = item < n_rows * 2;
+    const long long flat = live ? item : 0;
+    const int slot = flat % 2;
+    const long long row = flat / 2;
+    const int hidden = threadIdx.x % 4 * 8;
+
+    // Load ids, dy_dot_down, weights, saved_x, x_dot_up
+    const long long ids = load(ids_ptr + row * ids_stride + slot);
+    float dy_dot_down[16];
+    UNROLL for (int i = 0; i < 16; i += 8) {
+        load_vector<8>(&dy_dot_down[i], dy_dot_down_ptr + row * 128 + slot * 64 + hidden + i * 4);
+    }
+    const float weights = load(weights_ptr + row * weights_stride + slot);
+    float saved_x[16];
+    UNROLL for (int i = 0; i < 16; i += 8) {
+        load_vector<8>(&saved_x[i], saved_x_ptr + row * 128 + slot * 64 + hidden + i * 4);
+    }
+    float x_dot_up[16];
+    UNROLL for (int i = 0; i < 16; i += 8) {
+        load_vector<8>(&x_dot_up[i], x_dot_up_ptr + row * 128 + slot * 64 + hidden + i * 4);
+    }
+
+    // sum_inner_dy_dot_down = sum(new_inner * dy_dot_down, hidden)
+    const bool ids_in_range = 0 <= ids && ids < 4;
+    float dx[16];
+    float dinner[16];
+    float inner_dy_dot_down[16];
+    UNROLL for (int i = 0; i < 16; ++i) {
+        const float masked_dy_dot_down = ids_in_range ? dy_dot_down[i] * weights : NOT_A_NUMBER;
+        const float x = ids_in_range ? saved_x[i] : NOT_A_NUMBER;
+        const float sigmoid_x = fast_sigmoid(x);
+        const float masked_x_dot_up = ids_in_range ? x_dot_up[i] : NOT_A_NUMBER;
+        const float new_dx = masked_dy_dot_down * sigmoid_x * masked_x_dot_up * (1.0f + x * fast_sigmoid(-x));
+        dx[i] = to_float(round_to<bf16>(new_dx));
+        const float gated = x * sigmoid_x;
+        const float new_dinner = masked_dy_dot_down * gated;
+        dinner[i] = to_float(round_to<bf16>(new_dinner));
+        const float inner = gated * masked_x_dot_up;
+        const float new_inner = to_float(round_to<bf16>(inner));
+        inner_dy_dot_down[i] = new_inner * dy_dot_down[i];
+    }
+    float sum_inner_dy_dot_down = tree_sum<16>(inner_dy_dot_down);
+    sum_inner_dy_dot_down = warp_reduce<Sum, 0x3>(sum_inner_dy_dot_down);
+
+    // new_dx = narrow(new_dx, bfloat16)
+    const float sum_outputs_dy = ids_in_range ? sum_inner_dy_dot_down : NOT_A_NUMBER;
+    if (live) {
+        UNROLL for (int i = 0; i < 16; i += 8) {
+            store_vector<8>(new_dx_ptr + row * 128 + slot * 64 + hidden + i * 4, &dx[i]);
+        }
+    }
+
+    // dinner = narrow(new_dinner, bfloat16)
+    if (live) {
+        UNROLL for (int i = 0; i < 16; i += 8) {
+            store_vector<8>(dinner_ptr + row * 128 + slot * 64 + hidden + i * 4, &dinner[i]);
+        }
+    }
+
+    // dweights = where(ids_in_range, sum_inner_dy_dot_down, nan)
+    if (live && threadIdx.x % 4 == 0) store(dweights_ptr + row * 2 + slot, sum_outputs_dy);
+}
+
+// Launch ceil(ceil(rows * 2 / 512) * 32 / 128) blocks of 128 threads.
+// entry: 16 per thread, in vectors of 2
+extern "C" __global__ void __launch_bounds__(128) moe_write_counted_order(
+        const long long* __restrict__ order_ptr,    // [rows * 2]
+        const long long* __restrict__ ids_ptr,      // [rows, 2]
+        long long ids_stride,                       // from one row to the next
+        long long* __restrict__ counted_order_ptr,  // [rows * 2]
+        long long n_entries) {
+    __shared__ __align__(16) unsigned char staging[2048];
 
     // This thread's elements
-    const int part = blockIdx.x;
+    const long long entry_threads = (n_entries + 511) / 512 * 32;
+    const long long item = blockIdx.x * 128LL + threadIdx.x;
+    if (item >= entry_threads) return;
+    const long long entry_thread = item;
+    const long long entry = entry_thread / 32 * 512 + entry_thread % 32 * 2;
+    const int entry_left = min(n_entries - entry, 512LL);
 
-    // partial_valid = partial_all(valid, ...)
-    bool partial_valid = true;
-    for (long long first = part * 256; first < n_rows; first += n_parts * 256 * 8) {
-        // Load for 8 iterations at once
-        long long index[8];
-        bool present[8];
-        long long row[8];
-        long long ids[8][2];
-        UNROLL for (int ahead = 0; ahead < 8; ++ahead) {
-            if (first + ahead * (n_parts * 256) < n_rows) {
-                index[ahead] = first + ahead * (n_parts * 256) + threadIdx.x;
-                present[ahead] = index[ahead] < n_rows;
-                row[ahead] = present[ahead] ? index[ahead] : first + ahead * (n_parts * 256);
-                load_vector<2>(&ids[ahead][0], ids_ptr + row[ahead] * ids_stride);
+    // Load order
+    long long order[16];
+    load_ragged<2, 8, 32, 16>(order, order_ptr + entry, entry_left, staging);
+    long long ids_at[16];
+    UNROLL for (int i = 0; i < 16; ++i) ids_at[i] = load(ids_ptr + order[i] / 2 * ids_stride + int(order[i] % 2));
+
+    // counted_order = where((0 <= ids_at) & (ids_at < 4), order, -1)
+    long long counted_order[16];
+    UNROLL for (int i = 0; i < 16; ++i) counted_order[i] = 0 <= ids_at[i] && ids_at[i] < 4 ? order[i] : -1LL;
+    store_ragged<2, 8, 32, 16>(counted_order_ptr + entry, counted_order, entry_left, staging);
+}
+
+// Launch 4 blocks of 128 threads and 28672 bytes of dynamic shared memory.
+// tiles of 64 x 32, 4 warps x 16 rows, on tensor cores
+extern "C" __global__ void __launch_bounds__(128, 1) moe_multiply_dgate(
+        const bf16* __restrict__ new_dx_ptr,              // [rows, 2, 64], aligned to 16 bytes
+        const bf16* __restrict__ x_ptr,                   // [rows, 32], aligned to 16 bytes
+        long long x_stride,                               // from one row to the next
+        const long long* __restrict__ counted_order_ptr,  // [rows * 2]
+        const long long* __restrict__ begin_ptr,          // [4]
+        const long long* __restrict__ end_ptr,            // [4]
+        bf16* __restrict__ dgate_ptr) {                   // [4, 64, 32]
+    bf16* const new_dx_tile = dynamic_shared<bf16>();  // 9216 elements
+    bf16* const x_tile = reinterpret_cast<bf16*>(dynamic_shared<char>() + 18432);  // 5120 elements
+
+    // The block's tile of one group's matrix, and that group's run of the sorted entries
+    const long long expert = blockIdx.x;
+    const long long begin = load(begin_ptr + expert);
+    const long long end = load(end_ptr + expert);
+
+    // Start to copy the first tiles. An entry of -1 gives a row of zeros
+    const int warp_row = threadIdx.x / 32 * 16;
+    float dgate[2][8] = {};
+    int stage = 0;
+    long long entries[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        entries[i] = begin + threadIdx.x / 8 + i * 16 < end ? load(counted_order_ptr + begin + threadIdx.x / 8 + i * 16) : -1;
+    }
+    UNROLL for (int i = 0; i < 4; ++i) {
+        const bool present = 0 <= entries[i];
+        const unsigned long long entry = present ? entries[i] : 0;
+        load_row<64>(new_dx_tile + (threadIdx.x / 8 + i * 16) * 72 + threadIdx.x % 8 * 8, new_dx_ptr + entry / 2 * 128 + entry % 2 * 64 + threadIdx.x % 8 * 8, present, 64);
+        load_row<32>(x_tile + (threadIdx.x / 8 + i * 16) * 40 + threadIdx.x % 8 * 8, x_ptr + entry / 2 * x_stride + threadIdx.x % 8 * 8, present, 32);
+    }
+    UNROLL for (int i = 0; i < 4; ++i) {
+        entries[i] = begin + 64 + threadIdx.x / 8 + i * 16 < end ? load(counted_order_ptr + begin + 64 + threadIdx.x / 8 + i * 16) : -1;
+    }
+
+    // dgate = scatter(new_dx * x, ids, (..., slot), expert)
+    NO_UNROLL for (long long first = begin; first < end; first += 64) {
+        // Wait for these tiles, start to copy the next, and look up the entries of those after them
+        wait_for_copies();
+        __syncthreads();
+        if (first + 64 < end) {
+            UNROLL for (int i = 0; i < 4; ++i) {
+                const bool present = 0 <= entries[i];
+                const unsigned long long entry = present ? entries[i] : 0;
+                load_row<64>(new_dx_tile + (1 - stage) * 4608 + (threadIdx.x / 8 + i * 16) * 72 + threadIdx.x % 8 * 8, new_dx_ptr + entry / 2 * 128 + entry % 2 * 64 + threadIdx.x % 8 * 8, present, 64);
+                load_row<32>(x_tile + (1 - stage) * 2560 + (threadIdx.x / 8 + i * 16) * 40 + threadIdx.x % 8 * 8, x_ptr + entry / 2 * x_stride + threadIdx.x % 8 * 8, present, 32);
             }
         }
+        UNROLL for (int i = 0; i < 4; ++i) {
+            entries[i] = first + 128 + threadIdx.x / 8 + i * 16 < end ? load(counted_order_ptr + first + 128 + threadIdx.x / 8 + i * 16) : -1;
+        }
 
-        // Take them in order
-        UNROLL for (int ahead = 0; ahead < 8; ++ahead) {
-            if (first + ahead * (n_parts * 256) < n_rows) {
-                // valid = all((0 <= ids) & (ids < 4), slot)
-                bool valid = true;
-                UNROLL for (int i = 0; i < 2; ++i) valid &= 0 <= ids[ahead][i] && ids[ahead][i] < 4;
-                if (present[ahead]) partial_valid &= valid;
+        // Add this tile's terms, and go on to the other stage
+        multiply_tiles<16, 32, 64, MNMajor<72>, MNMajor<40>>(&dgate[0][0], new_dx_tile + stage * 4608 + warp_row, x_tile + stage * 2560);
+        stage = 1 - stage;
+    }
+    wait_for_copies();
+
+    // Store dgate. A group with no entries has zeros
+    UNROLL for (int i = 0; i < 2; ++i) {
+        const int row = warp_row + threadIdx.x % 32 / 4 + i * 8;
+        UNROLL for (int j = 0; j < 8; j += 2) {
+            store_vector<2>(dgate_ptr + (expert * 64 + row) * 32 + threadIdx.x % 4 * 2 + j * 4, &dgate[i][j]);
+        }
+    }
+}
+
+// Launch 4 blocks of 128 threads and 28672 bytes of dynamic shared memory.
+// tiles of 64 x 32, 4 warps x 16 rows, on tensor cores
+extern "C" __global__ void __launch_bounds__(128, 1) moe_multiply_dup(
+        const bf16* __restrict__ dinner_ptr,              // [rows, 2, 64], aligned to 16 bytes
+        const bf16* __restrict__ x_ptr,                   // [rows, 32], aligned to 16 bytes
+        long long x_stride,                               // from one row to the next
+        const long long* __restrict__ counted_order_ptr,  // [rows * 2]
+        const long long* __restrict__ begin_ptr,          // [4]
+        const long long* __restrict__ end_ptr,            // [4]
+        bf16* __restrict__ dup_ptr) {                     // [4, 64, 32]
+    bf16* const dinner_tile = dynamic_shared<bf16>();  // 9216 elements
+    bf16* const x_tile = reinterpret_cast<bf16*>(dynamic_shared<char>() + 18432);  // 5120 elements
+
+    // The block's tile of one group's matrix, and that group's run of the sorted entries
+    const long long expert = blockIdx.x;
+    const long long begin = load(begin_ptr + expert);
+    const long long end = load(end_ptr + expert);
+
+    // Start to copy the first tiles. An entry of -1 gives a row of zeros
+    const int warp_row = threadIdx.x / 32 * 16;
+    float dup[2][8] = {};
+    int stage = 0;
+    long long entries[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        entries[i] = begin + threadIdx.x / 8 + i * 16 < end ? load(counted_order_ptr + begin + threadIdx.x / 8 + i * 16) : -1;
+    }
+    UNROLL for (int i = 0; i < 4; ++i) {
+        const bool present = 0 <= entries[i];
+        const unsigned long long entry = present ? entries[i] : 0;
+        load_row<64>(dinner_tile + (threadIdx.x / 8 + i * 16) * 72 + threadIdx.x % 8 * 8, dinner_ptr + entry / 2 * 128 + entry % 2 * 64 + threadIdx.x % 8 * 8, present, 64);
+        load_row<32>(x_tile + (threadIdx.x / 8 + i * 16) * 40 + threadIdx.x % 8 * 8, x_ptr + entry / 2 * x_stride + threadIdx.x % 8 * 8, present, 32);
+    }
+    UNROLL for (int i = 0; i < 4; ++i) {
+        entries[i] = begin + 64 + threadIdx.x / 8 + i * 16 < end ? load(counted_order_ptr + begin + 64 + threadIdx.x / 8 + i * 16) : -1;
+    }
+
+    // dup = scatter(dinner * x, ids, (..., slot), expert)
+    NO_UNROLL for (long long first = begin; first < end; first += 64) {
+        // Wait for these tiles, start to copy the next, and look up the entries of those after them
+        wait_for_copies();
+        __syncthreads();
+        if (first + 64 < end) {
+            UNROLL for (int i = 0; i < 4; ++i) {
+                const bool present = 0 <= entries[i];
+                const unsigned long long entry = present ? entries[i] : 0;
+                load_row<64>(dinner_tile + (1 - stage) * 4608 + (threadIdx.x / 8 + i * 16) * 72 + threadIdx.x % 8 * 8, dinner_ptr + entry / 2 * 128 + entry % 2 * 64 + threadIdx.x % 8 * 8, present, 64);
+                load_row<32>(x_tile + (1 - stage) * 2560 + (threadIdx.x / 8 + i * 16) * 40 + threadIdx.x % 8 * 8, x_ptr + entry / 2 * x_stride + threadIdx.x % 8 * 8, present, 32);
+            }
+        }
+        UNROLL for (int i = 0; i < 4; ++i) {
+            entries[i] = first + 128 + threadIdx.x / 8 + i * 16 < end ? load(counted_order_ptr + first + 128 + threadIdx.x / 8 + i * 16) : -1;
+        }
+
+        // Add this tile's terms, and go on to the other stage
+        multiply_tiles<16, 32, 64, MNMajor<72>, MNMajor<40>>(&dup[0][0], dinner_tile + stage * 4608 + warp_row, x_tile + stage * 2560);
+        stage = 1 - stage;
+    }
+    wait_for_copies();
+
+    // Store dup. A group with no entries has zeros
+    UNROLL for (int i = 0; i < 2; ++i) {
+        const int row = warp_row + threadIdx.x % 32 / 4 + i * 8;
+        UNROLL for (int j = 0; j < 8; j += 2) {
+            store_vector<2>(dup_ptr + (expert * 64 + row) * 32 + threadIdx.x % 4 * 2 + j * 4, &dup[i][j]);
+        }
+    }
+}
+
+// Launch 4 blocks of 128 threads and 36864 bytes of dynamic shared memory.
+// tiles of 64 x 64, 4 warps x 16 rows, on tensor cores
+extern "C" __global__ void __launch_bounds__(128, 1) moe_multiply_ddown(
+        const bf16* __restrict__ dy_ptr,                  // [rows, 32], aligned to 16 bytes
+        long long dy_stride,                              // from one row to the next
+        const bf16* __restrict__ inner_weights_ptr,       // [rows, 2, 64], aligned to 16 bytes
+        const long long* __restrict__ counted_order_ptr,  // [rows * 2]
+        const long long* __restrict__ begin_ptr,          // [4]
+        const long long* __restrict__ end_ptr,            // [4]
+        bf16* __restrict__ ddown_ptr) {                   // [4, 32, 64]
+    bf16* const dy_tile = dynamic_shared<bf16>();  // 9216 elements
+    bf16* const inner_weights_tile = reinterpret_cast<bf16*>(dynamic_shared<char>() + 18432);  // 9216 elements
+
+    // The block's tile of one group's matrix, and that group's run of the sorted entries
+    const long long expert = blockIdx.x;
+    const long long begin = load(begin_ptr + expert);
+    const long long end = load(end_ptr + expert);
+
+    // Start to copy the first tiles. An entry of -1 gives a row of zeros
+    const int warp_row = threadIdx.x / 32 * 16;
+    float ddown[2][16] = {};
+    int stage = 0;
+    long long entries[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+        entries[i] = begin + threadIdx.x / 8 + i * 16 < end ? load(counted_order_ptr + begin + threadIdx.x / 8 + i * 16) : -1;
+    }
+    UNROLL for (int i = 0; i < 4; ++i) {
+        const bool present = 0 <= entries[i];
+        const unsigned long long entry = present ? entries[i] : 0;
+        load_row<64>(dy_tile + (threadIdx.x / 8 + i * 16) * 72 + threadIdx.x % 8 * 8, dy_ptr + entry / 2 * dy_stride + threadIdx.x % 8 * 8, present, 32);
+        load_row<64>(inner_weights_tile + (threadIdx.x / 8 + i * 16) * 72 + threadIdx.x % 8 * 8, inner_weights_ptr + entry / 2 * 128 + entry % 2 * 64 + threadIdx.x % 8 * 8, present, 64);
+    }
+    UNROLL for (int i = 0; i < 4; ++i) {
+        entries[i] = begin + 64 + threadIdx.x / 8 + i * 16 < end ? load(counted_order_ptr + begin + 64 + threadIdx.x / 8 + i * 16) : -1;
+    }
+
+    // ddown = scatter(dy * inner_weights, ids, (..., slot), expert)
+    NO_UNROLL for (long long first = begin; first < end; first += 64) {
+        // Wait for these tiles, start to copy the next, and look up the entries of those after them
+        wait_for_copies();
+        __syncthreads();
+        if (first + 64 < end) {
+            UNROLL for (int i = 0; i < 4; ++i) {
+                const bool present = 0 <= entries[i];
+                const unsigned long long entry = present ? entries[i] : 0;
+                load_row<64>(dy_tile + (1 - stage) * 4608 + (threadIdx.x / 8 + i * 16) * 72 + threadIdx.x % 8 * 8, dy_ptr + entry / 2 * dy_stride + threadIdx.x % 8 * 8, present, 32);
+                load_row<64>(inner_weights_tile + (1 - stage) * 4608 + (threadIdx.x / 8 + i * 16) * 72 + threadIdx.x % 8 * 8, inner_weights_ptr + entry / 2 * 128 + entry % 2 * 64 + threadIdx.x % 8 * 8, present, 64);
+            }
+        }
+        UNROLL for (int i = 0; i < 4; ++i) {
+            entries[i] = first + 128 + threadIdx.x / 8 + i * 16 < end ? load(counted_order_ptr + first + 128 + threadIdx.x / 8 + i * 16) : -1;
+        }
+
+        // Add this tile's terms, and go on to the other stage
+        multiply_tiles<16, 64, 64, MNMajor<72>, MNMajor<72>>(&ddown[0][0], dy_tile + stage * 4608 + warp_row, inner_weights_tile + stage * 4608);
+        stage = 1 - stage;
+    }
+    wait_for_copies();
+
+    // Store ddown. A group with no entries has zeros
+    UNROLL for (int i = 0; i < 2; ++i) {
+        const int row = warp_row + threadIdx.x % 32 / 4 + i * 8;
+        if (row < 32) {
+            UNROLL for (int j = 0; j < 16; j += 2) {
+                store_vector<2>(ddown_ptr + (expert * 32 + row) * 64 + threadIdx.x % 4 * 2 + j * 4, &ddown[i][j]);
             }
         }
     }
-    partial_valid = !block_reduce<Greatest, 0xff>(int(!partial_valid), per_warp);
-
-    // Store partial_valid
-    if (threadIdx.x == 0) store(partial_valid_ptr + part, partial_valid);
 }
 
-// Launch 1 block of 128 threads.
-// part: 64 threads x 16 per thread, in vectors of 8, looped
-extern "C" __global__ void __launch_bounds__(128) moe_chunked_backward_reduce_valid(
-        const bool* __restrict__ partial_valid_ptr,  // [parts(rows)]
-        bool* __restrict__ valid_ptr,                // one element
-        long long n_parts) {
-    __shared__ __align__(16) unsigned char staging[1024];
-    __shared__ __align__(16) int per_warp[4];
+// Launch (ceil(rows * 2 / 128) + 4) blocks of 128 threads and 47104 bytes of dynamic shared memory.
+// tiles of 128 x 32, 4 warps x 32 rows, on tensor cores
+extern "C" __global__ void __launch_bounds__(128, 1) moe_multiply_dinner_dot_up(
+        const bf16* __restrict__ dinner_ptr,      // [rows, 2, 64], aligned to 16 bytes
+        const bf16* __restrict__ up_ptr,          // [4, 64, 32], aligned to 16 bytes
+        long long up_expert_stride,               // from one expert to the next
+        long long up_hidden_stride,               // from one hidden to the next
+        const long long* __restrict__ order_ptr,  // [rows * 2]
+        const long long* __restrict__ begin_ptr,  // [4]
+        const long long* __restrict__ end_ptr,    // [4]
+        bf16* __restrict__ dinner_dot_up_ptr) {   // [rows, 2, 32]
+    bf16* const dinner_tile = dynamic_shared<bf16>();  // 18432 elements
+    bf16* const up_tile = reinterpret_cast<bf16*>(dynamic_shared<char>() + 36864);  // 5120 elements
 
-    // This thread's row, and its first element in it
-    const long long item = blockIdx.x * 2LL + threadIdx.x / 64;
-    const bool live = item < 1;
+    // The block's tile: `count` entries of one group, from `first` on in the sorted order
+    const long long tile = blockIdx.x;
+    const long long expert = group_of_tile<128>(begin_ptr, 4, tile);
+    const long long begin = load(begin_ptr + expert);
+    const long long first = begin + (tile - begin / 128 - expert) * 128;
+    const long long count = load(end_ptr + expert) - first;
+    if (count <= 0) return;
 
-    // valid = all(partial_valid, part)
-    bool valid = true;
-    for (long long part_start = threadIdx.x / 32 % 2 * 512; part_start < n_parts; part_start += 1024) {
-        const long long part = part_start + threadIdx.x % 32 * 8;
-        const int part_left = min(n_parts - part, 1024LL);
-        bool partial_valid[16];
-        load_ragged<8, 2, 32, 8>(partial_valid, partial_valid_ptr + part, part_left, staging);
-        UNROLL for (int i = 0; i < 16; ++i) if (i / 8 * 256 + i % 8 < part_left) valid &= partial_valid[i];
+    // Where the rows lie that this thread helps to copy. Past the count, the last one is repeated
+    long long dinner_offsets[8];
+    UNROLL for (int i = 0; i < 8; ++i) {
+        const long long entry = load(order_ptr + first + min((long long)(threadIdx.x / 8 + i * 16), count - 1));
+        dinner_offsets[i] = entry / 2 * 128 + entry % 2 * 64;
     }
-    valid = !block_reduce<Greatest, 0x3f>(int(!valid), per_warp);
 
-    // Store valid
-    if (live && threadIdx.x % 64 == 0) store(valid_ptr, valid);
+    // Start to copy the first tiles
+    const long long up_offset = expert * up_expert_stride + copy_offset(up_hidden_stride);
+    const int warp_row = threadIdx.x / 32 * 32;
+    float dinner_dot_up[4][8] = {};
+    int stage = 0;
+    UNROLL for (int i = 0; i < 8; ++i) {
+        load_row<64>(dinner_tile + (threadIdx.x / 8 + i * 16) * 72 + threadIdx.x % 8 * 8, dinner_ptr + dinner_offsets[i] + threadIdx.x % 8 * 8, true, 64);
+    }
+    load_tile<64, 32, 128>(up_tile, up_ptr + up_offset, up_hidden_stride, 64);
+
+    // dinner_dot_up = dot(dinner, up[ids], hidden)
+    NO_UNROLL for (int hidden = 0; hidden < 64; hidden += 64) {
+        // Wait for these tiles, and start to copy the next
+        wait_for_copies();
+        __syncthreads();
+
+        // Add this tile's terms, and go on to the other stage
+        multiply_tiles<32, 32, 64, KMajor<72>, MNMajor<40>>(&dinner_dot_up[0][0], dinner_tile + stage * 9216 + warp_row * 72, up_tile + stage * 2560);
+        stage = 1 - stage;
+    }
+
+    // Each row goes back to its entry's place
+    UNROLL for (int i = 0; i < 4; ++i) {
+        const int row = warp_row + threadIdx.x % 32 / 4 + i * 8;
+        if (row < count) {
+            const long long entry = load(order_ptr + first + row);
+            UNROLL for (int j = 0; j < 8; j += 2) {
+                store_vector<2>(dinner_dot_up_ptr + entry * 32 + threadIdx.x % 4 * 2 + j * 4, &dinner_dot_up[i][j]);
+            }
+        }
+    }
 }
 
-// Launch 2 blocks of 128 threads.
-// hidden: 8 per thread, in vectors of 8
-// feature: 4 per thread, in vectors of 4
-extern "C" __global__ void __launch_bounds__(128) moe_chunked_write_dgate(
-        const bool* __restrict__ valid_ptr,                     // one element
-        const float* __restrict__ scattered_weights_x_ptr,      // [4, 64, 32], aligned to 16 bytes
-        const float* __restrict__ scattered_weights_gated_ptr,  // [4, 64, 32], aligned to 16 bytes
-        const float* __restrict__ scattered_weights_inner_ptr,  // [4, 64, 32], aligned to 16 bytes
-        bf16* __restrict__ dgate_ptr,                           // [4, 64, 32]
-        bf16* __restrict__ dup_ptr,                             // [4, 64, 32]
-        bf16* __restrict__ ddown_ptr) {                         // [4, 32, 64], aligned to 16 bytes
+// Launch (ceil(rows * 2 / 128) + 4) blocks of 128 threads and 47104 bytes of dynamic shared memory.
+// tiles of 128 x 32, 4 warps x 32 rows, on tensor cores
+extern "C" __global__ void __launch_bounds__(128, 1) moe_multiply_dx_dot_gate(
+        const bf16* __restrict__ new_dx_ptr,      // [rows, 2, 64], aligned to 16 bytes
+        const bf16* __restrict__ gate_ptr,        // [4, 64, 32], aligned to 16 bytes
+        long long gate_expert_stride,             // from one expert to the next
+        long long gate_hidden_stride,             // from one hidden to the next
+        const long long* __restrict__ order_ptr,  // [rows * 2]
+        const long long* __restrict__ begin_ptr,  // [4]
+        const long long* __restrict__ end_ptr,    // [4]
+        bf16* __restrict__ dx_dot_gate_ptr) {     // [rows, 2, 32]
+    bf16* const new_dx_tile = dynamic_shared<bf16>();  // 18432 elements
+    bf16* const gate_tile = reinterpret_cast<bf16*>(dynamic_shared<char>() + 36864);  // 5120 elements
+
+    // The block's tile: `count` entries of one group, from `first` on in the sorted order
+    const long long tile = blockIdx.x;
+    const long long expert = group_of_tile<128>(begin_ptr, 4, tile);
+    const long long begin = load(begin_ptr + expert);
+    const long long first = begin + (tile - begin / 128 - expert) * 128;
+    const long long count = load(end_ptr + expert) - first;
+    if (count <= 0) return;
+
+    // Where the rows lie that this thread helps to copy. Past the count, the last one is repeated
+    long long new_dx_offsets[8];
+    UNROLL for (int i = 0; i < 8; ++i) {
+        const long long entry = load(order_ptr + first + min((long long)(threadIdx.x / 8 + i * 16), count - 1));
+        new_dx_offsets[i] = entry / 2 * 128 + entry % 2 * 64;
+    }
+
+    // Start to copy the first tiles
+    const long long gate_offset = expert * gate_expert_stride + copy_offset(gate_hidden_stride);
+    const int warp_row = threadIdx.x / 32 * 32;
+    float dx_dot_gate[4][8] = {};
+    int stage = 0;
+    UNROLL for (int i = 0; i < 8; ++i) {
+        load_row<64>(new_dx_tile + (threadIdx.x / 8 + i * 16) * 72 + threadIdx.x % 8 * 8, new_dx_ptr + new_dx_offsets[i] + threadIdx.x % 8 * 8, true, 64);
+    }
+    load_tile<64, 32, 128>(gate_tile, gate_ptr + gate_offset, gate_hidden_stride, 64);
+
+    // dx_dot_gate = dot(new_dx, gate[ids], hidden)
+    NO_UNROLL for (int hidden = 0; hidden < 64; hidden += 64) {
+        // Wait for these tiles, and start to copy the next
+        wait_for_copies();
+        __syncthreads();
+
+        // Add this tile's terms, and go on to the other stage
+        multiply_tiles<32, 32, 64, KMajor<72>, MNMajor<40>>(&dx_dot_gate[0][0], new_dx_tile + stage * 9216 + warp_row * 72, gate_tile + stage * 2560);
+        stage = 1 - stage;
+    }
+
+    // Each row goes back to its entry's place
+    UNROLL for (int i = 0; i < 4; ++i) {
+        const int row = warp_row + threadIdx.x % 32 / 4 + i * 8;
+        if (row < count) {
+            const long long entry = load(order_ptr + first + row);
+            UNROLL for (int j = 0; j < 8; j += 2) {
+                store_vector<2>(dx_dot_gate_ptr + entry * 32 + threadIdx.x % 4 * 2 + j * 4, &dx_dot_gate[i][j]);
+            }
+        }
+    }
+}
+
+// Launch ceil(rows * 4 / 128) blocks of 128 threads.
+// slot: 1 thread x 2 per thread, in vectors of 2
+// feature: 8 per thread, in vectors of 8
+extern "C" __global__ void __launch_bounds__(128) moe_sum_dx(
+        const long long* __restrict__ ids_ptr,       // [rows, 2], aligned to 16 bytes
+        long long ids_stride,                        // from one row to the next
+        const bf16* __restrict__ dinner_dot_up_ptr,  // [rows, 2, 32], aligned to 16 bytes
+        const bf16* __restrict__ dx_dot_gate_ptr,    // [rows, 2, 32], aligned to 16 bytes
+        bf16* __restrict__ dx_ptr,                   // [rows, 32], aligned to 16 bytes
+        long long n_rows) {
     // This thread's elements
     const long long item = blockIdx.x * 128LL + threadIdx.x;
-    const int feature = item % 8 * 4;
-    const int hidden = item / 8 % 8 * 8;
-    const int expert = item / 8 / 8;
+    if (item >= n_rows * 4) return;
+    const int feature = item % 4 * 8;
+    const long long row = item / 4;
 
-    // dgate = where(valid, scattered_weights_x, nan)
-    const bool valid = load(valid_ptr);
-    float scattered_weights_x[8][4];
-    UNROLL for (int i = 0; i < 8; ++i) {
-        load_vector<4>(&scattered_weights_x[i][0], scattered_weights_x_ptr + expert * 2048 + (hidden + i) * 32 + feature);
+    // Load ids, dinner_dot_up, dx_dot_gate
+    long long ids[2];
+    load_vector<2>(ids, ids_ptr + row * ids_stride);
+    float dinner_dot_up[2][8];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        load_vector<8>(&dinner_dot_up[i][0], dinner_dot_up_ptr + row * 64 + i * 32 + feature);
     }
-    float scattered_weights_gated[8][4];
-    UNROLL for (int i = 0; i < 8; ++i) {
-        load_vector<4>(&scattered_weights_gated[i][0], scattered_weights_gated_ptr + expert * 2048 + (hidden + i) * 32 + feature);
-    }
-    float scattered_weights_inner[8][4];
-    UNROLL for (int i = 0; i < 8; ++i) {
-        load_vector<4>(&scattered_weights_inner[i][0], scattered_weights_inner_ptr + expert * 2048 + (hidden + i) * 32 + feature);
-    }
-    float dgate[8][4];
-    UNROLL for (int i = 0; i < 8; ++i) {
-        UNROLL for (int j = 0; j < 4; ++j) dgate[i][j] = valid ? scattered_weights_x[i][j] : NOT_A_NUMBER;
-    }
-    UNROLL for (int i = 0; i < 8; ++i) {
-        store_vector<4>(dgate_ptr + expert * 2048 + (hidden + i) * 32 + feature, &dgate[i][0]);
+    float dx_dot_gate[2][8];
+    UNROLL for (int i = 0; i < 2; ++i) {
+        load_vector<8>(&dx_dot_gate[i][0], dx_dot_gate_ptr + row * 64 + i * 32 + feature);
     }
 
-    // dup = where(valid, scattered_weights_gated, nan)
-    float dup[8][4];
-    UNROLL for (int i = 0; i < 8; ++i) {
-        UNROLL for (int j = 0; j < 4; ++j) dup[i][j] = valid ? scattered_weights_gated[i][j] : NOT_A_NUMBER;
-    }
-    UNROLL for (int i = 0; i < 8; ++i) {
-        store_vector<4>(dup_ptr + expert * 2048 + (hidden + i) * 32 + feature, &dup[i][0]);
+    // sum_masked_dinner_dot_up = sum(where(ids_in_range, dinner_dot_up, nan), slot)
+    bool ids_in_range[2];
+    float sum_masked_dinner_dot_up[8] = {};
+    UNROLL for (int i = 0; i < 2; ++i) {
+        ids_in_range[i] = 0 <= ids[i] && ids[i] < 4;
+        UNROLL for (int j = 0; j < 8; ++j) {
+            sum_masked_dinner_dot_up[j] += ids_in_range[i] ? dinner_dot_up[i][j] : NOT_A_NUMBER;
+        }
     }
 
-    // ddown = where(valid, scattered_weights_inner, nan)
-    float ddown[4][8];
-    UNROLL for (int i = 0; i < 4; ++i) {
-        UNROLL for (int j = 0; j < 8; ++j) ddown[i][j] = valid ? scattered_weights_inner[j][i] : NOT_A_NUMBER;
+    // sum_masked_dx_dot_gate = sum(where(ids_in_range, dx_dot_gate, nan), slot)
+    float sum_masked_dx_dot_gate[8] = {};
+    UNROLL for (int i = 0; i < 2; ++i) {
+        UNROLL for (int j = 0; j < 8; ++j) {
+            sum_masked_dx_dot_gate[j] += ids_in_range[i] ? dx_dot_gate[i][j] : NOT_A_NUMBER;
+        }
     }
-    UNROLL for (int i = 0; i < 4; ++i) {
-        store_vector<8>(ddown_ptr + expert * 2048 + (feature + i) * 64 + hidden, &ddown[i][0]);
-    }
+
+    // dx = sum_masked_dinner_dot_up + sum_masked_dx_dot_gate
+    float dx[8];
+    UNROLL for (int i = 0; i < 8; ++i) dx[i] = sum_masked_dinner_dot_up[i] + sum_masked_dx_dot_gate[i];
+    store_vector<8>(dx_ptr + row * 32 + feature, dx);
 }
