@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 COMPAT ?= .compat
 REPORT ?= build/gpu-check
 
-.PHONY: bench bench-layers compat gpu-check demo test lint oldest-nvrtc nvcc-check browser-check generated
+.PHONY: bench bench-layers bench-sweep compat gpu-check demo test lint oldest-nvrtc nvcc-check browser-check generated
 
 # Generates the router, runs it forward and backward, and says what came out.
 demo: $(VENV)/.demo
@@ -35,9 +35,13 @@ browser-check: $(VENV)/.dev $(VENV)/browser
 generated: $(VENV)/.demo
 	$(BIN)/opgen generate specs -o generated
 
-# Measures the library, and rewrites the tables and the plot in docs/performance.md.
-bench: $(VENV)/.dev $(VENV)/peers
+# Measures the library, and rewrites the tables and the plots in docs/performance.md.
+bench: bench-sweep $(VENV)/.dev $(VENV)/peers
 	PYTHONPATH=$(VENV)/peers $(BIN)/python benchmarks/run.py --host --layers --docs docs/performance.md
+
+# Rewrites only the heat map of estimated times, and its table.
+bench-sweep: $(VENV)/.dev
+	$(BIN)/python benchmarks/sweep.py --docs docs/performance.md
 
 # Rewrites only the table of whole layers.
 bench-layers: $(VENV)/.dev $(VENV)/peers
