@@ -22,7 +22,7 @@ struct Copy {
     void* to;
     const void* from;
 };
-constexpr unsigned MOST_COPIES = 256;
+constexpr unsigned COPY_BYTES = 16, MOST_COPIES = 256;
 
 struct Index {
     unsigned x, y, z;
@@ -33,6 +33,7 @@ struct SharedDeclaration {
     const char* name;
     unsigned size, alignment;  // a size of 0 stands for the launch's dynamic shared memory
     int line;
+    int offset = -1;  // in dynamic shared memory, if the array is a part of it
 };
 
 // A kernel as its library exports it. Arguments are packed back to back, with no padding.
@@ -50,6 +51,7 @@ struct Services {
     void (*barrier)(Thread*, unsigned group, int line);  // among the block, or an aligned group of so many threads
     void* (*shared_array)(Thread*, const SharedDeclaration*);
     void (*access)(Thread*, const void* address, unsigned size, bool is_store, int line);
+    void (*copy)(Thread*, const void* to, bool has_arrived, int line);  // an asynchronous one starts or ends
     void (*fail)(Thread*, const char* text, int line);  // ends the launch
 };
 

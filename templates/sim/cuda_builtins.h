@@ -25,6 +25,11 @@
     auto& name = *(decltype(Layout::name)*)::simt::shared_array(&Layout##_##name); \
     (void)name
 
+// An array in dynamic shared memory gets memory of its own, so that the sanitizer sees an index past its end.
+#define SIMT_PART(T, name, offset, count)                                                                       \
+    static const ::simt::SharedDeclaration simt_part_##name = {#name, count * sizeof(T), 16, __LINE__, offset}; \
+    T* const name = (T*)::simt::shared_array(&simt_part_##name);
+
 namespace simt {
 
 inline const Thread* self() { return thread_of_slot(reinterpret_cast<Address>(__builtin_frame_address(0))); }

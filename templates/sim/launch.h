@@ -26,7 +26,7 @@ struct Buffer {
 };
 
 struct Traffic {
-    Bits bytes_read, bytes_written, requests, request_sectors;
+    Bits bytes_read, bytes_written, requests, request_sectors, bank_conflicts;
     Bits bytes_by_width[WIDTHS];
 };
 

@@ -1,4 +1,5 @@
-// Counts the traffic to global memory. Blocks run one after another, and so do the lanes of a warp.
+// Counts the traffic to global memory, and the bank conflicts in shared memory.
+// Blocks run one after another, and so do the lanes of a warp.
 #pragma once
 
 #include <algorithm>
@@ -17,7 +18,8 @@ class Profiler {
 
     void count(const Thread& thread, Address address, unsigned size, bool is_store, int line) {
         traffic_.bytes_by_width[__builtin_ctz(size)] += size;
-        std::vector<Address>& request = next_request(thread.thread_index.x, size, is_store, line);
+        std::vector<Address>& request = next_request(sites_, thread.thread_index.x, size, is_store, line);
+        traffic_.requests += request.empty();
         for (Address sector = address / SECTOR_BYTES; sector * SECTOR_BYTES < address + size; ++sector) {
             count_sector(thread, sector, is_store);
             if (std::find(request.rbegin(), request.rend(), sector) != request.rend()) continue;
@@ -26,13 +28,32 @@ class Profiler {
         }
     }
 
+    // A request is served in phases, of as many lanes as ask for 128 bytes. A phase takes a turn for each word of its
+    // busiest bank. A lane's words lie in consecutive banks from an aligned one, so its first stands for all.
+    void count_shared(const Thread& thread, Address address, unsigned size, bool is_store, int line) {
+        const unsigned width = std::clamp(size, BANK_BYTES, WIDEST_ACCESS), index = thread.thread_index.x;
+        const unsigned phase = index / (BANKS * BANK_BYTES / width);
+        std::vector<Address>& words = next_request(shared_sites_, index, size, is_store, line, phase);
+        const Address word = address / BANK_BYTES;
+        if (std::find(words.begin(), words.end(), word) != words.end()) return;
+        unsigned turns[BANKS] = {}, most = 1;
+        for (const Address other : words) most = std::max(most, ++turns[other % BANKS]);
+        if (turns[word % BANKS] == most) traffic_.bank_conflicts += std::max(size / WIDEST_ACCESS, 1u);
+        words.push_back(word);
+    }
+
     // The lanes that run from here to their next wait are the ones that the GPU would issue together.
-    void begin_round() { sites_.clear(); }
+    void begin_round() {
+        sites_.clear();
+        shared_sites_.clear();
+    }
 
     void begin_block() { late_reads_.clear(); }
 
   private:
     static constexpr unsigned SECTOR_BYTES = 32;
+    static constexpr unsigned BANKS = 32, BANK_BYTES = 4;
+    static constexpr unsigned WIDEST_ACCESS = 16;  // a wider vector takes several instructions
     static constexpr unsigned EARLY_PASSES = 64;
 
     struct Sector {
@@ -47,23 +68,22 @@ class Profiler {
         int line;
         unsigned size;
         bool is_store;
+        unsigned phase;
         unsigned thread, accesses;  // of the lane that is running
         std::vector<std::vector<Address>> requests;
     };
 
-    std::vector<Address>& next_request(unsigned thread, unsigned size, bool is_store, int line) {
-        const auto site = std::find_if(sites_.begin(), sites_.end(), [&](const Site& known) {
-            return known.line == line && known.size == size && known.is_store == is_store;
+    static std::vector<Address>& next_request(std::vector<Site>& sites, unsigned thread, unsigned size, bool is_store,
+                                              int line, unsigned phase = 0) {
+        const auto site = std::find_if(sites.begin(), sites.end(), [&](const Site& known) {
+            return known.line == line && known.size == size && known.is_store == is_store && known.phase == phase;
         });
-        Site& found = site != sites_.end() ? *site : sites_.emplace_back(Site{line, size, is_store, thread, 0, {}});
+        Site& found = site != sites.end() ? *site : sites.emplace_back(Site{line, size, is_store, phase, thread, 0, {}});
         if (found.thread != thread) {
             found.thread = thread;
             found.accesses = 0;
         }
-        if (found.accesses == found.requests.size()) {
-            found.requests.emplace_back();
-            ++traffic_.requests;
-        }
+        if (found.accesses == found.requests.size()) found.requests.emplace_back();
         return found.requests[found.accesses++];
     }
 
@@ -93,7 +113,7 @@ class Profiler {
     Traffic& traffic_;
     Shadow<Sector> sectors_;
     std::set<std::pair<Address, unsigned>> late_reads_;
-    std::vector<Site> sites_;
+    std::vector<Site> sites_, shared_sites_;
 };
 
 }  // namespace simt

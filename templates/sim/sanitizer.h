@@ -132,11 +132,27 @@ class Sanitizer {
         }
         if (is_store && !output) return refuse(attempt, region, "forbidden", 0, "The buffer is not writable.");
         if (can_change && !check_history(attempt, region, input != nullptr)) return false;
+        if (region.is_shared && profiler_) profiler_->count_shared(thread, address, size, is_store, line);
         if (region.is_shared) return true;
         if (profiler_) profiler_->count(thread, address, size, is_store, line);
         if (is_store) stores.note(address, size);
         if (!is_store && first_run_ && can_change) poison_contested(attempt);
         return true;
+    }
+
+    // An asynchronous copy may store at any time from its start until its thread waits for it.
+    bool begin_copy(const Thread& thread, Address address, int line) {
+        if (!check(thread, address, COPY_BYTES, true, line)) return false;
+        for (History& history : shadow_.at(address, COPY_BYTES)) history.in_flight = true;
+        return true;
+    }
+
+    void end_copy(Address address, int line) {
+        for (History& history : shadow_.at(address, COPY_BYTES)) {
+            history.in_flight = false;
+            history.store.time = ordering.now();
+            history.store.line = line;
+        }
     }
 
     // False, with the fault described, if the launch left part of an output unwritten.
@@ -171,11 +187,13 @@ class Sanitizer {
     struct History {
         Access store, load, distant_load;
         bool contested;  // a load of the input raced with the store
+        bool in_flight;  // the store is a copy that its thread has not waited for
     };
 
     bool check_history(const Attempt& attempt, const Region& region, bool holds_input) {
         for (History& history : shadow_.at(attempt.address, attempt.size)) {
             if (region.is_shared && history.store.block != attempt.block) history = {};
+            if (history.in_flight) return premature(attempt, region, history.store);
             if (ordering.gap(history.store, attempt)) {
                 race(attempt, region, history.store, "store");
                 if (attempt.is_store || !holds_input) return false;
@@ -189,7 +207,7 @@ class Sanitizer {
                     if (history.store || !holds_input) return false;
                     contest(history, attempt);
                 }
-                history = {attempt, {}, {}, history.contested};
+                history = {attempt, {}, {}, history.contested, false};
             } else {
                 if (!history.store && !holds_input) {
                     return refuse(attempt, region, "uninitialized", 0,
@@ -233,6 +251,14 @@ class Sanitizer {
         std::snprintf(detail, sizeof detail, "It races with a %s by block %u, thread %u: %s.", kind, other.block,
                       other.thread, remedy);
         return refuse(attempt, region, "racing", other.line, detail);
+    }
+
+    __attribute__((cold)) bool premature(const Attempt& attempt, const Region& region, Access copy) {
+        char detail[160];
+        std::snprintf(detail, sizeof detail,
+                      "A copy by thread %u is in flight: a wait_for_copies(), or a barrier after it, is missing.",
+                      copy.thread);
+        return refuse(attempt, region, "premature", copy.line, detail);
     }
 
     __attribute__((cold)) bool out_of_bounds(const Attempt& attempt) {

@@ -42,7 +42,7 @@ inline void copy_async(T* to, const T* from, bool present, int line = __builtin_
     simt::Thread* thread = simt::mutable_self();
     if (thread->n_copies == simt::MOST_COPIES) thread->services->fail(thread, "too many copies are in flight", line);
     if (present) simt::announce(from, 16, false, line);
-    simt::announce(to, 16, true, line);
+    simt::announce_copy(to, false, line);
     __builtin_memset(to, 0xff, 16);
     thread->copies[thread->n_copies++] = {to, present ? from : nullptr};
 }
@@ -51,7 +51,7 @@ inline void wait_for_copies(int line = __builtin_LINE()) {
     simt::Thread* thread = simt::mutable_self();
     for (unsigned i = 0; i < thread->n_copies; ++i) {
         const simt::Copy& copy = thread->copies[i];
-        simt::announce(copy.to, 16, true, line);
+        simt::announce_copy(copy.to, true, line);
         if (copy.from) __builtin_memcpy(copy.to, copy.from, 16);
         else __builtin_memset(copy.to, 0, 16);
     }

@@ -12,8 +12,13 @@ constexpr SharedDeclaration DYNAMIC_SHARED = {"dynamic_shared", 0, 16, 0};
 __attribute__((noinline)) inline void announce(const void* address, unsigned size, bool is_store, int line) {
     self()->services->access(mutable_self(), address, size, is_store, self()->caller ? self()->caller : line);
 }
+
+inline void announce_copy(const void* to, bool has_arrived, int line) {
+    self()->services->copy(mutable_self(), to, has_arrived, self()->caller ? self()->caller : line);
+}
 #else
 inline void announce(const void*, unsigned, bool, int) {}
+inline void announce_copy(const void*, bool, int) {}
 #endif
 
 // The loader puts `At{__LINE__} =` before a helper's first argument, so it lives until the helper has returned.

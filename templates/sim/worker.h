@@ -102,8 +102,10 @@ class Worker {
     struct Wait {
         Collective kind;
         unsigned mask, source_lane;
-        int line;
+        int line, caller;
         Bits value;
+
+        int cited() const { return caller ? caller : line; }
     };
 
     struct SharedArray {
@@ -117,7 +119,7 @@ class Worker {
         Fiber* fiber = static_cast<Fiber*>(thread);
         Worker& worker = *fiber->worker;
         const unsigned lane = thread->thread_index.x % WARP_SIZE;
-        worker.waits_[lane] = {kind, mask, source_lane, line, value};
+        worker.waits_[lane] = {kind, mask, source_lane, line, thread->caller, value};
         worker.waiting_ |= 1u << lane;
         worker.suspend(fiber);
     }
@@ -147,16 +149,25 @@ class Worker {
         if (!worker.sanitizer_->check(*thread, address, size, is_store, line)) worker.stop(thread->thread_index.x);
     }
 
+    static void copy(Thread* thread, const void* to, bool has_arrived, int line) {
+        Worker& worker = *static_cast<Fiber*>(thread)->worker;
+        if (!worker.sanitizer_) return;
+        const Address address = reinterpret_cast<Address>(to);
+        if (has_arrived) worker.sanitizer_->end_copy(address, line);
+        else if (!worker.sanitizer_->begin_copy(*thread, address, line)) worker.stop(thread->thread_index.x);
+    }
+
     static void fail(Thread* thread, const char* text, int line) {
         Worker& worker = *static_cast<Fiber*>(thread)->worker;
         worker.fault_->describe(line, 0, "%s", text);
         worker.stop(thread->thread_index.x);
     }
 
-    static constexpr Services SERVICES = {collective, barrier, shared_array, access, fail};
+    static constexpr Services SERVICES = {collective, barrier, shared_array, access, copy, fail};
 
     void* allocate_shared(unsigned thread, const SharedDeclaration& declaration) {
-        static_bytes_ += declaration.size;
+        if (declaration.offset < 0) static_bytes_ += declaration.size;
+        else check_part(thread, declaration);
         if (static_bytes_ > MOST_STATIC_BYTES || shared_arrays_.size() == MOST_SHARED_ARRAYS) {
             fault_->describe(declaration.line, 0,
                              "too much shared memory: with `%s` a block has %u bytes in %zu arrays. "
@@ -179,6 +190,22 @@ class Worker {
         if (sanitizer_) sanitizer_->add_shared(declaration.name, address, size);
         shared_arrays_.push_back({&declaration, pointer});
         return pointer;
+    }
+
+    // Parts lie apart here, so what would go wrong in the one block of a GPU is checked from their declarations.
+    void check_part(unsigned thread, const SharedDeclaration& part) {
+        const unsigned start = part.offset, end = start + part.size;
+        bool fits = start % part.alignment == 0 && end <= launch_.shared;
+        for (const SharedArray& array : shared_arrays_) {
+            const SharedDeclaration& other = *array.declaration;
+            fits &= other.offset < 0 || other.offset + other.size <= start || end <= unsigned(other.offset);
+        }
+        if (fits) return;
+        fault_->describe(part.line, 0,
+                         "misplaced array: `%s` has bytes %u to %u of dynamic shared memory. It must start at a "
+                         "multiple of 16, overlap no other, and lie within the launch's %u bytes.",
+                         part.name, start, end - 1, launch_.shared);
+        stop(thread);
     }
 
     // Fibers
@@ -349,7 +376,8 @@ class Worker {
         unsigned found = 0;
         for (unsigned lane = 0; lane < WARP_SIZE; ++lane) {
             const Wait& other = waits_[lane];
-            const bool same_call = other.line == wait.line || wait.kind == Collective::sync_warp;
+            const bool same_call =
+                wait.kind == Collective::sync_warp || (other.line == wait.line && other.caller == wait.caller);
             found |= unsigned{other.kind == wait.kind && other.mask == wait.mask && same_call} << lane;
         }
         return found & waiting_;
@@ -414,8 +442,8 @@ class Worker {
         const Wait& wait = waits_[lane];
         const unsigned absent = __builtin_ctz(wait.mask & ~lanes_with(wait)), thread = warp_ * WARP_SIZE + absent;
         const bool waits = waiting_ >> absent & 1;
-        const int other_line = waits ? waits_[absent].line : fibers_[thread] ? barrier_lines_[thread] : 0;
-        fault_->describe(wait.line, other_line,
+        const int other_line = waits ? waits_[absent].cited() : fibers_[thread] ? barrier_lines_[thread] : 0;
+        fault_->describe(wait.cited(), other_line,
                          "divergent %s: thread %u %s. Every lane in the mask %#010x must reach it.", name_of(wait.kind),
                          thread, other_line ? "waits at another call or with another mask" : "has returned", wait.mask);
         stop(warp_ * WARP_SIZE + lane);
@@ -423,14 +451,14 @@ class Worker {
 
     [[noreturn]] void stop_outside_mask(unsigned lane) {
         const Wait& wait = waits_[lane];
-        fault_->describe(wait.line, 0, "divergent %s: lane %u takes part, but is not in its own mask %#010x.",
+        fault_->describe(wait.cited(), 0, "divergent %s: lane %u takes part, but is not in its own mask %#010x.",
                          name_of(wait.kind), lane, wait.mask);
         stop(warp_ * WARP_SIZE + lane);
     }
 
     [[noreturn]] void stop_bad_source(unsigned lane) {
         const Wait& wait = waits_[lane];
-        fault_->describe(wait.line, 0, "divergent shuffle: it reads lane %u, which is not in the mask %#010x.",
+        fault_->describe(wait.cited(), 0, "divergent shuffle: it reads lane %u, which is not in the mask %#010x.",
                          wait.source_lane, wait.mask);
         stop(warp_ * WARP_SIZE + lane);
     }

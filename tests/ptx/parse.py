@@ -27,6 +27,7 @@ class Label:
 class Registers:
     name: str
     count: int | None  # `%r<8>` declares %r0 to %r7
+    is_predicate: bool
 
 
 @dataclass(frozen=True)
@@ -155,5 +156,5 @@ def _statement(text: str, line: int) -> Block:
         return [Instruction(line, found[1], found[2], tuple(_OPERAND.findall("".join(found[3].split()))))]
     if found := _REGISTERS.fullmatch(text):
         declared = (name.rstrip(">").partition("<") for name in split(found[1]))
-        return [Registers(name, int(count) if count else None) for name, _, count in declared]
+        return [Registers(name, int(count) if count else None, ".pred" in text) for name, _, count in declared]
     return [_variable(text, line)]

@@ -5,7 +5,7 @@ import struct
 from collections import ChainMap
 from collections.abc import Iterator
 
-from ptx import instructions
+from ptx import instructions, tensor_cores
 from ptx.parse import Block, Function, Instruction, Label, Program, Registers, UnsupportedError, Variable, split
 
 _INDICES = {"tid": "thread_index", "ntid": "block_size", "ctaid": "block_index", "nctaid": "grid_size"}
@@ -24,6 +24,8 @@ _ACCESS = re.compile(
     r"(?:\.v(?P<count>[248]))?\.(?P<type>(?P<kind>[bsuf])(?P<bits>8|16|32|64))"
 )
 _CVTA = re.compile(r"cvta(?P<to>\.to)?\.(?P<space>global|shared|local|const|param)\.u64")
+_LDMATRIX = re.compile(r"ldmatrix\.sync\.aligned\.m8n8\.x4(?P<trans>\.trans)?\.shared\.b16")
+_MMA = re.compile(r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.(?P<kind>b?f16)\.(?P=kind)\.f32")
 _FORMATS = {"u8": "B", "u16": "H", "u32": "I", "u64": "Q", "f32": "f", "f64": "d"}
 
 
@@ -59,7 +61,7 @@ class _Unit:
 
     def text(self) -> str:
         statics = f"alignas(256) u8 statics[] = {{{', '.join(map(str, self.statics or [0]))}}};"
-        head = ['#include "threads.h"', statics, f"const u64 STATIC_BYTES = {len(self.statics)};"]
+        head = ['#include "tensor_cores.h"', statics, f"const u64 STATIC_BYTES = {len(self.statics)};"]
         return "\n".join([*head, *self.declarations, *self.definitions, ""])
 
     def _new_name(self, key: object, stem: str) -> str:
@@ -72,6 +74,13 @@ class _Unit:
             name = self._new_name((parameters, body), spelling)
             self.declarations.append(f"static u64 {name}({parameters}) {{ {body} }}")
         return self._names[parameters, body]
+
+    def table(self, declarator: str, initializer: str) -> str:
+        """The name of a constant. `declarator` has {} in its place."""
+        if initializer not in self._names:
+            name = self._new_name(initializer, "table")
+            self.declarations.append(f"static const {declarator.format(name)} = {initializer};")
+        return self._names[initializer]
 
     def address_of(self, variable: Variable) -> str:
         """The host's address of a shared, global or constant variable."""
@@ -208,6 +217,11 @@ class _Body:
         address = self.unit.address_of(variable)
         return self._from_generic(address) if variable.space == "shared" else address
 
+    def _address(self, text: str) -> str:
+        if not (found := _ADDRESS.fullmatch(text)):
+            raise UnsupportedError(f"unsupported address `{text}`")
+        return f"{self._value(found[1], 'u64')} + {self._value(found[2] or '0', 's64')}"
+
     def _from_generic(self, address: str) -> str:
         self.uses_shared = True
         return f"(u32)({address} - window)"
@@ -244,6 +258,19 @@ class _Body:
                 return self._call(instruction)
             case "mov.b16" | "mov.b32" | "mov.b64" if "{" in (operands[0][0], operands[1][0]):
                 return self._move_parts(int(spelling[-2:]), *operands)
+            case "cp.async.cg.shared.global" if operands[2:3] == ("16",):
+                return self._copy(instruction)
+            case "cp.async.wait_all":
+                return f"wait_all({instruction.line});"
+        if found := _LDMATRIX.fullmatch(spelling):
+            table = self.unit.table("Holder {}[32][8]", tensor_cores.ldmatrix_table(bool(found["trans"])))
+            address, targets = self._to_generic(self._address(operands[1])), map(self._register, split(operands[0]))
+            return f"load_matrices({table}, {address}, {instruction.line}, {', '.join(targets)});"
+        if found := _MMA.fullmatch(spelling):
+            table = self.unit.table("Fragments {}", tensor_cores.mma_table(found["kind"]))
+            kinds = ("f32", "b32", "b32", "f32")
+            values = (self._value(part, kind) for text, kind in zip(operands, kinds) for part in split(text))
+            return f"multiply_add({table}, decode_{found['kind']}, {instruction.line}, {', '.join(values)});"
         if found := _ACCESS.fullmatch(spelling):
             return self._access(instruction, found)
         if found := _CVTA.fullmatch(spelling):
@@ -282,11 +309,10 @@ class _Body:
     def _access(self, instruction: Instruction, found: re.Match[str]) -> str:
         is_store, space = found["opcode"] == "st", found["space"]
         place, data = instruction.operands[:: 1 if is_store else -1]
-        parts, located = split(data), _ADDRESS.fullmatch(place)
-        if not located or len(parts) != int(found["count"] or 1):
+        parts, address = split(data), self._address(place)
+        if len(parts) != int(found["count"] or 1):
             raise UnsupportedError(f"unsupported operands of `{instruction.spelling}`")
         element = ("s" if found["kind"] == "s" else "u") + found["bits"]  # a signed load fills its register's top
-        address = f"{self._value(located[1], 'u64')} + {self._value(located[2] or '0', 's64')}"
         if space == "shared":
             address = self._to_generic(address)
         pointer = "address"
@@ -301,6 +327,14 @@ class _Body:
         moves = " ".join(f"p[{n}] = x{n};" if is_store else f"x{n} = p[{n}];" for n in slots)
         name = self.unit.operation(found[0], parameters, f"auto p = ({element}*){pointer}; {moves} return 0;")
         return f"{name}({address}, {instruction.line}, {', '.join(values)});"
+
+    def _copy(self, instruction: Instruction) -> str:
+        """A fourth operand is ignore-src if it is a predicate, and otherwise src-size."""
+        to, source, _, *rest = instruction.operands
+        if rest and not getattr(self.names.get(rest[0]), "is_predicate", False):
+            raise UnsupportedError(f"unsupported src-size of `{instruction.spelling}`")
+        ignored = self._register(rest[0]) if rest else "false"
+        return f"start_copy({self._to_generic(self._address(to))}, {self._address(source)}, {ignored}, {instruction.line});"
 
     def _call(self, instruction: Instruction) -> str:
         name, *rest = (text for text in instruction.operands if text[0] != "(")

@@ -40,7 +40,7 @@ _LINK_FLAGS = () if sys.platform == "darwin" else ("-nostdlib", "-lm", "-lc", "-
 
 @dataclasses.dataclass(frozen=True)
 class Traffic:
-    """What one launch asked of global memory. The first three count whole 32-byte sectors."""
+    """What one launch asked of memory: global, but for the last. The first three count whole 32-byte sectors."""
 
     bytes_read: int
     bytes_written: int
@@ -48,6 +48,7 @@ class Traffic:
     requests: int  # loads and stores, counted once per warp
     request_sectors: int  # the sectors that each request touches, summed
     bytes_by_width: Mapping[int, int]  # the bytes that threads load and store, by the size of the access
+    bank_conflicts: int = 0  # the extra turns that requests to shared memory take
 
 
 # These mirror abi.h and launch.h.
@@ -68,6 +69,7 @@ class _Buffer(ctypes.Structure):
 class _Traffic(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_ulonglong) for name in ("bytes_read", "bytes_written", "requests", "request_sectors")),
+        ("bank_conflicts", ctypes.c_ulonglong),
         ("bytes_by_width", ctypes.c_ulonglong * 8),
     )
 
@@ -175,6 +177,7 @@ class Kernel:
             requests=counts.requests,
             request_sectors=counts.request_sectors,
             bytes_by_width={1 << power: total for power, total in enumerate(counts.bytes_by_width) if total},
+            bank_conflicts=counts.bank_conflicts,
         )
 
     def _run(self, grid: int, block: int, shared: int, packed: bytes) -> None:

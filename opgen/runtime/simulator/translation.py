@@ -14,6 +14,11 @@ _LINE = re.compile(r"^#line (\d+).*", re.MULTILINE)
 _HELPER = re.compile(r"^(?:template <.*>\s)?DEVICE [^(\n]*?(\w+)\([^{;]*(?:;|\{.*\}$|\{\n(?:.*\n)*?\})", re.MULTILINE)
 _BODY = re.compile(r'^extern "C" __global__(?:.*\n)*?\}', re.MULTILINE)
 _ROW_LOOP = re.compile(r"\bfor \((?:int|long long) \w+_(?:start|done)(?:_\d+)? = ")
+_PART = re.compile(
+    r"(\w+)\* const (\w+) = (?:dynamic_shared<\1>\(\)|reinterpret_cast<\1\*>\(dynamic_shared<char>\(\) \+ (\d+)\));"
+    r"  // (\d+) elements$",
+    re.MULTILINE,
+)
 _REPLACED = ("load", "store", "dynamic_shared", "misalignment", "double_to_bf16")  # beside those with inline PTX
 
 
@@ -26,6 +31,8 @@ class Definition(NamedTuple):
 
 def translate(source: str, *, checked: bool) -> tuple[str, dict[str, Definition]]:
     """C++ in which every line has its number, and the text's kernels."""
+    if checked:
+        source = _PART.sub(lambda found: "SIMT_PART({}, {}, {}, {})".format(*found.groups("0")), source)
     code = _without_comments(source)
     kernels = _find_kernels(code)
     if checked:
@@ -50,10 +57,10 @@ def _head(helper: re.Match[str]) -> str:
 def _mark_calls_and_passes(code: str) -> str:
     """Lets a fault inside a helper cite the kernel's line, and tells the profiler where a row is read again."""
     helpers = {found[1] for found in _HELPER.finditer(code)}.difference(_REPLACED)
-    call = re.compile(r"\b(\w+)(?:<[^<>()]*>)?\((?!\))")
+    call = re.compile(r"\b(\w+)(?:<(?:[^<>()]|<[^<>()]*>)*>)?\((?!\))")
 
     def cite(found: re.Match[str]) -> str:
-        moves_data = found[1] in helpers and re.search("load|store|block_", found[1])
+        moves_data = found[1] in helpers and re.search("load|store|block_|multiply_", found[1])
         return found[0] + "simt::At{__LINE__} = " if moves_data else found[0]
 
     def mark(kernel: re.Match[str]) -> str:
