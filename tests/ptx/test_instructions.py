@@ -165,6 +165,7 @@ def test_a_block_may_end_inside_a_warp():
         ("cvt.rn.relu.f16x2.f32 %d, %t, %t;", "cvt.rn.relu.f16x2.f32"),
         ("ld.acquire.gpu.global.u32 %d, [%a];", "ld.acquire.gpu.global.u32"),
         ("max.f32 %d, %t, %t, %t;", "max.f32"),
+        ("cp.async.cg.shared.global [%e], [%a], 16, %t;", "cp.async.cg.shared.global"),
         ("mov.u32 %d, %clock;", "%clock"),
         ("call.uni vprintf;", "vprintf"),
     ],

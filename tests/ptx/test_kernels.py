@@ -15,6 +15,7 @@ import opgen as og
 import ptx
 from opgen import generated
 from opgen.checking import check as checking
+from opgen.packages.opening import INCLUDE
 
 FOLDER = Path(generated.__file__).parent
 OPS = json.loads((FOLDER / "opgen.json").read_text())["ops"]
@@ -32,7 +33,8 @@ def check(op, arch="sm_90", **signature):
 @pytest.mark.parametrize("name", OPS)
 def test_every_shipped_kernel_matches_the_reference(name):
     op = getattr(generated, name)
-    ran = {(source, step.kernel) for example in op.examples for source, step in check(op, **example)}
+    executed = [each for example in op.examples for each in check(op, **example)]
+    ran = {(re.sub(r'(?s)#line 1 .*\n#line \d+ "[^"]*"\n', INCLUDE, source), step.kernel) for source, step in executed}
     texts = [(FOLDER / entry["source"]).read_text() for entry in OPS[name]["kernels"]]
     kernels = re.compile(r"__global__ void (?:__launch_bounds__\(.*?\)\s*)?(\w+)")
     assert ran == {(text, kernel) for text in texts for kernel in kernels.findall(text)}
@@ -66,6 +68,11 @@ def test_rows_that_move_in_whole_vectors(name, monkeypatch):
 )
 def test_other_dtypes_and_widths(name, signature):
     check(getattr(generated, name), **signature)
+
+
+def test_attention_in_float16_with_cut_tiles_and_a_narrow_head():
+    shapes = {"q": "f16[1, 2, 131, 40]", "k": "f16[1, 1, 77, 40]", "v": "f16[1, 1, 77, 40]"}
+    assert "multiply_tiles" in check(generated.attention, "sm_80", **shapes)[0].source
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_100"])

@@ -5,6 +5,7 @@ import re
 from typing import Annotated
 
 import pytest
+from runtime.simulator import tile_kernels
 
 import opgen as og
 import ptx
@@ -67,6 +68,28 @@ def test_a_planted_fault_is_caught(case, old, new, complaint, monkeypatch):
         og.check(op, wrt=[], **signature)
 
 
+MMA = "mma.sync.aligned.m16n8k16.row.col.f32.{0}.{0}.f32 {{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"
+LDMATRIX = "ldmatrix.sync.aligned.m8n8.x4{}.shared.b16 {{%0, %1, %2, %3}}, [%4];"
+COPY = "{ .reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, absent; }"
+
+# The piece of assembly, a change to it, and the check that then fails.
+TILE_FAULTS = [
+    (MMA.format("bf16"), ("%5, %6", "%6, %5"), lambda module: tile_kernels.check_mma(module, "bf16")),
+    (MMA.format("f16"), (".f16", ".bf16"), lambda module: tile_kernels.check_mma(module, "f16")),
+    (LDMATRIX.format(""), ("%1, %2", "%2, %1"), lambda module: tile_kernels.check_ldmatrix(module, False)),
+    (LDMATRIX.format(".trans"), (".trans", ""), lambda module: tile_kernels.check_ldmatrix(module, True)),
+    (COPY, ("setp.eq", "setp.ne"), lambda module: tile_kernels.check_ldmatrix(module, False)),
+    ("cp.async.wait_all;", ("cp.async.wait_all;", ""), tile_kernels.check_pipeline),
+]
+
+
+@pytest.mark.parametrize(("piece", "change", "check"), TILE_FAULTS, ids=[fault[0] for fault in TILE_FAULTS])
+def test_a_planted_fault_on_tensor_cores_is_caught(piece, change, check):
+    faulty = tile_kernels.as_ptx(tile_kernels.SOURCE.replace(piece, piece.replace(*change)))
+    with pytest.raises((AssertionError, og.CheckError), match=r"Arrays are not equal|is in flight"):
+        check(faulty)
+
+
 @pytest.mark.parametrize("y", ["float16", "bfloat16"])
 @pytest.mark.parametrize("x", ["bfloat16", "float64"])
 def test_without_a_fault_the_check_passes(x, y):
@@ -98,4 +121,4 @@ def test_each_piece_of_inline_assembly_has_a_planted_fault():
     """So each is known to run in these tests."""
     files = (importlib.resources.files("opgen.templates") / "cuda").iterdir()
     pieces = {piece for file in files for piece in re.findall(r'\basm(?: volatile)?\(\s*"([^"]+)"', file.read_text())}
-    assert pieces and pieces <= {old for _, old, _, _ in FAULTS}
+    assert pieces and pieces <= {old for _, old, _, _ in FAULTS} | {piece for piece, _, _ in TILE_FAULTS}

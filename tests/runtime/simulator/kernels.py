@@ -234,9 +234,11 @@ def run(name: str, grid: int, block: int, x: np.ndarray, y: np.ndarray, *rest: i
     return traffic
 
 
-def assert_cites(error: pytest.ExceptionInfo[CheckError], marks: Sequence[str], words: str) -> None:
+def assert_cites(
+    error: pytest.ExceptionInfo[CheckError], marks: Sequence[str], words: str, source: str = SOURCE
+) -> None:
     """The message cites and quotes the lines that end in these marks, in this order, and no others."""
-    message, lines = str(error.value).splitlines(), SOURCE.splitlines()
+    message, lines = str(error.value).splitlines(), source.splitlines()
     assert words in message[0]
     assert len(message) == 2 * len(marks)
     for mark, heading, quote in zip(marks, message[::2], message[1::2]):
