@@ -60,9 +60,12 @@ inline void multiply_add(const Fragments& layout, Exact (*decode)(u16), int line
     for (int i = 0; i < 4; ++i) {
         const Holder *a = layout.a[places[i].m], *b = layout.b[places[i].n];
         f64 sum = __builtin_bit_cast(f32, c[i]);
-        for (int k = 0; k < 16; ++k) sum += (f64)lanes[a[k].lane].values[a[k].index] * lanes[b[k].lane].values[8 + b[k].index];
+        for (int k = 0; k < 16; ++k) {
+            sum += (f64)lanes[a[k].lane].values[a[k].index] * lanes[b[k].lane].values[8 + b[k].index];
+        }
         const f32 nearest = canonical((f32)sum);
-        d[i] = __builtin_bit_cast(u32, nearest) - (__builtin_isfinite(nearest) && __builtin_fabs(nearest) > __builtin_fabs(sum));
+        const bool rounded_away = __builtin_isfinite(nearest) && __builtin_fabs(nearest) > __builtin_fabs(sum);
+        d[i] = __builtin_bit_cast(u32, nearest) - rounded_away;
     }
     d0 = d[0], d1 = d[1], d2 = d[2], d3 = d[3];
 }

@@ -44,13 +44,17 @@ EXPRESSIONS = [
     *((text, "double") for text in ["double_to_f16(a)", "double_to_bf16(a)"]),
 ]
 NAMES = ["ex2", "rcp", "pack_f16", "pack_bf16", "unpack_f16", "double_to_f16", "double_to_bf16"]
-SOURCE = helpers.needed(NAMES) + "".join(
-    f"""
+SOURCE = (
+    helpers.joined(helper.text for helper in helpers.needed(NAMES))
+    + "\n"
+    + "".join(
+        f"""
     extern "C" __global__ void k{number}(const double* as, const double* bs, double* y) {{
         const {kind} a = as[blockIdx.x], b = bs[blockIdx.x];
         y[blockIdx.x] = {text};
     }}"""
-    for number, (text, kind) in enumerate(EXPRESSIONS)
+        for number, (text, kind) in enumerate(EXPRESSIONS)
+    )
 )
 
 

@@ -334,7 +334,8 @@ class _Body:
         if rest and not getattr(self.names.get(rest[0]), "is_predicate", False):
             raise UnsupportedError(f"unsupported src-size of `{instruction.spelling}`")
         ignored = self._register(rest[0]) if rest else "false"
-        return f"start_copy({self._to_generic(self._address(to))}, {self._address(source)}, {ignored}, {instruction.line});"
+        target = self._to_generic(self._address(to))
+        return f"start_copy({target}, {self._address(source)}, {ignored}, {instruction.line});"
 
     def _call(self, instruction: Instruction) -> str:
         name, *rest = (text for text in instruction.operands if text[0] != "(")

@@ -62,7 +62,7 @@ def test_the_fault_is_reported_in_the_ptx_too(name):
 
 
 def test_an_array_must_lie_within_the_launchs_bytes():
-    with pytest.raises(CheckError, match="misplaced array: `b_tile` has bytes 3072 to 3839 .* 3824 bytes"):
+    with pytest.raises(CheckError, match=r"misplaced array: `b_tile` has bytes 3072 to 3839 .* 3824 bytes"):
         check_pipeline(twins(), 0, SHARED - 16)
 
 

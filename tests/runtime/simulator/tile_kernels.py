@@ -30,7 +30,7 @@ extern "C" __global__ void one_ldmatrix(const bf16* x, unsigned* y, int transpos
     for (int i = 0; i < 4; ++i) store(y + threadIdx.x * 4 + i, out[i]);
 }
 
-template <int WORDS> DEVICE void put(float* to) { store(reinterpret_cast<Vec<float, WORDS>*>(to), Vec<float, WORDS>{}); }
+template <int N> DEVICE void put(float* to) { store(reinterpret_cast<Vec<float, N>*>(to), Vec<float, N>{}); }
 
 extern "C" __global__ void strided(const float*, float* y, int words, int stride, int sharing) {
     float* const own = dynamic_shared<float>() + threadIdx.x / sharing * stride;
