@@ -201,6 +201,21 @@ def test_a_plan_that_does_more_than_launch_is_refused_by_name(opgen, write, scra
     assert not (scratch / "kernels").exists()
 
 
+def test_grouped_products_are_refused_for_their_sort(opgen):
+    assert re.search(r"moe-\S+ needs a sort", opgen("generate", "moe", "-o", "kernels", "--c", status=2).output)
+
+
+def test_fused_attention_opts_in_to_its_shared_memory(tmp_path, load):
+    library = from_c.Library(generate(tmp_path, "attention"))
+    op, name = load(library.package).attention, re.search(r"(\w+)_forward\(", library.header)[1]
+    assert min(launch.shared for launch in op.specialize(**op.examples[0]).plan.forward.launches()) > 48 * 1024
+    arrays = [normal(1, heads, length, 64, dtype="bfloat16") for heads, length in ((4, 9), (2, 70), (2, 70))]
+    with og.config(sanitize=True):
+        assert_same_bits(
+            library, name, op, arrays, {"offset": 61, "causal": True}, n_batch=1, n_time=9, n_source=70, offset=61
+        )
+
+
 def test_the_launchers_are_part_of_the_package(opgen, write, scratch):
     opgen("generate", write(), "-o", "kernels", "--c")
     opgen("generate", "spec.py", "-o", "kernels", "--c", "--check")

@@ -3,12 +3,14 @@
 import contextlib
 import ctypes
 import struct
+import uuid
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
 import opgen as og
 from opgen.ir.plan import Launch
+from opgen.options import Options
 from opgen.runtime import backends
 from opgen.runtime.cuda import nvrtc
 from ptx.module import load
@@ -34,7 +36,13 @@ def executing(arch: str = "sm_90") -> Iterator[list[Executed]]:
 
         return launch
 
-    with mock.patch.object(backends.Simulated, "launcher", launcher), og.config(backend="sim", sanitize=True):
+    # An op keeps its launchers by this key, and must share none with calls outside the block.
+    usual, own = Options.key.func, uuid.uuid4()
+    with (
+        mock.patch.object(Options, "key", property(lambda options: f"{usual(options)} {own}")),
+        mock.patch.object(backends.Simulated, "launcher", launcher),
+        og.config(backend="sim", sanitize=True),
+    ):
         yield executed
 
 

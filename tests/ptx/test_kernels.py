@@ -20,6 +20,12 @@ from opgen.packages.opening import INCLUDE
 FOLDER = Path(generated.__file__).parent
 OPS = json.loads((FOLDER / "opgen.json").read_text())["ops"]
 FUZZED = 8
+# Sizes at which a launch takes its other kernel.
+OTHER_SIZES = {
+    "dense": {"fan_out": 67},
+    "linear_scan": {"batch": 2, "time": 1027, "feature": 3},
+    **{f"sequence_{name}": {"feature": 67} for name in ("mask", "reverse", "last")},
+}
 
 
 def check(op, arch="sm_90", **signature):
@@ -34,6 +40,11 @@ def check(op, arch="sm_90", **signature):
 def test_every_shipped_kernel_matches_the_reference(name):
     op = getattr(generated, name)
     executed = [each for example in op.examples for each in check(op, **example)]
+    if name in OTHER_SIZES:
+        executed += check(op, **op.examples[0], **OTHER_SIZES[name])
+    if op.specialize(**op.examples[0]).plan.chunked:
+        with og.config(workspace=2**14):
+            executed += check(op, **op.examples[0])
     ran = {(re.sub(r'(?s)#line 1 .*\n#line \d+ "[^"]*"\n', INCLUDE, source), step.kernel) for source, step in executed}
     texts = [(FOLDER / entry["source"]).read_text() for entry in OPS[name]["kernels"]]
     kernels = re.compile(r"__global__ void (?:__launch_bounds__\(.*?\)\s*)?(\w+)")

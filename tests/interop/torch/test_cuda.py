@@ -18,8 +18,10 @@ from torch.testing import assert_close
 
 import opgen as og
 from opgen.interop.torch.memory import DTYPES, MEMORY, TensorMemory
+from opgen.specs.attention import attention
 from opgen.specs.dense import dense
 from opgen.specs.dropout import dropout
+from opgen.specs.experts import moe
 from opgen.specs.norms import rms_norm
 
 DEVICE = 1
@@ -173,6 +175,34 @@ class TestWithACudaBuild:
     def test_a_half_precision_dense(self):
         x, weight = (torch.randn(64, 256, dtype=torch.bfloat16) for _ in range(2))
         assert_close(dense(x.cuda(), weight.cuda()).cpu(), (x.double() @ weight.double().T).bfloat16())
+
+    @pytest.mark.parametrize("op", [attention, moe], ids=["attention", "moe"])
+    def test_a_graph_replays_products_on_tensor_cores(self, op):
+        if op is moe and standin.active():
+            pytest.skip("the stand-in cannot run PyTorch's sort")
+
+        def draw():
+            if op is attention:
+                return list(torch.randn(3, 1, 2, 70, 64).bfloat16())
+            x, stacks = torch.randn(70, 32).bfloat16(), (torch.randn(3, 4, 32, 32) / 6).bfloat16()
+            return [x, torch.randint(4, (70, 2)), torch.rand(70, 2), *stacks]
+
+        def both_ways(arrays):
+            floats = [x.requires_grad_() for x in arrays if x.is_floating_point()]
+            y = op(*arrays)
+            return [y.detach(), *torch.autograd.grad(y, floats, floats[0].detach())]
+
+        torch.manual_seed(0)
+        arrays, graph, others = [x.cuda() for x in draw()], torch.cuda.CUDAGraph(), draw()
+        with torch.cuda.graph(graph):
+            results = both_ways(arrays)
+        for array, values in zip(arrays, others):
+            array.detach().copy_(values)
+        graph.replay()
+        with og.config(backend="reference"):
+            wanted = both_ways([x.double() if x.is_floating_point() else x for x in others])
+        for ours, exact in zip(results, wanted, strict=True):
+            assert_close(ours.cpu().double(), exact, rtol=0, atol=2**-6 * exact.abs().max().item())
 
     def test_a_dot_neither_follows_nor_flips_the_tf32_switch(self, request):
         torch.set_float32_matmul_precision("high")

@@ -37,7 +37,7 @@ FAULTS = {
     "copy into the next array": (4, ["first"], "out-of-bounds 16-byte store at byte 3088 of shared `a_tile`"),
     "no wait": (8, ["multiply", "next"], "premature 16-byte load at byte 1536 of shared `a_tile`"),
     "no barrier after the wait": (16, ["multiply"], "uninitialized 16-byte load at byte 1584 of shared `a_tile`"),
-    "copy over a stage in use": (32, ["next", "multiply"], "racing 16-byte store at byte 48 of shared `a_tile`"),
+    "copy over a stage in use": (32, ["next", "multiply"], "racing 16-byte store at byte 384 of shared `a_tile`"),
     "misaligned ldmatrix": (64, ["multiply"], "misaligned 16-byte load at byte 8 of shared `a_tile`"),
     "ldmatrix from the next array": (128, ["multiply"], "out-of-bounds 16-byte load at byte 3072 of shared `a_tile`"),
     "two products": (256, ["multiply", "odd"], "divergent mma or ldmatrix: thread 1 waits at another call"),
