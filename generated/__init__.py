@@ -96,6 +96,19 @@ if _typing.TYPE_CHECKING:
     ) -> Annotated[og.Float, "... feature"]:
         """Each token through the gated MLPs that `ids` selects, summed with `weights`."""
 
+    # packed_moe-bfloat16-int64-float32-feature32-slot2-expert4-both128-hidden64-activation_silu.cu
+    @og.op
+    def packed_moe(
+        x: Annotated[og.Float, "... feature"],
+        ids: Annotated[og.Int, "... slot"],
+        weights: Annotated[og.Float, "... slot"],
+        gate_up: Annotated[og.Float, "expert both feature"],
+        down: Annotated[og.Float, "expert feature hidden"],
+        *,
+        activation: Literal["identity", "silu", "gelu", "gelu_tanh", "relu"] = "silu",
+    ) -> Annotated[og.Float, "... feature"]:
+        """`moe` where each expert's `gate` lies above its `up` in one array, and an id out of range drops its slot."""
+
     # linear_cross_entropy-bfloat16-int64-feature64-vocab1000-reduction_mean.cu
     @og.op
     def linear_cross_entropy(
@@ -350,6 +363,7 @@ __all__ = [
     "logsumexp",
     "lstm",
     "moe",
+    "packed_moe",
     "quantize_fp8",
     "rms_norm",
     "rnn",

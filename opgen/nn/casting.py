@@ -5,8 +5,12 @@ from typing import Any
 import torch
 
 
+def autocast_dtype(x: Any) -> Any:
+    """The dtype in which autocast gives `x` to a matrix product."""
+    cast = x.is_floating_point() and x.dtype != torch.float64 and not x.is_meta
+    return torch.get_autocast_dtype(x.device.type) if cast and torch.is_autocast_enabled(x.device.type) else x.dtype
+
+
 def autocast(x: Any) -> Any:
     """`x` as autocast gives it to a matrix product."""
-    if x is None or not x.is_floating_point() or x.dtype == torch.float64 or x.is_meta:
-        return x
-    return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
+    return None if x is None else x.to(autocast_dtype(x))

@@ -76,7 +76,7 @@ def obstacle(model: Any) -> str | None:
         return "the model has a loss_function of its own"
     if modules.class_of(layer) is not torch.nn.Linear:
         return f"lm_head is a {type(layer).__module__}.{type(layer).__name__}, and not a plain Linear"
-    if not modules.holds_plain_floats(layer):
+    if not modules.is_plain_float(layer.weight):
         return "lm_head is quantised"
     fetches_weight = isinstance(layer, modules.FSDPModule) or hasattr(layer, "_hf_hook")
     if (

@@ -80,8 +80,8 @@ def _is_fsdps(hook: Any) -> bool:
     return (getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp.")
 
 
-def holds_plain_floats(module: Any) -> bool:
+def is_plain_float(weight: Any) -> bool:
     """False for a quantised weight, which is a subclass of Tensor or holds integers or float8."""
-    weight = module.weight._local_tensor if isinstance(module.weight, DTensor) else module.weight
+    weight = weight._local_tensor if isinstance(weight, DTensor) else weight
     plain = type(weight) in (torch.Tensor, torch.nn.Parameter)
     return plain and weight.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)

@@ -34,12 +34,12 @@ _LAYERS: dict[str, tuple[str, modules.Forward]] = {
     "Phi3MLP": ("glu", layers.joined_mlp),
     "MixtralTopKRouter": ("route", layers.mixtral_router),
     "Qwen3MoeTopKRouter": ("route", layers.qwen_router),
+    "Experts": ("packed_moe", layers.experts),
 }
 _LANGUAGE_MODELS = ("ForCausalLM", "ForConditionalGeneration")
 _CAPPED = ("Gemma2ForCausalLM", "Gemma3ForCausalLM")
 _LEFT = {
     "Attention": "RoPE is a function that this module's forward calls, so it cannot be replaced for one model",
-    "Experts": "moe would take more memory than these experts do",
 }
 
 
@@ -115,14 +115,18 @@ def _patch_layer(report: Report, name: str, module: Any) -> None:
         if reason := layers.activation_obstacle(module):
             report.left[name] = reason
             return
+    if op == "packed_moe" and (reason := layers.experts_obstacle(module)):
+        report.left[name] = reason
+        return
     report._replace(module, forward)
     report.replaced[name] = op
 
 
 def patch(model: torch.nn.Module, *, fused_loss: bool = True) -> Report:
-    """Makes this model's norms, gated MLPs, routers and loss run opgen's ops, on the parameters that it has.
+    """Makes this model's norms, gated MLPs, routers, experts and loss run opgen's ops, on the parameters that it has.
 
     In training with `labels` the logits are never formed, and `output.logits` is None, unless `fused_loss` is false.
+    Experts run their own forward unless they are in half precision or under autocast.
     A module that is not known to compute the same is left alone. The report lists both kinds, and can undo the patch.
     """
     if not isinstance(model, torch.nn.Module):

@@ -34,6 +34,7 @@ CASES = {
     "logsumexp": ([(2, 3)], None),
     "cross_entropy": ([(3, 4)], lambda op, logits: op(logits, torch.tensor([1, -100, 3]), label_smoothing=0.1)),
     "linear_cross_entropy": ([(2, 2), (4, 2)], lambda op, x, weight: op(x, weight, LENGTHS, softcap=2.0)),
+    "packed_moe": ([(2, 2), (2, 2), (3, 4, 2), (3, 2, 2)], lambda op, x, *rest: op(x, IDS, *rest)),
     "moe": ([(2, 2), (2, 2), (3, 2, 2), (3, 2, 2), (3, 2, 2)], lambda op, x, *rest: op(x, IDS, *rest)),
     "attention": ([(1, 2, 3, 2), (1, 1, 2, 2), (1, 1, 2, 2)], lambda op, *qkv: op(*qkv, offset=-1, causal=True)),
     "rms_norm": ([(2, 4), (4,)], None),

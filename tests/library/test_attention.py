@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import torch_twin
 from library.against_torch import assert_close, assert_matches, assert_same_bits, normal, run, to_torch
 
 import opgen as og
@@ -106,3 +107,47 @@ def test_a_length_out_of_range_spoils_its_sequence():
 def test_a_wrong_call_is_named(kv_heads, options, message):
     with pytest.raises(og.ArgumentError, match=message):
         attention(**inputs(3, 3, kv_heads=kv_heads), **options)
+
+
+def assert_fused_matches(arguments, **options):
+    """In bfloat16, to a few roundings of the largest element. Gives the output and the gradients."""
+    assert "multiply_tiles" in attention.specialize(**arguments, **options).source
+    with og.config(sanitize=True):
+        torch_twin.assert_matches(attention, oracle, **arguments, **options, tolerance=2**-6)
+    return run(attention, **arguments, **options)
+
+
+@pytest.mark.parametrize("queries, keys, offset", [(3, 70, 0), (70, 3, 0), (3, 70, 67), (140, 140, -70)])
+def test_fused_alignments(queries, keys, offset):
+    y, grads = assert_fused_matches(inputs(queries, keys, "bfloat16"), scale=0.4, offset=offset, causal=True)
+    blind = max(-offset, 0)
+    assert not y[:, :, :blind].any() and not grads["q"][:, :, :blind].any()
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.7])
+def test_fused_with_a_scale_that_is_not_positive(scale):
+    assert_fused_matches(inputs(140, 140, "bfloat16"), scale=scale, causal=True)
+
+
+@pytest.mark.parametrize("window, lengths", [(139, (140, 139)), (2**31 - 1, (140,))])
+def test_fused_windows_up_to_the_length_and_beyond(window, lengths):
+    for length in lengths:
+        arguments = inputs(length, length, "bfloat16")
+        y, _ = assert_fused_matches(arguments, scale=0.4, causal=True, window=window)
+        assert np.array_equal(y, attention(**arguments, scale=0.4, causal=True)) == (window >= length)
+
+
+def test_a_fused_window_of_one_returns_the_values():
+    arguments = inputs(140, 140, "bfloat16")
+    y, grads = run(attention, **arguments, causal=True, window=1)
+    assert_same_bits(y, arguments["v"].repeat(2, 1))
+    assert (grads["v"] == 2).all() and max(np.abs(grads[name]).max() for name in "qk") < 1e-5
+
+
+@pytest.mark.parametrize("options", [{}, {"softcap": 1.5, "offset": -2, "causal": True, "window": 30}], ids=str)
+def test_fused_with_nan_in_the_padding_and_a_sequence_with_no_keys(options):
+    arguments = inputs(140, 150, "bfloat16")
+    arguments["k"][0], arguments["v"][0] = np.nan, np.nan
+    arguments["k"][1, :, 70:], arguments["v"][1, :, 70:] = np.nan, np.inf
+    y, grads = assert_fused_matches(arguments, lengths=np.array([0, 70]), **options)
+    assert not any(blind[0].any() for blind in (y, *grads.values()))

@@ -5,7 +5,7 @@ import pytest
 import torch
 from library.against_torch import assert_matches, assert_same_bits, integers, normal, run
 
-from opgen.specs.experts import moe
+from opgen.specs.experts import moe, packed_moe
 
 EXPERTS, FEATURE, HIDDEN = 4, 6, 5
 
@@ -55,3 +55,21 @@ def test_an_id_out_of_range_spoils_its_token(bad):
     y, grads = run(moe, **arguments)
     assert np.isnan(y[3]).all() and np.isnan(grads["x"][3]).all()
     assert_same_bits(np.delete(y, 3, 0), np.delete(clean, 3, 0))
+
+
+def test_packed_experts_drop_a_slot_whose_id_is_out_of_range():
+    def packed_oracle(x, ids, weights, gate_up, down):
+        return oracle(x, ids, weights, *gate_up.chunk(2, 1), down)
+
+    arguments = layer([7])
+    arguments["gate_up"] = np.concatenate([arguments.pop("gate"), arguments.pop("up")], 1)
+    arguments["down"] = arguments.pop("down")
+    arguments["ids"][3:5, 1] = -1, EXPERTS
+    assert_matches(packed_moe, packed_oracle, **arguments, terms=1)
+
+
+def test_packed_experts_are_grouped_and_read_in_place_at_a_real_size():
+    stacks = {"gate_up": "bf16[128, 1536, 2048]", "down": "bf16[128, 2048, 768]"}
+    cost = packed_moe.specialize(x="bf16[16384, 2048]", ids="i64[16384, 8]", weights="f32[16384, 8]", **stacks).cost()
+    assert list(cost.product_flops) == ["bfloat16"] and cost.peak_bytes < 2 * 2**30
+    assert not any(held.shape[0] == 128 and len(held.shape) > 1 for held in cost.buffers)

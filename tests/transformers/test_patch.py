@@ -13,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, init_device_mesh
 from torch.testing import assert_close
 from transformers.models.llama import modeling_llama as llama
+from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 import opgen as og
 from opgen.transformers import layers, patch
@@ -34,6 +35,7 @@ SIZES = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+EXPERTS = "model.layers.1.mlp.experts"
 ROUTING = {"num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 0.5}
 SETTINGS = {
     "llama": {"mlp_bias": True},
@@ -88,7 +90,7 @@ def ops_called(monkeypatch):
     def spy(name, op):
         return lambda *args, **kwargs: names.append(name) or op(*args, **kwargs)
 
-    for name in ("rms_norm", "glu", "route"):
+    for name in ("rms_norm", "glu", "route", "packed_moe"):
         monkeypatch.setattr(layers, name, spy(name, getattr(layers, name)))
     return names
 
@@ -98,8 +100,9 @@ def test_each_family_trains_and_generates_the_same(family, ops_called):
     model, original = twins(family)
     report = patch(model)
     assert_same_step(model, original)
-    assert sorted([*ops_called, "linear_cross_entropy"]) == sorted(report.replaced.values())
-    replaceable = ("RMSNorm", "MLP", "Router", "ForCausalLM")
+    in_float32 = [op for op in report.replaced.values() if op != "packed_moe"]
+    assert sorted([*ops_called, "linear_cross_entropy"]) == sorted(in_float32)
+    replaceable = ("RMSNorm", "MLP", "Router", "Experts", "ForCausalLM")
     assert list(report.replaced) == [
         name for name, x in model.named_modules() if type(x).__name__.endswith(replaceable)
     ]
@@ -356,3 +359,127 @@ def test_the_kernels():
     patch(model)
     with og.config(backend="sim"):
         assert_same_step(model, original)
+
+
+def assert_near(found, expected, tolerance=2**-5):
+    for got, want in zip(found, expected, strict=True):
+        assert (got.double() - want.double()).norm() <= tolerance * want.double().norm()
+
+
+def routed(experts, dtype, ids, autocast=False):
+    """The output and every gradient, for given ids: rounding would change a router's."""
+    generator = torch.Generator().manual_seed(0)
+    x, weights, dy = (torch.randn(len(ids), n, generator=generator).bfloat16().to(dtype) for n in (16, 2, 16))
+    leaves = [x.requires_grad_(), weights.requires_grad_(), *experts.to(dtype).parameters()]
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        y = experts(x, ids, weights)
+    return [y.detach(), *torch.autograd.grad(y, leaves, dy)]
+
+
+@pytest.mark.parametrize(
+    "family, dtype, autocast",
+    [("mixtral", torch.bfloat16, False), ("qwen3_moe", torch.float32, True)],
+)
+def test_the_experts_kernels_are_as_near_to_float64_as_transformers_loop(family, dtype, autocast, ops_called):
+    model, original = (twin.bfloat16().get_submodule(EXPERTS) for twin in twins(family, experts_implementation="eager"))
+    assert patch(model).replaced == {"": "packed_moe"}
+    ids = torch.randint(5, (150, 2))  # 4 stands for an expert that is elsewhere
+    exact, theirs = routed(copy.deepcopy(original), torch.float64, ids), routed(original, dtype, ids, autocast)
+    with og.config(backend="sim"):
+        ours = routed(model, dtype, ids, autocast)
+    assert ops_called == ["packed_moe"]
+    for got, peer, want in zip(ours, theirs, exact, strict=True):
+        assert got.dtype == peer.dtype and (got - want).norm() <= 1.25 * (peer - want).norm()
+
+
+def every_expert_for_every_token(family):
+    """So that no rounding changes the routing."""
+    return twins(family, num_experts_per_tok=4, initializer_range=0.1, output_router_logits=False)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("autocast", [True, False], ids=["autocast", "bfloat16"])
+def test_loss_and_gradients_through_the_experts(family, autocast, ops_called):
+    model, original = (twin.bfloat16().float() for twin in every_expert_for_every_token(family))
+    report = patch(model)
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        found = step(model if autocast else model.bfloat16())[1]
+    assert_near(found, step(original)[1])
+    assert ops_called.count("packed_moe") == list(report.replaced.values()).count("packed_moe") > 0
+    assert list(model.state_dict()) == list(original.state_dict())
+
+
+def test_experts_under_fsdp2_and_the_compiler(mesh, ops_called):
+    model, original = (twin.bfloat16() for twin in every_expert_for_every_token("mixtral"))
+    patch(model)
+    expected = step(original.float())[1]
+    torch.compiler.reset()
+    assert_near(step(torch.compile(model, backend="aot_eager", fullgraph=True))[1], expected)
+    for module in (model.get_submodule(EXPERTS), *model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    ops_called.clear()
+    assert_near(step(model)[1], expected)
+    assert ops_called.count("packed_moe") == 2
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+def test_an_adapter_on_the_stacks(patch_first, ops_called):
+    def adapted(model):
+        torch.manual_seed(1)
+        stacks = ["experts.gate_up_proj", "experts.down_proj"]
+        config = peft.LoraConfig(r=2, target_modules=[], target_parameters=stacks, init_lora_weights=False)
+        return peft.get_peft_model(model, config)
+
+    model, original = (twin.bfloat16().float() for twin in every_expert_for_every_token("mixtral"))
+    if patch_first:
+        patch(model)
+    model = adapted(model)
+    if not patch_first:
+        patch(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = step(model)[1]
+    assert_near(found, step(adapted(original))[1])
+    assert ops_called.count("packed_moe") == 2
+
+
+def quantise_stack(experts):
+    stack = experts.down_proj.detach()
+    del experts.down_proj
+    experts.down_proj = stack.as_subclass(Quantised)
+
+
+def narrow(experts):
+    experts.gate_up_proj.data = experts.gate_up_proj.data[:, :24].clone()
+    experts.down_proj.data = experts.down_proj.data[:, :, :12].clone()
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+@pytest.mark.parametrize(
+    "change, reason",
+    [
+        (lambda experts: experts.act_fn.register_forward_hook(lambda module, args, y: 2 * y), "hook"),
+        (lambda experts: setattr(experts, "act_fn", torch.nn.Tanh()), "Tanh"),
+        (lambda experts: setattr(experts, "_apply_gate", lambda both: both[:, ::2]), "gate"),
+        (lambda experts: setattr(experts, "_is_expert_parallel", True), "devices"),
+        (quantise_stack, "quantised"),
+        (narrow, "multiples of 8"),
+    ],
+)
+def test_other_experts_run_their_own_forward(change, reason, patch_first):
+    model, original = (
+        twin.bfloat16().get_submodule(EXPERTS) for twin in twins("mixtral", experts_implementation="batched_mm")
+    )
+    if patch_first:
+        patch(model)
+    change(model), change(original)
+    if not patch_first:
+        assert reason in patch(model).left[""]
+    ids = torch.randint(4, (9, 2))
+    assert all(map(torch.equal, *(routed(twin, torch.bfloat16, ids) for twin in (model, original))))
+
+
+def test_a_subclass_of_the_experts_and_a_chosen_implementation_are_left():
+    config = twins("mixtral")[0].config
+    assert "subclass" in patch(type("Other", (MixtralExperts,), {})(config)).left[""]
+    config._experts_implementation = "sonicmoe"
+    assert "sonicmoe" in patch(MixtralExperts(config)).left[""]
