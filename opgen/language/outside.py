@@ -1,6 +1,7 @@
 """Refuses a spec that reads what no call can watch, since its trace would keep the first value for good."""
 
 import contextlib
+import gc
 import os
 import pickle
 import random
@@ -75,7 +76,11 @@ def refusing_sources() -> Iterator[None]:
 
 def _for_the_spec(frame: FrameType) -> bool:
     """Whether the user's code makes this call, itself or through a library, and not for a bystander."""
-    modules = [str(each.f_globals.get("__name__")) for each, _ in traceback.walk_stack(frame)]
+    stack = [each for each, _ in traceback.walk_stack(frame)]
+    collecting = {getattr(callback, "__code__", None) for callback in gc.callbacks}  # these run at any allocation
+    if any(each.f_code in collecting for each in stack):
+        return False
+    modules = [str(each.f_globals.get("__name__")) for each in stack]
     inside = modules[: modules.index("opgen.language.trace")]
     caller = next((name for name in inside if name.startswith("opgen.") or not is_library_module(name)), "opgen.")
     return not caller.startswith("opgen.") and _BYSTANDERS.isdisjoint(name.partition(".")[0] for name in inside)

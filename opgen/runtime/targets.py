@@ -59,7 +59,8 @@ def check_apart(adapter: Adapter, named: Sequence[tuple[str, Any]]) -> None:
 def run(call: Call, targets: Sequence[Any]) -> Any:
     match, adapter = call.match, call.match.adapter
     given = [target for target in targets if target is not None]
-    if adapter.watches([*call.arrays, *given, *call.scalars]):
+    autocast = call.function.has_dot and adapter.autocast(match.device)
+    if autocast or adapter.watches([*call.arrays, *given, *call.scalars]):
         return _assign(call, targets)
     shapes = call.function.output_shapes([array.shape for array in call.arrays])
     direct = [
