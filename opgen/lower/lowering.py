@@ -180,7 +180,7 @@ class Lowering:
                 ZERO,
                 self._counts[axis],
                 expected=functools.partial(_usual_and_longest, self._segments[axis]),
-                serial=tuning.STEPS_AHEAD // 2,
+                serial=tuning.ENTRIES_AHEAD if len(self.passes) > 1 else tuning.STEPS_AHEAD // 2,
             ),
         ):
             self.positions.start_at(axis, member)

@@ -100,7 +100,7 @@ class PlanWriter:
             if isinstance(size := shapes[step.order][0], str) and shapes[step.order] != shapes[step.keys]:
                 self.sizes[size] = Count(tuple((factor, 1) for factor in shapes[step.keys]))
             if isinstance(size, str):
-                self.sizes[f"ceil({size} / {tuning.SEGMENT_PIECE})"] = Count(((size, tuning.SEGMENT_PIECE),))
+                self.sizes |= {f"ceil({size} / {n})": Count(((size, n),)) for n in tuning.SEGMENT_PIECES}
         else:
             self._may_alias(number, [step.result.buffer], ())
         return step

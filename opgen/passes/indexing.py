@@ -160,45 +160,55 @@ def _sorted_scatter(node: Node, names: Names) -> Node:
     def entries(position: Node) -> Node:
         return index(x, {axis: i for axis, i in build.unflatten(at(position), every).items() if axis in over})
 
-    def reduced(terms: Callable[[Node], Node], count: Node, member: Axis) -> Node:
+    def reduced(term: Node, count: Node, member: Axis) -> Node:
         names.setdefault(count, f"n_{readable(member.name)}s")
-        arguments = (terms(build.iota(member)), count)
+        arguments = (term, count)
         return make(Op.SEGMENT_SUM, arguments, x.dtype, node.attr, (member,), (), x.bounds and dtypes.INT64)
 
-    member, length = Axis("member", f"{total}", Kind.ENTRIES), tuning.SEGMENT_PIECE
-    if batch or (entry.static and entry.length <= 2 * length):
-        return reduced(lambda m: entries(build.add(begin, m)), build.sub(end, begin), member)
+    def pieces(terms: Callable[[Node], Node], count: int, length: int, member: Axis, word: str) -> tuple[Node, Axis]:
+        """The sum of each `count` terms, which are `length` entries, if those all have one target."""
+        piece = Axis(word, -(-entry.length // length) if entry.static else f"ceil({total} / {length})", Kind.ENTRIES)
+        start, last = build.mul(build.iota(piece), length), build.sub(build.size(every), 1)
+        stop = build.add(start, length - 1)
+        ends = (index(keys, build.unflatten(at(build.apply(Op.MINIMUM, i, last)), every)) for i in (start, stop))
+        uniform = build.all_of([build.equal(*ends), build.apply(Op.LE, stop, last)])
+        first = build.mul(build.iota(piece), count)
+        sums = reduced(terms(build.add(first, build.iota(member))), build.where(uniform, count, 0, "int64"), member)
+        name({start: f"{word}_start", stop: f"{word}_last", uniform: "one_target", sums: f"{word}_sum"})
+        return sums, piece
+
+    def name(words: Mapping[Node, str]) -> None:
+        names.update({value: word for value, word in words.items() if value.args and value not in names})
+
     # One target may have most of the entries. So the sorted entries are cut into pieces, and each piece that lies
-    # within one target's run is added up first. A target then adds its loose entries, and its pieces.
-    piece = Axis("piece", -(-entry.length // length) if entry.static else f"ceil({total} / {length})", Kind.ENTRIES)
-    start, last = build.mul(build.iota(piece), length), build.sub(build.size(every), 1)
-    stop = build.add(start, length - 1)
-    first_key, last_key = (
-        index(keys, build.unflatten(at(build.apply(Op.MINIMUM, i, last)), every)) for i in (start, stop)
-    )
-    uniform = build.all_of([build.equal(first_key, last_key), build.apply(Op.LE, stop, last)])
-    pieces = reduced(
-        lambda m: entries(build.add(start, m)),
-        build.where(uniform, length, 0, "int64"),
-        member._replace(name="term"),
-    )
-    names.setdefault(pieces, "piece_sum")
-    first = build.apply(Op.FLOORDIV, build.add(begin, length - 1), length)
-    whole = build.apply(Op.MAXIMUM, build.sub(build.apply(Op.FLOORDIV, end, length), first), 0)
-    head, skipped = build.sub(build.mul(first, length), begin), build.mul(whole, length)
-    loose = build.apply(Op.MINIMUM, build.sub(build.sub(end, begin), skipped), 2 * length - 2)
-    own = reduced(
-        lambda m: entries(build.add(build.add(begin, m), build.where(build.less(m, head), 0, skipped))), loose, member
-    )
-    rest = reduced(
-        lambda m: build.lookup(pieces, {piece: build.add(first, m)}),
-        whole,
-        Axis("whole_piece", str(piece.size), Kind.ENTRIES),
-    )
-    words = {start: "piece_start", stop: "piece_last", uniform: "one_target", first: "first_piece"}
-    words |= {head: "n_before_pieces", skipped: "n_in_pieces", own: "loose_entries", rest: "whole_pieces"}
-    names.update({value: word for value, word in words.items() if value.args and value not in names})
-    return build.apply(Op.ADD if node.attr == "sum" else Op.MAXIMUM, own, rest)
+    # within one target's run is added up first; then the same again with the pieces. A target adds what is left over
+    # at the two ends of its run on each level.
+    terms: Callable[[Node], Node] = entries
+    member, done, parts = Axis("member", f"{total}", Kind.ENTRIES), 1, []
+    for length, word in zip(tuning.SEGMENT_PIECES, ("piece", "long_piece")):
+        if batch or (entry.static and entry.length <= 4 * length):
+            break
+        count = length // done
+        first = build.apply(Op.FLOORDIV, build.add(begin, count - 1), count)
+        whole = build.apply(Op.MAXIMUM, build.sub(build.apply(Op.FLOORDIV, end, count), first), 0)
+        head, skipped = build.sub(build.mul(first, count), begin), build.mul(whole, count)
+        loose = build.apply(Op.MINIMUM, build.sub(build.sub(end, begin), skipped), 2 * count - 2)
+        place = build.add(build.iota(member), begin)
+        place = build.add(place, build.where(build.less(build.iota(member), head), 0, skipped))
+        parts.append(reduced(terms(place), loose, member))
+        name({first: f"first_{word}", head: f"n_before_{word}s", skipped: f"n_in_{word}s", whole: f"n_{word}s"})
+        name({parts[-1]: f"loose_{readable(member.name).removeprefix('own_')}s"})
+        sums, piece = pieces(terms, count, length, member._replace(name=f"{word}_term"), word)
+        terms = functools.partial(_element, sums, piece)
+        member, done = Axis(f"own_{word}", str(piece.size), Kind.ENTRIES), length
+        begin, end = first, build.add(first, whole)
+    parts.append(reduced(terms(build.add(begin, build.iota(member))), whole if parts else build.sub(end, begin), member))
+    name({parts[-1]: "whole_pieces"} if len(parts) > 1 else {})
+    return functools.reduce(functools.partial(build.apply, Op.ADD if node.attr == "sum" else Op.MAXIMUM), parts)
+
+
+def _element(x: Node, axis: Axis, position: Node) -> Node:
+    return build.lookup(x, {axis: position})
 
 
 def _library_sort(node: Node, names: Names) -> Node:

@@ -36,8 +36,10 @@ LONG_SEQUENCE = 1024  # steps from which a whole block may share a scan
 ENOUGH_SEQUENCES = 65536  # threads, with 16 steps in flight from each, that keep the memory busy
 STEPS_AHEAD = 16  # whose loads a serial loop issues at once
 REGISTERS_AHEAD, INSTRUCTIONS_AHEAD = 96, 1600  # the most that those steps may take
-SEGMENT_PIECE = 128  # sorted entries of a scatter that one thread adds, before they join a long run's sum
+SEGMENT_PIECES = 16, 512  # sorted entries of a scatter that are added up, before they join a long run's sum
+ENTRIES_AHEAD = 2  # in a loop over a target's own entries, of which it has few; more would cost every thread registers
 SHORT_ROW = 64  # elements of a last axis, below which a thread's vectors run on into the next row
+PAIRED_ROWS, SHORTEST_PAIRED = 8, 256  # rows that share a thread's loads from an array of at least so many elements
 LARGEST_SQUARE = 64  # elements that a thread transposes in its registers
 
 # Sums over rows

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from opgen.ir import dtypes
-from opgen.ir.nodes import Axes, Axis, Node, Op, Scan, volume
+from opgen.ir.nodes import Axes, Axis, Kind, Node, Op, Scan, volume
 from opgen.passes import tuning
 from opgen.passes.order import AxisOrder
 from opgen.passes.tile_shapes import Shape
@@ -218,7 +218,7 @@ class _Placer:
         # Whether several sequences can share a warp: they have one length, and only shuffles pass values
         self.in_step = not (kernel.exchanges or any(Scan.of(loop).lengths.axes for loop in kernel.scans))
         self.time = kernel.prefixes[0].over[0] if kernel.prefixes else None
-        self.crosswise = self._crosswise()
+        self.crosswise, self.paired = self._crosswise(), self._paired()
         self._most_threads = max(volume((meeting & self.tile) - roles.unthreaded) for meeting in self.meetings)
 
     def _crosswise(self) -> Axis | None:
@@ -231,6 +231,19 @@ class _Placer:
         large = (a for a in self.accesses if self.wide in a.axes and 4 * a.bytes >= self.accesses[0].bytes)
         inner = (found[0] for a in large if (found := a.along(len(a.indices) - 1)))
         return next((axis for axis in inner if axis != self.wide and self._vector(axis) > 1), None)
+
+    def _paired(self) -> Axis | None:
+        """A row axis whose rows are each paired with every element of a long array that they all share.
+
+        A thread then takes several rows, and uses what it loads of that array for all of them.
+        """
+        kernel, rows = self.kernel, [axis for axis in self.roles.rows if axis.kind is Kind.PLAIN]
+        if self.wide or self.roles.spread or self._staged or any(node.op is not Op.REDUCE for node in kernel.heavy):
+            return None
+        long = {axis for node in kernel.heavy for axis in node.over if volume([axis]) >= tuning.SHORTEST_PAIRED}
+        touched = frozenset().union(*(access.axes for access in self.accesses if access.axes & long))
+        shared = (axis for axis in reversed(rows) if axis not in touched and volume([axis]) >= tuning.ENOUGH_ROWS)
+        return next(shared, None) if touched else None
 
     def cached(self, placement: Placement) -> tuple[Node, ...]:
         """The loads of a looped row that more than one pass needs, as far as shared memory goes."""
@@ -400,6 +413,8 @@ class _Placer:
             places[self.wide] = self._wide_place(self.wide, threaded=tile_bits > 0)
         if self.crosswise:
             places[self.crosswise] = Place(min(self._vector(self.crosswise), tuning.LARGEST_SQUARE // self.wide_vector))
+        if self.paired:
+            places[self.paired] = Place(math.gcd(volume([self.paired]), tuning.PAIRED_ROWS))
         visits = self._visits()
         # A loop can do without threads, so it chooses last, unless it runs along memory.
         for axis, elements in visits[:1] + sorted(visits[1:], key=lambda visit: visit[0] in loops):
@@ -455,6 +470,7 @@ class _Placer:
             beside = (
                 max(volume(m & self.tile - {axis}, run_time=1) for m in self.meetings if axis in m) * self.wide_vector
             )
+            beside *= tuning.PAIRED_ROWS if self.paired else 1
             elements = tuning.looped_elements(axis.static, self.wide is not None)
             steps = min(steps, max(elements // vector // beside, 1) if innermost else 1)
         shift = free[0] if threads > 1 else 0
