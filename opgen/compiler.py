@@ -20,6 +20,7 @@ from opgen.lower.plans import PlanWriter
 from opgen.lower.statements import KernelCode
 from opgen.passes import (
     arithmetic,
+    blocks,
     chunks,
     cut,
     factors,
@@ -31,6 +32,7 @@ from opgen.passes import (
     requirements,
     rounding,
     tiles,
+    tuning,
 )
 from opgen.passes.order import AxisOrder
 from opgen.passes.stages import Chunking, Stage, split
@@ -48,6 +50,7 @@ class State:
     saved: Mapping[str, int] = field(default_factory=dict)  # of a forward's outputs, or of a backward's inputs
     chunking: Chunking | None = None
     units: tuple[Count, ...] = ()
+    blocked: bool = False  # the backward's scans run in blocks
     order: AxisOrder | None = None  # of every stage
     stages: Mapping[str, list[Stage]] = field(default_factory=dict)
     schedules: Mapping[str, planner.Schedule] = field(default_factory=dict)
@@ -132,13 +135,17 @@ def choose_chunks(state: State) -> State:
     order = AxisOrder(graphs[0])
     fused = any(node.op is Op.PAIR_DOT for node in graphs[0].nodes())
     found = None if state.variant.grouped or fused else chunks.choose(graphs, order)
-    return dataclasses.replace(state, chunking=found[0], units=found[1], order=order) if found else state
+    if found is None:
+        return state
+    blocked = found[0].serial and len(graphs) > 1 and blocks.can_block(graphs[1], found[0].is_large)
+    return dataclasses.replace(state, chunking=found[0], units=found[1], order=order, blocked=blocked)
 
 
 def save_or_recompute(state: State) -> State:
     graphs, saved = {"forward": state.graphs["forward"]}, {}
     if backward := state.graphs.get("backward"):
-        values = cut.choose_saved(graphs["forward"], state.graphs.get("fullest backward", backward))
+        recomputed = state.chunking.is_large if state.chunking and state.blocked else lambda _: False
+        values = cut.choose_saved(graphs["forward"], state.graphs.get("fullest backward", backward), recomputed)
         graphs["forward"], graphs["backward"] = cut.hand_over(graphs["forward"], backward, values)
         saved = dict.fromkeys(graphs, len(values))
     if state.chunking:
@@ -165,6 +172,19 @@ def split_into_stages(state: State) -> State:
         role: split(g, state.chunking, state.order) for role, g in state.graphs.items() if role.endswith(_CHUNKED)
     }
     return dataclasses.replace(state, stages=staged)
+
+
+def block_scans(state: State) -> State:
+    if not (state.chunking and state.blocked):
+        return state
+    role, chunking = "backward" + _CHUNKED, state.chunking
+    backward = blocks.block_scans(state.graphs["backward"], chunking.is_large)
+    loops = [
+        dataclasses.replace(s, graph=blocks.block_scans(s.graph, chunking.in_loop.is_large)) for s in state.stages[role]
+    ]
+    return dataclasses.replace(
+        state, graphs={**state.graphs, "backward": backward}, stages={**state.stages, role: loops}
+    )
 
 
 def expand_products(state: State) -> State:
@@ -231,6 +251,7 @@ PASSES: tuple[Pass, ...] = (
     _on_each_graph(prefixes.find_prefixes),
     _on_each_graph(prepare.lower_indexing),
     expand_products,
+    block_scans,
     _on_each_graph(pieces.split_long_rows),
     _on_each_graph(prepare.split_reductions),
     schedule,
@@ -259,6 +280,7 @@ def program_of(state: State) -> Program:
         plain, forward, backward = (plans.get(role + _CHUNKED) for role in ("plain", "forward", "backward"))
         assert forward
         cuts, serial = state.chunking.cuts, state.chunking.serial
-        chunked = Chunked(cuts, state.units, serial, state.variant.batch_invariant, plain, forward, backward)
+        block = tuning.BLOCK_STEPS * state.blocked
+        chunked = Chunked(cuts, state.units, serial, state.variant.batch_invariant, plain, forward, backward, block)
     name = state.graphs["forward"].name
     return Program(name, state.source, plans["forward"], plans.get("backward"), chunked, state.notes)

@@ -8,7 +8,21 @@ from typing import Any
 import numpy as np
 
 from opgen.ir import dtypes, pointwise
-from opgen.ir.nodes import COMPARISONS, POINTWISE, Axes, Axis, Node, Op, Precision, Scan, make, ordered, volume, walk
+from opgen.ir.nodes import (
+    COMPARISONS,
+    POINTWISE,
+    Axes,
+    Axis,
+    Kind,
+    Node,
+    Op,
+    Precision,
+    Scan,
+    make,
+    ordered,
+    volume,
+    walk,
+)
 
 Operand = Node | bool | int | float
 
@@ -76,8 +90,12 @@ def _any_value(dtype: str) -> tuple[int, int] | None:
 
 def _most(axes: Axes) -> int:
     """The most elements that the axes can span: a named axis is under 2^31."""
-    named = (axis.size if axis.static else 2**62 if axis.kind or "..." in axis.name else 2**31 - 1 for axis in axes)
-    return min(math.prod(int(size) for size in named), 2**62)
+
+    def most(axis: Axis) -> int:
+        named = axis.kind in (Kind.PLAIN, Kind.BLOCKS) and "..." not in axis.name
+        return axis.length if axis.static else 2**31 - 1 if named else 2**62
+
+    return min(math.prod(map(most, axes)), 2**62)
 
 
 def size(axes: Axes) -> Node:

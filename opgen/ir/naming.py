@@ -42,6 +42,7 @@ _PREFIXES = {
     Op.FAST_RCP: "inv",
     Op.FAST_SIGMOID: "sigmoid",
     Op.PREFIX: "cumsum",
+    Op.STEPS: "carried",
     Op.TOP_K: "top",
 }
 # For an op whose two operands go by one name, or whose phrase would be too long

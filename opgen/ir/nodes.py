@@ -23,6 +23,7 @@ class Kind(enum.IntEnum):
     PARTS = 2  # counts the blocks that share the rows of a sum
     CHUNKS = 3  # counts the chunks of a loop
     ENTRIES = 4  # counts sorted entries, which may be as many as an array has elements
+    BLOCKS = 5  # counts the blocks of a scan's steps
 
 
 class Axis(NamedTuple):
@@ -157,6 +158,7 @@ class Op(enum.Enum):
     PARTIAL = "partial"  # a reduction's first stage; `into` is the axis of its partial results
     # Along `over`, which it keeps; attr: reverse. (x,): the running sum. (b, a, h): h before each step h = a * h + b.
     PREFIX = "prefix"
+    STEPS = "steps"  # the latter, along a short axis within each thread; attr: (reverse, the size of the whole time)
     SORT = "sort"  # (keys,): their stable order, flat over `over`; attr: the axes that a key is flat over
     RUN = "run"  # (sort,); attr: begin or end; where each key's run does so in that order
     SEGMENT_SUM = "segment_sum"  # (x, count): reduces the first `count` elements along `over`; attr: sum or max
@@ -227,7 +229,7 @@ def _axes(op: Op, args: tuple[Node, ...], over: Axes, into: Axes) -> frozenset[A
         return args[0].axes.difference(over).union(*(index.axes for index in args[1:]))
     if op is Op.CUSTOM:
         return args[1].axes
-    if op is Op.PREFIX:
+    if op in (Op.PREFIX, Op.STEPS):
         return _NONE.union(over, *(arg.axes for arg in args))
     if op in (Op.TRACE, Op.FINAL, Op.SORT) or op in GROUPED:
         return frozenset(into)

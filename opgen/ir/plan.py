@@ -41,6 +41,11 @@ def resolve(size: Size, sizes: Mapping[str, int]) -> int:
     return sizes[size] if isinstance(size, str) else size
 
 
+def ceiling(size: Size, length: int) -> Size:
+    """How many pieces of a length cover a size. A plan lists such a run-time size in its `sizes`."""
+    return f"ceil({size} / {length})" if isinstance(size, str) else -(-size // length)
+
+
 @dataclass(frozen=True)
 class Count:
     """The product of `ceil(size / chunk)` over the factors, divided by `per` and rounded up; at most `most`.
@@ -319,9 +324,11 @@ class Chunked:
     plain: Plan | None  # None if `forward` will do
     forward: Plan
     backward: Plan | None
+    block: int = 0  # if serial: the steps for which a kernel stores one carry, and recomputes the others
 
     def needed(self, sizes: Mapping[str, int], workspace: int) -> bool:
         positions = math.prod(resolve(cut.size, sizes) for cut in self.cuts)
+        workspace = workspace * self.block // 2 if self.block else workspace  # for a carry and its cotangent
         return self.always or any(unit(sizes) * positions > workspace for unit in self.units)
 
     def lengths(self, sizes: Mapping[str, int], workspace: int) -> dict[str, int]:
@@ -329,6 +336,8 @@ class Chunked:
         if self.serial:  # the checkpoints then take about as much memory as one chunk's few intermediates
             steps = resolve(self.cuts[0].size, sizes)
             length = next(2**power for power in itertools.count() if 2 * 4**power >= steps)
+            room = workspace // 4 // max(1, *(unit(sizes) for unit in self.units)) * self.block
+            length = length if self.always else max(length, min(room, steps))
             return {self.cuts[0].length: length, self.cuts[0].count: -(-steps // length)}
         room, lengths = max(workspace // max(1, *(unit(sizes) for unit in self.units)), 1), {}
         for cut in reversed(self.cuts):

@@ -81,6 +81,8 @@ def _spell(node: Node, args: list[tuple[str, int]]) -> tuple[str, int]:
         case Op.REDUCE | Op.PARTIAL:
             kind = {"peak": "max", "unrolled": "sum"}.get(node.attr, node.attr)
             return f"{'partial_' * bool(node.into)}{kind}({texts[0]}, {_axes(node.over)})", _ATOM
+        case Op.STEPS:
+            return f"{'reverse_' * node.attr[0]}affine_scan({', '.join(texts)}, {_axes(node.over)})", _ATOM
         case Op.PAIR_DOT:
             return f"dot({', '.join(texts)}, {_axes(node.over)})", _ATOM
         case Op.PAIR_REDUCE | Op.PAIR_PRODUCT:

@@ -16,7 +16,7 @@ from opgen.lower.exchanges import Exchanger
 from opgen.lower.expressions import ZERO, Call, Expr, equal, integer
 from opgen.lower.grid import Grid, axis_names
 from opgen.lower.positions import Positions
-from opgen.lower.prefixes import prefix
+from opgen.lower.prefixes import prefix, steps
 from opgen.lower.ranking import Ranker
 from opgen.lower.reductions import Reducer, Sink
 from opgen.lower.scans import SAVING, Scanner
@@ -119,6 +119,8 @@ class Lowering:
             Scanner(values, self.need, self.run).scan(node, sinks)
         elif node.op is Op.PREFIX:
             values.keep(node, prefix(node, values))
+        elif node.op is Op.STEPS:
+            values.keep(node, steps(node, values))
         elif node.op is Op.TOP_K:
             Ranker(values, self.run, node).top_k()
         elif node.op is Op.ARGSORT:

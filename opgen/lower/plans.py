@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from opgen.ir.naming import first_free, identifier, readable
 from opgen.ir.nodes import Op
-from opgen.ir.plan import Buffer, Chunks, Count, Dot, Launch, Loop, Plan, Sort, Step
+from opgen.ir.plan import Buffer, Chunks, Count, Dot, Launch, Loop, Plan, Size, Sort, Step, ceiling
 from opgen.lower import grouped
 from opgen.lower.groups import lower_grouped
 from opgen.lower.kernels import LoweredKernel
@@ -51,7 +51,8 @@ class PlanWriter:
         self.host = HostTable()
         self.alignments: dict[str, int] = {}
         self.overwrites: dict[str, str] = {}
-        self.sizes: dict[str, Count] = {}
+        times = (node.attr[1] for node in schedule.graph.nodes() if node.op is Op.STEPS)
+        self.sizes = {name: count for size in times for name, count in _pieces(size, [tuning.BLOCK_STEPS]).items()}
         self.unsafe: set[tuple[str, str]] = set()
 
     def plan(self) -> Plan:
@@ -99,8 +100,7 @@ class PlanWriter:
             shapes = {memory.name: memory.shape for memory in self.schedule.temporaries}
             if isinstance(size := shapes[step.order][0], str) and shapes[step.order] != shapes[step.keys]:
                 self.sizes[size] = Count(tuple((factor, 1) for factor in shapes[step.keys]))
-            if isinstance(size, str):
-                self.sizes |= {f"ceil({size} / {n})": Count(((size, n),)) for n in tuning.SEGMENT_PIECES}
+            self.sizes |= _pieces(size, tuning.SEGMENT_PIECES)
         else:
             self._may_alias(number, [step.result.buffer], ())
         return step
@@ -174,6 +174,10 @@ class PlanWriter:
         code.notes.insert(0, f"The same results as {launch.kernel}, and faster if {readable(other.when, 'rows')}.")
         self.kernels.append(code)
         return dataclasses.replace(launch, instead=(other.when, instead))
+
+
+def _pieces(size: Size, lengths: Iterable[int]) -> dict[str, Count]:
+    return {str(ceiling(size, length)): Count(((size, length),)) for length in lengths if isinstance(size, str)}
 
 
 def _reads(step: Scheduled) -> set[str]:

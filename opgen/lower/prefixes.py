@@ -4,10 +4,10 @@ A tile is what one warp holds if time is contiguous in memory, and else one thre
 from tile to tile in order, whichever threads hold them, so every placement of a kernel gives the same bits.
 """
 
-from opgen.ir.nodes import Node
+from opgen.ir.nodes import Node, Op
 from opgen.lower.arithmetic import type_of
 from opgen.lower.builder import Array
-from opgen.lower.expressions import Const, bits
+from opgen.lower.expressions import Apply, Const, bits, integer
 from opgen.lower.statements import Invoke
 from opgen.lower.values import Values
 from opgen.passes.tuning import WARP
@@ -39,3 +39,18 @@ def prefix(node: Node, values: Values) -> Array:
         args = (*(array.registers(element) for array in arrays), carry.at(element), *slots)
         code.add(Invoke("affine_scan" if affine else "prefix_sum", args, layout, count))
     return arrays[0]
+
+
+def steps(node: Node, values: Values) -> Array:
+    """The carry before each of a few steps that one thread takes."""
+    code, (axis,), (b, a, start) = values.code, node.over, node.args
+    others = code.order(node.axes - {axis})
+    array = code.declare(values.names_of(node), type_of(node), (*others, axis))
+    with code.each(others) as element:
+        carry = code.declare(array.named("{}_carry"), array.type, (), values.at(start, element)).var
+        with code.counting(axis.length) as number:
+            now = {**element, axis: integer(axis.length - 1) - number if node.attr[0] else number}
+            code.assign(array.at(now), carry)
+            decayed = Apply(Op.MUL, (values.at(a, now), carry), array.type)
+            code.assign(carry, Apply(Op.ADD, (decayed, values.at(b, now)), array.type))
+    return array

@@ -9,6 +9,7 @@ from opgen.ir import build, dtypes
 from opgen.ir.graph import Names
 from opgen.ir.naming import readable
 from opgen.ir.nodes import GROUPED, POINTWISE, Axes, Axis, Kind, Node, Op, fresh, make, ordered, volume, walk
+from opgen.ir.plan import ceiling
 from opgen.passes import tuning
 from opgen.passes.spread import Spreader
 
@@ -167,7 +168,7 @@ def _sorted_scatter(node: Node, names: Names) -> Node:
 
     def pieces(terms: Callable[[Node], Node], count: int, length: int, member: Axis, word: str) -> tuple[Node, Axis]:
         """The sum of each `count` terms, which are `length` entries, if those all have one target."""
-        piece = Axis(word, -(-entry.length // length) if entry.static else f"ceil({total} / {length})", Kind.ENTRIES)
+        piece = Axis(word, ceiling(total, length), Kind.ENTRIES)
         start, last = build.mul(build.iota(piece), length), build.sub(build.size(every), 1)
         stop = build.add(start, length - 1)
         ends = (index(keys, build.unflatten(at(build.apply(Op.MINIMUM, i, last)), every)) for i in (start, stop))
@@ -202,7 +203,9 @@ def _sorted_scatter(node: Node, names: Names) -> Node:
         terms = functools.partial(_element, sums, piece)
         member, done = Axis(f"own_{word}", str(piece.size), Kind.ENTRIES), length
         begin, end = first, build.add(first, whole)
-    parts.append(reduced(terms(build.add(begin, build.iota(member))), whole if parts else build.sub(end, begin), member))
+    parts.append(
+        reduced(terms(build.add(begin, build.iota(member))), whole if parts else build.sub(end, begin), member)
+    )
     name({parts[-1]: "whole_pieces"} if len(parts) > 1 else {})
     return functools.reduce(functools.partial(build.apply, Op.ADD if node.attr == "sum" else Op.MAXIMUM), parts)
 

@@ -68,12 +68,12 @@ def _term(carry: Node, following: Node) -> Node | None:
     return others[0] if following.op is Op.ADD else None
 
 
-def _affine(node: Node, carry: Node) -> tuple[Node, Node] | None:
+def affine(node: Node, carry: Node) -> tuple[Node, Node] | None:
     """a and b, if `node` is a * carry + b and names the carry once. A form that could cancel is left as it is."""
     if node is carry:
         return build.const(1, node.dtype), build.const(-0.0, node.dtype)
     inside = [arg for arg in node.args if arg.holes]
-    found = _affine(inside[0], carry) if len(inside) == 1 and node.op in (Op.ADD, Op.SUB, Op.MUL, Op.NEG) else None
+    found = affine(inside[0], carry) if len(inside) == 1 and node.op in (Op.ADD, Op.SUB, Op.MUL, Op.NEG) else None
     if found is None:
         return None
     a, b = (build.rebuild(node, [part if arg.holes else arg for arg in node.args]) for part in found)
@@ -86,7 +86,7 @@ def _as_affine(node: Node, graph: Graph) -> Node | None:
     """Each step is still computed as written, from a carry that the composed steps before it give."""
     scan, active = Scan.of(node.args[0]), _active(node.args[0])
     (carry,), (start,), (following,) = scan.holes, scan.initial, scan.following
-    found = _affine(following, carry) if dtypes.is_float(carry.dtype) else None
+    found = affine(following, carry) if dtypes.is_float(carry.dtype) else None
     if found is None or any(part.op is Op.SCAN for part in walk([start])):
         return None
     args = (build.where(active, found[1], -0.0), build.where(active, found[0], 1), start)

@@ -22,6 +22,8 @@ class Spreader:
         """Those of a reduction's axes that count rows, rather than run along one."""
         kept = tuple(kept)
         rows_remain = not all(axis.static for axis in kept)
+        if any(axis.kind is Kind.BLOCKS for axis in kept):
+            return ()
         leads = any(axis in over for axis in self.leading)
         if all(axis.static for axis in over):
             spread = leads and not rows_remain and volume(self.leading) > 1 and volume(over) > tuning.LONGEST_UNSPREAD

@@ -60,6 +60,11 @@ class Chunking:
         """Each chunked axis as a loop's body has it."""
         return {axis: axis._replace(size=cut.length) for axis, cut in zip(self.axes, self.cuts)}
 
+    @functools.cached_property
+    def in_loop(self) -> "Chunking":
+        large = tuple(frozenset(self.parts.get(axis, axis) for axis in axes) for axes in self.large)
+        return Chunking(tuple(self.parts.values()), large, self.serial)
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -90,21 +95,23 @@ class Levels:
         nodes = walk(roots)
         for node in nodes:
             self._visit(node)
-        if self.count > 1 and not chunking.serial:
+        if self.count > 1:
             self._earliest = self._postponed()
             for node in nodes if self._earliest else ():
                 self._visit(node)
 
     def _postponed(self) -> dict[Node, int]:
-        """The exits that nothing waits for, and whose products the last loop has anyway. They are left to that one."""
+        """The exits that nothing waits for, and whose products and scans the last loop has. They are left to it."""
 
         def products(exits: Iterable[Node]) -> set[Node]:
             reached = walk((arg for node in exits for arg in node.args), lambda n: () if n in self.exits else n.args)
-            return {node for node in reached if node.op is Op.DOT and self.chunking.is_large(node)}
+            costly = (node for node in reached if node.op in (Op.DOT, Op.TRACE) and self.chunking.is_large(node))
+            return {node.args[0] if node.op is Op.TRACE else node for node in costly}
 
         last, awaited = max(self.loop.values()), set(walk(arg for node in self.exits for arg in node.args))
         at_hand = products(node for node in self.exits if self.loop[node] == last)
         early = (node for node in self.exits - awaited if self.loop[node] < last and not self._online(node))
+        early = (node for node in early if node.op not in (Op.TRACE, Op.FINAL))
         return {node: last for node in early if set() < products([node]) <= at_hand}
 
     @property

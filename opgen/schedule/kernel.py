@@ -48,6 +48,7 @@ class Kernel:
         self.exchanges = self.lookups + [node for node in self.heavy if node.op is Op.SCATTER]
         self.prefixes = [node for node in self.heavy if node.op is Op.PREFIX]
         self.sorts = [node for node in self.heavy if node.op is Op.ARGSORT]
+        self.stepped = tuple(dict.fromkeys(node.over[0] for node in found if node.op is Op.STEPS))
         self.scans = [node for node in self.heavy if node.op is Op.SCAN]
         # The online softmax: each total of exp(x - peak) that can be summed in the same pass as its peak
         totals = filter(is_softmax_total, self.heavy)
@@ -120,7 +121,7 @@ class Kernel:
         """The axes whose positions constants pick, as `unstack` and `stack` do."""
         picked = [a for node in self.lookups for a, index in zip(node.over, node.args[1:]) if index.op is Op.CONST]
         compared = [n.args[0] for n in self.nodes if n.op is Op.EQ and n not in self.loads and n.args[1].op is Op.CONST]
-        return list(dict.fromkeys([*picked, *filter(None, map(build.direct_axis, compared))]))
+        return list(dict.fromkeys([*self.stepped, *picked, *filter(None, map(build.direct_axis, compared))]))
 
 
 def computed_indices(access: Access) -> tuple[Node, ...]:

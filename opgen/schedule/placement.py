@@ -183,6 +183,7 @@ def place(kernel: Kernel, order: AxisOrder, *, alone: bool = False, whole_blocks
         return None
     placer = _Placer(kernel, roles, order, whole_blocks)
     looped = {axis for axis in roles.tile if not axis.static}.union(*(node.over for node in kernel.prefixes))
+    looped |= {axis for axis in roles.loopable if kernel.stepped and volume([axis]) > 2 * tuning.WARP}
     while True:
         loops = placer.loop_order(looped)
         if loops is None:
@@ -218,7 +219,11 @@ class _Placer:
         # Whether several sequences can share a warp: they have one length, and only shuffles pass values
         self.in_step = not (kernel.exchanges or any(Scan.of(loop).lengths.axes for loop in kernel.scans))
         self.time = kernel.prefixes[0].over[0] if kernel.prefixes else None
+        self.outer = self._has_outer_carry()
         self.crosswise, self.paired = self._crosswise(), self._paired()
+        self.paired_rows = (
+            (tuning.CARRIED_ROWS if self.outer or kernel.stepped else tuning.PAIRED_ROWS) if self.paired else 1
+        )
         self._most_threads = max(volume((meeting & self.tile) - roles.unthreaded) for meeting in self.meetings)
 
     def _crosswise(self) -> Axis | None:
@@ -232,14 +237,35 @@ class _Placer:
         inner = (found[0] for a in large if (found := a.along(len(a.indices) - 1)))
         return next((axis for axis in inner if axis != self.wide and self._vector(axis) > 1), None)
 
+    def _has_outer_carry(self) -> bool:
+        """Whether a scan's carry is a matrix that only vectors update, so that a square of it shares their loads."""
+        carried = self.carried.difference(self.roles.serial)
+        if not self.kernel.scans:
+            return False
+        timed = [a.axes for a in self.kernel.loads.values() if not a.axes.isdisjoint(self.roles.serial)]
+        matrix = bool(timed) and not any(carried <= axes for axes in timed)
+        return matrix and volume(carried, run_time=1) >= tuning.SMALLEST_SQUARED_CARRY
+
     def _paired(self) -> Axis | None:
         """A row axis whose rows are each paired with every element of a long array that they all share.
 
         A thread then takes several rows, and uses what it loads of that array for all of them.
         """
         kernel, rows = self.kernel, [axis for axis in self.roles.rows if axis.kind is Kind.PLAIN]
+        if self.outer and not self._staged:
+            along = self.tile.difference(self.roles.unthreaded) or {self.wide}
+            with_it = [a.axes for a in kernel.loads.values() if a.axes & along and a.axes & set(self.roles.serial)]
+            lacking = (axis for axis in reversed(rows) if not any(axis in axes for axes in with_it))
+            (loop,) = kernel.scans
+            return next((axis for axis in lacking if axis not in Scan.of(loop).lengths.axes), None)
         if self.wide or self.roles.spread or self._staged or any(node.op is not Op.REDUCE for node in kernel.heavy):
             return None
+        if kernel.stepped:
+            along = {axis for axis in self.roles.loopable if volume([axis]) > 2 * tuning.WARP}
+            with_it = [a.axes for a in kernel.loads.values() if a.axes & along and a.axes.issuperset(kernel.stepped)]
+            return next(
+                (axis for axis in reversed(rows) if with_it and not any(axis in axes for axes in with_it)), None
+            )
         long = {axis for node in kernel.heavy for axis in node.over if volume([axis]) >= tuning.SHORTEST_PAIRED}
         touched = frozenset().union(*(access.axes for access in self.accesses if access.axes & long))
         shared = (axis for axis in reversed(rows) if axis not in touched and volume([axis]) >= tuning.ENOUGH_ROWS)
@@ -331,6 +357,8 @@ class _Placer:
     def _wide_vector(self, axis: Axis) -> int:
         uneven = [node.args[1].axes for node in self.kernel.heavy if node.op is Op.SEGMENT_SUM]
         # Where the rows themselves are all that is contiguous, one to a thread keeps more threads busy.
+        if self.kernel.stepped:
+            return min(self._vector(axis), tuning.CARRIED_ROWS)
         if self.kernel.scans or self.time or self.kernel.sorts or self._staged or any(axis in axes for axes in uneven):
             return 1
         return self._vector(axis)
@@ -383,8 +411,13 @@ class _Placer:
         if self.kernel.scans:
             carried = volume((self.carried & self.tile) - self.roles.unthreaded)
             threads = tuning.scan_threads(elements, carried, self.in_step and elements == carried * self.words)
+            threads = -(-carried // tuning.WIDEST_VECTOR) if self.outer else threads
         elif self.time:
             threads = tuning.LARGEST_BLOCK if self.whole_blocks else 1 if self.wide else tuning.WARP
+        elif self.kernel.stepped:  # each thread's share of the sums across threads is then small
+            threads = (
+                tuning.WARP if looped else -(-elements * self.wide_vector // (tuning.CARRIED_ROWS * tuning.BLOCK_STEPS))
+            )
         elif looped:
             threads = tuning.looped_threads(all(axis.static for axis in looped), self.wide is not None)
         else:
@@ -414,7 +447,7 @@ class _Placer:
         if self.crosswise:
             places[self.crosswise] = Place(min(self._vector(self.crosswise), tuning.LARGEST_SQUARE // self.wide_vector))
         if self.paired:
-            places[self.paired] = Place(math.gcd(volume([self.paired]), tuning.PAIRED_ROWS))
+            places[self.paired] = Place(math.gcd(volume([self.paired]), self.paired_rows))
         visits = self._visits()
         # A loop can do without threads, so it chooses last, unless it runs along memory.
         for axis, elements in visits[:1] + sorted(visits[1:], key=lambda visit: visit[0] in loops):
@@ -453,12 +486,14 @@ class _Placer:
             return Place(tuning.STEPS_AHEAD, 1 << len(free), free[0] if free else 0, looped=True)
         if axis in self.carried:  # the highest bits: what a step contracts then gets lanes, and needs only shuffles
             free = free[max(len(free) - _log2(axis.length), 0) :]
-            vector = 1 if free else math.gcd(axis.length, 4)
+            vector = 1 if free and not self.outer else math.gcd(axis.length, 4)
         elif self.kernel.scans:
             vector = math.gcd(axis.length, 4, 1 << max(_log2(axis.length) - len(free), 0))
         else:
             within_share = 1 << max(share.bit_length() - 1, 0)  # a longer vector would leave threads idle
             vector = self._vector(axis) if looped or not free else min(self._vector(axis), within_share)
+        if looped and self.kernel.stepped:  # the steps and the rows fill its registers already
+            vector = 1
         if axis in self.roles.unthreaded:
             vector = math.gcd(axis.length, tuning.WIDEST_VECTOR)
         if not axis.static and not (free[:1] == [0] and 1 << len(free) >= tuning.WARP):  # as a stage needs
@@ -470,7 +505,7 @@ class _Placer:
             beside = (
                 max(volume(m & self.tile - {axis}, run_time=1) for m in self.meetings if axis in m) * self.wide_vector
             )
-            beside *= tuning.PAIRED_ROWS if self.paired else 1
+            beside *= self.paired_rows
             elements = tuning.looped_elements(axis.static, self.wide is not None)
             steps = min(steps, max(elements // vector // beside, 1) if innermost else 1)
         shift = free[0] if threads > 1 else 0
@@ -524,9 +559,11 @@ class _Placer:
         if self.shared_bytes(placement) > tuning.SHARED_BYTES:
             return False
         budget = tuning.registers(placement.block, resident=placement.resident and not self.kernel.scans)
+        budget = tuning.BLOCKED_REGISTERS if self.kernel.stepped else budget
         small = self.widest(placement) * self.words <= tuning.MOST_ELEMENTS * (
             2 if self.kernel.scans or self.crosswise else 1
         )
+        small |= bool(self.kernel.scans and self.kernel.stepped)  # only the last step's values are kept
         arrays = (placement.registers(node.axes) for node in self.kernel.nodes if node.op is not Op.SCAN)
         small = small and sum(count for count in arrays if count > 1) <= tuning.MOST_UNROLLED
         return (self._most_threads == 1 == self.wide_vector) or (small and self.pressure(placement) <= budget)

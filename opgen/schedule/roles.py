@@ -33,6 +33,10 @@ def assign(kernel: Kernel, order: AxisOrder) -> Roles | None:
         return None
     if kernel.prefixes and (partials or len({(node.over, node.attr) for node in kernel.prefixes}) > 1):
         return None
+    if kernel.stepped and len({node.over for node in kernel.heavy if node.op is Op.REDUCE} - {kernel.stepped}) > 1:
+        return None  # a thread would hold a whole side of the carry, for every step of a block
+    if kernel.stepped and (partials or (kernel.scans and len(kernel.heavy) > 1)):
+        return None  # its threads would no longer lie side by side in independent blocks
     if any(arg in partials for node in kernel.nodes for arg in kernel.operands(node)):
         return None
     spread, parts = (partials[0].over, partials[0].into[0]) if partials else ((), None)

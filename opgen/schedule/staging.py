@@ -26,7 +26,7 @@ def schedule_stages(
     for stage in stages:
         if stage.loops:
             sliced = frozenset(port.name for port in stage.graph.inputs + stage.graph.outputs)
-            large = tuple(frozenset(chunking.parts.get(axis, axis) for axis in axes) for axes in chunking.large)
+            large = chunking.in_loop.large
             body = schedule(
                 stage.graph,
                 Setting(sliced, setting.batch_invariant, order.with_renamed(chunking.parts), stage.accumulators, large),
