@@ -91,7 +91,7 @@ def lower(node: Node, spreader: Spreader, names: Names) -> Node | None:
             picks = (build.unflatten(build.const(number, "int64"), node.over) for number in range(volume(node.over)))
             return functools.reduce(build.add, (index(node.args[0], pick, always_push=True) for pick in picks))
         case Op.REDUCE if single := {axis: build.const(0, "int64") for axis in node.over if axis.size == 1}:
-            return build.reduce(node.attr, index(node.args[0], single), set(node.over) - set(single))
+            return build.reduce(node.attr, index(node.args[0], single, always_push=True), set(node.over) - set(single))
         case Op.SCATTER:
             return _scatter(node, spreader, names)
         case Op.GROUPED_DOT | Op.GROUPED_OUTER:

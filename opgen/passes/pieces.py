@@ -28,7 +28,8 @@ class _Pieces:
     its elements that the one before has already taken are masked.
     """
 
-    def __init__(self, over: Axes, elements: int) -> None:
+    def __init__(self, over: Axes, elements: int, *, in_columns: bool = False) -> None:
+        self.in_columns = in_columns
         number = next(n for n in range(len(over)) if volume(over[n + 1 :]) <= elements)
         self.axis, inside = over[number], over[number + 1 :]
         count = -(-self.axis.length // max(elements // volume(inside), 1))
@@ -58,8 +59,11 @@ class _Pieces:
         )
 
     def merge(self, kind: str, partial: Node) -> Node:
-        """Few pieces are merged term by term, which the kernel that needs the result can do for itself."""
-        if volume(self.outer) > tuning.SHORT_AXIS or kind not in _MERGES:
+        """Few pieces are merged term by term, which the kernel that needs the result can do for itself.
+
+        Not so the pieces of columns: each thread would read every piece of its own column.
+        """
+        if volume(self.outer) > tuning.SHORT_AXIS or self.in_columns or kind not in _MERGES:
             return build.reduce(kind, partial, self.outer)
         picks = (build.unflatten(build.const(number, "int64"), self.outer) for number in range(volume(self.outer)))
         terms = (index(partial, pick, always_push=True) for pick in picks)
@@ -74,22 +78,30 @@ def split_long_rows(graph: Graph) -> Graph:
         names.setdefault(partial, f"piece_{candidates(whole, names)[0]}")
         return partial
 
+    def cut(node: Node) -> Node | None:
+        across = spreader.across(node.over, node.axes) if node.op is Op.REDUCE else ()
+        along = order(axis for axis in node.over if axis not in across)
+        length, rows = volume(along, run_time=0), volume(node.axes.difference(node.into), run_time=1)
+        if not node.args[0].axes.issuperset(node.over) or length <= tuning.LONGEST_WHOLE_COLUMN:
+            return None
+        in_columns = order(node.args[0].axes)[-1] in node.axes and volume(order(node.axes)[-1:]) >= tuning.WARP
+        if node.op is Op.REDUCE and in_columns and not across and rows < tuning.WARP * tuning.ENOUGH_ROWS:
+            return _reduction(node, done, _Pieces(along, tuning.column_piece(length), in_columns=True), named)
+        if node.op is Op.TOP_K:
+            long = length > tuning.LONGEST_RANKED and 8 * node.into[0].length <= tuning.RANKED_PIECE
+            return _top_k(done[node], named) if long and rows < tuning.ENOUGH_ROWS else None
+        if length <= tuning.LONGEST_WHOLE_ROW or rows >= tuning.ENOUGH_ROWS:
+            return None
+        pieces = _Pieces(along, tuning.piece(length))
+        if not across:
+            return _reduction(node, done, pieces, named)
+        each = named(pieces.reduce(node.attr, pieces.of(done[node.args[0]])), node)
+        return build.reduce(node.attr, each, pieces.outer + across)
+
     for node in graph.nodes():
         done[node] = build.rebuild(node, [done[arg] for arg in node.args])
-        if node.op in (Op.REDUCE, Op.TOP_K) and not node.holes and all(axis.static for axis in node.over):
-            length, rows = volume(node.over), volume(node.axes.difference(node.into), run_time=1)
-            if not node.args[0].axes.issuperset(node.over) or rows >= tuning.ENOUGH_ROWS:
-                pass
-            elif (
-                node.op is Op.TOP_K
-                and length > tuning.LONGEST_RANKED
-                and 8 * node.into[0].length <= tuning.RANKED_PIECE
-            ):
-                done[node] = _top_k(done[node], named)
-            elif (
-                node.op is Op.REDUCE and length > tuning.LONGEST_WHOLE_ROW and not spreader.across(node.over, node.axes)
-            ):
-                done[node] = _reduction(node, done, _Pieces(order(node.over), tuning.piece(length)), named)
+        if node.op in (Op.REDUCE, Op.TOP_K) and not node.holes:
+            done[node] = cut(node) or done[node]
         inherit(names, node, done[node])
     return graph.mapped(done, names)
 

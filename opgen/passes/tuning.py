@@ -10,6 +10,7 @@ MULTIPROCESSORS = 128  # about an H100's
 WIDEST_VECTOR = 8  # elements: 16 bytes of a half-precision array
 SHORT_AXIS = 16  # indexed by constants, it stays in one thread's registers
 MOST_UNTHREADED = 64  # elements, over all such axes
+LONGEST_NESTED = 64  # positions of an axis, each with a row of its own, that one block may take for the sake of a sum
 MOST_UNSHARED = 8  # independent elements that one row's threads may keep to themselves, where there are few rows
 
 # What a thread and a block can hold
@@ -30,6 +31,7 @@ OPT_IN_SHARED_BYTES = 90 * 1024  # of the 99 KB that a block can have on every s
 
 # Few long rows
 LONGEST_WHOLE_ROW = 65536  # elements that one block reduces; it moves those in about the time of a launch
+LONGEST_WHOLE_COLUMN = 2048  # the same for a block that takes 32 or more columns side by side
 LONGEST_RANKED, RANKED_PIECE = 16384, 4096  # of a top-k: what a block's registers hold, and a piece of a longer row
 ENOUGH_ROWS = 1024  # to fill the device with a block for each
 LONG_SEQUENCE = 1024  # steps from which a whole block may share a scan
@@ -73,6 +75,10 @@ LARGEST_UNCHUNKED = 8  # times an op's largest array: an intermediate beside fus
 def piece(length: int) -> int:
     """The most elements in a piece of a long row. Up to 16 pieces need no launch to merge them."""
     return max(8192, -(-length // SHORT_AXIS)) if length <= SHORT_AXIS * 16384 else max(8192, -(-length // 1024))
+
+
+def column_piece(length: int) -> int:
+    return max(512, -(-length // 1024))
 
 
 def registers(block: int, *, resident: bool) -> int:

@@ -115,7 +115,9 @@ def _flattened(kernel: Kernel, placement: Placement, order: AxisOrder, names: Na
     stores = [Store(Memory(s.memory.name, s.memory.dtype, ((flat,),)), done[s.value]) for s in kernel.stores]
     twin = Kernel(stores, sources.get)
     found = place(twin, order)
-    when = When(((_count([last]), 1, tuning.SHORT_ROW - 1),), tuple(dense))
+    indexed = any(access.memory.name not in dense and len(access.axes) == len(axes) for access in kernel.loads.values())
+    longest = tuning.WIDEST_VECTOR if indexed else tuning.SHORT_ROW  # an indexed array is read an element at a time
+    when = When(((_count([last]), 1, longest - 1),), tuple(dense))
     sizes = () if flat.static else ((str(size), _count(axes)),)
     return Alternative("flat", when, twin, found, sizes) if found else None
 

@@ -215,14 +215,17 @@ class _Placer:
         self._staged = [n for n in kernel.exchanges if n.op is Op.SCATTER or not roles.unthreaded.issuperset(n.over)]
         inner = next(filter(None, map(self._innermost, self.accesses)), None)
         self.wide = inner[0] if inner and inner[0] in roles.rows + roles.spread else None
-        self.wide_vector = 1
+        self.wide_vector, self.most_steps = 1, tuning.MOST_ELEMENTS
         # Whether several sequences can share a warp: they have one length, and only shuffles pass values
         self.in_step = not (kernel.exchanges or any(Scan.of(loop).lengths.axes for loop in kernel.scans))
         self.time = kernel.prefixes[0].over[0] if kernel.prefixes else None
         self.outer = self._has_outer_carry()
-        self.crosswise, self.paired = self._crosswise(), self._paired()
+        self.crosswise = self._crosswise()
+        self.paired = self._paired()
         self.paired_rows = (
-            (tuning.CARRIED_ROWS if self.outer or kernel.stepped else tuning.PAIRED_ROWS) if self.paired else 1
+            (tuning.CARRIED_ROWS if self.outer or kernel.stepped or self.wide else tuning.PAIRED_ROWS)
+            if self.paired
+            else 1
         )
         self._most_threads = max(volume((meeting & self.tile) - roles.unthreaded) for meeting in self.meetings)
 
@@ -258,6 +261,15 @@ class _Placer:
             lacking = (axis for axis in reversed(rows) if not any(axis in axes for axes in with_it))
             (loop,) = kernel.scans
             return next((axis for axis in lacking if axis not in Scan.of(loop).lengths.axes), None)
+        if self.wide and not (self.wide.static or kernel.heavy or self.tile or self._staged or self.crosswise):
+            sizes = [(a.axes, dtypes.itemsize(a.memory.dtype)) for a in self.accesses if self.wide in a.axes]
+            outweighed = (axis for axis in reversed(rows) if sum(-n if axis in axes else n for axes, n in sizes) > 0)
+            return next(outweighed, None)  # by each column's statistics, which are read again for each row
+        if self.wide and not kernel.heavy and not self._staged and not self.crosswise:  # a few weights for each column
+            weights = [a.axes for a in kernel.loads.values() if self.wide in a.axes and a.axes & self.tile]
+            stored = frozenset().union(*(store.memory.axes for store in kernel.stores))
+            shared = (axis for axis in reversed(rows) if not axis.static and not any(axis in axes for axes in weights))
+            return next(shared, None) if weights and stored.isdisjoint(self.tile) else None
         if self.wide or self.roles.spread or self._staged or any(node.op is not Op.REDUCE for node in kernel.heavy):
             return None
         if kernel.stepped:
@@ -314,6 +326,8 @@ class _Placer:
                 yield dataclasses.replace(placement, block=placement.block // 2)  # each has twice the registers
             if placement.low_bits + bits < _MOST_BITS and 1 << bits < self._most_threads:
                 bits += 1
+            elif self.wide and placement.places[self.wide].steps > 1:
+                self.most_steps = placement.places[self.wide].steps // 2
             elif self.wide_vector > 1:
                 self.wide_vector //= 2
             else:
@@ -351,6 +365,8 @@ class _Placer:
             if (inner := self._innermost(access)) and inner[0] == axis and self.roles.parts not in access.axes:
                 moved[inner[1]] += min(access.bytes, Access.at(access.memory).bytes)
         size = max(sorted(moved), key=moved.__getitem__, default=16)
+        if any(node.op is Op.SEGMENT_SUM for node in self.kernel.heavy):  # its pieces are far fewer than its entries
+            size = min(moved, default=16)
         vector = 1 << _log2(min(max(16 // size, 1), tuning.WIDEST_VECTOR))
         return math.gcd(vector, axis.length) if axis.static else vector
 
@@ -383,11 +399,13 @@ class _Placer:
         others = set(roles.spread if axis in roles.spread else roles.rows) - {axis}
         if vector == 1 and not axis.static:
             return Place()
-        if threaded or self.crosswise or self.kernel.heavy or len(self.kernel.nodes) > tuning.LONGEST_STEPPED:
+        each = sum(axis in node.axes for node in self.kernel.nodes)
+        if threaded or self.crosswise or self.kernel.heavy or self.paired or each > tuning.LONGEST_STEPPED:
             return Place(vector, lanes=1 if axis.static else tuning.neighbours(threaded or bool(others)))
         beside = max(volume(meeting & self.tile) for meeting in self.meetings) * self.words
         vectors = axis.length // vector if axis.static else None
         lanes, steps = tuning.elementwise(vectors, vector * beside, bool(others), self.kernel.is_repeated())
+        steps = min(steps, self.most_steps)
         return Place(vector, steps=steps, lanes=lanes if steps > 1 or not axis.static else 1)
 
     def _low_bits(self, tile_bits: int) -> int:

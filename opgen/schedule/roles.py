@@ -51,8 +51,6 @@ def assign(kernel: Kernel, order: AxisOrder) -> Roles | None:
             return None
         if axis.static and axis.length <= tuning.SHORT_AXIS and axis not in apart:
             unthreaded += [axis] * (volume([*unthreaded, axis]) <= tuning.MOST_UNTHREADED)
-    if any(axis.kind is Kind.PIECES and any(axis in node.axes for node in kernel.heavy) for axis in consumed):
-        return None
     whole = {*unthreaded, *(axis for node in mixing for axis in node.into)}
     sharing = [node for node in mixing if node.op is not Op.LOOKUP or not set(node.over) <= set(unthreaded)]
     for node in sharing:  # what goes through shared memory does so in one piece
@@ -74,6 +72,10 @@ def assign(kernel: Kernel, order: AxisOrder) -> Roles | None:
     tile = frozenset().union(*kernel.meetings()) - rows - outside
     loopable = (tile & reduced) - whole
     if not all(axis.static or axis in loopable for axis in tile):
+        return None
+    if any(axis.kind is Kind.PIECES and any(axis in node.axes for node in kernel.heavy) for axis in tile):
+        return None
+    if not kernel.scans and any(_serializes(axis, mixing, [work & tile for work in works]) for axis in loopable):
         return None
     if (
         not spread
@@ -98,6 +100,14 @@ def assign(kernel: Kernel, order: AxisOrder) -> Roles | None:
         bool(kernel.prefixes),
         backwards,
     )
+
+
+def _serializes(axis: Axis, mixing: list[Node], works: list[frozenset[Axis]]) -> bool:
+    """Whether a small sum along a long axis would leave to one block what is a whole row's work at each position."""
+    tile = frozenset().union(*works)
+    summed = max(volume(node.args[0].axes & tile - {axis}) for node in mixing if axis in node.over)
+    widest = max((volume(work - {axis}) for work in works if axis in work), default=1)
+    return volume([axis]) >= tuning.LONGEST_NESTED and widest >= tuning.LONGEST_NESTED * max(summed, 4)
 
 
 def _scan_fits(kernel: Kernel, rows: frozenset[Axis], mixing: list[Node]) -> bool:

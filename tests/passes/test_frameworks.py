@@ -56,6 +56,16 @@ def test_autocast_rounds_the_operands_of_float32_products(workspace):
         assert compiled(*given) == plain[0]
 
 
+def test_into_follows_autocast_on_every_call():
+    op, given = CASES["mean_loss"][0], arguments("mean_loss", torch.float32)
+    target, plain = torch.zeros(()), op(*given)
+    for _ in range(3):
+        assert op.into(target)(*given) == plain
+    with torch.autocast("cpu", torch.bfloat16):
+        op.into(target)(*given)
+        assert target == op(*given) != plain
+
+
 def test_a_backward_inside_autocast_follows_its_forward():
     op, given = CASES["mean_loss"][0], arguments("mean_loss", torch.float32)
     for create_graph in (False, True):

@@ -81,6 +81,23 @@ def pixels(x: Rows, mean: Annotated[og.Float, "n", og.Frozen]) -> Rows:
     return (x - mean) * x
 
 
+@og.op
+def down_columns(x: Annotated[og.Float, "row column"]) -> Annotated[og.Float, "row column"]:
+    return og.softmax(x, "row")
+
+
+@og.op
+def sequence_scores(x: Annotated[og.Float, "batch time n"]) -> Annotated[og.Float, "batch"]:
+    return og.sum(og.logsumexp(x, "n"), "time")
+
+
+@og.op
+def density(
+    x: Annotated[og.Float, "point xyz"], centres: Annotated[og.Float, "centre xyz"]
+) -> Annotated[og.Float, "point"]:
+    return og.sum(og.exp(-og.sum((x - centres) ** 2, "xyz")), "centre")
+
+
 def _recurrence(a, b, *, reverse=False):
     h, steps = torch.zeros_like(a[:, 0]), {}
     for t, (decay, term) in list(enumerate(zip(a.unbind(1), b.unbind(1))))[:: -1 if reverse else 1]:
@@ -111,6 +128,15 @@ CASES = {
     "top-k": (lambda x: top_50(x)[0], lambda x: x.topk(50).values, [(2, 20003)]),
     "embedding": (embedding, lambda table, ids: table[ids], [(2000, 24), _ids]),
     "column sum": (column_sum, lambda x: x.sum(0), [(70000, 5)]),
+    "one id for nearly all": (
+        embedding,
+        lambda table, ids: table[ids],
+        [(50, 8), lambda: (torch.arange(20000) > 18000).long()],
+    ),
+    "softmax down columns": (down_columns, lambda x: x.softmax(0), [(2101, 43)]),
+    "sum of rows' sums": (sequence_scores, lambda x: x.logsumexp(-1).sum(-1), [(2, 70, 300)]),
+    "pairs": (density, lambda x, c: (-(torch.cdist(x, c) ** 2)).exp().sum(-1), [(1027, 3), (1100, 3)]),
+    "batch norm of one image": (batch_norm, lambda x: F.batch_norm(x, None, None, training=True), [(1, 2, 270, 260)]),
     "transpose": (transpose, lambda x: 2 * x.T, [(83, 136)]),
     "batch norm": (batch_norm, lambda x: F.batch_norm(x, None, None, training=True), [(41, 2, 40, 48)]),
     "group norm": (group_norm, lambda x, w: F.group_norm(x, 2, w), [lambda: torch.randn(3, 14, 64, 64).half(), (14,)]),
@@ -176,6 +202,9 @@ def test_pieces_that_are_all_masked_and_ties_across_pieces():
         (softmax, {"x": "bf16[4096,32000]"}, 2 + 3, 1.5),
         (spread, {"x": "bf16[8,4194304]"}, 1 + 2, 1.5),
         (column_sum, {"x": "f32[1048576,64]"}, 1 + 1, 1.5),
+        (down_columns, {"x": "bf16[4096,4096]"}, 3 + 5, 1.5),
+        (sequence_scores, {"x": "bf16[4,1024,32000]"}, 1 + 2, 1.5),
+        (batch_norm, {"x": "f16[1,32,1024,1024]"}, 3 + 5, 1.5),
         (transpose, {"x": "bf16[8192,8192]"}, 2 + 2, 1.5),
         (batch_norm, {"x": "f16[256,64,56,56]"}, 3 + 5, 1.5),
         (group_norm, {"x": "f16[512,20,64,64]"}, 2 + 3, 1.5),
