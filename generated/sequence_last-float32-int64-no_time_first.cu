@@ -44,7 +44,7 @@ extern "C" __global__ void __launch_bounds__(128) sequence_last_forward(
     store_ragged<4, 8, 8, 16>(last_ptr + batch * n_feature + feature, last, feature_left, staging);
 }
 
-// The same results as sequence_last_forward, and faster if feature <= 63 and the arrays have no gaps.
+// The same results as sequence_last_forward, and faster if feature <= 7 and the arrays have no gaps.
 // Launch ceil(batch * feature / 128) blocks of 128 threads.
 extern "C" __global__ void __launch_bounds__(128) sequence_last_forward_flat(
         const long long* __restrict__ lengths_ptr,  // [batch]

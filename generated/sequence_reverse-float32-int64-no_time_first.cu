@@ -45,7 +45,7 @@ extern "C" __global__ void __launch_bounds__(128) sequence_reverse_forward(
     store_ragged<4, 8, 8, 16>(mirrored_ptr + batch * (n_time * n_feature) + time * n_feature + feature, mirrored, feature_left, staging);
 }
 
-// The same results as sequence_reverse_forward, and faster if feature <= 63 and the arrays have no gaps.
+// The same results as sequence_reverse_forward, and faster if feature <= 7 and the arrays have no gaps.
 // Launch ceil(batch * time * feature / 128) blocks of 128 threads.
 extern "C" __global__ void __launch_bounds__(128) sequence_reverse_forward_flat(
         const long long* __restrict__ lengths_ptr,  // [batch]
@@ -116,7 +116,7 @@ extern "C" __global__ void __launch_bounds__(128) sequence_reverse_backward(
     store_ragged<4, 8, 8, 16>(dx_ptr + batch * (n_time * n_feature) + time * n_feature + feature, dx, feature_left, staging);
 }
 
-// The same results as sequence_reverse_backward, and faster if feature <= 63 and the arrays have no gaps.
+// The same results as sequence_reverse_backward, and faster if feature <= 7 and the arrays have no gaps.
 // Launch ceil(batch * time * feature / 128) blocks of 128 threads.
 extern "C" __global__ void __launch_bounds__(128) sequence_reverse_backward_flat(
         const long long* __restrict__ lengths_ptr,  // [batch]
