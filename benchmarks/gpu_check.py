@@ -39,16 +39,17 @@ TESTS = [
 ]
 # A tool of compute-sanitizer, and the ops that `opgen check` runs under it.
 SANITIZED = [
-    ("memcheck", ["route", "layer_norm", "cross_entropy"]),
-    ("racecheck", ["route", "layer_norm", "cross_entropy"]),
+    ("memcheck", ["route", "layer_norm", "cross_entropy", "attention", "moe"]),
+    ("racecheck", ["route", "layer_norm", "cross_entropy", "attention", "moe"]),
 ]
 # Cases of suite.py. Each has the GPU to itself, so the first ones matter most.
 TIMED = ["router_weights 128 bfloat16", "rms_norm 4096 bfloat16", "glu 4096 bfloat16", "router_weights 8 bfloat16"]
 # Layers of layers.py. Those of one row share a process.
 LAYERS = [
+    ["attention 128", "attention 64"],
     ["linear_cross_entropy"],
-    ["gated_mlp", "linear_token_logprobs", "causal_attention"],
-    ["gaussian_kernel_sum", "gated_linear_attention", "moe_layer"],
+    ["moe", "gated_mlp", "linear_token_logprobs"],
+    ["gaussian_kernel_sum", "gated_linear_attention"],
 ]
 
 # Seconds from the start. The timings get what the checks leave.
@@ -172,10 +173,15 @@ def _times(outcomes: Sequence[Outcome]) -> list[str]:
     table = [["Case", *names], ["---"] * (1 + len(names))]
     for case, row in rows.items():
         shares = {n: f" ({row['copy'] / seconds:.0%})" if "copy" in row else "" for n, seconds in row.items()}
+        if "estimate" in row:
+            shares["estimate"] = f" ({row['estimate'] / row['opgen'] - 1:+.0%})"
         cells = (f"{1e6 * row[n]:,.1f}{shares[n]}" if n in row else "-" for n in names)
         table.append([case, *cells])
     widths = [max(map(len, column)) for column in zip(*table)]
-    title = "Microseconds from a cold L2 cache, and the speed as a share of a device copy that moves the ideal bytes:"
+    title = (
+        "Microseconds from a cold L2 cache, and the speed as a share of a device copy that moves the ideal bytes.\n"
+        "The estimate is the time model's for an H100, with its difference from opgen's time. The goal is within 25%."
+    )
     lines = [f"| {' | '.join(map(str.ljust, line, widths))} |" for line in table]
     return ["", title, "", *lines] if rows else []
 

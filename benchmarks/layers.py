@@ -1,31 +1,29 @@
-"""Seven layers of real models at their real sizes, each as a spec, in eager PyTorch, and in Liger where it has one."""
+"""Layers of real models at their real sizes, each as a spec, in eager PyTorch, and in the peers that have one."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import opgen as og
+from opgen.inspection.cost import Cost
+from opgen.specs.attention import attention
+from opgen.specs.experts import moe
 from opgen.specs.linear_losses import linear_cross_entropy
 
 Tokens = Annotated[og.Float, "... feature"]
 Widening = Annotated[og.Float, "hidden feature"]
-Experts = Annotated[og.Float, "expert hidden feature"]
 Keys = Annotated[og.Float, "batch time head key"]
 Values = Annotated[og.Float, "batch time head value"]
-Queries = Annotated[og.Float, "batch head query dim"]
-Sources = Annotated[og.Float, "batch head source dim"]
-
-
-def _swiglu(x: og.Tensor, gate: og.Tensor, up: og.Tensor, down: og.Tensor) -> og.Tensor:
-    return og.dot(og.silu(og.dot(x, gate, "feature")) * og.dot(x, up, "feature"), down, "hidden")
 
 
 @og.op
 def gated_mlp(x: Tokens, gate: Widening, up: Widening, down: Annotated[og.Float, "feature hidden"]) -> Tokens:
-    return _swiglu(x, gate, up, down)
+    return og.dot(og.silu(og.dot(x, gate, "feature")) * og.dot(x, up, "feature"), down, "hidden")
 
 
 @og.op
@@ -37,19 +35,6 @@ def linear_token_logprobs(
 
 
 @og.op
-def moe_layer(
-    x: Tokens,
-    ids: Annotated[og.Int, "... slot"],
-    weights: Annotated[og.Float, "... slot"],
-    gate: Experts,
-    up: Experts,
-    down: Annotated[og.Float, "expert feature hidden"],
-) -> Tokens:
-    chosen = [og.gather(matrices, "expert", ids) for matrices in (gate, up, down)]
-    return og.sum(weights * _swiglu(x, *chosen), "slot")
-
-
-@og.op
 def gated_linear_attention(q: Keys, k: Keys, v: Values, log_decay: Keys) -> Values:
     def step(memory: og.Tensor, token: tuple[og.Tensor, ...]) -> tuple[og.Tensor, og.Tensor]:
         q, k, v, log_decay = token
@@ -57,13 +42,6 @@ def gated_linear_attention(q: Keys, k: Keys, v: Values, log_decay: Keys) -> Valu
         return memory, og.dot(q, memory, "key")
 
     return og.scan(step, 0.0, (q * og.rsqrt(og.size("key")), k, v, log_decay), "time")[1]
-
-
-@og.op
-def causal_attention(q: Queries, k: Sources, v: Sources) -> Queries:
-    visible = og.arange("source") <= og.arange("query")
-    scores = og.where(visible, og.dot(q, k, "dim") * og.rsqrt(og.size("dim")), -math.inf)
-    return og.dot(og.softmax(scores, "source"), v, "source")
 
 
 @og.op
@@ -92,6 +70,15 @@ def _moe(x: Any, ids: Any, weights: Any, gate: Any, up: Any, down: Any) -> Any:
     return (outputs[order.argsort()].unflatten(0, ids.shape) * weights[..., None]).sum(1)
 
 
+def _expert_loop(x: Any, ids: Any, weights: Any, gate: Any, up: Any, down: Any) -> Any:
+    """For any ids. The host waits for each expert's tokens."""
+    y = torch.zeros_like(x)
+    for expert, matrices in enumerate(zip(gate.unbind(), up.unbind(), down.unbind())):
+        tokens, slots = torch.where(ids == expert)
+        y.index_add_(0, tokens, _mlp(x[tokens], *matrices) * weights[tokens, slots, None])
+    return y
+
+
 def _recurrence(q: Any, k: Any, v: Any, log_decay: Any) -> Any:
     memory, outputs = torch.zeros((), device=q.device), []
     for query, key, value, decay in zip(
@@ -105,6 +92,28 @@ def _recurrence(q: Any, k: Any, v: Any, log_decay: Any) -> Any:
 def _attention(q: Any, k: Any, v: Any) -> Any:
     hidden = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool, device=q.device).triu(1)
     return (q @ k.mT * q.shape[-1] ** -0.5).masked_fill(hidden, -math.inf).softmax(-1) @ v
+
+
+def _flash_attention(q: Any, k: Any, v: Any) -> Any:
+    if q.is_cuda and not torch.backends.cuda.is_flash_attention_available():
+        raise ModuleNotFoundError("this PyTorch was built without FlashAttention")
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+@functools.cache
+def _causal_flex(length: int, device: Any) -> Callable[..., Any]:
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    if device.type == "cuda":
+        import triton  # noqa: F401
+
+    mask = create_block_mask(lambda batch, head, query, source: source <= query, None, None, length, length, device)
+    return functools.partial(torch.compile(flex_attention, dynamic=False), block_mask=mask)
+
+
+def _flex_attention(q: Any, k: Any, v: Any) -> Any:
+    return _causal_flex(q.shape[-2], q.device)(q, k, v)
 
 
 def _kernel_sum(x: Any, y: Any, weights: Any) -> Any:
@@ -124,7 +133,7 @@ def _liger_loss(x: Any, weight: Any, labels: Any, reduction: str = "mean") -> An
 
 
 class Layer(NamedTuple):
-    """`arrays` has each parameter's dtype and the names of its sizes."""
+    """`arrays` has each parameter's dtype and the names of its sizes. The `rivals` are only timed, and not counted."""
 
     op: og.Op[Any]
     model: str
@@ -132,6 +141,20 @@ class Layer(NamedTuple):
     arrays: Mapping[str, str]
     eager: Callable[..., Any]
     liger: Callable[..., Any] | None = None
+    rivals: Mapping[str, Callable[..., Any]] = {}
+    flags: Mapping[str, Any] = {}
+    suffix: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.op.__name__ + self.suffix
+
+    def __call__(self, *tensors: Any) -> Any:
+        return self.op(*tensors, **self.flags)
+
+    def cost(self, most: int | None = None) -> Cost:
+        shapes = {name: f"{dtype}{shape}" for name, (dtype, shape) in self.described(most).items()}
+        return self.op.specialize(**shapes, **self.flags).cost()
 
     def described(self, most: int | None = None) -> dict[str, tuple[str, list[int]]]:
         """Each parameter's dtype and shape, with no size above `most`."""
@@ -183,13 +206,14 @@ _ALL = [
         lambda *tensors: -_liger_loss(*tensors, reduction="none"),
     ),
     Layer(
-        moe_layer,
+        moe,
         "Qwen3-30B-A3B, 16,384 tokens",
         {"token": 16384, "feature": 2048, "slot": 8, "expert": 128, "hidden": 768},
         {"x": _HEAD["x"], "ids": "int64 token slot", "weights": "bfloat16 token slot"}
         | dict.fromkeys(("gate", "up"), "bfloat16 expert hidden feature")
         | {"down": "bfloat16 expert feature hidden"},
         _moe,
+        rivals={"loop over experts": _expert_loop},
     ),
     Layer(
         gated_linear_attention,
@@ -199,12 +223,18 @@ _ALL = [
         | {"v": "bfloat16 batch time head value", "log_decay": "float32 batch time head key"},
         _recurrence,
     ),
-    Layer(
-        causal_attention,
-        "32 heads, 8,192 tokens",
-        {"batch": 1, "head": 32, "time": 8192, "dim": 128},
-        dict.fromkeys("qkv", "bfloat16 batch head time dim"),
-        _attention,
+    *(
+        Layer(
+            attention,
+            "causal, 32 heads, 8,192 tokens",
+            {"batch": 1, "head": 32, "time": 8192, "dim": dim},
+            dict.fromkeys("qkv", "bfloat16 batch head time dim"),
+            _attention,
+            rivals={"FlashAttention-2": _flash_attention, "FlexAttention": _flex_attention},
+            flags={"causal": True},
+            suffix=f" {dim}",
+        )
+        for dim in (128, 64)
     ),
     Layer(
         gaussian_kernel_sum,
@@ -214,7 +244,7 @@ _ALL = [
         _kernel_sum,
     ),
 ]
-LAYERS = {layer.op.__name__: layer for layer in _ALL}
+LAYERS = {layer.name: layer for layer in _ALL}
 
 
 def both_ways(function: Callable[..., Any], tensors: list[Any]) -> list[Any]:

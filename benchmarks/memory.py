@@ -79,9 +79,7 @@ def _as_on_a_gpu() -> Iterator[None]:
 
 
 def measure(layer: Layer, most: int | None = None) -> dict[str, Figures]:
-    cost = layer.op.specialize(
-        **{name: f"{dtype}{shape}" for name, (dtype, shape) in layer.described(most).items()}
-    ).cost()
+    cost = layer.cost(most)
     found = {"opgen": (cost.peak_bytes, sum(cost.product_flops.values())), "PyTorch": counted(layer.eager, layer, most)}
     if layer.liger and all(map(importlib.util.find_spec, ("triton", "liger_kernel"))):
         with _as_on_a_gpu():

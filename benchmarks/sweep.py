@@ -14,7 +14,7 @@ import tables
 from sweep_cases import Family
 
 from opgen.inspection import h100, samples, signatures
-from opgen.inspection.cost import Cost, Step
+from opgen.inspection.cost import Cost, Step, seconds_of
 from opgen.inspection.specialization import Specialization
 from opgen.ir import dtypes
 
@@ -76,11 +76,6 @@ def _own_bytes(bound: signatures.Bound, backward: bool) -> list[int]:
     return found
 
 
-def _seconds(steps: Sequence[Step]) -> float:
-    host = h100.HOST_PER_CALL + h100.HOST_PER_LAUNCH * (sum(step.times for step in steps) - 1)
-    return max(sum(step.times * step.seconds for step in steps), host)
-
-
 def _product_seconds(cost: Cost) -> float:
     return sum(flops / (h100.LIBRARY_SHARE * h100.PEAK_FLOPS[dtype]) for dtype, flops in cost.product_flops.items())
 
@@ -113,7 +108,7 @@ def _cells(family: Family, all_rows: Sequence[int]) -> Iterator[Cell]:
                     width,
                     min(sum(least[part] for part in parts), moved),  # a gather reads only a part of its array
                     sum(step.times * step.instructions for step in steps),
-                    _seconds(steps),
+                    sum(seconds_of([step for step in steps if step.backward == part]) for part in parts),
                     max(steps, key=lambda step: step.times * step.seconds),
                     sum(products[part] for part in parts),
                     sum(family.phases[part] for part in parts),

@@ -1,4 +1,4 @@
-"""Times one case of suite.py on the GPU, for gpu_check.py: a device copy, opgen, and each peer.
+"""Times one case of suite.py on the GPU, for gpu_check.py: a device copy, opgen and its estimate, and each peer.
 
 Each result is a line of its own, so that a crash or a deadline loses only what comes after it.
 """
@@ -14,6 +14,7 @@ import peers
 import suite
 
 from opgen.bench import contenders, static, timing
+from opgen.inspection.cost import seconds_of
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -35,6 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     own = contenders.own(case, *arrays, stopwatch.device)
     expected, failed = own.results(), False
     show("opgen", own.seconds(stopwatch))
+    show("estimate", {way: seconds_of(steps) for way, steps in case.estimated().items()})
     if options.rehearse:
         print("SKIPPED the peers: the stand-in runs only opgen's kernels")
         return

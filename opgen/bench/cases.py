@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from opgen import compiler
 from opgen.inspection import samples, signatures
+from opgen.inspection.cost import Step, cost_of
 from opgen.ir.graph import Port
 from opgen.ir.plan import Plan, Variant
 from opgen.ops import Op
@@ -38,7 +40,7 @@ class Case:
         self.function = self.bound.match.function
         self.scalars = samples.scalars(self.bound)
         wrt = [number for number, port in enumerate(self.function.inputs) if port.name not in frozen]
-        variant = self.function.variant(wrt) if backward else Variant()
+        self.variant = variant = self.function.variant(wrt) if backward else Variant()
         self.program, self.wrt = self.function.program(variant), variant.backward.wrt if variant.backward else ()
         labels = samples.run_time_sizes(self.function.inputs)
         self.row_axis = labels[0] if labels else None
@@ -60,6 +62,13 @@ class Case:
     @property
     def cotangents(self) -> list[Port]:
         return [self.function.outputs[number] for number in self.function.floats] if self.program.backward else []
+
+    def estimated(self) -> dict[str, list[Step]]:
+        """Each direction's steps, with the time that the model of an H100 gives them."""
+        state = compiler.state_after("load_ahead", self.function.graph, self.variant)
+        both = "backward" in self.plans
+        steps = cost_of(compiler.program_of(state), state.kernels, self.sizes, self.scalars, backward=both).steps
+        return {way: [step for step in steps if step.backward == (way == "backward")] for way in self.plans}
 
     def elements(self, changed: Mapping[str, int] = {}) -> int:
         """Of the largest input or output."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from opgen.bench import instructions, static
 from opgen.bench.cases import Case
+from opgen.inspection.cost import seconds_of
 
 ISSUE_BUDGET = 0.30  # warp-instructions per byte: an H100 issues 132 x 4 x 1.7e9 a second, and copies 3.0e12 bytes
 
@@ -17,6 +18,7 @@ Record = dict[str, Any]
 
 def describe(case: Case, shape: str, traffic: bool = True) -> list[Record]:
     """The static figures of each direction. `shape` tells the case from its op's others."""
+    estimated = case.estimated()
     return [
         {
             "op": case.op.__name__,
@@ -34,6 +36,11 @@ def describe(case: Case, shape: str, traffic: bool = True) -> list[Record]:
             "wide_share": found.wide_share,
             "sector_use": found.sector_use,
             "kernels": [dataclasses.asdict(kernel) for kernel in found.kernels],
+            "estimated_seconds": seconds_of(estimated[direction]),  # on an H100
+            "estimated_steps": [
+                {"name": step.name, "times": step.times, "seconds": step.seconds, "limit": step.limit}
+                for step in estimated[direction]
+            ],
             "seconds": {},  # on the device, by contender
         }
         for direction, found in static.measure(case, traffic).items()

@@ -1,6 +1,6 @@
 """`opgen bench`: each op's registers, instructions and bytes, and on a GPU its time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +10,7 @@ from rich.table import Table
 from opgen.bench import contenders, instructions, plot, records, timing
 from opgen.bench.cases import Case
 from opgen.cli import terminal, words
+from opgen.inspection.cost import in_time
 from opgen.runtime import simulator
 
 
@@ -23,7 +24,7 @@ def bench(
     picture: Annotated[Path | None, typer.Option("--plot", metavar="F", help="Also draw a .svg or .png.")] = None,
     max_variants: words.MostVariants = words.MOST_VARIANTS,
 ) -> None:
-    """Time ops on a GPU. With none, count their registers, instructions and bytes."""
+    """Time ops on a GPU. With none, count their registers, instructions and bytes, and estimate their time."""
     wanted = words.cases(arguments, max_variants)
     device, simulated = timing.device_name(), simulator.available()
     stopwatch = timing.Stopwatch() if device else None
@@ -42,8 +43,9 @@ def bench(
     print(f"\nInstructions are warp-instructions for {instructions.ARCH}. Traffic is simulated bytes over ideal.")
     if any(record["library_calls"] for record in measured):
         print("Matrix products and sorts are library calls, whose instructions and traffic are not counted.")
+    print("\nEstimates for an H100, from a model. Trust them to a factor of 2:", *_estimates(measured), "", sep="\n")
     if bandwidth:
-        print(f"Times are from {device}, with a cold L2. It copies {bandwidth / 1e9:,.0f} GB/s.")
+        print(f"The table's times are from {device}, with a cold L2. It copies {bandwidth / 1e9:,.0f} GB/s.")
     else:
         print("There is no GPU here, so nothing is timed.")
     report = records.report(measured, device, bandwidth)
@@ -51,6 +53,14 @@ def bench(
         records.save(report, json)
     if picture:
         plot.draw(report, picture)
+
+
+def _estimates(measured: Sequence[records.Record]) -> Iterator[str]:
+    for record in measured:
+        yield f"{record['op']} {record['shape']} {record['direction']}: about {in_time(record['estimated_seconds'])}"
+        for step in record["estimated_steps"]:
+            times = f"{step['times']} x " * (step["times"] > 1)
+            yield f"    {times}{step['name']}: about {in_time(step['seconds'])}, bound by {step['limit']}"
 
 
 def _table(measured: Sequence[records.Record], bandwidth: float | None) -> Table:

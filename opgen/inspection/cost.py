@@ -82,6 +82,12 @@ def in_time(seconds: float) -> str:
     return f"{seconds / scale:.{3 + (seconds / scale >= 999.5)}g} {unit}"
 
 
+def seconds_of(steps: Sequence[Step]) -> float:
+    """The estimate for one direction: the device's time for its steps, or the host's if that is longer."""
+    host = h100.HOST_PER_CALL + h100.HOST_PER_LAUNCH * (sum(step.times for step in steps) - 1)
+    return max(sum(step.times * step.seconds for step in steps), host)
+
+
 def cost_of(
     program: Program,
     kernels: Sequence[KernelCode],
@@ -101,8 +107,7 @@ def cost_of(
             own.append(Step(found.name, role == "backward", times, *found[1:5]))
             for dtype, count in [*filter(None, [found.flops]), *(item.flops if isinstance(item, BoundLaunch) else ())]:
                 flops[dtype] += times * count
-        host = h100.HOST_PER_CALL + h100.HOST_PER_LAUNCH * (sum(step.times for step in own) - 1)
-        steps, seconds = steps + own, seconds + max(sum(step.times * step.seconds for step in own), host)
+        steps, seconds = steps + own, seconds + seconds_of(own)
     peak = max([plans[0].peak, *(saved + plan.peak for plan in plans[1:])])
     buffers = tuple(held for role, plan in zip(roles, plans) for held in _held(plan, role == "backward"))
     return Cost(peak, saved, sum(step.times for step in steps), dict(+flops), seconds, tuple(steps), buffers)

@@ -93,6 +93,9 @@ def test_the_command_times_only_on_a_device(device, tmp_path, monkeypatch):
     forward, backward = json.loads((tmp_path / "f.json").read_text())["records"]
     assert (forward["bytes_ideal"], backward["bytes_ideal"]) == (256 * 32, 256 * 48)
     assert forward["bytes_over_ideal"] == 1
+    (step,) = backward["estimated_steps"]
+    assert step["seconds"] == backward["estimated_seconds"] and "Estimates for an H100" in result.output
+    assert f"router_weights_backward: about {1e6 * step['seconds']:.3g} us, bound by launch" in result.output
     assert (backward["seconds"].get("opgen", 0) > 0) == device
 
 

@@ -1,6 +1,7 @@
 """`make gpu-check` without a GPU: its steps, its report, and a rehearsal on the stand-in."""
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -92,7 +93,7 @@ def test_a_rehearsal_goes_on_after_a_failure_and_ends_with_one_report(tmp_path, 
     tests = [("some", [], [str(tmp_path)]), ("others", ["not_installed"], [])]
     monkeypatch.setattr(gpu_check, "TESTS", tests)
     monkeypatch.setattr(gpu_check, "TIMED", ["router_weights 8 bfloat16"])
-    monkeypatch.setattr(gpu_check, "LAYERS", [["gated_mlp"]])
+    monkeypatch.setattr(gpu_check, "LAYERS", [["gated_mlp", "attention 64"]])
     with pytest.raises(SystemExit, match="True"):
         gpu_check.main(["--rehearse", "--out", str(tmp_path / "out")])
     report = (tmp_path / "out/report.md").read_text()
@@ -106,9 +107,13 @@ def test_a_rehearsal_goes_on_after_a_failure_and_ends_with_one_report(tmp_path, 
         "racecheck: skipped: Error: Device not supported",
         "| router_weights 8 bfloat16 backward |",
         "| gated_mlp, both directions ",
+        "| attention 64, backward ",
+        "| FlashAttention-2 ",
+        "SKIPPED FlexAttention on attention 64",
         "Steps: 2 passed, 1 failed, 3 skipped",
     ):
         assert text in report
+    assert len(re.findall(r"\d \([+-]\d+%\)", report)) == 5  # an estimate in each row
 
 
 def test_a_missing_peer_is_skipped_and_a_wrong_one_fails(monkeypatch, capsys):
