@@ -30,7 +30,7 @@ class StandinError(RuntimeError):
 
 def shared_bytes(device: int) -> int:
     """The most shared memory that a device gives a block whose function has opted in."""
-    return 1024 * (227 if ARCHITECTURES[device] >= 90 else 163)
+    return 1024 * {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}.get(ARCHITECTURES[device], 99)
 
 
 class Allocation:

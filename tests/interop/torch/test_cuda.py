@@ -9,9 +9,11 @@ import math
 from unittest import mock
 
 import cupy
+import numpy as np
 import pytest
 import standin
 import torch
+from standin import machine
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -137,6 +139,17 @@ def rms(x, eps=1e-6):
     return torch.nn.functional.rms_norm(x.cpu(), x.shape[-1:], eps=float(eps))
 
 
+def queue_a_sort(_, *tensors):
+    """In place of PyTorch's kernels, which the stand-in cannot run."""
+    keys, order, begin, end = (machine.view(x.data_ptr(), np.int64, (x.numel(),), (1,)) for x in tensors)
+
+    def work():
+        order[:] = np.argsort(keys, kind="stable")
+        begin[:], end[:] = (np.searchsorted(keys[order], np.arange(begin.size), side) for side in ("left", "right"))
+
+    machine.submit(torch.cuda.current_stream().cuda_stream, work)
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA build of PyTorch")
 class TestWithACudaBuild:
     """Arithmetic that is not opgen's stays on the host, since the stand-in cannot run PyTorch's kernels."""
@@ -177,9 +190,9 @@ class TestWithACudaBuild:
         assert_close(dense(x.cuda(), weight.cuda()).cpu(), (x.double() @ weight.double().T).bfloat16())
 
     @pytest.mark.parametrize("op", [attention, moe], ids=["attention", "moe"])
-    def test_a_graph_replays_products_on_tensor_cores(self, op):
-        if op is moe and standin.active():
-            pytest.skip("the stand-in cannot run PyTorch's sort")
+    def test_a_graph_replays_products_on_tensor_cores(self, op, monkeypatch):
+        if standin.active():
+            monkeypatch.setattr(TensorMemory, "sort", queue_a_sort)
 
         def draw():
             if op is attention:

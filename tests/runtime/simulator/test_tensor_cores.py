@@ -8,6 +8,7 @@ from runtime.simulator.kernels import assert_cites
 from runtime.simulator.tile_kernels import SHARED, SOURCE, as_ptx, check_ldmatrix, check_mma, check_pipeline, run, twins
 
 from opgen.errors import CheckError
+from opgen.runtime.simulator import translation
 from opgen.specs.attention import attention
 from opgen.specs.experts import moe
 
@@ -59,6 +60,13 @@ def test_the_fault_is_reported_in_the_ptx_too(name):
     bugs, _, words = FAULTS[name]
     with pytest.raises(CheckError, match=words.split()[0]):
         check_pipeline(as_ptx(), bugs)
+
+
+@pytest.mark.parametrize("op", [attention, moe])
+def test_the_sanitizer_knows_the_bounds_of_each_array_that_the_compiler_declares(op):
+    source = op.specialize(**op.examples[0]).source
+    code, _ = translation.translate(source, checked=True)
+    assert code.count("SIMT_PART(") == source.count("dynamic_shared<") > 0
 
 
 def test_an_array_must_lie_within_the_launchs_bytes():
