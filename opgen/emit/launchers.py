@@ -186,7 +186,8 @@ class _Direction:
         factors = [divided(sizes[s], by) if isinstance(s, str) else str(math.ceil(s / by)) for s, by in count.factors]
         factors = [factor for factor in factors if factor != "1"]
         text = divided(factors[0] if len(factors) == 1 else f"opgen::product({_braced(factors)})", count.per)
-        return text if count.most is None else f"opgen::at_most({text}, {count.most})"
+        text = text if count.most is None else f"opgen::at_most({text}, {count.most})"
+        return f"{text} + {count.plus}" if count.plus else text
 
     def _arrays(self) -> Iterator[str]:
         yield from (f"call.size({_string(name)}, {name});" for name in self.sizes.values())
