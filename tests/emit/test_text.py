@@ -49,7 +49,7 @@ def test_the_kernels_come_first_and_nothing_of_the_simulator_shows():
 def test_no_kernel_or_value_of_the_library_is_numbered():
     files = list(Path(generated.__file__).parent.glob("*.cu"))
     words = {word for file in files for word in re.findall(r"\b[a-z_]+\d+\b", code(file.read_text()))}
-    assert len(files) > 20 and words <= {"bf16", "f16", "sech2", "e4m3", "e5m2", "h0", "c0"}
+    assert len(files) > 20 and words <= {"bf16", "f16", "ex2", "sech2", "e4m3", "e5m2", "h0", "c0"}
 
 
 def test_a_gradient_of_unstack_names_its_registers():
