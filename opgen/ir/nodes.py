@@ -156,9 +156,9 @@ class Op(enum.Enum):
     # Structural, made by the scheduler
     LOOKUP = "lookup"  # (x, *indices): one index for each axis of `over`, all applied at once
     PARTIAL = "partial"  # a reduction's first stage; `into` is the axis of its partial results
-    # Along `over`, which it keeps; attr: reverse. (x,): the running sum. (b, a, h): h before each step h = a * h + b.
+    # Along `over`, which it keeps; attr: a Stepping. (x,): the running sum. (b, a, h): h before each h = a * h + b.
     PREFIX = "prefix"
-    STEPS = "steps"  # the latter, along a short axis within each thread; attr: (reverse, the size of the whole time)
+    STEPS = "steps"  # the latter, along a short axis within each thread
     SORT = "sort"  # (keys,): their stable order, flat over `over`; attr: the axes that a key is flat over
     RUN = "run"  # (sort,); attr: begin or end; where each key's run does so in that order
     SEGMENT_SUM = "segment_sum"  # (x, count): reduces the first `count` elements along `over`; attr: sum or max
@@ -277,6 +277,14 @@ class Precision(NamedTuple):
 
     operands: str
     result: str | None = None
+
+
+class Stepping(NamedTuple):
+    """Of a PREFIX or STEPS. If it `resets`, a = 0 drops the carry, even a NaN. `time` is the whole size that STEPS cuts."""
+
+    reverse: bool
+    resets: bool = False
+    time: int | str | None = None
 
 
 class Tiling(NamedTuple):

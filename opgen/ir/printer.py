@@ -29,7 +29,6 @@ _SPELLING = {
     Op.FAST_EXP: "exp",
     Op.SMALL_EXP: "exp",
     Op.FAST_SIGMOID: "sigmoid",
-    Op.PREFIX: "affine_scan",
 }
 
 
@@ -81,8 +80,9 @@ def _spell(node: Node, args: list[tuple[str, int]]) -> tuple[str, int]:
         case Op.REDUCE | Op.PARTIAL:
             kind = {"peak": "max", "unrolled": "sum"}.get(node.attr, node.attr)
             return f"{'partial_' * bool(node.into)}{kind}({texts[0]}, {_axes(node.over)})", _ATOM
-        case Op.STEPS:
-            return f"{'reverse_' * node.attr[0]}affine_scan({', '.join(texts)}, {_axes(node.over)})", _ATOM
+        case Op.PREFIX | Op.STEPS:
+            name = "cumsum" if len(args) == 1 else "affine_scan"
+            return f"{'reverse_' * node.attr.reverse}{name}({', '.join(texts)}, {_axes(node.over)})", _ATOM
         case Op.PAIR_DOT:
             return f"dot({', '.join(texts)}, {_axes(node.over)})", _ATOM
         case Op.PAIR_REDUCE | Op.PAIR_PRODUCT:
@@ -93,8 +93,6 @@ def _spell(node: Node, args: list[tuple[str, int]]) -> tuple[str, int]:
         case Op.GROUPED_OUTER:
             ends = f"{texts[2]}, {_axes(node.over)}, {_axes(node.attr.groups)}"
             return f"scatter({tight(0, 5)} * {tight(1, 6)}, {ends})", _ATOM
-        case Op.PREFIX if len(args) == 1:
-            return f"{'reverse_' * node.attr}cumsum({texts[0]}, {_axes(node.over)})", _ATOM
         case Op.GATHER | Op.LOOKUP:
             return f"{tight(0, _ATOM)}[{', '.join(texts[1:])}]", _ATOM
         case Op.SCATTER:

@@ -51,7 +51,7 @@ class PlanWriter:
         self.host = HostTable()
         self.alignments: dict[str, int] = {}
         self.overwrites: dict[str, str] = {}
-        times = (node.attr[1] for node in schedule.graph.nodes() if node.op is Op.STEPS)
+        times = (node.attr.time for node in schedule.graph.nodes() if node.op is Op.STEPS)
         self.sizes = {name: count for size in times for name, count in _pieces(size, [tuning.BLOCK_STEPS]).items()}
         self.unsafe: set[tuple[str, str]] = set()
 

@@ -32,12 +32,13 @@ def prefix(node: Node, values: Values) -> Array:
         if tiles
         else []
     )
-    layout = (place.vector, place.steps, bits(lanes), bits(tiles), Const(node.attr, "bool"))
+    layout = (place.vector, place.steps, bits(lanes), bits(tiles), Const(node.attr.reverse, "bool"))
+    resets = [Const(True, "bool")] * node.attr.resets
     levels = lanes.bit_count() * (13 if affine else 3 + place.vector)
-    count = place.steps * (place.vector * (5 if affine else 3) + levels) + (7 if affine else 4) * 2 ** tiles.bit_count()
+    count = place.steps * (place.vector * (5 + 7 * len(resets) if affine else 3) + levels) + (7 if affine else 4) * 2 ** tiles.bit_count()
     with code.each(others) as element:
         args = (*(array.registers(element) for array in arrays), carry.at(element), *slots)
-        code.add(Invoke("affine_scan" if affine else "prefix_sum", args, layout, count))
+        code.add(Invoke("affine_scan" if affine else "prefix_sum", args, (*layout, *resets), count))
     return arrays[0]
 
 
@@ -49,8 +50,11 @@ def steps(node: Node, values: Values) -> Array:
     with code.each(others) as element:
         carry = code.declare(array.named("{}_carry"), array.type, (), values.at(start, element)).var
         with code.counting(axis.length) as number:
-            now = {**element, axis: integer(axis.length - 1) - number if node.attr[0] else number}
+            now = {**element, axis: integer(axis.length - 1) - number if node.attr.reverse else number}
             code.assign(array.at(now), carry)
-            decayed = Apply(Op.MUL, (values.at(a, now), carry), array.type)
-            code.assign(carry, Apply(Op.ADD, (decayed, values.at(b, now)), array.type))
+            decay, term = values.at(a, now), values.at(b, now)
+            after = Apply(Op.ADD, (Apply(Op.MUL, (decay, carry), array.type), term), array.type)
+            if node.attr.resets:
+                after = Apply(Op.WHERE, (Apply(Op.EQ, (decay, Const(0, array.type)), "bool"), term, after), array.type)
+            code.assign(carry, after)
     return array

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from opgen.ir import build, dtypes
 from opgen.ir.graph import Graph, inherit
 from opgen.ir.naming import candidates, readable
-from opgen.ir.nodes import POINTWISE, Axis, Kind, Node, Op, Scan, make, volume, walk
+from opgen.ir.nodes import POINTWISE, Axis, Kind, Node, Op, Scan, Stepping, make, volume, walk
 from opgen.ir.plan import ceiling
 from opgen.passes import tuning
 from opgen.passes.arithmetic import fragile
@@ -140,8 +140,8 @@ class _Blocker:
         scan = Scan.of(loop)
         found = affine(*scan.following, *scan.holes)
         assert found
-        a, b = (build.where(self._active(loop), self._made(x), idle) for x, idle in zip(found, (1, -0.0)))
-        return make(Op.STEPS, (b, a, start), start.dtype, (scan.reverse, self.time.size), (self.step,))
+        a, b = (build.where(self._active(loop), self._made(x), idle) for x, idle in ((found.a, 1), (found.b, -0.0)))
+        return make(Op.STEPS, (b, a, start), start.dtype, Stepping(scan.reverse, found.resets, self.time.size), (self.step,))
 
     def _made(self, root: Node) -> Node:
         """For a value that the graph does not have, but whose operands it does."""
@@ -160,6 +160,8 @@ class _Blocker:
             inherit(self.names, old, hole)
             before = self._steps(loop, hole)
             after = build.add(build.mul(before.args[1], before), before.args[0])
+            if before.attr.resets:
+                after = build.where(build.equal(before.args[1], 0), before.args[0], after)
             last = build.lookup(after, {self.step: build.const(0 if scan.reverse else self.step.length - 1, "int64")})
             parts = Scan(self.block, scan.reverse, build.size((self.block,)), (hole,), (self.done[start],), (last,))
             self.scans[loop] = build.scan(parts)

@@ -4,11 +4,13 @@ With a thread for each sequence, few long sequences would leave most of the devi
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from opgen.ir import build, dtypes
 from opgen.ir.graph import Graph, inherit, substitute
-from opgen.ir.nodes import POINTWISE, Node, Op, Scan, make, walk
+from opgen.ir.nodes import POINTWISE, Node, Op, Scan, Stepping, make, walk
 from opgen.passes import tuning
+from opgen.passes.indexing import index
 from opgen.passes.order import AxisOrder
 from opgen.passes.pairs import Sizes
 
@@ -33,7 +35,8 @@ def find_prefixes(graph: Graph) -> Graph:
             return _as_sums(node, terms, bool(traced)) if along_memory else None  # type: ignore[arg-type]
         simple = all(part.op in (*POINTWISE, Op.HOLE) for part in scan.step(traced))
         small = not any(sizes.unlike_any_port(hole.axes) for hole in scan.holes)
-        return _as_affine(node, graph) if simple and small and len(scan.holes) == 1 else None
+        composed = sum(bool(following.holes) for following in scan.following)
+        return _as_affine(node, graph) if simple and small and 0 < composed <= tuning.MOST_SHARED_CARRIES else None
 
     return graph.rewrite(rewrite, graph.names)
 
@@ -49,7 +52,7 @@ def _as_sums(node: Node, terms: Sequence[Node], recorded: bool) -> Node | None:
         return None
     number = node.attr if node.op is Op.FINAL else scan.following.index(node.args[1])
     start, term = scan.initial[number], build.where(active, terms[number], 0)
-    sums = make(Op.PREFIX, (term,), node.dtype, scan.reverse, (scan.time,), (), node.bounds and dtypes.INT64)
+    sums = make(Op.PREFIX, (term,), node.dtype, Stepping(scan.reverse), (scan.time,), (), node.bounds and dtypes.INT64)
     if node.op is Op.TRACE:
         return build.where(active, build.add(start, sums), 0)
     if recorded:  # the last carry must equal the last output
@@ -68,33 +71,80 @@ def _term(carry: Node, following: Node) -> Node | None:
     return others[0] if following.op is Op.ADD else None
 
 
-def affine(node: Node, carry: Node) -> tuple[Node, Node] | None:
-    """a and b, if `node` is a * carry + b and names the carry once. A form that could cancel is left as it is."""
+class Affine(NamedTuple):
+    """a * carry + b. It `resets` if a is 0 where the formula does not use the carry at all."""
+
+    a: Node
+    b: Node
+    resets: bool = False
+
+
+def affine(node: Node, carry: Node) -> Affine | None:
+    """`node` in that form, if each of its cases names the carry at most once. A form that could cancel stays as it is."""
     if node is carry:
-        return build.const(1, node.dtype), build.const(-0.0, node.dtype)
+        return Affine(build.const(1, node.dtype), build.const(-0.0, node.dtype))
+    if not node.holes:
+        return Affine(build.const(0, node.dtype), node, resets=True)
+    if node.op is Op.WHERE and not node.args[0].holes:
+        x, y = (affine(arg, carry) for arg in node.args[1:])
+        if x is None or y is None:
+            return None
+        return Affine(build.where(node.args[0], x.a, y.a), build.where(node.args[0], x.b, y.b), x.resets or y.resets)
     inside = [arg for arg in node.args if arg.holes]
     found = affine(inside[0], carry) if len(inside) == 1 and node.op in (Op.ADD, Op.SUB, Op.MUL, Op.NEG) else None
     if found is None:
         return None
-    a, b = (build.rebuild(node, [part if arg.holes else arg for arg in node.args]) for part in found)
+    a, b = (build.rebuild(node, [part if arg.holes else arg for arg in node.args]) for part in (found.a, found.b))
     if node.op in (Op.ADD, Op.SUB):
-        return build.neg(found[0]) if node.op is Op.SUB and node.args[1].holes else found[0], b
-    return a, found[1] if build.is_const(found[1], 0) else b
+        return found._replace(a=build.neg(found.a) if node.op is Op.SUB and node.args[1].holes else found.a, b=b)
+    return found._replace(a=a, b=found.b if build.is_const(found.b, 0) else b)
+
+
+def _delayed(scan: Scan, x: Node, start: Node) -> Node:
+    """A carry that only remembers x from the step before."""
+    now, last = build.iota(scan.time), build.sub(build.size((scan.time,)), 1)
+    if scan.reverse:
+        earlier = build.add(now, 1)
+        exists, position = build.less(earlier, scan.lengths), build.apply(Op.MINIMUM, earlier, last)
+    else:
+        exists, position = build.less(0, now), build.apply(Op.MAXIMUM, build.sub(now, 1), 0)
+    return build.where(exists, index(x, {scan.time: position}, always_push=True), start)
+
+
+def _befores(loop: Node, graph: Graph) -> dict[Node, Node] | None:
+    """Each carry before each step. A carry may depend in any way on others, if those do not depend on it."""
+    scan, active, befores = Scan.of(loop), _active(loop), dict[Node, Node]()
+    if any(part.op is Op.SCAN for part in walk(scan.initial)):
+        return None
+    carries = list(zip(scan.holes, scan.initial, scan.following))
+    while carries:
+        known = {hole.attr for hole in befores}
+        ready = next((each for each in carries if each[2].holes <= known | {each[0].attr}), None)
+        if ready is None:
+            return None
+        carries.remove(ready)
+        carry, start, following = ready
+        if not following.holes:
+            befores[carry] = _delayed(scan, following, start)
+            inherit(graph.names, carry, befores[carry])
+            continue
+        found = affine(*substitute([following], befores, graph.names), carry) if dtypes.is_float(carry.dtype) else None
+        if found is None:
+            return None
+        args = (build.where(active, found.b, -0.0), build.where(active, found.a, 1), start)
+        befores[carry] = make(Op.PREFIX, args, carry.dtype, Stepping(scan.reverse, found.resets), (scan.time,))
+        inherit(graph.names, carry, befores[carry])
+    return befores
 
 
 def _as_affine(node: Node, graph: Graph) -> Node | None:
-    """Each step is still computed as written, from a carry that the composed steps before it give."""
-    scan, active = Scan.of(node.args[0]), _active(node.args[0])
-    (carry,), (start,), (following,) = scan.holes, scan.initial, scan.following
-    found = affine(following, carry) if dtypes.is_float(carry.dtype) else None
-    if found is None or any(part.op is Op.SCAN for part in walk([start])):
+    """Each step is still computed as written, from carries that the composed steps before it give."""
+    scan, active, befores = Scan.of(node.args[0]), _active(node.args[0]), _befores(node.args[0], graph)
+    if befores is None:
         return None
-    args = (build.where(active, found[1], -0.0), build.where(active, found[0], 1), start)
-    before = make(Op.PREFIX, args, carry.dtype, scan.reverse, (scan.time,))
-    inherit(graph.names, carry, before)
-    (value,) = substitute([node.args[1] if node.op is Op.TRACE else following], {carry: before}, graph.names)
+    (value,) = substitute([node.args[1] if node.op is Op.TRACE else scan.following[node.attr]], befores, graph.names)
     if node.op is Op.TRACE:
         return build.where(active, value, 0)
     last = build.const(0, "int64") if scan.reverse else build.sub(scan.lengths, 1)
     picked = build.reduce("sum", build.where(build.equal(build.iota(scan.time), last), value, 0), [scan.time])
-    return build.where(build.less(0, scan.lengths), picked, start)
+    return build.where(build.less(0, scan.lengths), picked, scan.initial[node.attr])

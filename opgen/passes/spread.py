@@ -5,8 +5,15 @@ from collections.abc import Iterable
 from opgen.ir import build, dtypes
 from opgen.ir.graph import Graph
 from opgen.ir.naming import candidates
-from opgen.ir.nodes import Axes, Axis, Kind, Node, Op, make, volume
+from opgen.ir.nodes import Axes, Axis, Kind, Node, Op, make, volume, walk
 from opgen.passes import tuning
+
+
+def picks_one_step(node: Node) -> bool:
+    """Whether a sum only takes one position of its axis, as for a shared scan's last carry."""
+    term = node.args[0]
+    at_one = node.op is Op.REDUCE and term.op is Op.WHERE and term.args[0].op is Op.EQ
+    return at_one and term.args[0].args[0] is build.iota(*node.over)
 
 
 class Spreader:
@@ -40,7 +47,7 @@ class Spreader:
         if node.op is not Op.REDUCE or node.holes or volume(node.axes, run_time=1) > tuning.WIDEST_PARTIAL:
             return None
         across = self.across(node.over, node.axes)
-        if not across:
+        if not across or (picks_one_step(node) and any(part.op is Op.PREFIX for part in walk([node]))):
             return None
         rows = build.reduce(node.attr, node.args[0], set(node.over) - set(across))
         rows = rows.args[0] if rows.op is Op.STOP else rows

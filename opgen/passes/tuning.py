@@ -34,6 +34,7 @@ LONGEST_WHOLE_ROW = 65536  # elements that one block reduces; it moves those in 
 LONGEST_WHOLE_COLUMN = 2048  # the same for a block that takes 32 or more columns side by side
 LONGEST_RANKED, RANKED_PIECE = 16384, 4096  # of a top-k: what a block's registers hold, and a piece of a longer row
 ENOUGH_ROWS = 1024  # to fill the device with a block for each
+MOST_SHARED_CARRIES = 3  # of a scan whose steps threads share
 LONG_SEQUENCE = 1024  # steps from which a whole block may share a scan
 ENOUGH_SEQUENCES = 65536  # threads, with 16 steps in flight from each, that keep the memory busy
 CARRIED_ROWS, SMALLEST_SQUARED_CARRY = 4, 64  # of a matrix that a scan carries: for each thread, and its least width
@@ -152,6 +153,11 @@ def looped_threads(static: bool, beside_rows: bool) -> int:
 def looped_elements(static: bool, beside_rows: bool) -> int:
     """That a thread takes in each turn of a loop."""
     return 8 if beside_rows and not static else 16
+
+
+def sequence_threads(arrays: int) -> int:
+    """Of a block that shares a scan, if each thread holds its steps of so many arrays. Half have twice the registers."""
+    return LARGEST_BLOCK if arrays <= 5 else LARGEST_BLOCK // 2
 
 
 def scan_threads(elements: int, carried: int, share_warps: bool) -> int:

@@ -10,6 +10,7 @@ from opgen.ir.nodes import POINTWISE, Axis, Kind, Node, Op, volume
 from opgen.ir.plan import Count, When
 from opgen.passes import tuning
 from opgen.passes.order import AxisOrder
+from opgen.passes.spread import picks_one_step
 from opgen.schedule.kernel import Kernel
 from opgen.schedule.memory import Access, Memory, Store
 from opgen.schedule.placement import Place, Placement, place
@@ -42,7 +43,7 @@ def _block_per_sequence(kernel: Kernel, placement: Placement, order: AxisOrder) 
     (time,), rows = kernel.prefixes[0].over, placement.roles.rows
     others = [node for node in kernel.heavy if node.op is not Op.PREFIX]
     most_rows = tuning.ENOUGH_SEQUENCES // placement.places[time].threads
-    if not all(map(_picks_one_step, others)) or volume([time], run_time=2**31) < tuning.LONG_SEQUENCE:
+    if not all(map(picks_one_step, others)) or volume([time], run_time=2**31) < tuning.LONG_SEQUENCE:
         return None
     wide = place(kernel, order, whole_blocks=True) if volume(rows, run_time=1) <= most_rows else None
     if wide is None or _tile(wide.places[time]) != _tile(placement.places[time]):
@@ -53,16 +54,6 @@ def _block_per_sequence(kernel: Kernel, placement: Placement, order: AxisOrder) 
 
 def _tile(place: Place) -> tuple[int, ...]:
     return place.vector, place.steps, place.neighbours * place.in_warps
-
-
-def _picks_one_step(node: Node) -> bool:
-    term = node.args[0]
-    return (
-        node.op is Op.REDUCE
-        and term.op is Op.WHERE
-        and term.args[0].op is Op.EQ
-        and term.args[0].args[0] is build.iota(*node.over)
-    )
 
 
 def _flattened(kernel: Kernel, placement: Placement, order: AxisOrder, names: Names) -> Alternative | None:

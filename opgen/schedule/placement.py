@@ -431,7 +431,8 @@ class _Placer:
             threads = tuning.scan_threads(elements, carried, self.in_step and elements == carried * self.words)
             threads = -(-carried // tuning.WIDEST_VECTOR) if self.outer else threads
         elif self.time:
-            threads = tuning.LARGEST_BLOCK if self.whole_blocks else 1 if self.wide else tuning.WARP
+            timed = [*self.kernel.prefixes * 2, *(a for a in self.kernel.loads.values() if self.time in a.axes)]
+            threads = tuning.sequence_threads(len(timed)) if self.whole_blocks else 1 if self.wide else tuning.WARP
         elif self.kernel.stepped:  # each thread's share of the sums across threads is then small
             threads = (
                 tuning.WARP if looped else -(-elements * self.wide_vector // (tuning.CARRIED_ROWS * tuning.BLOCK_STEPS))
@@ -442,7 +443,7 @@ class _Placer:
             rounds = any(node.op is Op.TOP_K and node.into[0].length > 2 for node in self.kernel.heavy)
             threads = max(tuning.row_threads(elements * self.wide_vector, rounds), self._sorting_threads())
         bits = min(_log2(threads), _log2(self._most_threads))
-        return min(bits, _MOST_BITS - self._low_bits(bits))
+        return min(bits, (_log2(threads) if self.whole_blocks else _MOST_BITS) - self._low_bits(bits))
 
     def _visits(self) -> list[tuple[Axis, int]]:
         """The tile's axes in the order in which they choose bits, each with the elements of the value that asks."""

@@ -31,7 +31,7 @@ def assign(kernel: Kernel, order: AxisOrder) -> Roles | None:
         return None
     if len({node.over for node in segments}) < len(segments) or len({node.axes for node in segments}) > 1:
         return None
-    if kernel.prefixes and (partials or len({(node.over, node.attr) for node in kernel.prefixes}) > 1):
+    if kernel.prefixes and (partials or len({(node.over, node.attr.reverse) for node in kernel.prefixes}) > 1):
         return None
     if kernel.stepped and len({node.over for node in kernel.heavy if node.op is Op.REDUCE} - {kernel.stepped}) > 1:
         return None  # a thread would hold a whole side of the carry, for every step of a block
@@ -88,7 +88,7 @@ def assign(kernel: Kernel, order: AxisOrder) -> Roles | None:
             return None
     if kernel.scans and not _scan_fits(kernel, rows, mixing):
         return None
-    backwards = any(node.attr for node in kernel.prefixes)
+    backwards = any(node.attr.reverse for node in kernel.prefixes)
     return Roles(
         order(rows),
         order(spread),
@@ -107,7 +107,8 @@ def _serializes(axis: Axis, mixing: list[Node], works: list[frozenset[Axis]]) ->
     tile = frozenset().union(*works)
     summed = max(volume(node.args[0].axes & tile - {axis}) for node in mixing if axis in node.over)
     widest = max((volume(work - {axis}) for work in works if axis in work), default=1)
-    return volume([axis]) >= tuning.LONGEST_NESTED and widest >= tuning.LONGEST_NESTED * max(summed, 4)
+    least = tuning.LONGEST_NESTED * max(summed, 4) if axis.static else tuning.SHORT_AXIS * summed
+    return volume([axis]) >= tuning.LONGEST_NESTED and widest >= least
 
 
 def _scan_fits(kernel: Kernel, rows: frozenset[Axis], mixing: list[Node]) -> bool:
