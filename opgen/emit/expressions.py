@@ -136,6 +136,8 @@ class ExpressionPrinter:
                 return Printed(self.call(x.function, x.args, x.constants))
             case Reduce(kind="any"):
                 return Printed(self.call("warp_any", [x.value], [f"{x.threads.mask:#x}"]))
+            case Reduce(threads=Threads(in_order=True)):
+                return Printed(self.collective("block_reduce_in_order", x.kind, x.threads, [x.value]))
             case Reduce(threads=Threads(mask=mask, scratch=scratch)):
                 helper = "warp_reduce" if not scratch else "block_reduce" + "_strided" * (not covers_warps(mask))
                 return Printed(self.collective(helper, x.kind, x.threads, [x.value]))

@@ -96,7 +96,7 @@ class Accessor:
         place = self.code.places[axis]
         staging = (
             self.code.shared.scratch("staging", "uint8", stage.bytes * self.code.placement.block)
-            if place.neighbours > 1
+            if place.neighbours > 1 and (place.in_warps or place.lanes > 1)  # else they are not the lanes of one warp
             else None
         )
         return Ragged(place.steps, self.positions.left(axis), staging, place.neighbours, stage.bytes)

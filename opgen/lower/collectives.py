@@ -14,6 +14,8 @@ def covers_warps(mask: int) -> bool:
 
 
 def _threads(code: Builder, dtype: str, mask: int, count: int = 1) -> Threads:
+    if code.placement.in_order:
+        return Threads(mask, 0, code.shared.scratch("per_thread", dtype, code.placement.block), in_order=True)
     if mask < WARP:
         return Threads(mask)
     if covers_warps(mask):
@@ -34,7 +36,7 @@ def across(code: Builder, kind: str, x: Expr, mask: int) -> Expr:
 
 def combine(code: Builder, kind: str, array: Array, mask: int) -> None:
     """Each element of an array, in place."""
-    if mask >= WARP and not covers_warps(mask) and array.axes and array.type != "bool":
+    if mask >= WARP and not covers_warps(mask) and array.axes and array.type != "bool" and not code.placement.in_order:
         count = code.placement.registers(array.axes)
         threads = _threads(code, array.type, mask, count)
         code.add(ReduceEach("max" if kind == "peak" else kind, array.registers(), count, threads))

@@ -136,11 +136,13 @@ class Threads:
     """The threads whose numbers differ only in the bits of `mask`.
 
     Across warps they exchange values through `scratch`, and a barrier waits for `group` threads, or with 0 for all.
+    `in_order`, they are combined from first to last, and not in a tree.
     """
 
     mask: int
     group: int = 0
     scratch: Var | None = None
+    in_order: bool = False
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,10 @@ def prefix(node: Node, values: Values) -> Array:
     layout = (place.vector, place.steps, bits(lanes), bits(tiles), Const(node.attr.reverse, "bool"))
     resets = [Const(True, "bool")] * node.attr.resets
     levels = lanes.bit_count() * (13 if affine else 3 + place.vector)
-    count = place.steps * (place.vector * (5 + 7 * len(resets) if affine else 3) + levels) + (7 if affine else 4) * 2 ** tiles.bit_count()
+    count = (
+        place.steps * (place.vector * (5 + 7 * len(resets) if affine else 3) + levels)
+        + (7 if affine else 4) * 2 ** tiles.bit_count()
+    )
     with code.each(others) as element:
         args = (*(array.registers(element) for array in arrays), carry.at(element), *slots)
         code.add(Invoke("affine_scan" if affine else "prefix_sum", args, (*layout, *resets), count))

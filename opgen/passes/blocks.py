@@ -141,7 +141,9 @@ class _Blocker:
         found = affine(*scan.following, *scan.holes)
         assert found
         a, b = (build.where(self._active(loop), self._made(x), idle) for x, idle in ((found.a, 1), (found.b, -0.0)))
-        return make(Op.STEPS, (b, a, start), start.dtype, Stepping(scan.reverse, found.resets, self.time.size), (self.step,))
+        return make(
+            Op.STEPS, (b, a, start), start.dtype, Stepping(scan.reverse, found.resets, self.time.size), (self.step,)
+        )
 
     def _made(self, root: Node) -> Node:
         """For a value that the graph does not have, but whose operands it does."""

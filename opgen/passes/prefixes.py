@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from opgen.ir import build, dtypes
 from opgen.ir.graph import Graph, inherit, substitute
-from opgen.ir.nodes import POINTWISE, Node, Op, Scan, Stepping, make, walk
+from opgen.ir.nodes import POINTWISE, Kind, Node, Op, Scan, Stepping, make, walk
 from opgen.passes import tuning
 from opgen.passes.indexing import index
 from opgen.passes.order import AxisOrder
@@ -30,11 +30,12 @@ def find_prefixes(graph: Graph) -> Graph:
             return None
         traced = recorded.get(scan.holes[0], [])
         terms = list(map(_term, scan.holes, scan.following))
-        if None not in terms:  # along any other axis, one thread adds them in order, and so exactly as written
-            along_memory = all(order(hole.axes)[-1] == scan.time for hole in scan.holes)
-            return _as_sums(node, terms, bool(traced)) if along_memory else None  # type: ignore[arg-type]
-        simple = all(part.op in (*POINTWISE, Op.HOLE) for part in scan.step(traced))
         small = not any(sizes.unlike_any_port(hole.axes) for hole in scan.holes)
+        if None not in terms:
+            along_memory = all(order(hole.axes)[-1] == scan.time for hole in scan.holes)
+            shared = along_memory or (small and bool(traced) and scan.time.kind is Kind.PLAIN)
+            return _as_sums(node, terms, bool(traced)) if shared else None  # type: ignore[arg-type]
+        simple = all(part.op in (*POINTWISE, Op.HOLE) for part in scan.step(traced))
         composed = sum(bool(following.holes) for following in scan.following)
         return _as_affine(node, graph) if simple and small and 0 < composed <= tuning.MOST_SHARED_CARRIES else None
 

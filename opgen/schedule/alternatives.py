@@ -1,5 +1,6 @@
 """A second kernel for sizes at which the first is slow. Both give the same bits, and the call's sizes choose."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -33,7 +34,61 @@ def _count(axes: Iterable[Axis]) -> Count:
 def find(kernel: Kernel, placement: Placement, order: AxisOrder, names: Names) -> Alternative | None:
     if placement.tiles:
         return None
+    if placement.wide in placement.roles.rows and (placement.roles.spread or _sums_parts(placement)):
+        return _other_columns(kernel, placement)
     return _block_per_sequence(kernel, placement, order) or _flattened(kernel, placement, order, names)
+
+
+def _sums_parts(placement: Placement) -> bool:
+    return [axis.kind for axis in placement.loops] == [Kind.PARTS]
+
+
+def _other_columns(kernel: Kernel, placement: Placement) -> Alternative | None:
+    """A sum down columns gives each block a few hundred columns, and each of its warps other rows.
+
+    Where the columns are a whole plane, the rows may be too few for that. Else the columns may be.
+    """
+    roles, wide = placement.roles, placement.wide
+    assert wide
+    plane = len(roles.rows) > 1 or volume(roles.rows, run_time=1) >= tuning.SMALLEST_PLANE
+    side_by_side = dataclasses.replace(
+        placement, tile_bits=0, low_bits=tuning.BLOCK.bit_length() - 1, block=tuning.BLOCK
+    )
+    if not roles.spread:
+        (parts,) = placement.loops
+        if not plane or roles.tile != (parts,) or placement.cached:
+            return None
+        alone = dataclasses.replace(side_by_side, places={**placement.places, parts: Place(looped=True)})
+        return Alternative("one_part", When(((_count([parts]), 0, 1),)), kernel, alone)
+    warps = placement.block >> placement.low_bits
+    fused = any(node.op is Op.MUL and node.attr == "term" for node in kernel.nodes)  # a sum would round it otherwise
+    if (
+        placement.tile_bits
+        or placement.loops
+        or placement.lean
+        or placement.rows_per_block < tuning.WARP
+        or kernel.exchanges
+    ):
+        return None
+    if plane:
+        possible = volume(roles.spread, run_time=1) <= warps and not fused
+        return (
+            Alternative("few_rows", When(((_count(roles.spread), 0, warps),)), kernel, side_by_side)
+            if possible
+            else None
+        )
+    if wide.static or warps * tuning.NARROW_LANES <= tuning.WARP:
+        return None
+    narrow = dataclasses.replace(
+        placement,
+        places={**placement.places, wide: Place()},
+        low_bits=tuning.NARROW_LANES.bit_length() - 1,
+        block=warps * tuning.NARROW_LANES,
+        stage=None,
+        pressure=0,
+        in_order=True,
+    )
+    return Alternative("narrow", When(((_count([wide]), 0, tuning.SHORT_AXIS),)), kernel, narrow)
 
 
 def _block_per_sequence(kernel: Kernel, placement: Placement, order: AxisOrder) -> Alternative | None:

@@ -94,6 +94,7 @@ class Placement:
     parked: Mapping[Node, int] = dataclasses.field(default_factory=dict)  # registers of sums, moved to shared memory
     cached: tuple[Node, ...] = ()  # the loads that a first pass keeps in shared memory for the later ones
     tiles: Tiles | None = None
+    in_order: bool = False  # the threads that share a sum across rows add as they would if each had a warp
 
     @property
     def tile_mask(self) -> int:

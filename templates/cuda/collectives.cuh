@@ -120,6 +120,18 @@ template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE T block_r
     return x;
 }
 
+//@ block_reduce_in_order
+// Reduces from first to last over the threads that differ in the bits of MASK, which are the block's highest.
+template <class Op, unsigned MASK, class T> DEVICE T block_reduce_in_order(T x, T* slots) {
+    constexpr unsigned APART = MASK & (~MASK + 1);
+    store(slots + threadIdx.x, x);
+    __syncthreads();
+    x = load(slots + threadIdx.x % APART);
+    UNROLL for (unsigned other = APART; other <= MASK; other += APART) x = Op::of(x, load(slots + threadIdx.x % APART + other));
+    __syncthreads();
+    return x;
+}
+
 //@ warp_any
 // Whether x holds in any of the lanes whose numbers differ only in the bits of MASK.
 template <unsigned MASK> DEVICE bool warp_any(bool x) {

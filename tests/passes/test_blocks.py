@@ -77,6 +77,30 @@ def test_a_matrix_of_states_with_nan_past_each_length(workspace):
         assert_matches(gated, gated_twin, **given, lengths=lengths, reverse=True, tolerance=2e-6)
 
 
+def test_documents_that_reset_the_state():
+    @og.op
+    def packed(u: Channels, b: States, starts: Annotated[og.Bool, "batch time"]) -> Channels:
+        def step(h, now):
+            h = og.where(now[2], 0, 0.9 * h) + now[0] * now[1]
+            return h, og.sum(h * h, "state")
+
+        return og.scan(step, 0.0, (u, b, starts), "time")[1]
+
+    def twin(u, b, starts):
+        h, ys = torch.zeros(()), []
+        for t in range(u.shape[1]):
+            h = torch.where(starts[:, t, None, None], 0, 0.9 * h) + u[:, t, :, None] * b[:, t, None]
+            ys.append((h * h).sum(-1))
+        return torch.stack(ys, 1)
+
+    given = {"u": normal((2, 67, 37)), "b": normal((2, 67, 16), seed=1), "starts": normal((2, 67), seed=2) > 1.5}
+    assert "_checkpoints" in str(packed.specialize(**given).ir("block_scans"))
+    assert_matches(packed, twin, **given, tolerance=2e-6)
+    given["u"][:, 3], given["starts"][:, 13] = np.nan, True
+    y, pullback = packed.vjp(**given)
+    assert np.isfinite(y[:, 13:]).all() and np.isfinite(pullback(np.ones_like(y))["u"][:, 13:]).all()
+
+
 def test_a_real_size_stores_an_eighth_of_its_carries_and_saves_none():
     shapes = dict.fromkeys(("u", "delta"), "bf16[8, 2048, 1536]") | dict.fromkeys("bc", "bf16[8, 2048, 16]")
     cost = selective.specialize(**shapes, a="f32[1536, 16]").cost()

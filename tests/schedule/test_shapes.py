@@ -98,6 +98,45 @@ def density(
     return og.sum(og.exp(-og.sum((x - centres) ** 2, "xyz")), "centre")
 
 
+Sequences = Annotated[og.Float, "batch time n"]
+
+
+@og.op
+def totals(x: Sequences) -> Sequences:
+    return og.cumsum(x, "time")
+
+
+@og.op
+def packed(x: Sequences, starts: Annotated[og.Bool, "batch time"]) -> Sequences:
+    """Three carries: a state that documents reset, the input before, and an average of the state's squares."""
+
+    def step(carries, now):
+        (h, before, mean), (x, starts) = carries, now
+        h = og.where(starts, 0, 0.99 * h + before) + x
+        return (h, x, 0.9 * mean + 0.1 * h * h), h + mean
+
+    return og.scan(step, (0.0, 1.0, 0.0), (x, starts), "time")[1]
+
+
+def _packed(x, starts):
+    h, before, mean, steps = 0, 1, 0, []
+    for now, start in zip(x.unbind(1), starts.unbind(1)):
+        h, before = torch.where(start[:, None], 0, 0.99 * h + before + 0 * now) + now, now
+        steps.append(h + mean)
+        mean = 0.9 * mean + 0.1 * h * h
+    return torch.stack(steps, 1)
+
+
+@og.op
+def channel_means(x: Rows) -> Annotated[og.Float, "n"]:
+    return og.mean(x, "...")
+
+
+@og.op(dynamic=["batch"])
+def batch_sum(x: Sequences) -> Annotated[og.Float, "time n"]:
+    return og.sum(x, "batch")
+
+
 def _recurrence(a, b, *, reverse=False):
     h, steps = torch.zeros_like(a[:, 0]), {}
     for t, (decay, term) in list(enumerate(zip(a.unbind(1), b.unbind(1))))[:: -1 if reverse else 1]:
@@ -125,6 +164,10 @@ CASES = {
         [(2, 1501), _decays(2, 1501)],
     ),
     "across memory": (linear_scan, _recurrence, [_decays(2, 1100, 11), (2, 1100, 11)]),
+    "running total across memory": (totals, lambda x: x.cumsum(1), [(2, 1100, 11)]),
+    "resets": (packed, _packed, [(2, 1100, 11), lambda: torch.rand(2, 1100) < 0.005]),
+    "three channels": (channel_means, lambda x: x.mean(0), [(20001, 3)]),
+    "few rows": (batch_sum, lambda x: x.sum(0), [(5, 7, 300)]),
     "top-k": (lambda x: top_50(x)[0], lambda x: x.topk(50).values, [(2, 20003)]),
     "embedding": (embedding, lambda table, ids: table[ids], [(2000, 24), _ids]),
     "column sum": (column_sum, lambda x: x.sum(0), [(70000, 5)]),
@@ -165,9 +208,11 @@ def kernels(op, **signature):
     return {step.name for step in op.specialize(**signature).cost().steps}
 
 
-@pytest.mark.parametrize(("op", "last"), [(running_total, ()), (discounted, ()), (linear_scan, (3,))], ids=str)
+@pytest.mark.parametrize(
+    ("op", "last"), [(running_total, ()), (discounted, ()), (linear_scan, (3,)), (totals, (3,))], ids=str
+)
 def test_a_sequence_has_the_same_bits_whichever_kernel_its_sizes_choose(op, last):
-    names, rng = list(op._spec.parameters)[: 1 + (op is not running_total)], np.random.default_rng(0)
+    names, rng = list(op._spec.parameters)[: 1 + (op in (discounted, linear_scan))], np.random.default_rng(0)
     long = [rng.random((2, 1500, *last), np.float32) for _ in names]
     for x in long:
         x[:, 900:] = 0
@@ -178,7 +223,34 @@ def test_a_sequence_has_the_same_bits_whichever_kernel_its_sizes_choose(op, last
     first, second = (y[0] if op is discounted else y for y in (first, second))
     assert_same_bits(first, np.ascontiguousarray(second[:, :1000]))
     assert og.cache_info().compiles == compiled
-    assert op is not running_total or (np.diff(second) >= 0).all()
+    assert len(names) > 1 or (np.diff(second, axis=1) >= 0).all()
+
+
+def test_a_sum_across_rows_has_the_same_bits_whichever_kernel_its_sizes_choose():
+    x = np.random.default_rng(0).standard_normal((20001, 17), np.float32)
+    assert kernels(channel_means, x=x[:, :16]) != kernels(channel_means, x=x)
+    assert_same_bits(channel_means(x[:, :16]), channel_means(x)[:16])
+    padded = np.zeros((200, 7, 300), np.float32)
+    padded[:16] = np.resize(x, (16, 7, 300))
+    assert len(kernels(batch_sum, x=padded[:16]) - kernels(batch_sum, x=padded)) == 2
+    assert_same_bits(batch_sum(padded[:16]), batch_sum(padded))
+
+
+def test_a_reset_drops_a_state_that_is_not_finite():
+    def step(h, now):
+        h = og.where(now[1], 0, 0.5 * h) + now[0]
+        return h, h
+
+    @og.op
+    def decayed(x: Steps, starts: Annotated[og.Bool, "batch time"]) -> Steps:
+        return og.scan(step, 0.0, (x, starts), "time")[1]
+
+    x, starts = np.ones((2, 1500), np.float32), np.zeros((2, 1500), bool)
+    x[:, 3], starts[:, 70] = (np.nan, np.inf), True
+    y = decayed(x, starts)
+    assert any(name.endswith("_long") for name in kernels(decayed, x=x, starts=starts))
+    assert not np.isfinite(y[:, 3:70]).any()
+    np.testing.assert_allclose(y[:, 70:], np.tile(2 - 0.5 ** np.arange(1430), (2, 1)), rtol=1e-6)
 
 
 def test_decays_whose_product_overflows_leave_a_zero_state_alone():
