@@ -142,6 +142,70 @@ extern "C" __global__ void __launch_bounds__(512, 1) dense_backward(
     }
 }
 
+// The same results as dense_backward, and faster if fan_out <= 16.
+// Launch (n_parts = min(ceil(rows / 128), 128)) * ceil(fan_out / 4) blocks of 64 threads.
+// each block sums its share of row
+extern "C" __global__ void __launch_bounds__(64, 1) dense_backward_narrow(
+        const float* __restrict__ dy_ptr,          // [rows, fan_out]
+        long long dy_stride,                       // from one row to the next
+        const float* __restrict__ product_ptr,     // [rows, fan_out]
+        const float* __restrict__ bias_ptr,        // [fan_out]
+        float* __restrict__ dproduct_ptr,          // [rows, fan_out]
+        float* __restrict__ partial_sum_dy_x_ptr,  // [parts(rows), fan_out]
+        long long n_parts,
+        long long n_fan_out,
+        long long n_rows) {
+    __shared__ __align__(16) float per_thread[64];
+
+    // This thread's elements
+    const int part = blockIdx.x % n_parts;
+    const long long item = blockIdx.x / n_parts * 4LL + threadIdx.x % 4;
+    const bool live = item < n_fan_out;
+    const long long fan_out = live ? item : 0;
+
+    // partial_sum_dy_x = partial_sum(dy * x_sum, ...)
+    float partial_sum_dy_x = 0.0f;
+    const float bias = load(bias_ptr + fan_out);
+    for (long long run = part * 128; run < n_rows; run += n_parts * 128) {
+        for (long long first = run; first < min(run + 128, n_rows); first += 128) {
+            // Load for 8 iterations at once
+            long long index[8];
+            bool present[8];
+            long long row[8];
+            float dy[8];
+            float product[8];
+            UNROLL for (int ahead = 0; ahead < 8; ++ahead) {
+                if (first + ahead * 16 < min(run + 128, n_rows)) {
+                    index[ahead] = first + ahead * 16 + threadIdx.x / 4;
+                    present[ahead] = index[ahead] < n_rows;
+                    row[ahead] = present[ahead] ? index[ahead] : first + ahead * 16;
+                    dy[ahead] = load(dy_ptr + row[ahead] * dy_stride + fan_out);
+                    product[ahead] = load(product_ptr + row[ahead] * n_fan_out + fan_out);
+                }
+            }
+
+            // Take them in order
+            UNROLL for (int ahead = 0; ahead < 8; ++ahead) {
+                if (first + ahead * 16 < min(run + 128, n_rows)) {
+                    // dproduct = 0.5 * dy * x_sum
+                    const float x = product[ahead] + bias;
+                    const float scaled_x = x * -0.70710677f;
+                    const float x_sum = erfcf(scaled_x) + 0.7978846f * x * expf(-(scaled_x * scaled_x));
+                    const float dproduct = 0.5f * dy[ahead] * x_sum;
+                    if (present[ahead]) partial_sum_dy_x += dy[ahead] * x_sum;
+                    if (live && present[ahead]) store(dproduct_ptr + row[ahead] * n_fan_out + fan_out, dproduct);
+                }
+            }
+        }
+    }
+    partial_sum_dy_x = block_reduce_in_order<Sum, 0x3c>(partial_sum_dy_x, per_thread);
+
+    // Store partial_sum_dy_x
+    if (live && (threadIdx.x & 0x3c) == 0) {
+        store(partial_sum_dy_x_ptr + part * n_fan_out + fan_out, partial_sum_dy_x);
+    }
+}
+
 // Launch ceil(ceil(fan_out / 32) * 8 / 8) blocks of 256 threads.
 // part: 32 threads x 2 per thread, looped
 // fan_out: 4 per thread, in vectors of 4

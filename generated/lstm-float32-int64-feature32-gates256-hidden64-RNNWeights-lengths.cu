@@ -457,6 +457,37 @@ extern "C" __global__ void __launch_bounds__(256) lstm_sum_dforward_b_ih(
     if ((threadIdx.x & 0xf8) == 0) store_vector<4>(dforward_b_hh_ptr + gate * 64 + unit, dforward_b_hh);
 }
 
+// The same results as lstm_sum_dforward_b_ih, and faster if parts(batch, time) <= 1.
+// Launch 1 block of 128 threads.
+// part: 1 thread x 1 per thread, looped
+// unit: 4 per thread, in vectors of 4
+extern "C" __global__ void __launch_bounds__(128) lstm_sum_dforward_b_ih_one_part(
+        const float* __restrict__ partial_dforward_b_hh_ptr,  // [parts(batch, time), 4, 64], aligned to 16 bytes
+        float* __restrict__ dforward_b_ih_ptr,                // [256], aligned to 16 bytes
+        float* __restrict__ dforward_b_hh_ptr,                // [256], aligned to 16 bytes
+        long long n_parts) {
+    // This thread's elements
+    const long long item = blockIdx.x * 128LL + threadIdx.x;
+    if (item >= 64) return;
+    const int unit = item % 16 * 4;
+    const int gate = item / 16;
+
+    // dforward_b_hh = sum(partial_dforward_b_hh, part)
+    float dforward_b_hh[4] = {};
+    for (long long part_start = 0; part_start < n_parts; ++part_start) {
+        const int part_start_left = min(n_parts - part_start, 1LL);
+        float partial_dforward_b_hh[4];
+        load_vector<4>(partial_dforward_b_hh, partial_dforward_b_hh_ptr + min(part_start, n_parts - 1) * 256 + gate * 64 + unit);
+        UNROLL for (int i = 0; i < 4; ++i) if (0 < part_start_left) dforward_b_hh[i] += partial_dforward_b_hh[i];
+    }
+
+    // Store dforward.b_ih
+    store_vector<4>(dforward_b_ih_ptr + gate * 64 + unit, dforward_b_hh);
+
+    // Store dforward.b_hh
+    store_vector<4>(dforward_b_hh_ptr + gate * 64 + unit, dforward_b_hh);
+}
+
 // Launch ceil(batch * time * 8 / 128) blocks of 128 threads.
 // feature: 4 per thread, in vectors of 4
 extern "C" __global__ void __launch_bounds__(128) lstm_write_dx(

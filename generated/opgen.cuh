@@ -392,6 +392,17 @@ template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE T block_r
     return x;
 }
 
+// Reduces from first to last over the threads that differ in the bits of MASK, which are the block's highest.
+template <class Op, unsigned MASK, class T> DEVICE T block_reduce_in_order(T x, T* slots) {
+    constexpr unsigned APART = MASK & (~MASK + 1);
+    store(slots + threadIdx.x, x);
+    __syncthreads();
+    x = load(slots + threadIdx.x % APART);
+    UNROLL for (unsigned other = APART; other <= MASK; other += APART) x = Op::of(x, load(slots + threadIdx.x % APART + other));
+    __syncthreads();
+    return x;
+}
+
 // Whether x holds in any of the lanes whose numbers differ only in the bits of MASK.
 template <unsigned MASK> DEVICE bool warp_any(bool x) {
     unsigned lanes = 1;
@@ -475,24 +486,30 @@ template <unsigned LANES, unsigned TILES, bool REVERSE> struct Tiles {
 };
 
 // The map h -> a * h + b. A product of many decays may overflow where no single step does, so h = 0 gives b.
-template <class T> struct alignas(2 * sizeof(T)) Affine {
+// With RESETS, a = 0 stands for a step that drops h, whatever h is.
+template <class T, bool RESETS> struct alignas(2 * sizeof(T)) Affine {
     T a, b;
-    DEVICE T operator()(T h) const { return h == 0 ? b : a * h + b; }
-    DEVICE Affine after(Affine first) const { return {a * first.a, (*this)(first.b)}; }
+    DEVICE bool resets() const { return RESETS && a == 0; }
+    DEVICE T operator()(T h) const { return h == 0 || resets() ? b : a * h + b; }
+    DEVICE Affine after(Affine first) const { return {resets() || first.resets() ? 0 : a * first.a, (*this)(first.b)}; }
 };
 
 // For the steps h = a * h + b from h = carry, replaces each b by the h that its step starts from.
-template <int N, int COUNT, unsigned LANES, unsigned TILES, bool REVERSE, class T>
+template <int N, int COUNT, unsigned LANES, unsigned TILES, bool REVERSE, bool RESETS = false, class T>
 DEVICE void affine_scan(T* b, const T* a, T& carry, T* shared = nullptr) {
     using Order = Tiles<LANES, TILES, REVERSE>;
+    using Map = Affine<T, RESETS>;
     const auto at = [](int i) { return REVERSE ? COUNT * N - 1 - i : i; };
-    Affine<T> tile = {1, 0}, earlier[COUNT];  // all of the tile's steps, and those before each of the thread's vectors
+    Map tile = {1, 0}, earlier[COUNT];  // all of the tile's steps, and those before each of the thread's vectors
     UNROLL for (int v = 0; v < COUNT; ++v) {
-        Affine<T> own = {1, 0};
-        UNROLL for (int i = v * N; i < v * N + N; ++i) own = {a[at(i)] * own.a, a[at(i)] * own.b + b[at(i)]};
-        Affine<T> lanes = {1, 0};
+        Map own = {1, 0};
+        UNROLL for (int i = v * N; i < v * N + N; ++i) {
+            const Map step = {a[at(i)], b[at(i)]};
+            own = RESETS ? step.after(own) : Map{step.a * own.a, step.a * own.b + step.b};
+        }
+        Map lanes = {1, 0};
         UNROLL for (int bit = 1; bit <= LANES; bit *= 2) {
-            const Affine<T> other = {swap_lanes(own.a, bit), swap_lanes(own.b, bit)};
+            const Map other = {swap_lanes(own.a, bit), swap_lanes(own.b, bit)};
             const bool later = bool(threadIdx.x & bit) != REVERSE;
             if (later) lanes = lanes.after(other);
             own = later ? own.after(other) : other.after(own);
@@ -502,7 +519,7 @@ DEVICE void affine_scan(T* b, const T* a, T& carry, T* shared = nullptr) {
     }
     T before = carry;
     if constexpr (TILES != 0) {
-        Affine<T>* const tiles = reinterpret_cast<Affine<T>*>(shared);
+        Map* const tiles = reinterpret_cast<Map*>(shared);
         if ((threadIdx.x & LANES) == 0) store(tiles + Order::slot(Order::own()), tile);
         __syncthreads();
         UNROLL for (int n = 0; n < Order::COUNT; ++n) {
@@ -516,7 +533,7 @@ DEVICE void affine_scan(T* b, const T* a, T& carry, T* shared = nullptr) {
     UNROLL for (int v = 0; v < COUNT; ++v) {
         T h = LANES || v ? earlier[v](before) : before;
         UNROLL for (int i = v * N; i < v * N + N; ++i) {
-            const T next = a[at(i)] * h + b[at(i)];
+            const T next = RESETS && a[at(i)] == 0 ? b[at(i)] : a[at(i)] * h + b[at(i)];
             b[at(i)] = h;
             h = next;
         }

@@ -192,3 +192,42 @@ extern "C" __global__ void __launch_bounds__(256) rope_sum_dcos(
     // Store dsin
     if (live && (threadIdx.x & 0xf8) == 0) store_vector<4>(dsin_ptr + time * 64 + half, dsin);
 }
+
+// The same results as rope_sum_dcos, and faster if parts(batch, head) <= 1.
+// Launch ceil(time * 16 / 128) blocks of 128 threads.
+// part: 1 thread x 1 per thread, looped
+// half: 4 per thread, in vectors of 4
+extern "C" __global__ void __launch_bounds__(128) rope_sum_dcos_one_part(
+        const float* __restrict__ partial_dcos_ptr,  // [parts(batch, head), time, 64], aligned to 16 bytes
+        const float* __restrict__ partial_dsin_ptr,  // [parts(batch, head), time, 64], aligned to 16 bytes
+        float* __restrict__ dcos_ptr,                // [time, 64], aligned to 16 bytes
+        float* __restrict__ dsin_ptr,                // [time, 64], aligned to 16 bytes
+        long long n_time,
+        long long n_parts) {
+    // This thread's elements
+    const long long item = blockIdx.x * 128LL + threadIdx.x;
+    if (item >= n_time * 16) return;
+    const int half = item % 16 * 4;
+    const long long time = item / 16;
+
+    // dcos = sum(partial_dcos, part); dsin = sum(partial_dsin, part)
+    float dcos[4] = {};
+    float dsin[4] = {};
+    for (long long part_start = 0; part_start < n_parts; ++part_start) {
+        const int part_start_left = min(n_parts - part_start, 1LL);
+        float partial_dcos[4];
+        load_vector<4>(partial_dcos, partial_dcos_ptr + min(part_start, n_parts - 1) * (64 * n_time) + time * 64 + half);
+        float partial_dsin[4];
+        load_vector<4>(partial_dsin, partial_dsin_ptr + min(part_start, n_parts - 1) * (64 * n_time) + time * 64 + half);
+        UNROLL for (int i = 0; i < 4; ++i) {
+            if (0 < part_start_left) dcos[i] += partial_dcos[i];
+            if (0 < part_start_left) dsin[i] += partial_dsin[i];
+        }
+    }
+
+    // Store dcos
+    store_vector<4>(dcos_ptr + time * 64 + half, dcos);
+
+    // Store dsin
+    store_vector<4>(dsin_ptr + time * 64 + half, dsin);
+}
