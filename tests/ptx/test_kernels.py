@@ -22,9 +22,9 @@ OPS = json.loads((FOLDER / "opgen.json").read_text())["ops"]
 FUZZED = 8
 # Sizes at which a launch takes its other kernel.
 OTHER_SIZES = {
-    "dense": {"fan_out": 67},
-    "linear_scan": {"batch": 2, "time": 1027, "feature": 3},
-    **{f"sequence_{name}": {"feature": 67} for name in ("mask", "reverse", "last")},
+    "dense": [{"fan_out": 67}],
+    "linear_scan": [{"batch": 2, "time": 1027, "feature": 3}],
+    **{f"sequence_{name}": [{"feature": 3}, {"feature": 67}] for name in ("mask", "reverse", "last")},
 }
 
 
@@ -40,8 +40,8 @@ def check(op, arch="sm_90", **signature):
 def test_every_shipped_kernel_matches_the_reference(name):
     op = getattr(generated, name)
     executed = [each for example in op.examples for each in check(op, **example)]
-    if name in OTHER_SIZES:
-        executed += check(op, **op.examples[0], **OTHER_SIZES[name])
+    for sizes in OTHER_SIZES.get(name, ()):
+        executed += check(op, **op.examples[0], **sizes)
     if op.specialize(**op.examples[0]).plan.chunked:
         with og.config(workspace=2**14):
             executed += check(op, **op.examples[0])
