@@ -79,12 +79,12 @@ extern "C" __global__ void __launch_bounds__(128) dense_forward_flat(
 // fan_out: 4 per thread, in vectors of 4
 // each block sums its share of row
 extern "C" __global__ void __launch_bounds__(512, 1) dense_backward(
-        const float* __restrict__ dy_ptr,          // [rows, fan_out]
-        long long dy_stride,                       // from one row to the next
-        const float* __restrict__ product_ptr,     // [rows, fan_out]
-        const float* __restrict__ bias_ptr,        // [fan_out]
-        float* __restrict__ dproduct_ptr,          // [rows, fan_out]
-        float* __restrict__ partial_sum_dy_x_ptr,  // [parts(rows), fan_out]
+        const float* __restrict__ dy_ptr,       // [rows, fan_out]
+        long long dy_stride,                    // from one row to the next
+        const float* __restrict__ product_ptr,  // [rows, fan_out]
+        const float* __restrict__ bias_ptr,     // [fan_out]
+        float* __restrict__ dproduct_ptr,       // [rows, fan_out]
+        float* __restrict__ partial_dbias_ptr,  // [parts(rows), fan_out]
         long long n_parts,
         long long n_fan_out,
         long long n_rows) {
@@ -99,8 +99,8 @@ extern "C" __global__ void __launch_bounds__(512, 1) dense_backward(
     const long long fan_out = (live ? item : threadIdx.x % 32) * 4;
     const int fan_out_left = min(n_fan_out - fan_out, 128LL);
 
-    // partial_sum_dy_x = partial_sum(dy * x_sum, ...)
-    float partial_sum_dy_x[4] = {};
+    // partial_dbias = partial_sum(dproduct, ...)
+    float partial_dbias[4] = {};
     float bias[4];
     load_ragged<4, 1, 32, 16>(bias, bias_ptr + fan_out, fan_out_left, staging);
     for (long long run = part * 128; run < n_rows; run += n_parts * 128) {
@@ -118,14 +118,14 @@ extern "C" __global__ void __launch_bounds__(512, 1) dense_backward(
             // Take them in order
             UNROLL for (int ahead = 0; ahead < 2; ++ahead) {
                 if (row + ahead * 16 < min(run + 128, n_rows)) {
-                    // dproduct = 0.5 * dy * x_sum
+                    // dproduct = 0.5 * dy * (erfc(scaled_x) + 0.797884561 * x * exp(-(scaled_x * scaled_x)))
                     float dproduct[4];
                     UNROLL for (int i = 0; i < 4; ++i) {
                         const float x = product[ahead][i] + bias[i];
                         const float scaled_x = x * -0.70710677f;
                         const float x_sum = erfcf(scaled_x) + 0.7978846f * x * expf(-(scaled_x * scaled_x));
                         dproduct[i] = 0.5f * dy[ahead][i] * x_sum;
-                        if (live) partial_sum_dy_x[i] += dy[ahead][i] * x_sum;
+                        if (live) partial_dbias[i] += dproduct[i];
                     }
                     if (live) {
                         store_ragged<4, 1, 32, 16>(dproduct_ptr + (row + ahead * 16) * n_fan_out + fan_out, dproduct, fan_out_left, staging);
@@ -134,11 +134,11 @@ extern "C" __global__ void __launch_bounds__(512, 1) dense_backward(
             }
         }
     }
-    block_reduce_each<4, Sum, 0x1e0>(partial_sum_dy_x, per_thread);
+    block_reduce_each<4, Sum, 0x1e0>(partial_dbias, per_thread);
 
-    // Store partial_sum_dy_x
+    // Store partial_dbias
     if (live && (threadIdx.x & 0x1e0) == 0) {
-        store_ragged<4, 1, 32, 16>(partial_sum_dy_x_ptr + part * n_fan_out + fan_out, partial_sum_dy_x, fan_out_left, staging);
+        store_ragged<4, 1, 32, 16>(partial_dbias_ptr + part * n_fan_out + fan_out, partial_dbias, fan_out_left, staging);
     }
 }
 
@@ -146,12 +146,12 @@ extern "C" __global__ void __launch_bounds__(512, 1) dense_backward(
 // Launch (n_parts = min(ceil(rows / 128), 128)) * ceil(fan_out / 4) blocks of 64 threads.
 // each block sums its share of row
 extern "C" __global__ void __launch_bounds__(64, 1) dense_backward_narrow(
-        const float* __restrict__ dy_ptr,          // [rows, fan_out]
-        long long dy_stride,                       // from one row to the next
-        const float* __restrict__ product_ptr,     // [rows, fan_out]
-        const float* __restrict__ bias_ptr,        // [fan_out]
-        float* __restrict__ dproduct_ptr,          // [rows, fan_out]
-        float* __restrict__ partial_sum_dy_x_ptr,  // [parts(rows), fan_out]
+        const float* __restrict__ dy_ptr,       // [rows, fan_out]
+        long long dy_stride,                    // from one row to the next
+        const float* __restrict__ product_ptr,  // [rows, fan_out]
+        const float* __restrict__ bias_ptr,     // [fan_out]
+        float* __restrict__ dproduct_ptr,       // [rows, fan_out]
+        float* __restrict__ partial_dbias_ptr,  // [parts(rows), fan_out]
         long long n_parts,
         long long n_fan_out,
         long long n_rows) {
@@ -163,8 +163,8 @@ extern "C" __global__ void __launch_bounds__(64, 1) dense_backward_narrow(
     const bool live = item < n_fan_out;
     const long long fan_out = live ? item : 0;
 
-    // partial_sum_dy_x = partial_sum(dy * x_sum, ...)
-    float partial_sum_dy_x = 0.0f;
+    // partial_dbias = partial_sum(dproduct, ...)
+    float partial_dbias = 0.0f;
     const float bias = load(bias_ptr + fan_out);
     for (long long run = part * 128; run < n_rows; run += n_parts * 128) {
         for (long long first = run; first < min(run + 128, n_rows); first += 128) {
@@ -187,31 +187,29 @@ extern "C" __global__ void __launch_bounds__(64, 1) dense_backward_narrow(
             // Take them in order
             UNROLL for (int ahead = 0; ahead < 8; ++ahead) {
                 if (first + ahead * 16 < min(run + 128, n_rows)) {
-                    // dproduct = 0.5 * dy * x_sum
+                    // dproduct = 0.5 * dy * (erfc(scaled_x) + 0.797884561 * x * exp(-(scaled_x * scaled_x)))
                     const float x = product[ahead] + bias;
                     const float scaled_x = x * -0.70710677f;
                     const float x_sum = erfcf(scaled_x) + 0.7978846f * x * expf(-(scaled_x * scaled_x));
                     const float dproduct = 0.5f * dy[ahead] * x_sum;
-                    if (present[ahead]) partial_sum_dy_x += dy[ahead] * x_sum;
+                    if (present[ahead]) partial_dbias += dproduct;
                     if (live && present[ahead]) store(dproduct_ptr + row[ahead] * n_fan_out + fan_out, dproduct);
                 }
             }
         }
     }
-    partial_sum_dy_x = block_reduce_in_order<Sum, 0x3c>(partial_sum_dy_x, per_thread);
+    partial_dbias = block_reduce_in_order<Sum, 0x3c>(partial_dbias, per_thread);
 
-    // Store partial_sum_dy_x
-    if (live && (threadIdx.x & 0x3c) == 0) {
-        store(partial_sum_dy_x_ptr + part * n_fan_out + fan_out, partial_sum_dy_x);
-    }
+    // Store partial_dbias
+    if (live && (threadIdx.x & 0x3c) == 0) store(partial_dbias_ptr + part * n_fan_out + fan_out, partial_dbias);
 }
 
 // Launch ceil(ceil(fan_out / 32) * 8 / 8) blocks of 256 threads.
 // part: 32 threads x 2 per thread, looped
 // fan_out: 4 per thread, in vectors of 4
 extern "C" __global__ void __launch_bounds__(256) dense_sum_dbias(
-        const float* __restrict__ partial_sum_dy_x_ptr,  // [parts(rows), fan_out]
-        float* __restrict__ dbias_ptr,                   // [fan_out]
+        const float* __restrict__ partial_dbias_ptr,  // [parts(rows), fan_out]
+        float* __restrict__ dbias_ptr,                // [fan_out]
         long long n_fan_out,
         long long n_parts) {
     __shared__ __align__(16) unsigned char staging[4096];
@@ -224,29 +222,25 @@ extern "C" __global__ void __launch_bounds__(256) dense_sum_dbias(
     const long long fan_out = (live ? item : threadIdx.x % 8) * 4;
     const int fan_out_left = min(n_fan_out - fan_out, 32LL);
 
-    // sum_dy_x = sum(partial_sum_dy_x, part)
-    float sum_dy_x[4] = {};
+    // dbias = sum(partial_dbias, part)
+    float dbias[4] = {};
     for (long long part_start = 0; part_start < n_parts; part_start += 64) {
         const long long part = part_start + threadIdx.x / 8;
         const int part_left = min(n_parts - part, 64LL);
-        float partial_sum_dy_x[2][4];
+        float partial_dbias[2][4];
         UNROLL for (int i = 0; i < 2; ++i) {
-            load_ragged<4, 1, 8, 16>(&partial_sum_dy_x[i][0], partial_sum_dy_x_ptr + min(part + i * 32, n_parts - 1) * n_fan_out + fan_out, fan_out_left, staging);
+            load_ragged<4, 1, 8, 16>(&partial_dbias[i][0], partial_dbias_ptr + min(part + i * 32, n_parts - 1) * n_fan_out + fan_out, fan_out_left, staging);
         }
-        float sum_dy_x_subtotal[4];
-        UNROLL for (int i = 0; i < 4; ++i) sum_dy_x_subtotal[i] = -0.0f;
+        float dbias_subtotal[4];
+        UNROLL for (int i = 0; i < 4; ++i) dbias_subtotal[i] = -0.0f;
         UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 4; ++j) {
-                if (i * 32 < part_left) sum_dy_x_subtotal[j] += partial_sum_dy_x[i][j];
-            }
+            UNROLL for (int j = 0; j < 4; ++j) if (i * 32 < part_left) dbias_subtotal[j] += partial_dbias[i][j];
         }
-        UNROLL for (int i = 0; i < 4; ++i) sum_dy_x[i] += sum_dy_x_subtotal[i];
+        UNROLL for (int i = 0; i < 4; ++i) dbias[i] += dbias_subtotal[i];
     }
-    block_reduce_each<4, Sum, 0xf8>(sum_dy_x, per_thread);
+    block_reduce_each<4, Sum, 0xf8>(dbias, per_thread);
 
-    // dbias = 0.5 * sum_dy_x
-    float dbias[4];
-    UNROLL for (int i = 0; i < 4; ++i) dbias[i] = 0.5f * sum_dy_x[i];
+    // Store dbias
     if (live && (threadIdx.x & 0xf8) == 0) {
         store_ragged<4, 1, 8, 16>(dbias_ptr + fan_out, dbias, fan_out_left, staging);
     }

@@ -1,5 +1,6 @@
 """One kernel before it is placed: its stores, the nodes that it computes for them, and its loads."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -25,9 +26,15 @@ class Kernel:
         self.tiles: dict[Node, Access | None] = {}  # the operands of tensor cores; None for one that is not in memory
         self._operands: dict[Node, tuple[Node, ...]] = {}
 
+        @functools.cache
+        def sums_segments() -> bool:
+            """A thread then has one target, and may not hold a whole axis."""
+            computed = walk((store.value for store in stores), lambda node: () if source(node) else node.args)
+            return any(node.op is Op.SEGMENT_SUM and not source(node) for node in computed)
+
         def visit(node: Node) -> tuple[Node, ...]:
             memory = source(node.args[0] if node.op is Op.LOOKUP and not source(node) else node)
-            if memory and (source(node) or not _loaded_whole(node, memory)):
+            if memory and (source(node) or not _loaded_whole(node, memory) or sums_segments()):
                 access = Access.at(memory, {} if source(node) else dict(zip(node.over, node.args[1:])))
                 self.loads[node] = access
                 operands = computed_indices(access)
