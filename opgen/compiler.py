@@ -26,6 +26,7 @@ from opgen.passes import (
     factors,
     groups,
     pairs,
+    parts,
     pieces,
     prefixes,
     prepare,
@@ -234,6 +235,7 @@ def emit(state: State) -> State:
 
 
 PASSES: tuple[Pass, ...] = (
+    _on_each_graph(parts.split_concatenations),
     _on_each_graph(factors.factor_reshapes),
     _on_each_graph(algebra.simplify),
     transform,

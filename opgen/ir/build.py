@@ -281,7 +281,10 @@ def all_of(conditions: Iterable[Node]) -> Node:
 
 
 def any_of(conditions: Iterable[Node]) -> Node:
-    return functools.reduce(functools.partial(apply, Op.OR), conditions, FALSE)
+    """A condition adds nothing beside the test whether it holds anywhere."""
+    conditions = list(conditions)
+    implied = {each.args[0] for each in conditions if each.op is Op.REDUCE and each.attr == "any"}
+    return functools.reduce(functools.partial(apply, Op.OR), (c for c in conditions if c not in implied), FALSE)
 
 
 def in_range(ids: Node, axes: Axes) -> Node:

@@ -280,11 +280,11 @@ class Precision(NamedTuple):
 
 
 class Stepping(NamedTuple):
-    """Of a PREFIX or STEPS. If it `resets`, a = 0 drops the carry, even a NaN. `time` is the whole size that STEPS cuts."""
+    """Of a PREFIX or STEPS."""
 
     reverse: bool
-    resets: bool = False
-    time: int | str | None = None
+    form: str = "decays"  # with "resets", a = 0 drops even a NaN; with "increments", a step is h += a * h + b
+    time: int | str | None = None  # the size of the whole axis that STEPS is a part of
 
 
 class Tiling(NamedTuple):

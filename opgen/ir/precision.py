@@ -51,7 +51,7 @@ def _softmax_scores(exponential: Node) -> list[Node]:
 
     parts = walk([exponential], short_of(Op.REDUCE))
     peaks = [node.args[0] for node in parts if node.op is Op.REDUCE and node.attr in ("max", "peak")]
-    return [node for node in walk(peaks, short_of()) if node.op is Op.DOT]
+    return [node for node in walk(peaks, short_of(Op.WINDOW)) if node.op is Op.DOT]
 
 
 def tensor_core_axes(graph: Graph) -> set[Axis]:

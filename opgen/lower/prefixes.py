@@ -12,6 +12,8 @@ from opgen.lower.statements import Invoke
 from opgen.lower.values import Values
 from opgen.passes.tuning import WARP
 
+_STEP_INSTRUCTIONS = {"decays": 5, "resets": 12, "increments": 9}
+
 
 def prefix(node: Node, values: Values) -> Array:
     """One iteration's part of it. The carry lives just outside the loop."""
@@ -21,7 +23,8 @@ def prefix(node: Node, values: Values) -> Array:
         first = (lambda element: values.at(node.args[2], element)) if affine else lambda _: Const(0, dtype)
         carry = code.start(("carry", *(f"{name}_carry" for name in names)), dtype, others, first)
     arrays = []
-    for arg, neutral, own in zip(node.args[:2], (0, 1), (names, ("decay", *(f"{name}_decay" for name in names)))):
+    neutrals = 0, int(node.attr.form != "increments")
+    for arg, neutral, own in zip(node.args[:2], neutrals, (names, ("decay", *(f"{name}_decay" for name in names)))):
         arrays.append(array := code.declare(own, dtype, (*others, axis), Const(neutral, dtype)))
         with code.each(array.axes) as element, code.when(values.positions.within([axis], element)):
             code.assign(array.at(element), values.at(arg, element))
@@ -33,15 +36,15 @@ def prefix(node: Node, values: Values) -> Array:
         else []
     )
     layout = (place.vector, place.steps, bits(lanes), bits(tiles), Const(node.attr.reverse, "bool"))
-    resets = [Const(True, "bool")] * node.attr.resets
+    form = [node.attr.form.title()] * affine
     levels = lanes.bit_count() * (13 if affine else 3 + place.vector)
     count = (
-        place.steps * (place.vector * (5 + 7 * len(resets) if affine else 3) + levels)
+        place.steps * (place.vector * (_STEP_INSTRUCTIONS[node.attr.form] if affine else 3) + levels)
         + (7 if affine else 4) * 2 ** tiles.bit_count()
     )
     with code.each(others) as element:
         args = (*(array.registers(element) for array in arrays), carry.at(element), *slots)
-        code.add(Invoke("affine_scan" if affine else "prefix_sum", args, (*layout, *resets), count))
+        code.add(Invoke("affine_scan" if affine else "prefix_sum", args, (*layout, *form), count))
     return arrays[0]
 
 
@@ -57,7 +60,9 @@ def steps(node: Node, values: Values) -> Array:
             code.assign(array.at(now), carry)
             decay, term = values.at(a, now), values.at(b, now)
             after = Apply(Op.ADD, (Apply(Op.MUL, (decay, carry), array.type), term), array.type)
-            if node.attr.resets:
+            if node.attr.form == "increments":
+                after = Apply(Op.ADD, (carry, after), array.type)
+            if node.attr.form == "resets":
                 after = Apply(Op.WHERE, (Apply(Op.EQ, (decay, Const(0, array.type)), "bool"), term, after), array.type)
             code.assign(carry, after)
     return array

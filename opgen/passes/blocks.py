@@ -140,9 +140,11 @@ class _Blocker:
         scan = Scan.of(loop)
         found = affine(*scan.following, *scan.holes)
         assert found
-        a, b = (build.where(self._active(loop), self._made(x), idle) for x, idle in ((found.a, 1), (found.b, -0.0)))
+        a, b = (
+            build.where(self._active(loop), self._made(x), idle) for x, idle in ((found.a, found.idle), (found.b, -0.0))
+        )
         return make(
-            Op.STEPS, (b, a, start), start.dtype, Stepping(scan.reverse, found.resets, self.time.size), (self.step,)
+            Op.STEPS, (b, a, start), start.dtype, Stepping(scan.reverse, found.form, self.time.size), (self.step,)
         )
 
     def _made(self, root: Node) -> Node:
@@ -162,7 +164,9 @@ class _Blocker:
             inherit(self.names, old, hole)
             before = self._steps(loop, hole)
             after = build.add(build.mul(before.args[1], before), before.args[0])
-            if before.attr.resets:
+            if before.attr.form == "increments":
+                after = build.add(before, after)
+            if before.attr.form == "resets":
                 after = build.where(build.equal(before.args[1], 0), before.args[0], after)
             last = build.lookup(after, {self.step: build.const(0 if scan.reverse else self.step.length - 1, "int64")})
             parts = Scan(self.block, scan.reverse, build.size((self.block,)), (hole,), (self.done[start],), (last,))

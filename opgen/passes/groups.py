@@ -80,9 +80,7 @@ class _Grouper:
 
     def _grouped(self, node: Node, x: Node, matrix: Node, gather: Node) -> Node:
         if not node.attr:
-            raise _UngroupableError(
-                "tensor cores take bfloat16 or float16, and its operands are not all in one of those"
-            )
+            raise _UngroupableError(terms.why_not_half(node))
         (source, ids), half = gather.args, node.attr.operands
         x, stack, fills = self._ungathered(x, matrix, gather)
         own = stack.axes.difference(gather.over)
@@ -190,6 +188,9 @@ def _outers(x: Node, rows: set[Axis], columns: set[Axis]) -> list[_Outer] | None
     if terms.is_guard(x):
         inner = _outers(x.args[1], rows, columns)
         return inner and [outer._replace(guards=(*outer.guards, x.args[0])) for outer in inner]
+    if x.op is Op.WHERE and build.is_const(x.args[1], 0):
+        inner = _outers(x.args[2], rows, columns)
+        return inner and [o._replace(guards=(*o.guards, build.apply(Op.NOT, x.args[0]))) for o in inner]
     if x.op is Op.REDUCE and x.attr == "sum":
         inner = _outers(x.args[0], rows, columns)
         return inner and [outer._replace(summed=outer.summed.union(x.over)) for outer in inner]

@@ -73,32 +73,66 @@ def _term(carry: Node, following: Node) -> Node | None:
 
 
 class Affine(NamedTuple):
-    """a * carry + b. It `resets` if a is 0 where the formula does not use the carry at all."""
+    """a * carry + b, in one of the forms of `Stepping`."""
 
     a: Node
     b: Node
-    resets: bool = False
+    form: str = "decays"
+
+    @property
+    def idle(self) -> int:
+        """The a of a step that leaves the carry alone."""
+        return int(self.form != "increments")
 
 
 def affine(node: Node, carry: Node) -> Affine | None:
-    """`node` in that form, if each of its cases names the carry at most once. A form that could cancel stays as it is."""
+    """`node` in such a form. One that names the carry twice could cancel, so it must add to the carry itself."""
     if node is carry:
         return Affine(build.const(1, node.dtype), build.const(-0.0, node.dtype))
     if not node.holes:
-        return Affine(build.const(0, node.dtype), node, resets=True)
-    if node.op is Op.WHERE and not node.args[0].holes:
-        x, y = (affine(arg, carry) for arg in node.args[1:])
-        if x is None or y is None:
-            return None
-        return Affine(build.where(node.args[0], x.a, y.a), build.where(node.args[0], x.b, y.b), x.resets or y.resets)
-    inside = [arg for arg in node.args if arg.holes]
-    found = affine(inside[0], carry) if len(inside) == 1 and node.op in (Op.ADD, Op.SUB, Op.MUL, Op.NEG) else None
-    if found is None:
+        return Affine(build.const(0, node.dtype), node, "resets")
+    places = [place for place, arg in enumerate(node.args) if arg.holes]
+    if node.op is Op.WHERE and 0 not in places:
+        return _either(node.args[0], affine(node.args[1], carry), affine(node.args[2], carry))
+    if node.op not in (Op.ADD, Op.SUB, Op.MUL, Op.NEG):
         return None
-    a, b = (build.rebuild(node, [part if arg.holes else arg for arg in node.args]) for part in (found.a, found.b))
+    found = [affine(node.args[place], carry) for place in places]
+    if len(found) == 2:
+        return _increment(node, *found)
+    if found[0] is None or (
+        found[0].form == "increments" and not (node.op is Op.ADD or (node.op, places) == (Op.SUB, [0]))
+    ):
+        return None
+    inner = found[0]
+    a, b = (build.rebuild(node, [part if arg.holes else arg for arg in node.args]) for part in (inner.a, inner.b))
     if node.op in (Op.ADD, Op.SUB):
-        return found._replace(a=build.neg(found.a) if node.op is Op.SUB and node.args[1].holes else found.a, b=b)
-    return found._replace(a=a, b=found.b if build.is_const(found.b, 0) else b)
+        return inner._replace(a=build.neg(inner.a) if node.op is Op.SUB and places == [1] else inner.a, b=b)
+    return inner._replace(a=a, b=inner.b if build.is_const(inner.b, 0) else b)
+
+
+def _keeps(x: Affine) -> bool:
+    return x.form == "decays" and build.is_const(x.a, 1)
+
+
+def _either(condition: Node, x: Affine | None, y: Affine | None) -> Affine | None:
+    if x is None or y is None:
+        return None
+    if "increments" in (x.form, y.form):
+        x, y = (Affine(build.const(0, z.a.dtype), z.b, "increments") if _keeps(z) else z for z in (x, y))
+        if x.form != y.form:
+            return None
+    form = y.form if x.form == "decays" else x.form
+    return Affine(build.where(condition, x.a, y.a), build.where(condition, x.b, y.b), form)
+
+
+def _increment(node: Node, x: Affine | None, y: Affine | None) -> Affine | None:
+    """As in h + rate * (x - h). Kept apart from the 1, a small rate loses no digits."""
+    if x is None or y is None or node.op is Op.MUL or not x.form == y.form == "decays":
+        return None
+    b = build.rebuild(node, [x.b, y.b])
+    if _keeps(x):
+        return Affine(y.a if node.op is Op.ADD else build.neg(y.a), b, "increments")
+    return Affine(x.a, b, "increments") if _keeps(y) and node.op is Op.ADD else None
 
 
 def _delayed(scan: Scan, x: Node, start: Node) -> Node:
@@ -132,8 +166,8 @@ def _befores(loop: Node, graph: Graph) -> dict[Node, Node] | None:
         found = affine(*substitute([following], befores, graph.names), carry) if dtypes.is_float(carry.dtype) else None
         if found is None:
             return None
-        args = (build.where(active, found.b, -0.0), build.where(active, found.a, 1), start)
-        befores[carry] = make(Op.PREFIX, args, carry.dtype, Stepping(scan.reverse, found.resets), (scan.time,))
+        args = (build.where(active, found.b, -0.0), build.where(active, found.a, found.idle), start)
+        befores[carry] = make(Op.PREFIX, args, carry.dtype, Stepping(scan.reverse, found.form), (scan.time,))
         inherit(graph.names, carry, befores[carry])
     return befores
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from opgen.ir import build
+from opgen.ir import build, dtypes
 from opgen.ir.graph import Names, inherit
 from opgen.ir.nodes import POINTWISE, Axis, Node, Op, volume, walk
 
@@ -75,6 +75,17 @@ def find_masks(term: Node, axes: Collection[Axis], nothing: float = 0) -> list[N
     sides = (side for test in tests for side in (test, build.negate(test)))
     candidates = dict.fromkeys(part for side in sides for part in conjuncts(side))
     return [condition for condition in candidates if masks(term, condition, axes, nothing)]
+
+
+def why_not_half(product: Node) -> str:
+    """For a product that rounds its operands to no half-precision dtype."""
+
+    def feeds(node: Node) -> list[Node]:
+        return [] if node.op is Op.NARROW else [arg for arg in node.args if arg.axes and dtypes.is_float(arg.dtype)]
+
+    arrays = {node.attr[0]: node.attr[1] for node in walk([product], feeds) if node.op is Op.INPUT}
+    listed = ", ".join(f"{name} is {dtype}" for name, dtype in arrays.items())
+    return f"tensor cores take either bfloat16 or float16, and {listed}. og.cast rounds an operand to one of those"
 
 
 def is_guard(node: Node) -> bool:

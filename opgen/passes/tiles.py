@@ -78,7 +78,7 @@ def _check_sides(product: Node, axes: tuple[Axis, Axis]) -> None:
 def _check_operands(product: Node, width: Iterable[Axis]) -> None:
     width, most = tuple(width), tile_shapes.WIDEST
     if not product.attr:
-        raise _UnfusableError("tensor cores take bfloat16 or float16, and its operands are not all in one of those")
+        raise _UnfusableError(terms.why_not_half(product))
     if volume(width, run_time=most + 1) > most or volume(width) % 8:
         sizes = " * ".join(f"{axis}={axis.size}" if axis.static else f"the run-time size {axis}" for axis in width)
         raise _UnfusableError(f"{sizes} is not a comptime multiple of 8 up to {most}")
@@ -237,9 +237,10 @@ class _Fuser:
         used = [part for guard in shields for part in self._in_tile(guard, x)]
         b, (term, visible) = terms.unguarded(b, width)[0], self._lift(x, 0)
         found = terms.factors(term)[0]
-        # float16 could overflow without the factors, unless the rest has an exponential's bound.
-        safe = self.tiling.dtype == "bfloat16" or any(factor.op is Op.FAST_EXP2 for factor, _ in found)
-        outside = [pair for pair in found if _modest(pair[0]) or (safe and _waits(pair[0], loops))]
+        outside = [pair for pair in found if _modest(pair[0]) or _waits(pair[0], loops)]
+        rest_in_range = all(pair in outside or pair[0].op is Op.FAST_EXP2 or not pair[0].axes for pair in found)
+        if self.tiling.dtype == "float16" and not rest_in_range:  # without the factors it could overflow
+            outside = []
         inner_term = terms.without(term, dict(outside), self.names)
         product = make(
             Op.PAIR_PRODUCT, (inner_term, visible, b, build.all_of(used)), x.dtype, self.tiling, loops, width
@@ -259,12 +260,14 @@ class _Fuser:
         return terms.conjuncts(self.done[guard])
 
     def _scaled(self, node: Node, total: Node, outside: Sequence[tuple[Node, int]], term: Node) -> Node:
-        """A sum's factors put back. If they stood under a mask, a sum that is all masked stays 0 whatever they are."""
+        """A sum's factors put back. A sum that is all masked, or has no terms, stays 0 whatever they are."""
         scaled = terms.times(total, outside)
         varying = {factor for factor, _ in outside if factor.op is not Op.CONST}
         if scaled is not total and node in self.names:
             self.names.setdefault(total, f"{self.names[node].removesuffix('_sum')}_sum")
-        return build.where(build.equal(total, 0), 0, scaled) if varying and self._is_guarded(node, varying) else scaled
+        if varying and self._is_guarded(node, varying):
+            return build.where(build.equal(total, 0), 0, scaled)
+        return build.where(build.less(0, build.size(total.over)), scaled, 0) if varying and total.over else scaled
 
     def _is_guarded(self, node: Node, factors: set[Node]) -> bool:
         operand = self.done[next((arg for arg in node.args if arg in self.pairs), node.args[0])]

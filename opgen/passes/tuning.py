@@ -35,6 +35,7 @@ LONGEST_WHOLE_COLUMN = 2048  # the same for a block that takes 32 or more column
 LONGEST_RANKED, RANKED_PIECE = 16384, 4096  # of a top-k: what a block's registers hold, and a piece of a longer row
 ENOUGH_ROWS = 1024  # to fill the device with a block for each
 SMALLEST_PLANE = 65536  # columns of a sum that fill the device with no help from its rows
+SHORT_ROW_LANES = 8  # that reduce a short row of run-time length
 NARROW_LANES = 4  # the columns that a block sums, where there are few
 MOST_SHARED_CARRIES = 3  # of a scan whose steps threads share
 LONG_SEQUENCE = 1024  # steps from which a whole block may share a scan
@@ -158,7 +159,7 @@ def looped_elements(static: bool, beside_rows: bool) -> int:
 
 
 def sequence_threads(arrays: int) -> int:
-    """Of a block that shares a scan, if each thread holds its steps of so many arrays. Half have twice the registers."""
+    """Of a block that shares a scan of so many arrays. Each of half as many threads has twice the registers."""
     return LARGEST_BLOCK if arrays <= 5 else LARGEST_BLOCK // 2
 
 

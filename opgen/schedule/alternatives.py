@@ -36,7 +36,11 @@ def find(kernel: Kernel, placement: Placement, order: AxisOrder, names: Names) -
         return None
     if placement.wide in placement.roles.rows and (placement.roles.spread or _sums_parts(placement)):
         return _other_columns(kernel, placement)
-    return _block_per_sequence(kernel, placement, order) or _flattened(kernel, placement, order, names)
+    return (
+        _block_per_sequence(kernel, placement, order)
+        or _short_rows(kernel, placement)
+        or _flattened(kernel, placement, order, names)
+    )
 
 
 def _sums_parts(placement: Placement) -> bool:
@@ -89,6 +93,25 @@ def _other_columns(kernel: Kernel, placement: Placement) -> Alternative | None:
         in_order=True,
     )
     return Alternative("narrow", When(((_count([wide]), 0, tuning.SHORT_AXIS),)), kernel, narrow)
+
+
+def _short_rows(kernel: Kernel, placement: Placement) -> Alternative | None:
+    """For reduced rows of run-time length that end within their first few vectors. Only idle threads are left out."""
+    if len(placement.loops) != 1 or placement.roles.spread or placement.stage is None or kernel.exchanges:
+        return None
+    (axis,), lanes = placement.loops, tuning.SHORT_ROW_LANES
+    own = placement.places[axis]
+    if axis.static or not own.in_warps or own.mask != placement.tile_mask or placement.low_bits:
+        return None
+    if any(node.op is not Op.REDUCE for node in kernel.heavy) or all(axis.static for axis in placement.roles.rows):
+        return None
+    short = dataclasses.replace(
+        placement,
+        places={**placement.places, axis: dataclasses.replace(own, threads=lanes, steps=1)},
+        tile_bits=lanes.bit_length() - 1,
+        stage=placement.stage._replace(lanes=lanes),
+    )
+    return Alternative("short", When(((_count([axis]), 0, lanes * own.vector),)), kernel, short)
 
 
 def _block_per_sequence(kernel: Kernel, placement: Placement, order: AxisOrder) -> Alternative | None:

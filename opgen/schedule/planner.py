@@ -122,6 +122,19 @@ def schedule(graph: Graph, setting: Setting, taken: set[str] | None = None) -> S
     return found
 
 
+def _under_own_names(store: Store) -> Store:
+    """A value that is only renamed on its way out is stored by the kernel that computes it."""
+    memory, value = store
+    if value.op is not Op.LOOKUP or value.args[0].op is Op.INPUT:
+        return store
+    source, old = value.args[0], dict(zip(map(build.direct_axis, value.args[1:]), value.over))
+    if len(old) < len(value.over) or any(not new or new in source.axes or new.size != old[new].size for new in old):
+        return store
+    if not set(old.values()).isdisjoint(memory.axes):
+        return store
+    return Store(memory._replace(dims=tuple(tuple(old.get(a, a) for a in dim) for dim in memory.dims)), source)
+
+
 class _Planner:
     def __init__(self, graph: Graph, setting: Setting, taken: set[str]) -> None:
         self.setting, self.order = setting, setting.order or AxisOrder(graph)
@@ -132,7 +145,8 @@ class _Planner:
         graph, self.layouts = copy_operands(graph, by_name, self.order)
         self.graph, self.schedule = graph, Schedule(graph, inputs, outputs)
         self.taken = taken | {port.name for port in graph.inputs + graph.outputs}
-        self.stores = [Store(*pair) for pair in zip(self.schedule.outputs, graph.values) if 0 not in pair[0].shape]
+        stores = (Store(*pair) for pair in zip(self.schedule.outputs, graph.values) if 0 not in pair[0].shape)
+        self.stores = list(map(_under_own_names, stores))
         self.nodes = walk(store.value for store in self.stores)
         self.homes = {node: by_name[node.attr[0]] for node in self.nodes if node.op is Op.INPUT}
         self.results: dict[Node, list[Node]] = {}  # of each scan

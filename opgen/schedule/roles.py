@@ -83,6 +83,10 @@ def assign(kernel: Kernel, order: AxisOrder) -> Roles | None:
         and any(volume((w & tile) - consumed - set(unthreaded)) > tuning.MOST_UNSHARED for w in works)
     ):
         return None
+    own = max(tuning.SHORT_ROW, *(4 * volume(work & tile) for work in works))
+    tables = (node.args[0].axes for node in sharing if node.op is Op.LOOKUP and not node.holes)
+    if any(not rows <= table and volume(table & tile) > own for table in tables):  # each row would compute it again
+        return None
     for node in segments:  # the threads of a warp loop for different lengths, so none may wait for another
         if not node.args[1].axes <= rows or any(node.over[0] in other.axes for other in sharing):
             return None

@@ -90,13 +90,14 @@ def test_normalize_and_quantize():
         ("render", 1, 2, 65536 * 192 * 4),  # a float for each sample
         ("harmonic_colour", 1, 2, 1_000_000 * 8),  # a length and three signs for each point
         ("negative_binomial_nll", 1, 4, 20_000 * 4),  # nothing for each count
-        ("forces", 1, 5, 100_000 * 64 * 32),  # a vector and a sort's key and place for each pair
-        ("edge_attention", 5, 14, 2_000_000 * 8 * 20),  # five floats for each score, and no message of 32
-        ("sample_top_p", 3, 3, 64 * 128256 * 17),  # a sort's key and place for each logit
+        ("forces", 1, 7, 100_000 * 64 * 32),  # a vector and a sort's key and place for each pair
+        ("edge_attention", 11, 26, 2_000_000 * 8 * 20),  # five floats for each score, and no message of 32
+        ("sample_top_p", 7, 7, 64 * 128256 * 17),  # a sort's key and place for each logit
         ("normalize_and_quantize", 1, 4, 16384 * 7168 // 8),  # far less than the normalized rows
     ],
 )
 def test_the_plan_is_sane_at_a_real_size(name, forward, both, most_bytes):
+    """A sorted scatter takes a sort and three launches, and a long row's reduction two launches."""
     op = getattr(gallery, name)
     s = op.specialize(**op.examples[0])
     assert s.cost(backward=False).launches <= forward

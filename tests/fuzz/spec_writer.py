@@ -415,7 +415,7 @@ class SpecWriter:
         rest = self.without(x, time)
         inner = self.axis_of(Variable("", tuple(rest)), static=True, most=260)
         cells = ["h * 0.5 + x", "og.tanh(h * x) + 0.1 * x", "og.sigmoid(x) * h + og.uniform(key, ())", "halved(h) + x"]
-        cells += ["og.where(x < -1, 0, 0.9 * h) + x", "og.where(x < 0, h, x - h / 2)"]
+        cells += ["og.where(x < -1, 0, 0.9 * h) + x", "og.where(x < 0, h, x - h / 2)", "h + og.sigmoid(x) * (x - h)"]
         if inner and inner in self.floats[0].axes:
             twin = self.new_axis(self.sizes[inner])
             weight = self.float_input([inner, twin], self.sizes[inner] ** -0.5)

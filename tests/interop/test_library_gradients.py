@@ -17,6 +17,7 @@ OPS = {
     for name, value in vars(importlib.import_module(f"opgen.specs.{module.name}")).items()
     if isinstance(value, og.Op) and not name.startswith("_") and not name.endswith("_update")  # og.optim's own
 }
+del OPS["quantize_fp8"]  # its outputs are steps, whose finite differences are 0
 IDS, LENGTHS, KEY = torch.tensor([[2, 0], [1, 1]]), torch.tensor([3, 1]), og.key(0)
 
 

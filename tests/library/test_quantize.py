@@ -52,3 +52,11 @@ def test_fused_it_is_one_launch_that_reads_its_input_once(op):
     s = op.specialize(feature=7168, x="bfloat16", weight="bfloat16")
     (forward,) = (launch for launch in s.profile(rows=8) if not launch.backward)
     assert len(s.plan.forward.steps) == 1 and forward.bytes_moved < 1.03 * forward.bytes_ideal
+
+
+def test_only_the_scales_have_a_gradient():
+    x = normal((3, 64), "float32")
+    (q, scales), pullback = quantize_fp8.vjp(x, group=32)
+    exact = torch.tensor(x).double().requires_grad_()
+    (exact.unflatten(-1, (2, 32)).abs().amax(-1) / 448).backward(torch.tensor(scales).double())
+    np.testing.assert_allclose(pullback((np.ones_like(q), scales))["x"], exact.grad, rtol=1e-6)

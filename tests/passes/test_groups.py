@@ -75,6 +75,25 @@ def test_one_expert_in_both_slots_of_every_token_and_the_others_idle():
         assert not any(pullback(np.ones_like(y))[name][[0, 1, 3]].any() for name in ("gate", "up", "down"))
 
 
+def test_an_activation_that_masks_its_gradient():
+    @og.op
+    def op(
+        x: Annotated[og.Float, "... hidden"],
+        ids: Annotated[og.Int, "..."],
+        up: Annotated[og.Float, "expert inner hidden"],
+    ) -> Annotated[og.Float, "... inner"]:
+        return og.relu(og.dot(x, og.gather(up, "expert", ids), "hidden"))
+
+    given = experts([50])
+    assert_grouped(
+        op,
+        lambda x, ids, up: (up[ids] @ x[..., None])[..., 0].relu(),
+        x=given["x"],
+        ids=given["ids"][:, 0],
+        up=given["up"],
+    )
+
+
 def test_no_tokens():
     y, pullback = moe.vjp(**experts([0]))
     assert y.shape == (0, 72) and not any(gradient.any() for gradient in pullback(y).values())

@@ -51,8 +51,9 @@ def test_other_lengths_compile_nothing(name, queries, keys):
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(0, 5), (5, 0)])
-def test_an_empty_axis(queries, keys):
-    y, pullback = pair_specs.documents.vjp(**arguments("documents", queries, keys))
+@pytest.mark.parametrize("name", ["full", "documents"])
+def test_an_empty_axis(name, queries, keys):
+    y, pullback = CASES[name][0].vjp(**arguments(name, queries, keys))
     assert not y.any() and not any(pullback(np.ones_like(y))[name].any() for name in "qkv")
 
 
@@ -69,6 +70,31 @@ def test_errors_are_within_twice_pytorchs(dim, dtype):
 
     for got, peer, exact in zip(ours, theirs(getattr(torch, dtype)), theirs(torch.float64)):
         assert (got - exact).norm() <= 2 * (peer - exact).norm()
+
+
+def test_float16_under_a_loss_scale():
+    q, k, v, dy = (normal((1, 1, 256, 64), "float16", s, seed=n) for n, s in enumerate((0.3, 0.3, 1, 4096)))
+    exact = [to_torch(x).double().requires_grad_() for x in (q, k, v)]
+    F.scaled_dot_product_attention(*exact, is_causal=True).backward(to_torch(dy).double())
+    for ours, theirs in zip(pair_specs.causal.vjp(q, k, v)[1](dy).values(), exact, strict=True):
+        assert_close(ours, theirs.grad, ROUNDING["float16"])
+
+
+def test_one_time_axis_that_is_renamed_and_a_sink_that_is_concatenated():
+    @og.op
+    def op(q: Q, k: Q, v: Q, sink: Annotated[og.Float, "head"]) -> Q:
+        k, v = (og.rename(x, query="source") for x in (k, v))
+        joined = og.concat([scores_of(q, k), og.stack([sink], "source")], "source", "all")
+        return og.dot(og.slice(og.softmax(joined, "all"), "all", 0, int(og.size("query")), "source"), v, "source")
+
+    def twin(q, k, v, sink):
+        scores = q @ k.mT / math.sqrt(q.shape[-1])
+        return torch.cat([scores, sink[:, None, None].expand(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1] @ v
+
+    large = op.specialize(**dict.fromkeys("qkv", "bf16[1, 32, 8192, 128]"), sink="f32[32]").cost()
+    assert large.launches <= 6 and large.peak_bytes < 0.3 * 2**30
+    given = {name: normal((2, 2, 150, 32), "bfloat16", seed=seed) for seed, name in enumerate("qkv")}
+    assert_matches(op, twin, **given, sink=np.float32([1, 4]), tolerance=ROUNDING["bfloat16"])
 
 
 def test_a_row_has_the_same_bits_among_any_others():
@@ -217,7 +243,7 @@ def picks_a_score(q: Q, k: K, v: K, ids: Annotated[og.Int, "query"]) -> Q:
 @pytest.mark.parametrize(
     ("op", "shape", "rest", "reason"),
     [
-        (pair_specs.causal, "f32[1, 32, 8192, 128]", {}, "bfloat16 or float16"),
+        (pair_specs.causal, "f32[1, 32, 8192, 128]", {}, "bfloat16 or float16, and q is float32"),
         (pair_specs.causal, "bf16[1, 32, 8192, 512]", {}, "dim=512 is not a comptime multiple of 8 up to 256"),
         (picks_a_score, "bf16[1, 32, 8192, 64]", {"ids": "i64[8192]"}, "which moves elements"),
     ],

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from graphs import PerRow, Rows
 from library.against_torch import assert_same_bits
+from torch_twin import assert_matches
 
 import opgen as og
 from opgen.inspection import h100
@@ -234,6 +235,37 @@ def test_a_sum_across_rows_has_the_same_bits_whichever_kernel_its_sizes_choose()
     padded[:16] = np.resize(x, (16, 7, 300))
     assert len(kernels(batch_sum, x=padded[:16]) - kernels(batch_sum, x=padded)) == 2
     assert_same_bits(batch_sum(padded[:16]), batch_sum(padded))
+
+
+@pytest.mark.parametrize(("dtype", "longest"), [(np.float32, 32), (np.float16, 64)])
+def test_a_short_row_has_the_same_bits_when_it_is_padded(dtype, longest):
+    op, rng = og.op(dynamic=["n"])(softmax.__wrapped__), np.random.default_rng(0)
+    for length in (3, longest - 1, longest):
+        x, dy = np.full((37, 100), -np.inf, dtype), np.zeros((37, 100), dtype)
+        x[:, :length], dy[:, :length] = rng.standard_normal((2, 37, length))
+        assert kernels(op, x=x).isdisjoint(kernels(op, x=x[:, :length]))
+        with og.config(sanitize=True):
+            (y, pullback), (short, short_pullback) = op.vjp(x), op.vjp(x[:, :length].copy())
+            assert_same_bits(short, y[:, :length].copy())
+            assert_same_bits(short_pullback(dy[:, :length])["x"], pullback(dy)["x"][:, :length].copy())
+
+
+def test_a_small_rate_loses_no_digits_to_a_shared_scan():
+    @og.op
+    def average(x: Sequences, rate: Annotated[og.Float, "n"], seen: Annotated[og.Bool, "batch time"]) -> Sequences:
+        return og.scan(lambda h, x: (og.where(x[1], h + rate * (x[0] - h), h),) * 2, 1.0, (x, seen), "time")[1]
+
+    def twin(x, rate, seen):
+        steps = [torch.ones(())]
+        for now, counts in zip(x.unbind(1), seen.unbind(1)):
+            steps.append(torch.where(counts[:, None], torch.lerp(steps[-1].to(x), now, rate), steps[-1]))
+        return torch.stack(steps[1:], 1)
+
+    rng = np.random.default_rng(0)
+    given = {"x": rng.random((2, 1500, 3), np.float32), "rate": np.float32([1e-5, 0.01, 1])}
+    given["seen"] = rng.random((2, 1500)) < 0.9
+    assert "average_forward_long" in kernels(average, **given)
+    assert_matches(average, twin, **given, tolerance=3e-6)
 
 
 def test_a_reset_drops_a_state_that_is_not_finite():
