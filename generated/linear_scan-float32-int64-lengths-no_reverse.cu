@@ -48,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(128) linear_scan_forward(
             decay[i] = 1.0f;
             if (i < time_start_left) decay[i] = time_below_lengths[i] ? a[i] : 1.0f;
         }
-        affine_scan<16, 1, 0x0, 0x0, false>(h, decay, carry);
+        affine_scan<16, 1, 0x0, 0x0, false, Decays>(h, decay, carry);
         float states[16];
         float new_h[16];
         UNROLL for (int i = 0; i < 16; ++i) {
@@ -121,7 +121,7 @@ extern "C" __global__ void __launch_bounds__(512) linear_scan_forward_long(
             decay[i] = 1.0f;
             if (i < time_left) decay[i] = time_below_lengths[i] ? a[i] : 1.0f;
         }
-        affine_scan<16, 1, 0x0, 0x1f8, false>(h, decay, carry, tiles);
+        affine_scan<16, 1, 0x0, 0x1f8, false, Decays>(h, decay, carry, tiles);
         float states[16];
         float new_h[16];
         UNROLL for (int i = 0; i < 16; ++i) {
@@ -197,7 +197,7 @@ extern "C" __global__ void __launch_bounds__(128) linear_scan_backward(
             decay[i] = 1.0f;
             if (i < time_start_left) decay[i] = time_below_lengths[i] ? a[i] : 1.0f;
         }
-        affine_scan<16, 1, 0x0, 0x0, true>(dh, decay, carry);
+        affine_scan<16, 1, 0x0, 0x0, true, Decays>(dh, decay, carry);
         float new_dh[16];
         UNROLL for (int i = 0; i < 16; ++i) {
             const float dh_plus_dstates = dh[i] + dstates[i];
@@ -272,7 +272,7 @@ extern "C" __global__ void __launch_bounds__(512) linear_scan_backward_long(
             decay[i] = 1.0f;
             if (i < time_left) decay[i] = time_below_lengths[i] ? a[i] : 1.0f;
         }
-        affine_scan<16, 1, 0x0, 0x1f8, true>(dh, decay, carry, tiles);
+        affine_scan<16, 1, 0x0, 0x1f8, true, Decays>(dh, decay, carry, tiles);
         float new_dh[16];
         UNROLL for (int i = 0; i < 16; ++i) {
             const float dh_plus_dstates = dh[i] + dstates[i];

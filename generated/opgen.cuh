@@ -485,29 +485,33 @@ template <unsigned LANES, unsigned TILES, bool REVERSE> struct Tiles {
     DEVICE static int slot(int tile) { return ((threadIdx.x & ~TILES) + tile * APART) / (LANES + 1); }
 };
 
-// The map h -> a * h + b. A product of many decays may overflow where no single step does, so h = 0 gives b.
-// With RESETS, a = 0 stands for a step that drops h, whatever h is.
-template <class T, bool RESETS> struct alignas(2 * sizeof(T)) Affine {
-    T a, b;
-    DEVICE bool resets() const { return RESETS && a == 0; }
-    DEVICE T operator()(T h) const { return h == 0 || resets() ? b : a * h + b; }
-    DEVICE Affine after(Affine first) const { return {resets() || first.resets() ? 0 : a * first.a, (*this)(first.b)}; }
+// The step h -> a * h + b. IDLE is the a that changes nothing, and `both` the a of two steps in a row.
+struct Decays {
+    static constexpr int IDLE = 1;
+    template <class T> DEVICE static T step(T a, T h, T b) { return a * h + b; }
+    template <class T> DEVICE static T both(T first, T a) { return a * first; }
 };
 
-// For the steps h = a * h + b from h = carry, replaces each b by the h that its step starts from.
-template <int N, int COUNT, unsigned LANES, unsigned TILES, bool REVERSE, bool RESETS = false, class T>
+// Several steps as one. A product of many decays may overflow where no single step does, so h = 0 gives b.
+template <class Form, class T> struct alignas(2 * sizeof(T)) Affine {
+    T a, b;
+    DEVICE T operator()(T h) const { return h == 0 ? b : Form::step(a, h, b); }
+    DEVICE Affine after(Affine first) const { return {Form::both(first.a, a), (*this)(first.b)}; }
+};
+
+// For steps of one Form from h = carry, replaces each b by the h that its step starts from.
+template <int N, int COUNT, unsigned LANES, unsigned TILES, bool REVERSE, class Form, class T>
 DEVICE void affine_scan(T* b, const T* a, T& carry, T* shared = nullptr) {
     using Order = Tiles<LANES, TILES, REVERSE>;
-    using Map = Affine<T, RESETS>;
+    using Map = Affine<Form, T>;
     const auto at = [](int i) { return REVERSE ? COUNT * N - 1 - i : i; };
-    Map tile = {1, 0}, earlier[COUNT];  // all of the tile's steps, and those before each of the thread's vectors
+    Map tile = {Form::IDLE, 0}, earlier[COUNT];  // all of the tile's steps, and those before each of the thread's vectors
     UNROLL for (int v = 0; v < COUNT; ++v) {
-        Map own = {1, 0};
+        Map own = {Form::IDLE, 0};
         UNROLL for (int i = v * N; i < v * N + N; ++i) {
-            const Map step = {a[at(i)], b[at(i)]};
-            own = RESETS ? step.after(own) : Map{step.a * own.a, step.a * own.b + step.b};
+            own = {Form::both(own.a, a[at(i)]), Form::step(a[at(i)], own.b, b[at(i)])};
         }
-        Map lanes = {1, 0};
+        Map lanes = {Form::IDLE, 0};
         UNROLL for (int bit = 1; bit <= LANES; bit *= 2) {
             const Map other = {swap_lanes(own.a, bit), swap_lanes(own.b, bit)};
             const bool later = bool(threadIdx.x & bit) != REVERSE;
@@ -533,7 +537,7 @@ DEVICE void affine_scan(T* b, const T* a, T& carry, T* shared = nullptr) {
     UNROLL for (int v = 0; v < COUNT; ++v) {
         T h = LANES || v ? earlier[v](before) : before;
         UNROLL for (int i = v * N; i < v * N + N; ++i) {
-            const T next = RESETS && a[at(i)] == 0 ? b[at(i)] : a[at(i)] * h + b[at(i)];
+            const T next = Form::step(a[at(i)], h, b[at(i)]);
             b[at(i)] = h;
             h = next;
         }
