@@ -85,7 +85,7 @@ def why_not_half(product: Node) -> str:
 
     arrays = {node.attr[0]: node.attr[1] for node in walk([product], feeds) if node.op is Op.INPUT}
     listed = ", ".join(f"{name} is {dtype}" for name, dtype in arrays.items())
-    return f"tensor cores take either bfloat16 or float16, and {listed}. og.cast rounds an operand to one of those"
+    return f"tensor cores take bfloat16 or float16, and {listed}. og.cast rounds an operand to one of those"
 
 
 def is_guard(node: Node) -> bool:
