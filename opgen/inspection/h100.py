@@ -62,7 +62,7 @@ def estimate(item: object, kernels: Mapping[str, KernelCode], scalars: Mapping[s
 
 def _bound_by(name: str, limits: Mapping[str, float], moved: float) -> Estimate:
     limit, seconds = max({"memory": moved / MEMORY_BYTES_PER_SECOND, **limits}.items(), key=lambda pair: pair[1])
-    return Estimate(name, LAUNCH + seconds, limit if seconds > LAUNCH else "launch", round(moved))
+    return Estimate(name, LAUNCH + float(seconds), limit if seconds > LAUNCH else "launch", round(moved))
 
 
 def count(launch: BoundLaunch, kernel: KernelCode, case: Case) -> work.Work:

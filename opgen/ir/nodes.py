@@ -284,7 +284,6 @@ class Stepping(NamedTuple):
 
     reverse: bool
     form: str = "decays"  # with "resets", a = 0 drops even a NaN; with "increments", a step is h += a * h + b
-    time: int | str | None = None  # the size of the whole axis that STEPS is a part of
 
 
 class Tiling(NamedTuple):

@@ -58,6 +58,12 @@ class Count:
     most: int | None = None
     plus: int = 0
 
+    @classmethod
+    def of_ceiling(cls, text: str) -> "Count":
+        """For a size that `ceiling` gave."""
+        size, _, length = text.removeprefix("ceil(").removesuffix(")").rpartition(" / ")
+        return cls(((size, int(length)),))
+
     def __call__(self, sizes: Mapping[str, int]) -> int:
         count = -(-math.prod(-(-resolve(size, sizes) // chunk) for size, chunk in self.factors) // self.per)
         return (count if self.most is None else min(count, self.most)) + self.plus

@@ -179,6 +179,11 @@ def minimum(a: Value, b: Value) -> Tensor:
 def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Tensor:
     """`x` held within the bounds that are given. On a bound the gradient goes to `x`."""
     x = lift(x)
+    if all(
+        lift(each).node.dtype == "int64" for each in (x, low, high) if each is not None
+    ):  # whose range is then known
+        x = x if low is None else maximum(x, low)
+        return x if high is None else minimum(x, high)
     # Unlike `<`, these compare with a bound as it is given, so that the result never lies outside it.
     x = x if low is None else where(arithmetic(Op.LT, x, low) | isnan(low), low, x)
     return x if high is None else where(arithmetic(Op.LT, high, x) | isnan(high), high, x)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Iterable, Mapping
 
 from opgen.ir.naming import first_free, identifier, readable
-from opgen.ir.nodes import Op
+from opgen.ir.nodes import Kind, Op
 from opgen.ir.plan import Buffer, Chunks, Count, Dot, Launch, Loop, Plan, Size, Sort, Step, ceiling
 from opgen.lower import grouped
 from opgen.lower.groups import lower_grouped
@@ -51,8 +51,8 @@ class PlanWriter:
         self.host = HostTable()
         self.alignments: dict[str, int] = {}
         self.overwrites: dict[str, str] = {}
-        times = (node.attr.time for node in schedule.graph.nodes() if node.op is Op.STEPS)
-        self.sizes = {name: count for size in times for name, count in _pieces(size, [tuning.BLOCK_STEPS]).items()}
+        blocks = {axis.size for node in schedule.graph.nodes() for axis in node.axes if axis.kind is Kind.BLOCKS}
+        self.sizes = {size: Count.of_ceiling(size) for size in sorted(s for s in blocks if isinstance(s, str))}
         self.unsafe: set[tuple[str, str]] = set()
 
     def plan(self) -> Plan:

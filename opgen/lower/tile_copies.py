@@ -112,7 +112,11 @@ class TileOperand:
         self.values.code.assign(self.offset, convert(self.stride, "int64") * self.tile.rows * tiles, Op.ADD)
 
     def load(self, start: Expr, stage: Expr = ZERO) -> None:
-        size = length_of(self.axis, self.values.positions.parameters)
-        ends = remaining(size, start, self.tile.rows, self.axis), integer(volume(self.width))
+        access, axis = self.access, self.axis
+        for stored, index in zip(access.memory.axes, access.indices):
+            if index.attr == "window" and axis in index.axes:  # which may pass the array's end
+                axis, start = stored, start + self.values.at(index.args[1], {})
+        size = length_of(axis, self.values.positions.parameters)
+        ends = remaining(size, start, self.tile.rows, axis), integer(volume(self.width))
         source = address(self.pointer, self.offset)
         self.values.code.add(self.tile.load(stage, source, self.stride, ends, self.values.code.placement.block))

@@ -143,9 +143,7 @@ class _Blocker:
         a, b = (
             build.where(self._active(loop), self._made(x), idle) for x, idle in ((found.a, found.idle), (found.b, -0.0))
         )
-        return make(
-            Op.STEPS, (b, a, start), start.dtype, Stepping(scan.reverse, found.form, self.time.size), (self.step,)
-        )
+        return make(Op.STEPS, (b, a, start), start.dtype, Stepping(scan.reverse, found.form), (self.step,))
 
     def _made(self, root: Node) -> Node:
         """For a value that the graph does not have, but whose operands it does."""

@@ -16,7 +16,7 @@ from opgen.ir import build, dtypes
 from opgen.ir.graph import Graph, Names, in_tiles, inherit
 from opgen.ir.nodes import POINTWISE, SWEEPS, Axes, Axis, Node, Op, Tiling, make, ordered, volume, walk
 from opgen.ir.printer import formula
-from opgen.passes import chunks, intervals, terms, tile_shapes, tuning
+from opgen.passes import chunks, diagonals, intervals, terms, tile_shapes, tuning
 from opgen.passes.order import AxisOrder
 from opgen.passes.pairs import Sizes
 
@@ -110,7 +110,10 @@ class _Fuser:
                 raise _UnfusableError("a requirement tests each of its elements")
         fused = [graph.mapped(self.done, self.names) for graph in graphs]
         for graph in fused:
-            for node in (*(n for n in graph.nodes() if n.op in SWEEPS), *in_tiles(graph.nodes()) & {*graph.values}):
+            for node in (
+                *(n for n in graph.nodes() if n.op in SWEEPS and n.attr.axes == self.axes),
+                *in_tiles(graph.nodes()) & {*graph.values},
+            ):
                 self._check(node)
         return fused
 
@@ -127,6 +130,8 @@ class _Fuser:
         if node.op is Op.REDUCE and node.attr == "sum" and (inner := self._unsummed(node.args[0])):
             joined = make(Op.REDUCE, node.args, node.dtype, "sum", ordered({*node.over, *inner[1]}))
             return self._reduction(joined, inner[0])
+        if node.op is Op.SCATTER and node.attr == "sum" and (total := self._by_distance(node, args)):
+            return total
         if self.pairs.isdisjoint(node.args):
             if node.op is not Op.DOT or not node.axes >= set(self.axes):
                 return build.rebuild(node, args)
@@ -140,6 +145,20 @@ class _Fuser:
         if node.op is Op.DOT and not node.holes and not self.pairs.issuperset(node.args):
             return self._product(node)
         raise _UnfusableError(f"its result goes into {formula(node, self.names)[:100]}, which moves elements")
+
+    def _by_distance(self, node: Node, args: list[Node]) -> Node | None:
+        term, summed = (args[0], ()) if node.args[0] in self.pairs else self._unsummed(node.args[0]) or (None, ())
+        if term is None or not set(node.over) >= set(self.axes) or not diagonals.can_sum(args[1], self.axes):
+            return None
+        rest, totals = set(node.over) - set(self.axes), []
+        for each in diagonals.triangles(term, args[1], self.tiling, self.names):
+            fuser = _Fuser(each.tiling.axes, self.tiling.dtype, self.order, self.sizes, self.names)
+            loops = (*self.order({*summed, *rest - each.ids.axes}), each.along)
+            tiles = fuser._sweep("sum", *fuser._lift(each.term, 0), loops)
+            self.names.setdefault(tiles, "diagonal_sums")
+            ids = build.apply(Op.MAXIMUM, build.apply(Op.MINIMUM, each.ids, build.sub(build.size(node.into), 1)), 0)
+            totals.append(build.scatter(tiles, ids, {*rest & ids.axes, each.diagonal, *each.tiling.axes}, node.into))
+        return build.add(*totals)
 
     def _unsummed(self, x: Node) -> tuple[Node, Axes] | None:
         """A multiple of a sum that keeps every pair, as its term and that sum's axes. A further sum can take both."""

@@ -70,6 +70,7 @@ MOST_PAIRED = 12  # tasks that are merged pair by pair, if they do not fit one k
 # Tensor cores
 TILE_REGISTERS = 172  # of a thread, for its sums and one tile's values; fragments and addresses take the rest
 TILE_SHARED_BYTES = 99 * 1024  # what a block can have on every supported device
+DIAGONAL_TILE = 64  # the side of the tiles that are summed along a diagonal
 FEWEST_TILED_ROWS = 4096  # of each operand, so that a sweep along the other's rows has 64 blocks
 GROUPED_DEPTH, GROUPED_COLUMNS = 64, 128  # of a grouped product's tiles
 MOST_GROUPS = 4096  # with more, most tiles would hold a single entry

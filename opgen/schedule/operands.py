@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from opgen.ir import build
 from opgen.ir.graph import Graph, inherit
 from opgen.ir.nodes import Axes, Axis, Node, Op
+from opgen.passes.indexing import index
 from opgen.passes.order import AxisOrder
 from opgen.schedule.memory import Access, Memory
 
@@ -58,6 +59,10 @@ def copy_operands(graph: Graph, inputs: Mapping[str, Memory], order: AxisOrder) 
         return copy
 
     def tiled(operand: Node, node: Node, row: Axes) -> Node:
+        if operand.op is Op.LOOKUP and operand.args[1].attr == "window":  # many windows share the source's copy
+            source = stored(operand.args[0], node.attr.dtype, [operand.over], row)
+            pick = index if source.op is Op.LOOKUP else build.lookup
+            return pick(source, {operand.over[0]: operand.args[1]})
         steps: list[tuple[Axis]] = [(axis,) for axis in node.attr.axes if axis in operand.axes]
         return stored(operand, node.attr.dtype, steps, row)
 

@@ -97,6 +97,25 @@ def test_one_time_axis_that_is_renamed_and_a_sink_that_is_concatenated():
     assert_matches(op, twin, **given, sink=np.float32([1, 4]), tolerance=ROUNDING["bfloat16"])
 
 
+@og.op(dynamic=["query", "source"])
+def by_distance(q: Q, k: K, v: K, table: Annotated[og.Float, "head distance"]) -> Q:
+    distance = og.clip(og.arange("source") - og.arange("query") + 80, 0, og.size("distance") - 1)
+    return og.dot(og.softmax(scores_of(q, og.tanh(k)) + og.gather(table, "distance", distance), "source"), v, "source")
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(150, 133), (3, 70)])
+def test_a_learned_bias_for_each_distance(queries, keys):
+    def twin(q, k, v, table):
+        distance = (torch.arange(keys) - torch.arange(queries)[:, None] + 80).clamp(0, 149)
+        return F.scaled_dot_product_attention(q, k.tanh(), v, table[:, distance])
+
+    given = arguments("full", queries, keys)
+    given["table"] = normal((given["q"].shape[1], 150), "float32")
+    assert_matches(by_distance, twin, **given, tolerance=ROUNDING["bfloat16"])
+    large = by_distance.specialize(**dict.fromkeys("qkv", "bf16[1, 32, 8192, 128]"), table="f32[32, 150]")
+    assert is_fused(large) and large.cost().peak_bytes < 2**29
+
+
 def test_a_row_has_the_same_bits_among_any_others():
     given = arguments("full", 150, 133)
     alone = pair_specs.full(given["q"][1:, :, 137:138], given["k"][1:], given["v"][1:])
