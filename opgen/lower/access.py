@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from opgen.ir import build, dtypes
-from opgen.ir.nodes import Axes, Axis, Op, volume
+from opgen.ir.nodes import Axes, Axis, Node, Op, volume
 from opgen.lower.builder import Array, Element, Names
 from opgen.lower.expressions import (
     ONE,
@@ -101,15 +101,16 @@ class Accessor:
         )
         return Ragged(place.steps, self.positions.left(axis), staging, place.neighbours, stage.bytes)
 
-    def _one(self, element: Element, dtype: str) -> Expr:
+    def _one(self, element: Element, guard: Node | None) -> Expr:
         """Past an axis's end it gives 0 and reads nothing, which leaves the addresses a constant apart."""
-        inside = self.positions.within(self._direct, element)
+        inside = self.positions.within(self._direct, element) + ([self.values.at(guard, element)] if guard else [])
         value: Expr = Load(self.address(element), self.stored)
         value = convert(value, "float32") if self.stored in dtypes.NARROW_FLOATS else value
         return select(all_of(inside), value, ZERO) if inside else value
 
-    def load(self, names: Names, dtype: str, bounds: tuple[int, int] | None = None) -> Array:
-        array = self._load(names, dtype)
+    def load(self, names: Names, dtype: str, bounds: tuple[int, int] | None = None, guard: Node | None = None) -> Array:
+        """An element is not needed where `guard` fails."""
+        array = self._load(names, dtype, guard)
         if not bounds or bounds[0] <= 0 <= bounds[1] or not any(map(self.positions.overhangs, self.axes)):
             return array
         # The 0 that an idle thread gets would break the bounds, which a division or an address may rely on.
@@ -117,10 +118,10 @@ class Accessor:
             array.named("safe_{}"), dtype, array.axes, lambda e: select(array.at(e), array.at(e), integer(bounds[0]))
         )
 
-    def _load(self, names: Names, dtype: str) -> Array:
+    def _load(self, names: Names, dtype: str, guard: Node | None) -> Array:
         code, vector = self.code, self.vector
         if vector.width == 1:
-            array = code.define(names, dtype, self.axes, lambda element: self._one(element, dtype))
+            array = code.define(names, dtype, self.axes, lambda element: self._one(element, guard))
         else:
             array = code.declare(names, dtype, self.axes)
             with code.each(self.axes, vector.steps) as element:

@@ -142,7 +142,7 @@ class Lowering:
         code, access, names = self.code, self.kernel.loads[node], self.values.names_of(node)
         if node in self._cached:
             return self._cached[node].load(names, type_of(node), node.bounds)
-        array = self._accessor(access, reads=True).load(names, type_of(node), node.bounds)
+        array = self._accessor(access, reads=True).load(names, type_of(node), node.bounds, self.kernel.guards.get(node))
         if node in code.placement.cached:
             dims = tuple((axis,) for axis in code.order(node.axes.intersection(code.roles.tile)))
             copy = Memory("", access.memory.dtype, dims)

@@ -4,7 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from opgen.ir import build
+from opgen.ir import build, dtypes
 from opgen.ir.nodes import SWEEPS, Axis, Node, Op, walk
 from opgen.passes import tile_shapes, tuning
 from opgen.passes.arithmetic import is_softmax_total
@@ -60,8 +60,28 @@ class Kernel:
         # The online softmax: each total of exp(x - peak) that can be summed in the same pass as its peak
         totals = filter(is_softmax_total, self.heavy)
         self.online = {total: peak for total in totals if (peak := total.args[0].args[0].args[1]) in self.heavy}
+        self.guards = self._find_guards()
+        self._operands |= {node: (*self._operands[node], guard) for node, guard in self.guards.items()}
         self.uses = Counter([*(s.value for s in stores), *(arg for node in found for arg in self._operands[node])])
         self.nodes = self._loads_first(found)
+
+    def _find_guards(self) -> dict[Node, Node]:
+        """The loads that a shared scan needs only before a sequence's end, each with the test for that."""
+        term = self.prefixes[0].args[0] if self.prefixes else None
+        if term is None or term.op is not Op.WHERE or term in self.loads:
+            return {}
+        active = term.args[0]
+        if active.op is not Op.LT or active.args[0] is not build.iota(*self.prefixes[0].over):
+            return {}
+
+        def unmasked(node: Node) -> tuple[Node, ...]:
+            masks = node.op is Op.WHERE and node.args[0] is active and node not in self.loads
+            return node.args[::2] if masks else self._operands[node]
+
+        mixed = (arg for node in self.heavy + self.lookups for arg in self._operands[node])
+        needed = set(walk([*(store.value for store in self.stores), *mixed], unmasked))
+        floats = (node for node in self.loads if dtypes.is_float(node.dtype))
+        return {node: active for node in floats if node not in needed and node.axes >= active.axes}
 
     def operands(self, node: Node) -> tuple[Node, ...]:
         return self._operands[node]

@@ -433,7 +433,13 @@ class _Placer:
             threads = -(-carried // tuning.WIDEST_VECTOR) if self.outer else threads
         elif self.time:
             timed = [*self.kernel.prefixes * 2, *(a for a in self.kernel.loads.values() if self.time in a.axes)]
-            threads = tuning.sequence_threads(len(timed)) if self.whole_blocks else 1 if self.wide else tuning.WARP
+            threads = (
+                tuning.sequence_threads(len(timed) + bool(self.kernel.guards))
+                if self.whole_blocks
+                else 1
+                if self.wide
+                else tuning.WARP
+            )
         elif self.kernel.stepped:  # each thread's share of the sums across threads is then small
             threads = (
                 tuning.WARP if looped else -(-elements * self.wide_vector // (tuning.CARRIED_ROWS * tuning.BLOCK_STEPS))

@@ -78,7 +78,7 @@ CASES = {
         cross_entropy, {"logits": (BF16, 50257), "labels": ("int64",)}, {}, {"reduction": "none"}, "label_smoothing"
     ),
     "cross_entropy, mean": Case(
-        cross_entropy, {"logits": (BF16, 131072), "labels": ("int64",)}, scalar="label_smoothing", launches=(2, 1)
+        cross_entropy, {"logits": (BF16, 131072), "labels": ("int64",)}, scalar="label_smoothing", launches=(3, 1)
     ),
     "rms_norm": Case(rms_norm, {"x": (BF16, 4096)}, {"weight": (BF16, 4096)}, scalar="eps", launches=(1, 2)),
     "layer_norm": Case(
