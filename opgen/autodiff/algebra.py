@@ -178,7 +178,8 @@ class SumAlgebra:
         if not terms:
             return {}
         scale = next(iter(terms.values()))  # outside, so that sums which differ by a constant are one node
-        scale /= min(abs(scale), 1)  # but without a fraction, a sum could overflow where the formula's does not
+        if abs(scale) < 1:  # without it, the sum could overflow where the formula's does not
+            scale /= abs(scale)
         value, guards = self.freeze({monomial: coefficient / scale for monomial, coefficient in terms.items()})
         total = build.reduce("sum", value, over)
         self._name(total, terms)

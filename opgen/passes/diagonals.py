@@ -75,9 +75,6 @@ def _moved(root: Node, starts: Mapping[Axis, Node], within: Mapping[Axis, Axis],
         picks = node.op is Op.GATHER and node.args[0].axes.difference(node.over).isdisjoint(starts)
         return () if node.axes.isdisjoint(starts) else node.args if node.op in POINTWISE else node.args[1:] * picks
 
-    def clamped(x: Node, over: tuple[Axis, ...]) -> Node:
-        return build.apply(Op.MAXIMUM, build.apply(Op.MINIMUM, x, build.sub(build.size(over), 1)), 0)
-
     def rows(x: Node) -> Node:
         (axis,) = x.axes.intersection(starts)
         last = build.mul(build.apply(Op.FLOORDIV, build.sub(build.size((axis,)), 1), TILE), TILE)
@@ -93,13 +90,13 @@ def _moved(root: Node, starts: Mapping[Axis, Node], within: Mapping[Axis, Axis],
         elif node.op is Op.PAIR_DOT:
             value = make(Op.PAIR_DOT, tuple(map(rows, node.args)), node.dtype, tiling, node.over)
         elif node.op is Op.GATHER and operands(node):
-            value = build.gather(node.args[0], node.over, clamped(done[node.args[1]], node.over))
+            value = build.gather(node.args[0], node.over, build.clamp(done[node.args[1]], node.over))
         elif operands(node):
             value = build.rebuild(node, [done[arg] for arg in node.args])
         else:
             value = node
             for axis in (axis for axis in starts if axis in node.axes):
-                value = build.gather(value, (axis,), clamped(positions[axis], (axis,)))
+                value = build.gather(value, (axis,), build.clamp(positions[axis], (axis,)))
         done[node] = value
         inherit(names, node, value)
     return done[root]

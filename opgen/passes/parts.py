@@ -59,7 +59,7 @@ def _within(x: Node, joined: Axis, part: Axis, start: int, names: Names) -> Node
         elif node.op is Op.IOTA:
             done[node] = build.add(build.iota(part), start)
         elif node.op is Op.WINDOW:
-            done[node] = build.window(node.args[0], *node.over, part, node.attr + start)
+            done[node] = build.window(node.args[0], node.over[0], part, node.attr + start)
         else:
             done[node] = build.rebuild(node, [done[arg] for arg in node.args])
             inherit(names, node, done[node])

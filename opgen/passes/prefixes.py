@@ -163,7 +163,9 @@ def _befores(loop: Node, graph: Graph) -> dict[Node, Node] | None:
             befores[carry] = _delayed(scan, following, start)
             inherit(graph.names, carry, befores[carry])
             continue
-        found = affine(*substitute([following], befores, graph.names), carry) if dtypes.is_float(carry.dtype) else None
+        found = (
+            affine(substitute([following], befores, graph.names)[0], carry) if dtypes.is_float(carry.dtype) else None
+        )
         if found is None:
             return None
         args = (build.where(active, found.b, -0.0), build.where(active, found.a, found.idle), start)

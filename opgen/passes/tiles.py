@@ -156,7 +156,7 @@ class _Fuser:
             loops = (*self.order({*summed, *rest - each.ids.axes}), each.along)
             tiles = fuser._sweep("sum", *fuser._lift(each.term, 0), loops)
             self.names.setdefault(tiles, "diagonal_sums")
-            ids = build.apply(Op.MAXIMUM, build.apply(Op.MINIMUM, each.ids, build.sub(build.size(node.into), 1)), 0)
+            ids = build.clamp(each.ids, node.into)
             totals.append(build.scatter(tiles, ids, {*rest & ids.axes, each.diagonal, *each.tiling.axes}, node.into))
         return build.add(*totals)
 

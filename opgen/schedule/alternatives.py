@@ -14,7 +14,8 @@ from opgen.passes.order import AxisOrder
 from opgen.passes.spread import picks_one_step
 from opgen.schedule.kernel import Kernel
 from opgen.schedule.memory import Access, Memory, Store
-from opgen.schedule.placement import Place, Placement, place
+from opgen.schedule.placement import Place, Placement
+from opgen.schedule.placer import place
 
 
 class Alternative(NamedTuple):

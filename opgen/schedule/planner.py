@@ -19,7 +19,8 @@ from opgen.schedule.kernel import Kernel
 from opgen.schedule.memory import Access, Memory, Store, buffer_for, unique
 from opgen.schedule.operands import access_of, copy_operands
 from opgen.schedule.partition import Group, Task, find_anchors, partition, producer
-from opgen.schedule.placement import Placement, place
+from opgen.schedule.placement import Placement
+from opgen.schedule.placer import place
 from opgen.schedule.roles import Roles
 from opgen.schedule.rotation import as_dot, rotate
 
