@@ -26,33 +26,33 @@ extern "C" __global__ void __launch_bounds__(128) linear_scan_forward(
 
     // states = where(valid, states, nan); Save for the backward, if there is to be one
     const long long lengths = load(lengths_ptr + batch);
-    const bool valid = 0 <= lengths && lengths <= n_time;
     const long long clamped_lengths = min(lengths, n_time);
+    const bool valid = 0 <= lengths && lengths <= n_time;
     float carry = 0.0f;
     for (long long time_start = 0; time_start < n_time; time_start += 16) {
         const int time_start_left = min(n_time - time_start, 16LL);
-        float a[16];
-        UNROLL for (int i = 0; i < 16; ++i) {
-            a[i] = i < time_start_left ? load(a_ptr + batch * a_batch_stride + (time_start + i) * a_time_stride + feature) : 0;
-        }
-        float b[16];
-        UNROLL for (int i = 0; i < 16; ++i) {
-            b[i] = i < time_start_left ? load(b_ptr + batch * b_batch_stride + (time_start + i) * b_time_stride + feature) : 0;
-        }
         bool time_below_lengths[16];
+        UNROLL for (int i = 0; i < 16; ++i) time_below_lengths[i] = int(time_start + i) < clamped_lengths;
+        float a_at[16];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            a_at[i] = i < time_start_left && time_below_lengths[i] ? load(a_ptr + batch * a_batch_stride + (time_start + i) * a_time_stride + feature) : 0;
+        }
+        float b_at[16];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            b_at[i] = i < time_start_left && time_below_lengths[i] ? load(b_ptr + batch * b_batch_stride + (time_start + i) * b_time_stride + feature) : 0;
+        }
         float h[16] = {};
         float decay[16];
         UNROLL for (int i = 0; i < 16; ++i) {
-            time_below_lengths[i] = int(time_start + i) < clamped_lengths;
-            if (i < time_start_left) h[i] = time_below_lengths[i] ? b[i] : -0.0f;
+            if (i < time_start_left) h[i] = time_below_lengths[i] ? b_at[i] : -0.0f;
             decay[i] = 1.0f;
-            if (i < time_start_left) decay[i] = time_below_lengths[i] ? a[i] : 1.0f;
+            if (i < time_start_left) decay[i] = time_below_lengths[i] ? a_at[i] : 1.0f;
         }
         affine_scan<16, 1, 0x0, 0x0, false, Decays>(h, decay, carry);
         float states[16];
         float new_h[16];
         UNROLL for (int i = 0; i < 16; ++i) {
-            const float decay_h_plus_drive = a[i] * h[i] + b[i];
+            const float decay_h_plus_drive = a_at[i] * h[i] + b_at[i];
             states[i] = time_below_lengths[i] ? decay_h_plus_drive : 0.0f;
             new_h[i] = time_below_lengths[i] ? h[i] : 0.0f;
         }
@@ -98,34 +98,34 @@ extern "C" __global__ void __launch_bounds__(512) linear_scan_forward_long(
 
     // states = where(valid, states, nan); Save for the backward, if there is to be one
     const long long lengths = load(lengths_ptr + batch);
-    const bool valid = 0 <= lengths && lengths <= n_time;
     const long long clamped_lengths = min(lengths, n_time);
+    const bool valid = 0 <= lengths && lengths <= n_time;
     float carry = 0.0f;
     for (long long time_start = 0; time_start < n_time; time_start += 1024) {
         const long long time = time_start + threadIdx.x / 8 * 16;
         const int time_left = min(n_time - time, 1024LL);
-        float a[16];
-        UNROLL for (int i = 0; i < 16; ++i) {
-            a[i] = i < time_left ? load(a_ptr + batch * a_batch_stride + (time + i) * a_time_stride + feature) : 0;
-        }
-        float b[16];
-        UNROLL for (int i = 0; i < 16; ++i) {
-            b[i] = i < time_left ? load(b_ptr + batch * b_batch_stride + (time + i) * b_time_stride + feature) : 0;
-        }
         bool time_below_lengths[16];
+        UNROLL for (int i = 0; i < 16; ++i) time_below_lengths[i] = int(time + i) < clamped_lengths;
+        float a_at[16];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            a_at[i] = i < time_left && time_below_lengths[i] ? load(a_ptr + batch * a_batch_stride + (time + i) * a_time_stride + feature) : 0;
+        }
+        float b_at[16];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            b_at[i] = i < time_left && time_below_lengths[i] ? load(b_ptr + batch * b_batch_stride + (time + i) * b_time_stride + feature) : 0;
+        }
         float h[16] = {};
         float decay[16];
         UNROLL for (int i = 0; i < 16; ++i) {
-            time_below_lengths[i] = int(time + i) < clamped_lengths;
-            if (i < time_left) h[i] = time_below_lengths[i] ? b[i] : -0.0f;
+            if (i < time_left) h[i] = time_below_lengths[i] ? b_at[i] : -0.0f;
             decay[i] = 1.0f;
-            if (i < time_left) decay[i] = time_below_lengths[i] ? a[i] : 1.0f;
+            if (i < time_left) decay[i] = time_below_lengths[i] ? a_at[i] : 1.0f;
         }
         affine_scan<16, 1, 0x0, 0x1f8, false, Decays>(h, decay, carry, tiles);
         float states[16];
         float new_h[16];
         UNROLL for (int i = 0; i < 16; ++i) {
-            const float decay_h_plus_drive = a[i] * h[i] + b[i];
+            const float decay_h_plus_drive = a_at[i] * h[i] + b_at[i];
             states[i] = time_below_lengths[i] ? decay_h_plus_drive : 0.0f;
             new_h[i] = time_below_lengths[i] ? h[i] : 0.0f;
         }
@@ -168,44 +168,44 @@ extern "C" __global__ void __launch_bounds__(128) linear_scan_backward(
     const long long feature = item % n_feature;
     const long long batch = item / n_feature;
 
-    // da = where(valid, where(time_below_lengths, new_dh * previous_h, 0), nan); db = where(valid, new_dh, nan)
+    // da = where(valid, where(time_below_lengths, new_dh * previous_h_at, 0), nan); db = where(valid, new_dh, nan)
     const long long lengths = load(lengths_ptr + batch);
-    const bool valid = 0 <= lengths && lengths <= n_time;
     const long long clamped_lengths = min(lengths, n_time);
+    const bool valid = 0 <= lengths && lengths <= n_time;
     float carry = 0.0f;
     for (long long time_done = 0; time_done < n_time; time_done += 16) {
         const long long time_start = (n_time - 1) / 16 * 16 - time_done;
         const int time_start_left = min(n_time - time_start, 16LL);
-        float dstates[16];
-        UNROLL for (int i = 0; i < 16; ++i) {
-            dstates[i] = i < time_start_left ? load(dstates_ptr + batch * dstates_batch_stride + (time_start + i) * dstates_time_stride + feature) : 0;
-        }
-        float a[16];
-        UNROLL for (int i = 0; i < 16; ++i) {
-            a[i] = i < time_start_left ? load(a_ptr + batch * a_batch_stride + (time_start + i) * a_time_stride + feature) : 0;
-        }
-        float previous_h[16];
-        UNROLL for (int i = 0; i < 16; ++i) {
-            previous_h[i] = i < time_start_left ? load(previous_h_ptr + batch * (n_time * n_feature) + (time_start + i) * n_feature + feature) : 0;
-        }
         bool time_below_lengths[16];
+        UNROLL for (int i = 0; i < 16; ++i) time_below_lengths[i] = int(time_start + i) < clamped_lengths;
+        float dstates_at[16];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            dstates_at[i] = i < time_start_left && time_below_lengths[i] ? load(dstates_ptr + batch * dstates_batch_stride + (time_start + i) * dstates_time_stride + feature) : 0;
+        }
+        float a_at[16];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            a_at[i] = i < time_start_left && time_below_lengths[i] ? load(a_ptr + batch * a_batch_stride + (time_start + i) * a_time_stride + feature) : 0;
+        }
+        float previous_h_at[16];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            previous_h_at[i] = i < time_start_left && time_below_lengths[i] ? load(previous_h_ptr + batch * (n_time * n_feature) + (time_start + i) * n_feature + feature) : 0;
+        }
         float dh[16] = {};
         float decay[16];
         UNROLL for (int i = 0; i < 16; ++i) {
-            time_below_lengths[i] = int(time_start + i) < clamped_lengths;
-            if (i < time_start_left) dh[i] = time_below_lengths[i] ? dstates[i] * a[i] : -0.0f;
+            if (i < time_start_left) dh[i] = time_below_lengths[i] ? dstates_at[i] * a_at[i] : -0.0f;
             decay[i] = 1.0f;
-            if (i < time_start_left) decay[i] = time_below_lengths[i] ? a[i] : 1.0f;
+            if (i < time_start_left) decay[i] = time_below_lengths[i] ? a_at[i] : 1.0f;
         }
         affine_scan<16, 1, 0x0, 0x0, true, Decays>(dh, decay, carry);
         float new_dh[16];
         UNROLL for (int i = 0; i < 16; ++i) {
-            const float dh_plus_dstates = dh[i] + dstates[i];
+            const float dh_plus_dstates = dh[i] + dstates_at[i];
             new_dh[i] = time_below_lengths[i] ? dh_plus_dstates : 0.0f;
         }
         UNROLL for (int i = 0; i < 16; ++i) {
             if (i < time_start_left) {
-                store(da_ptr + batch * (n_time * n_feature) + (time_start + i) * n_feature + feature, valid ? (time_below_lengths[i] ? new_dh[i] * previous_h[i] : 0.0f) : NOT_A_NUMBER);
+                store(da_ptr + batch * (n_time * n_feature) + (time_start + i) * n_feature + feature, valid ? (time_below_lengths[i] ? new_dh[i] * previous_h_at[i] : 0.0f) : NOT_A_NUMBER);
             }
         }
         UNROLL for (int i = 0; i < 16; ++i) {
@@ -217,9 +217,9 @@ extern "C" __global__ void __launch_bounds__(128) linear_scan_backward(
 }
 
 // The same results as linear_scan_backward, and faster if time >= 1024 and batch * feature <= 65536.
-// Launch ceil(batch * feature / 8) blocks of 512 threads.
-// time: 64 threads x 16 per thread, in vectors of 16, looped
-extern "C" __global__ void __launch_bounds__(512) linear_scan_backward_long(
+// Launch ceil(batch * feature / 8) blocks of 256 threads.
+// time: 32 threads x 16 per thread, in vectors of 16, looped
+extern "C" __global__ void __launch_bounds__(256) linear_scan_backward_long(
         const long long* __restrict__ lengths_ptr,  // [batch]
         const float* dstates_ptr,                   // [batch, time, feature]
         long long dstates_batch_stride,             // from one batch to the next
@@ -233,7 +233,7 @@ extern "C" __global__ void __launch_bounds__(512) linear_scan_backward_long(
         long long n_batch,
         long long n_feature,
         long long n_time) {
-    __shared__ __align__(16) float tiles[1024];
+    __shared__ __align__(16) float tiles[512];
 
     // This thread's row, and its first element in it
     const long long item = blockIdx.x * 8LL + threadIdx.x % 8;
@@ -242,46 +242,46 @@ extern "C" __global__ void __launch_bounds__(512) linear_scan_backward_long(
     const long long feature = flat % n_feature;
     const long long batch = flat / n_feature;
 
-    // da = where(valid, where(time_below_lengths, new_dh * previous_h, 0), nan); db = where(valid, new_dh, nan)
+    // da = where(valid, where(time_below_lengths, new_dh * previous_h_at, 0), nan); db = where(valid, new_dh, nan)
     const long long lengths = load(lengths_ptr + batch);
-    const bool valid = 0 <= lengths && lengths <= n_time;
     const long long clamped_lengths = min(lengths, n_time);
+    const bool valid = 0 <= lengths && lengths <= n_time;
     float carry = 0.0f;
-    for (long long time_done = 0; time_done < n_time; time_done += 1024) {
-        const long long time_start = (n_time - 1) / 1024 * 1024 - time_done;
+    for (long long time_done = 0; time_done < n_time; time_done += 512) {
+        const long long time_start = (n_time - 1) / 512 * 512 - time_done;
         const long long time = time_start + threadIdx.x / 8 * 16;
-        const int time_left = min(n_time - time, 1024LL);
-        float dstates[16];
-        UNROLL for (int i = 0; i < 16; ++i) {
-            dstates[i] = i < time_left ? load(dstates_ptr + batch * dstates_batch_stride + (time + i) * dstates_time_stride + feature) : 0;
-        }
-        float a[16];
-        UNROLL for (int i = 0; i < 16; ++i) {
-            a[i] = i < time_left ? load(a_ptr + batch * a_batch_stride + (time + i) * a_time_stride + feature) : 0;
-        }
-        float previous_h[16];
-        UNROLL for (int i = 0; i < 16; ++i) {
-            previous_h[i] = i < time_left ? load(previous_h_ptr + batch * (n_time * n_feature) + (time + i) * n_feature + feature) : 0;
-        }
+        const int time_left = min(n_time - time, 512LL);
         bool time_below_lengths[16];
+        UNROLL for (int i = 0; i < 16; ++i) time_below_lengths[i] = int(time + i) < clamped_lengths;
+        float dstates_at[16];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            dstates_at[i] = i < time_left && time_below_lengths[i] ? load(dstates_ptr + batch * dstates_batch_stride + (time + i) * dstates_time_stride + feature) : 0;
+        }
+        float a_at[16];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            a_at[i] = i < time_left && time_below_lengths[i] ? load(a_ptr + batch * a_batch_stride + (time + i) * a_time_stride + feature) : 0;
+        }
+        float previous_h_at[16];
+        UNROLL for (int i = 0; i < 16; ++i) {
+            previous_h_at[i] = i < time_left && time_below_lengths[i] ? load(previous_h_ptr + batch * (n_time * n_feature) + (time + i) * n_feature + feature) : 0;
+        }
         float dh[16] = {};
         float decay[16];
         UNROLL for (int i = 0; i < 16; ++i) {
-            time_below_lengths[i] = int(time + i) < clamped_lengths;
-            if (i < time_left) dh[i] = time_below_lengths[i] ? dstates[i] * a[i] : -0.0f;
+            if (i < time_left) dh[i] = time_below_lengths[i] ? dstates_at[i] * a_at[i] : -0.0f;
             decay[i] = 1.0f;
-            if (i < time_left) decay[i] = time_below_lengths[i] ? a[i] : 1.0f;
+            if (i < time_left) decay[i] = time_below_lengths[i] ? a_at[i] : 1.0f;
         }
-        affine_scan<16, 1, 0x0, 0x1f8, true, Decays>(dh, decay, carry, tiles);
+        affine_scan<16, 1, 0x0, 0xf8, true, Decays>(dh, decay, carry, tiles);
         float new_dh[16];
         UNROLL for (int i = 0; i < 16; ++i) {
-            const float dh_plus_dstates = dh[i] + dstates[i];
+            const float dh_plus_dstates = dh[i] + dstates_at[i];
             new_dh[i] = time_below_lengths[i] ? dh_plus_dstates : 0.0f;
         }
         if (live) {
             UNROLL for (int i = 0; i < 16; ++i) {
                 if (i < time_left) {
-                    store(da_ptr + batch * (n_time * n_feature) + (time + i) * n_feature + feature, valid ? (time_below_lengths[i] ? new_dh[i] * previous_h[i] : 0.0f) : NOT_A_NUMBER);
+                    store(da_ptr + batch * (n_time * n_feature) + (time + i) * n_feature + feature, valid ? (time_below_lengths[i] ? new_dh[i] * previous_h_at[i] : 0.0f) : NOT_A_NUMBER);
                 }
             }
         }
