@@ -112,9 +112,11 @@ def _phrase(node: Node, names: Mapping[Node, str], depth: int) -> str:
     """Describes `depth` levels of operations. Below those, a value goes by the first name that it depends on."""
 
     def inner(arg: Node, depth: int) -> str:
-        while arg not in names and arg.args and arg.op is not Op.FINAL and (depth <= 0 or arg.op in _TRANSPARENT):
+        for _ in range(100):  # in a long chain, each value would go back to the start
+            if arg in names or not arg.args or arg.op is Op.FINAL or (depth > 0 and arg.op not in _TRANSPARENT):
+                return names.get(arg) or _phrase(arg, names, depth)
             arg = _operands(arg)[0]
-        return names.get(arg) or _phrase(arg, names, depth)
+        return "value"
 
     match node.op:
         case Op.INPUT:

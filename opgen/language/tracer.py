@@ -16,7 +16,7 @@ from types import EllipsisType, FrameType
 
 from opgen.errors import SpecError, suggest
 from opgen.ir.graph import Names
-from opgen.ir.nodes import Axes, Axis, Node
+from opgen.ir.nodes import Axes, Axis, Node, walk
 from opgen.language import advice
 from opgen.language.annotations import check_axis_name
 from opgen.language.origins import Line
@@ -149,7 +149,8 @@ class Tracer:
     def note_tensor(self, node: Node) -> None:
         """Counts a new tensor, notes its lines, and on each new line of the spec reads the earlier ones' names."""
         self._tensors += 1
-        if self._tensors > 10 * MAX_NODES:
+        endless = self._tensors % (MAX_NODES + 1) == 0 and len(walk([node])) > MAX_NODES
+        if endless or self._tensors > 10 * MAX_NODES:
             raise too_large()
         frame: FrameType | None = self.user_frame()
         lines = []

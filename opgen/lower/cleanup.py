@@ -17,6 +17,7 @@ from opgen.lower.statements import (
     variables,
 )
 
+_LONGEST_JOINED = 64  # statements; each join reads the whole loop again
 _MOST_HOISTED = 32  # registers that a load may fill sooner than it must
 
 
@@ -100,6 +101,8 @@ def _partner(before: list[Statement], loop: For) -> int | None:
     """Where the loop stands that `loop` can join, if whatever lies between the two can move above that one."""
     for at in reversed(range(len(before))):
         other = before[at]
+        if isinstance(other, For) and len(other.body) > _LONGEST_JOINED:
+            return None
         if isinstance(other, For) and _only_computes(other):
             between = set(variables(before[at + 1 :]))
             alike = _header(other) == _header(loop) and between.isdisjoint(_assigned(other))
