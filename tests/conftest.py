@@ -35,6 +35,13 @@ def pytest_report_header() -> str:
     return f"CUDA device: {'the stand-in driver, not a GPU' if standin.active() else 'a real GPU'}"
 
 
+@pytest.fixture(autouse=True)
+def quick_builds(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> None:
+    """Most kernels here run for less time than optimizing them takes. These folders, and subprocesses, still do."""
+    if request.path.parent.name not in ("examples", "simulator", "bench", "fuzz"):
+        monkeypatch.setattr("opgen.runtime.simulator._SPEED_FLAGS", ("-Og",))
+
+
 @pytest.fixture
 def launches() -> Iterator[list[standin.Launch]]:
     """The kernels that opgen has launched during the test, in order."""

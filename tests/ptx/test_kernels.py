@@ -23,6 +23,7 @@ FUZZED = 8
 # Sizes at which a launch takes its other kernel.
 OTHER_SIZES = {
     "dense": [{"fan_out": 67}],
+    "rope": [{"batch": 130, "head": 8, "time": 1}],
     "linear_scan": [{"batch": 2, "time": 1027, "feature": 3}],
     **{f"sequence_{name}": [{"feature": 3}, {"feature": 67}] for name in ("mask", "reverse", "last")},
 }
@@ -41,7 +42,7 @@ def test_every_shipped_kernel_matches_the_reference(name):
     op = getattr(generated, name)
     executed = [each for example in op.examples for each in check(op, **example)]
     for sizes in OTHER_SIZES.get(name, ()):
-        executed += check(op, **op.examples[0], **sizes)
+        executed += [each for example in op.examples for each in check(op, **example | sizes)]
     if op.specialize(**op.examples[0]).plan.chunked:
         with og.config(workspace=2**14):
             executed += check(op, **op.examples[0])
