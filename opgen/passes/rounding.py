@@ -28,14 +28,18 @@ def round_products(graphs: Sequence[Graph], names: Names) -> list[Graph]:
 
 
 def _hidden_activations(graph: Graph) -> set[Node]:
-    """The bfloat16 products whose results only go, through pointwise work, into other products' operands.
+    """The bfloat16 products whose results only go, through pointwise work and slices, into other products' operands.
 
     Logits and scores, which a reduction reads, stay float32. So does any float16 product, which could overflow.
     """
     nodes = graph.nodes()
 
+    def passes_on(node: Node) -> bool:
+        picks = node.op is Op.GATHER and node.args[1].op is Op.CONST  # as `unstack` does
+        return node.op in POINTWISE or node.op in (Op.RESHAPE, Op.WINDOW) or picks
+
     def sources(roots: list[Node]) -> set[Node]:
-        return set(walk(roots, lambda node: node.args if node.op in POINTWISE else ()))
+        return set(walk(roots, lambda node: node.args if passes_on(node) else ()))
 
     def half(node: Node) -> bool:
         return node.op is Op.DOT and node.attr is not None and node.attr.operands == "bfloat16" and not node.holes
@@ -43,7 +47,7 @@ def _hidden_activations(graph: Graph) -> set[Node]:
     # A sum that only ends in an output, as a bias's gradient does, magnifies no error.
     ending = {node for node in graph.values if node.op is Op.REDUCE and node.attr == "sum" and node.axes}
     others = [
-        arg for node in nodes if node.op not in POINTWISE and not half(node) and node not in ending for arg in node.args
+        arg for node in nodes if not (passes_on(node) or half(node) or node in ending) for arg in node.args
     ]
     operands = sources([arg for node in nodes if half(node) for arg in node.args])
     return set(filter(half, operands - sources([*others, *graph.values, *graph.requires])))
