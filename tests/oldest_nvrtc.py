@@ -9,7 +9,7 @@ from pathlib import Path
 
 from graphs import running_sum
 
-from opgen.ir.plan import Variant
+from opgen.ir.plan import HEADER, INCLUDE, Variant
 from opgen.runtime.cuda.nvrtc import FLAGS
 from opgen.specs.norms import layer_norm
 from opgen.specs.optimizers import adam_update
@@ -18,7 +18,9 @@ from opgen.specs.router import route
 
 def sources():
     """The generated package, and the helpers and launches that it has no use for."""
-    found = {path.name: path.read_text() for path in (Path(__file__).parent.parent / "generated").glob("*.cu")}
+    folder = Path(__file__).parent.parent / "generated"
+    header = (folder / HEADER).read_text()
+    found = {path.name: path.read_text().replace(INCLUDE, header) for path in folder.glob("*.cu")}
     found["wide"] = layer_norm.specialize(x="float16", weight="float16", bias="float16", feature=16384).source
     found["double"] = route.specialize(logits="float64", expert=60, k=4).source
     found["running_sum"] = running_sum.specialize().source

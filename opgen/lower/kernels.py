@@ -17,6 +17,7 @@ from opgen.lower.shared import SharedMemory
 from opgen.lower.statements import KernelCode, variables
 from opgen.lower.tiles import TileLowering
 from opgen.passes import tuning
+from opgen.passes.tile_shapes import PADDING
 from opgen.schedule.planner import PlacedKernel
 
 
@@ -93,6 +94,7 @@ class LoweredKernel:
         heading = [
             f"Launch {readable(grid, 'rows')} block{'s' * (grid != '1')} of {launch.block_text}.",
             *map(readable, notes),
+            *[f"rows in shared memory end in {PADDING} spare elements, against bank conflicts"] * bool(placement.tiles),
         ]
         code = KernelCode(name, placement.block, self._needs_all_registers(), heading, parameters, shared.arrays, body)
         code.registers = min(

@@ -135,6 +135,7 @@ class PlanWriter:
         stores = sorted(kernel.stores, key=lambda store: "float" not in store.memory.dtype)  # masks and ids last
         jobs = [f"{verb}_{store.memory.name.removeprefix(f'{verb}_')}" for store in stores]
         main = placed is self.main and not any(isinstance(step, ChunkLoop) for step in self.schedule.steps)
+        main = main and not (kernel.tiles and "backward" in self.role)  # its sweeps are equals
         own = [f"{self.role}_{job}" for job in jobs]
         roles = [*[self.role] * main, "chunked_" * ("chunked" in self.role) + jobs[0], *own]
         return first_free((identifier(f"{op}_{role}") for role in roles), {code.name for code in self.kernels})

@@ -70,7 +70,7 @@ class TileLowering(Lowering):
         code = self.code
         self._find_tile(block)
         sweeps = Sweeps(self.values, self.need, self.operands, self.warp_row)
-        code.end_phase("What the sweeps add up")
+        code.end_phase("The running results for this thread's rows")
         if self.looped:
             self._locate(self.row, self.starts[self.row])
             self._load_tiles(self.row, self.starts[self.row])
@@ -116,7 +116,9 @@ class TileLowering(Lowering):
             positions.start_at(axis, code.let(axis_names(axis), THREAD % 4 * code.places[axis].vector))
         if not self.looped:
             self._start_columns(self.starts[self.column])
-        code.end_phase("The block's tile, and this thread's first element in it")
+        code.end_phase(
+            "The block's tile, of which a thread has every eighth row and two of every eight columns"
+        )
 
     def _start_columns(self, start: Expr) -> None:
         self.positions.start_at(self.column, self.code.let(axis_names(self.column), start + THREAD % 4 * 2, start.type))
@@ -235,7 +237,9 @@ class TileLowering(Lowering):
             whole, masked = code.declare("whole", "bool", (), whole).var, variable("masked", "int32")
             alike = Apply(Op.NOT, (equal(whole, masked),), "bool")
             inner = While(all_of([less(tile, end), alike]), expected=self._half_of_the_tiles)
-            note = Comment(("Unrolled, so that the loop over tiles that need no mask has none of its code",))
+            note = Comment(
+                ("Whole and masked tiles come in runs. Unrolling gives each kind its own loop.",)
+            )
             outer = While(less(tile, end), [note, For(masked, ZERO, integer(2), unroll=True, body=[inner])])
         with code.looping(self.column, inner, outer):
             yield masked

@@ -46,9 +46,7 @@ def _hidden_activations(graph: Graph) -> set[Node]:
 
     # A sum that only ends in an output, as a bias's gradient does, magnifies no error.
     ending = {node for node in graph.values if node.op is Op.REDUCE and node.attr == "sum" and node.axes}
-    others = [
-        arg for node in nodes if not (passes_on(node) or half(node) or node in ending) for arg in node.args
-    ]
+    others = [arg for node in nodes if not (passes_on(node) or half(node) or node in ending) for arg in node.args]
     operands = sources([arg for node in nodes if half(node) for arg in node.args])
     return set(filter(half, operands - sources([*others, *graph.values, *graph.requires])))
 
