@@ -6,6 +6,7 @@
 // Launch batch * ceil(time / 128) * 4 blocks of 128 threads and 55296 bytes of dynamic shared memory.
 // time: 4 warps x 32 per warp, on tensor cores
 // source: tiles of 64, looped
+// rows in shared memory end in 8 spare elements, against bank conflicts
 extern "C" __global__ void __launch_bounds__(128, 1) attention_forward(
         const bf16* __restrict__ q_ptr,     // [batch, 4, time, 64], aligned to 16 bytes
         long long q_batch_stride,           // from one batch to the next
@@ -30,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(128, 1) attention_forward(
     bf16* const k_tile = reinterpret_cast<bf16*>(dynamic_shared<char>() + 18432);  // 9216 elements
     bf16* const v_tile = reinterpret_cast<bf16*>(dynamic_shared<char>() + 36864);  // 9216 elements
 
-    // The block's tile, and this thread's first element in it
+    // The block's tile, of which a thread has every eighth row and two of every eight columns
     const int time_tiles = (n_time + 127) / 128;
     const int first_time = blockIdx.x % time_tiles * 128;
     const int group = blockIdx.x / time_tiles % 2;
@@ -41,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(128, 1) attention_forward(
     const int time_left = min(n_time - time, 128LL);
     const int dim = threadIdx.x % 4 * 2;
 
-    // What the sweeps add up
+    // The running results for this thread's rows
     float peak[4];
     UNROLL for (int i = 0; i < 4; ++i) peak[i] = -INF;
     float y_sum[4][16] = {};
@@ -83,7 +84,7 @@ extern "C" __global__ void __launch_bounds__(128, 1) attention_forward(
 
     // Sweep along source, 64 at a time
     while (tile < end_tile) {
-        // Unrolled, so that the loop over tiles that need no mask has none of its code
+        // Whole and masked tiles come in runs. Unrolling gives each kind its own loop.
         UNROLL for (int masked = 0; masked < 2; ++masked) {
             while (tile < end_tile && whole != masked) {
                 // Wait for this tile, and start to copy the next
@@ -124,7 +125,7 @@ extern "C" __global__ void __launch_bounds__(128, 1) attention_forward(
                 }
                 UNROLL for (int i = 0; i < 4; ++i) peak[i] = warp_reduce<Max, 0x3>(peak[i]);
 
-                // The sums so far were taken against the previous maximum
+                // Rescale the sums so far to the new maximum. ex2's factor holds log2(e) and any constant scale
                 float shift[4];
                 UNROLL for (int i = 0; i < 4; ++i) {
                     shift[i] = max_nan(peak[i], -3.4028235e+38f);
@@ -249,7 +250,8 @@ extern "C" __global__ void __launch_bounds__(128) attention_sum_dy(
 // Launch batch * ceil(time / 128) * 4 blocks of 128 threads and 55296 bytes of dynamic shared memory.
 // time: 4 warps x 32 per warp, on tensor cores
 // source: tiles of 32, looped
-extern "C" __global__ void __launch_bounds__(128, 1) attention_backward(
+// rows in shared memory end in 8 spare elements, against bank conflicts
+extern "C" __global__ void __launch_bounds__(128, 1) attention_sweep_dq(
         const bf16* __restrict__ q_ptr,           // [batch, 4, time, 64], aligned to 16 bytes
         long long q_batch_stride,                 // from one batch to the next
         long long q_kv_head_stride,               // from one kv_head to the next
@@ -278,7 +280,7 @@ extern "C" __global__ void __launch_bounds__(128, 1) attention_backward(
     bf16* const dy_tile = reinterpret_cast<bf16*>(dynamic_shared<char>() + 27648);  // 9216 elements
     bf16* const v_tile = reinterpret_cast<bf16*>(dynamic_shared<char>() + 46080);  // 4608 elements
 
-    // The block's tile, and this thread's first element in it
+    // The block's tile, of which a thread has every eighth row and two of every eight columns
     const int time_tiles = (n_time + 127) / 128;
     const int first_time = blockIdx.x % time_tiles * 128;
     const int group = blockIdx.x / time_tiles % 2;
@@ -289,7 +291,7 @@ extern "C" __global__ void __launch_bounds__(128, 1) attention_backward(
     const int time_left = min(n_time - time, 128LL);
     const int dim = threadIdx.x % 4 * 2;
 
-    // What the sweeps add up
+    // The running results for this thread's rows
     float dq_sum[4][16] = {};
 
     // Start to copy the block's rows of q and dy
@@ -346,7 +348,7 @@ extern "C" __global__ void __launch_bounds__(128, 1) attention_backward(
 
     // Sweep along source, 32 at a time
     while (tile < end_tile) {
-        // Unrolled, so that the loop over tiles that need no mask has none of its code
+        // Whole and masked tiles come in runs. Unrolling gives each kind its own loop.
         UNROLL for (int masked = 0; masked < 2; ++masked) {
             while (tile < end_tile && whole != masked) {
                 // Wait for this tile, and start to copy the next
@@ -429,6 +431,7 @@ extern "C" __global__ void __launch_bounds__(128, 1) attention_backward(
 // source: 4 warps x 16 per warp, on tensor cores
 // group: in order, in one loop
 // time: tiles of 64, looped
+// rows in shared memory end in 8 spare elements, against bank conflicts
 extern "C" __global__ void __launch_bounds__(128, 1) attention_sweep_dk(
         const bf16* __restrict__ k_ptr,           // [batch, 2, source, 64], aligned to 16 bytes
         long long k_batch_stride,                 // from one batch to the next
@@ -462,7 +465,7 @@ extern "C" __global__ void __launch_bounds__(128, 1) attention_sweep_dk(
     float* const inv_total_tile = reinterpret_cast<float*>(dynamic_shared<char>() + 55808);  // 128 elements
     float* const sum_tile = reinterpret_cast<float*>(dynamic_shared<char>() + 56320);  // 128 elements
 
-    // The block's tile, and this thread's first element in it
+    // The block's tile, of which a thread has every eighth row and two of every eight columns
     const int source_tiles = (n_source + 63) / 64;
     const int first_source = blockIdx.x % source_tiles * 64;
     const int kv_head = blockIdx.x / source_tiles % 2;
@@ -472,7 +475,7 @@ extern "C" __global__ void __launch_bounds__(128, 1) attention_sweep_dk(
     const int source_left = min(n_source - source, 64LL);
     const int dim = threadIdx.x % 4 * 2;
 
-    // What the sweeps add up
+    // The running results for this thread's rows
     float dk_sum[2][16] = {};
     float dv_sum[2][16] = {};
 
@@ -525,7 +528,7 @@ extern "C" __global__ void __launch_bounds__(128, 1) attention_sweep_dk(
         // Sweep along time, 64 at a time
         const long long shift_offset = pinned(batch * (4 * n_time) + kv_head * (2 * n_time) + group * n_time);
         while (tile < end_tile) {
-            // Unrolled, so that the loop over tiles that need no mask has none of its code
+            // Whole and masked tiles come in runs. Unrolling gives each kind its own loop.
             UNROLL for (int masked = 0; masked < 2; ++masked) {
                 while (tile < end_tile && whole != masked) {
                     // Wait for this tile, and start to copy the next

@@ -36,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(128, 1) packed_moe_multiply_both(
         const long long* __restrict__ order_ptr,  // [rows * 2]
         const long long* __restrict__ begin_ptr,  // [4]
         const long long* __restrict__ end_ptr,    // [4]
-        float* __restrict__ both_ptr) {           // [rows, 2, 2, 64]
+        bf16* __restrict__ both_ptr) {            // [rows, 2, 2, 64]
     bf16* const x_tile = dynamic_shared<bf16>();  // 10240 elements
     bf16* const gate_up_tile = reinterpret_cast<bf16*>(dynamic_shared<char>() + 20480);  // 10240 elements
 
@@ -89,31 +89,26 @@ extern "C" __global__ void __launch_bounds__(128, 1) packed_moe_multiply_both(
 }
 
 // Launch ceil(rows * 16 / 128) blocks of 128 threads.
-// hidden: 8 per thread, in vectors of 4
+// hidden: 8 per thread, in vectors of 8
 extern "C" __global__ void __launch_bounds__(128) packed_moe_forward(
         const long long* __restrict__ ids_ptr,  // [rows, 2]
         long long ids_stride,                   // from one row to the next
-        const float* __restrict__ both_ptr,     // [rows, 2, 2, 64], aligned to 16 bytes
-        bf16* __restrict__ inner_ptr,           // [rows, 2, 64]
+        const bf16* __restrict__ both_ptr,      // [rows, 2, 2, 64], aligned to 16 bytes
+        bf16* __restrict__ inner_ptr,           // [rows, 2, 64], aligned to 16 bytes
         long long n_rows) {
     // This thread's elements
     const long long item = blockIdx.x * 128LL + threadIdx.x;
     if (item >= n_rows * 2 * 8) return;
-    const unsigned hidden_thread = item % 8;
-    const int hidden = hidden_thread / 8 * 64 + hidden_thread % 8 * 4;
+    const int hidden = item % 8 * 8;
     const int slot = item / 8 % 2;
     const long long row = item / 8 / 2;
 
     // Load ids, both
     const long long ids = load(ids_ptr + row * ids_stride + slot);
     float both[8];
-    UNROLL for (int i = 0; i < 8; i += 4) {
-        load_vector<4>(&both[i], both_ptr + row * 256 + slot * 128 + hidden + i * 8);
-    }
+    load_vector<8>(both, both_ptr + row * 256 + slot * 128 + hidden);
     float both_value[8];
-    UNROLL for (int i = 0; i < 8; i += 4) {
-        load_vector<4>(&both_value[i], both_ptr + row * 256 + slot * 128 + 64 + hidden + i * 8);
-    }
+    load_vector<8>(both_value, both_ptr + row * 256 + slot * 128 + 64 + hidden);
 
     // inner = narrow(new_inner, bfloat16)
     const bool ids_in_range = 0 <= ids && ids < 4;
@@ -124,9 +119,7 @@ extern "C" __global__ void __launch_bounds__(128) packed_moe_forward(
         const float new_inner = x * fast_sigmoid(x) * up;
         inner[i] = to_float(round_to<bf16>(new_inner));
     }
-    UNROLL for (int i = 0; i < 8; i += 4) {
-        store_vector<4>(inner_ptr + row * 128 + slot * 64 + hidden + i * 8, &inner[i]);
-    }
+    store_vector<8>(inner_ptr + row * 128 + slot * 64 + hidden, inner);
 }
 
 // Launch (ceil(rows * 2 / 128) + 4) blocks of 128 threads and 46080 bytes of dynamic shared memory.
@@ -231,15 +224,15 @@ extern "C" __global__ void __launch_bounds__(128) packed_moe_sum_y(
 }
 
 // Launch ceil(rows * 2 / 32) blocks of 128 threads.
-// hidden: 4 threads x 16 per thread, in vectors of 4
+// hidden: 4 threads x 16 per thread, in vectors of 8
 extern "C" __global__ void __launch_bounds__(128) packed_moe_write_inner_weights(
         const long long* __restrict__ ids_ptr,  // [rows, 2]
         long long ids_stride,                   // from one row to the next
-        const float* __restrict__ both_ptr,     // [rows, 2, 2, 64], aligned to 16 bytes
+        const bf16* __restrict__ both_ptr,      // [rows, 2, 2, 64], aligned to 16 bytes
         const float* __restrict__ weights_ptr,  // [rows, 2]
         long long weights_stride,               // from one row to the next
         long long* __restrict__ keys_ptr,       // [rows, 2]
-        bf16* __restrict__ inner_weights_ptr,   // [rows, 2, 64]
+        bf16* __restrict__ inner_weights_ptr,   // [rows, 2, 64], aligned to 16 bytes
         long long n_rows) {
     // This thread's row, and its first element in it
     const long long item = blockIdx.x * 32LL + threadIdx.x / 4;
@@ -247,17 +240,17 @@ extern "C" __global__ void __launch_bounds__(128) packed_moe_write_inner_weights
     const long long flat = live ? item : 0;
     const int slot = flat % 2;
     const long long row = flat / 2;
-    const int hidden = threadIdx.x % 4 * 4;
+    const int hidden = threadIdx.x % 4 * 8;
 
     // Load ids, both, weights
     const long long ids = load(ids_ptr + row * ids_stride + slot);
     float both[16];
-    UNROLL for (int i = 0; i < 16; i += 4) {
-        load_vector<4>(&both[i], both_ptr + row * 256 + slot * 128 + hidden + i * 4);
+    UNROLL for (int i = 0; i < 16; i += 8) {
+        load_vector<8>(&both[i], both_ptr + row * 256 + slot * 128 + hidden + i * 4);
     }
     float both_value[16];
-    UNROLL for (int i = 0; i < 16; i += 4) {
-        load_vector<4>(&both_value[i], both_ptr + row * 256 + slot * 128 + 64 + hidden + i * 4);
+    UNROLL for (int i = 0; i < 16; i += 8) {
+        load_vector<8>(&both_value[i], both_ptr + row * 256 + slot * 128 + 64 + hidden + i * 4);
     }
     const float weights = load(weights_ptr + row * weights_stride + slot);
 
@@ -276,8 +269,8 @@ extern "C" __global__ void __launch_bounds__(128) packed_moe_write_inner_weights
     float inner_weights[16];
     UNROLL for (int i = 0; i < 16; ++i) inner_weights[i] = to_float(round_to<bf16>(inner[i] * weights));
     if (live) {
-        UNROLL for (int i = 0; i < 16; i += 4) {
-            store_vector<4>(inner_weights_ptr + row * 128 + slot * 64 + hidden + i * 4, &inner_weights[i]);
+        UNROLL for (int i = 0; i < 16; i += 8) {
+            store_vector<8>(inner_weights_ptr + row * 128 + slot * 64 + hidden + i * 4, &inner_weights[i]);
         }
     }
 }
@@ -347,15 +340,15 @@ extern "C" __global__ void __launch_bounds__(128, 1) packed_moe_multiply_dy_dot_
 
 // Launch ceil(rows * 2 / 16) blocks of 128 threads.
 // part: 1 thread x 2 per thread, in vectors of 2
-// hidden: 8 threads x 8 per thread, in vectors of 4
+// hidden: 8 threads x 8 per thread, in vectors of 8
 extern "C" __global__ void __launch_bounds__(128) packed_moe_backward(
         const long long* __restrict__ ids_ptr,      // [rows, 2]
         long long ids_stride,                       // from one row to the next
         const float* __restrict__ dy_dot_down_ptr,  // [rows, 2, 64], aligned to 16 bytes
         const float* __restrict__ weights_ptr,      // [rows, 2]
         long long weights_stride,                   // from one row to the next
-        const float* __restrict__ both_ptr,         // [rows, 2, 2, 64], aligned to 16 bytes
-        bf16* __restrict__ dboth_ptr,               // [rows, 2, 2, 64]
+        const bf16* __restrict__ both_ptr,          // [rows, 2, 2, 64], aligned to 16 bytes
+        bf16* __restrict__ dboth_ptr,               // [rows, 2, 2, 64], aligned to 16 bytes
         float* __restrict__ dweights_ptr,           // [rows, 2]
         long long n_rows) {
     // This thread's row, and its first element in it
@@ -364,23 +357,17 @@ extern "C" __global__ void __launch_bounds__(128) packed_moe_backward(
     const long long flat = live ? item : 0;
     const int slot = flat % 2;
     const long long row = flat / 2;
-    const int hidden = threadIdx.x % 8 * 4;
+    const int hidden = threadIdx.x % 8 * 8;
 
     // Load ids, dy_dot_down, weights, both
     const long long ids = load(ids_ptr + row * ids_stride + slot);
     float dy_dot_down[8];
-    UNROLL for (int i = 0; i < 8; i += 4) {
-        load_vector<4>(&dy_dot_down[i], dy_dot_down_ptr + row * 128 + slot * 64 + hidden + i * 8);
-    }
+    load_vector<8>(dy_dot_down, dy_dot_down_ptr + row * 128 + slot * 64 + hidden);
     const float weights = load(weights_ptr + row * weights_stride + slot);
     float both[8];
-    UNROLL for (int i = 0; i < 8; i += 4) {
-        load_vector<4>(&both[i], both_ptr + row * 256 + slot * 128 + hidden + i * 8);
-    }
+    load_vector<8>(both, both_ptr + row * 256 + slot * 128 + hidden);
     float both_value[8];
-    UNROLL for (int i = 0; i < 8; i += 4) {
-        load_vector<4>(&both_value[i], both_ptr + row * 256 + slot * 128 + 64 + hidden + i * 8);
-    }
+    load_vector<8>(both_value, both_ptr + row * 256 + slot * 128 + 64 + hidden);
 
     // sum_inner_dy_dot_down = sum(new_inner * dy_dot_down, hidden)
     const bool ids_in_range = 0 <= ids && ids < 4;
@@ -414,9 +401,7 @@ extern "C" __global__ void __launch_bounds__(128) packed_moe_backward(
     const float sum_outputs_dy = ids_in_range ? sum_inner_dy_dot_down : 0.0f;
     if (live) {
         UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int j = 0; j < 8; j += 4) {
-                store_vector<4>(dboth_ptr + row * 256 + slot * 128 + i * 64 + hidden + j * 8, &new_dboth[i][j]);
-            }
+            store_vector<8>(dboth_ptr + row * 256 + slot * 128 + i * 64 + hidden, &new_dboth[i][0]);
         }
     }
 
