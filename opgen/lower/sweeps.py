@@ -193,6 +193,4 @@ class Sweeps:
                 )
             for node in (node for node, own in self.tiles.online.items() if own is power):
                 code.fill(self.sums[node], factor.at, Op.MUL)
-        code.end_phase(
-            "Rescale the sums so far to the new maximum. ex2's factor holds log2(e) and any constant scale"
-        )
+        code.end_phase("Rescale the sums so far to the new maximum. ex2's factor holds log2(e) and any constant scale")

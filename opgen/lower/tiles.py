@@ -116,9 +116,7 @@ class TileLowering(Lowering):
             positions.start_at(axis, code.let(axis_names(axis), THREAD % 4 * code.places[axis].vector))
         if not self.looped:
             self._start_columns(self.starts[self.column])
-        code.end_phase(
-            "The block's tile, of which a thread has every eighth row and two of every eight columns"
-        )
+        code.end_phase("The block's tile, of which a thread has every eighth row and two of every eight columns")
 
     def _start_columns(self, start: Expr) -> None:
         self.positions.start_at(self.column, self.code.let(axis_names(self.column), start + THREAD % 4 * 2, start.type))
@@ -237,9 +235,7 @@ class TileLowering(Lowering):
             whole, masked = code.declare("whole", "bool", (), whole).var, variable("masked", "int32")
             alike = Apply(Op.NOT, (equal(whole, masked),), "bool")
             inner = While(all_of([less(tile, end), alike]), expected=self._half_of_the_tiles)
-            note = Comment(
-                ("Whole and masked tiles come in runs. Unrolling gives each kind its own loop.",)
-            )
+            note = Comment(("Whole and masked tiles come in runs. Unrolling gives each kind its own loop.",))
             outer = While(less(tile, end), [note, For(masked, ZERO, integer(2), unroll=True, body=[inner])])
         with code.looping(self.column, inner, outer):
             yield masked
