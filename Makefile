@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 COMPAT ?= .compat
+LEAVE_OUT ?= @tests/slow.args
 REPORT ?= build/gpu-check
 
-.PHONY: bench bench-layers bench-sweep compat gpu-check demo test lint oldest-nvrtc nvcc-check browser-check generated
+.PHONY: bench bench-layers bench-sweep compat gpu-check demo test test-all lint oldest-nvrtc nvcc-check browser-check generated
 
 # Generates the router, runs it forward and backward, and says what came out.
 demo: $(VENV)/.demo
@@ -13,7 +14,11 @@ demo: $(VENV)/.demo
 # NVIDIA has wheels of the oldest NVRTC for x86-64 only.
 test: lint $(if $(filter x86_64,$(shell uname -m)),oldest-nvrtc)
 	$(BIN)/opgen generate specs -o generated --check
-	$(BIN)/pytest --numprocesses auto
+	$(BIN)/pytest --numprocesses auto $(LEAVE_OUT)
+
+# Adds the slow tests that mostly repeat quicker ones.
+test-all:
+	$(MAKE) test LEAVE_OUT=
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,8 +1,10 @@
 """Gives the whole run throwaway caches and a CUDA device: a real GPU if there is one, and otherwise the stand-in."""
 
 import os
+import shlex
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 
 # Idle BLAS and OpenMP threads spin, and take the cores from the simulator. They read this when they are loaded.
 for _variable in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
@@ -16,6 +18,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import pytest  # noqa: E402
 import standin  # noqa: E402
+
+from opgen.runtime.simulator import host_compiler  # noqa: E402
 
 pytest_plugins = ["commands"]
 
@@ -37,9 +41,11 @@ def pytest_report_header() -> str:
 
 @pytest.fixture(autouse=True)
 def quick_builds(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> None:
-    """Most kernels here run for less time than optimizing them takes. These folders, and subprocesses, still do."""
-    if request.path.parent.name not in ("examples", "simulator", "bench", "fuzz"):
-        monkeypatch.setattr("opgen.runtime.simulator._SPEED_FLAGS", ("-Og",))
+    """The simulator's own tests, the fuzzer and the examples that train get kernels as a user does."""
+    optimized = request.path.parent.name in ("simulator", "fuzz") or request.path.stem == "test_training_examples"
+    if not optimized and (compiler := host_compiler.find()):
+        script = Path(__file__).with_name("quick_build.sh")
+        monkeypatch.setenv("CXX", shlex.join(["/bin/sh", str(script), *compiler.command]))
 
 
 @pytest.fixture

@@ -4,7 +4,9 @@ FOLDER is where pip put that NVRTC. It runs apart from pytest, since CuPy would 
 """
 
 import ctypes
+import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from graphs import running_sum
@@ -45,6 +47,8 @@ if __name__ == "__main__":
     folder, texts = Path(sys.argv[1]).resolve() / "nvidia" / "cuda_nvrtc" / "lib", sources()
     ctypes.CDLL(str(next(folder.glob("libnvrtc-builtins.so*"))), ctypes.RTLD_GLOBAL)
     library = ctypes.CDLL(str(folder / "libnvrtc.so.12"))
-    if first := next(filter(None, (complaint(library, *text) for text in texts.items())), None):
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        complaints = list(pool.map(lambda text: complaint(library, *text), texts.items()))
+    if first := next(filter(None, complaints), None):
         sys.exit(first)
     print(f"{len(texts)} sources compile with the oldest NVRTC.")

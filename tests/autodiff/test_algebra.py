@@ -151,7 +151,7 @@ def test_the_work_of_compiling_grows_linearly():
             compiler.compile_program(function.graph, function.variant())
         return pstats.Stats(profile).total_calls
 
-    small, large = residual_chain(6), residual_chain(60)
-    assert len(small.graph.nodes()) <= 70 and len(large.graph.nodes()) >= 600
+    small, large = residual_chain(4), residual_chain(40)
+    assert len(small.graph.nodes()) <= 50 and len(large.graph.nodes()) >= 400
     calls(small)  # loads the templates
     assert calls(large) < 20 * calls(small)

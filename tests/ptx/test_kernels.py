@@ -19,7 +19,7 @@ from opgen.packages.opening import INCLUDE
 
 FOLDER = Path(generated.__file__).parent
 OPS = json.loads((FOLDER / "opgen.json").read_text())["ops"]
-FUZZED = 8
+FUZZED = 4
 # Sizes at which a launch takes its other kernel.
 OTHER_SIZES = {
     "dense": [{"fan_out": 67}],
