@@ -48,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(128) rope_forward(
     }
 }
 
-// Launch (n_parts = min(ceil(batch * head / 512), 128)) * ceil(time * 8 / 8) blocks of 512 threads.
+// Launch (n_parts = min(ceil(batch * head / 128), 128)) * ceil(time * 8 / 32) blocks of 512 threads.
 // pair: 1 thread x 2 per thread, in vectors of 2
 // half: 8 per thread, in vectors of 8
 // each block sums its share of batch, head
@@ -76,7 +76,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) rope_backward(
 
     // This thread's elements
     const int part = blockIdx.x % n_parts;
-    const long long item = blockIdx.x / n_parts * 8LL + threadIdx.x % 8;
+    const long long item = blockIdx.x / n_parts * 32LL + threadIdx.x % 32;
     const bool live = item < n_time * 8;
     const long long flat = live ? item : 0;
     const int half = flat % 8 * 8;
@@ -90,15 +90,12 @@ extern "C" __global__ void __launch_bounds__(512, 1) rope_backward(
     load_vector<8>(sin, sin_ptr + time * sin_stride + half);
     float cos[8];
     load_vector<8>(cos, cos_ptr + time * cos_stride + half);
-    for (long long run = part * 512; run < n_batch * n_head; run += n_parts * 512) {
-        for (long long first = run; first < min(run + 512, n_batch * n_head); first += 64) {
+    for (long long run = part * 128; run < n_batch * n_head; run += n_parts * 128) {
+        for (long long first = run + threadIdx.x / 32; first < min(run + 128, n_batch * n_head); first += 16) {
             // dx = where(arange(pair) == 0, sin * dy + cos * dy_value, where(arange(pair) == 1, cos * dy - sin *
             //     dy_value, 0))
-            const long long index = first + threadIdx.x / 8;
-            const bool present = index < n_batch * n_head;
-            const long long flat_index = present ? index : first;
-            const long long head = flat_index % n_head;
-            const long long batch = flat_index / n_head;
+            const long long head = first % n_head;
+            const long long batch = first / n_head;
             float imag[8];
             load_vector<8>(imag, x_ptr + batch * x_batch_stride + time * x_time_stride + head * x_head_stride + 64 + half);
             float dy[8];
@@ -111,28 +108,122 @@ extern "C" __global__ void __launch_bounds__(512, 1) rope_backward(
             UNROLL for (int i = 0; i < 8; ++i) {
                 sin_or_cos[0][i] = sin[i] * dy[i] + cos[i] * dy_value[i];
                 sin_or_cos[1][i] = cos[i] * dy[i] - sin[i] * dy_value[i];
-                if (present) partial_dcos[i] += imag[i] * dy[i] + real[i] * dy_value[i];
-                if (present) partial_dsin[i] += real[i] * dy[i] - imag[i] * dy_value[i];
+                if (live) partial_dcos[i] += imag[i] * dy[i] + real[i] * dy_value[i];
+                if (live) partial_dsin[i] += real[i] * dy[i] - imag[i] * dy_value[i];
             }
-            if (live && present) {
+            if (live) {
                 UNROLL for (int i = 0; i < 2; ++i) {
                     store_vector<8>(dx_ptr + batch * (128 * n_time * n_head) + time * (128 * n_head) + head * 128 + i * 64 + half, &sin_or_cos[i][0]);
                 }
             }
         }
     }
-    block_reduce_each<8, Sum, 0x1f8>(partial_dcos, per_thread);
-    block_reduce_each<8, Sum, 0x1f8>(partial_dsin, per_thread);
+    block_reduce_each<8, Sum, 0x1e0>(partial_dcos, per_thread);
+    block_reduce_each<8, Sum, 0x1e0>(partial_dsin, per_thread);
 
     // Store partial_dcos
-    if (live && (threadIdx.x & 0x1f8) == 0) {
+    if (live && (threadIdx.x & 0x1e0) == 0) {
         store_vector<8>(partial_dcos_ptr + part * (64 * n_time) + time * 64 + half, partial_dcos);
     }
 
     // Store partial_dsin
-    if (live && (threadIdx.x & 0x1f8) == 0) {
+    if (live && (threadIdx.x & 0x1e0) == 0) {
         store_vector<8>(partial_dsin_ptr + part * (64 * n_time) + time * 64 + half, partial_dsin);
     }
+}
+
+// The same results as rope_backward, and faster if batch * head <= 16.
+// Launch (n_parts = min(ceil(batch * head / 128), 128)) * ceil(time * 8 / 128) blocks of 128 threads.
+// pair: 1 thread x 2 per thread, in vectors of 2
+// half: 8 per thread, in vectors of 8
+// each block sums its share of batch, head
+extern "C" __global__ void __launch_bounds__(128, 1) rope_backward_few_rows(
+        const bf16* x_ptr,                     // [batch, time, head, 128], aligned to 16 bytes
+        long long x_batch_stride,              // from one batch to the next
+        long long x_time_stride,               // from one time to the next
+        long long x_head_stride,               // from one head to the next
+        const bf16* dy_ptr,                    // [batch, time, head, 128], aligned to 16 bytes
+        long long dy_batch_stride,             // from one batch to the next
+        long long dy_time_stride,              // from one time to the next
+        long long dy_head_stride,              // from one head to the next
+        const float* __restrict__ sin_ptr,     // [time, 64], aligned to 16 bytes
+        long long sin_stride,                  // from one time to the next
+        const float* __restrict__ cos_ptr,     // [time, 64], aligned to 16 bytes
+        long long cos_stride,                  // from one time to the next
+        bf16* dx_ptr,                          // [batch, time, head, 128], aligned to 16 bytes
+        float* __restrict__ partial_dcos_ptr,  // [parts(batch, head), time, 64], aligned to 16 bytes
+        float* __restrict__ partial_dsin_ptr,  // [parts(batch, head), time, 64], aligned to 16 bytes
+        long long n_parts,
+        long long n_time,
+        long long n_batch,
+        long long n_head) {
+    // This thread's elements
+    const int part = blockIdx.x % n_parts;
+    const long long item = blockIdx.x / n_parts * 128LL + threadIdx.x;
+    const bool live = item < n_time * 8;
+    const long long flat = live ? item : 0;
+    const int half = flat % 8 * 8;
+    const long long time = flat / 8;
+
+    // partial_dcos = partial_sum(imag * dy + real * dy_value, (batch, head)); partial_dsin = partial_sum(real * dy
+    //     - imag * dy_value, (batch, head))
+    float partial_dcos[8] = {};
+    float partial_dsin[8] = {};
+    float sin[8];
+    load_vector<8>(sin, sin_ptr + time * sin_stride + half);
+    float cos[8];
+    load_vector<8>(cos, cos_ptr + time * cos_stride + half);
+    for (long long run = part * 8; run < n_batch * n_head; run += n_parts * 8) {
+        for (long long first = run; first < min(run + 8, n_batch * n_head); first += 2) {
+            // Load for 2 iterations at once
+            long long head[2];
+            long long batch[2];
+            float imag[2][8];
+            float dy[2][8];
+            float real[2][8];
+            float dy_value[2][8];
+            UNROLL for (int ahead = 0; ahead < 2; ++ahead) {
+                if (first + ahead < min(run + 8, n_batch * n_head)) {
+                    head[ahead] = (first + ahead) % n_head;
+                    batch[ahead] = (first + ahead) / n_head;
+                    load_vector<8>(&imag[ahead][0], x_ptr + batch[ahead] * x_batch_stride + time * x_time_stride + head[ahead] * x_head_stride + 64 + half);
+                    load_vector<8>(&dy[ahead][0], dy_ptr + batch[ahead] * dy_batch_stride + time * dy_time_stride + head[ahead] * dy_head_stride + 64 + half);
+                    load_vector<8>(&real[ahead][0], x_ptr + batch[ahead] * x_batch_stride + time * x_time_stride + head[ahead] * x_head_stride + half);
+                    load_vector<8>(&dy_value[ahead][0], dy_ptr + batch[ahead] * dy_batch_stride + time * dy_time_stride + head[ahead] * dy_head_stride + half);
+                }
+            }
+
+            // Take them in order
+            UNROLL for (int ahead = 0; ahead < 2; ++ahead) {
+                if (first + ahead < min(run + 8, n_batch * n_head)) {
+                    // dx = where(arange(pair) == 0, sin * dy + cos * dy_value, where(arange(pair) == 1, cos * dy -
+                    //     sin * dy_value, 0))
+                    float sin_or_cos[2][8];
+                    UNROLL for (int i = 0; i < 8; ++i) {
+                        sin_or_cos[0][i] = sin[i] * dy[ahead][i] + cos[i] * dy_value[ahead][i];
+                        sin_or_cos[1][i] = cos[i] * dy[ahead][i] - sin[i] * dy_value[ahead][i];
+                        if (live) {
+                            partial_dcos[i] += imag[ahead][i] * dy[ahead][i] + real[ahead][i] * dy_value[ahead][i];
+                        }
+                        if (live) {
+                            partial_dsin[i] += real[ahead][i] * dy[ahead][i] - imag[ahead][i] * dy_value[ahead][i];
+                        }
+                    }
+                    if (live) {
+                        UNROLL for (int i = 0; i < 2; ++i) {
+                            store_vector<8>(dx_ptr + batch[ahead] * (128 * n_time * n_head) + time * (128 * n_head) + head[ahead] * 128 + i * 64 + half, &sin_or_cos[i][0]);
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    // Store partial_dcos
+    if (live) store_vector<8>(partial_dcos_ptr + part * (64 * n_time) + time * 64 + half, partial_dcos);
+
+    // Store partial_dsin
+    if (live) store_vector<8>(partial_dsin_ptr + part * (64 * n_time) + time * 64 + half, partial_dsin);
 }
 
 // Launch ceil(time * 16 / 8) blocks of 256 threads.

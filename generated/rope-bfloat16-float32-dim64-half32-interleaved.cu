@@ -46,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(128) rope_forward(
     store_vector<8>(y_ptr + batch * (64 * n_time * n_head) + time * (64 * n_head) + head * 64 + half * 2, &y[0][0]);
 }
 
-// Launch (n_parts = min(ceil(batch * head / 512), 128)) * ceil(time * 8 / 8) blocks of 512 threads.
+// Launch (n_parts = min(ceil(batch * head / 128), 128)) * ceil(time * 8 / 32) blocks of 512 threads.
 // pair: 1 thread x 2 per thread, in vectors of 2
 // half: 4 per thread, in vectors of 4
 // each block sums its share of batch, head
@@ -74,7 +74,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) rope_backward(
 
     // This thread's elements
     const int part = blockIdx.x % n_parts;
-    const long long item = blockIdx.x / n_parts * 8LL + threadIdx.x % 8;
+    const long long item = blockIdx.x / n_parts * 32LL + threadIdx.x % 32;
     const bool live = item < n_time * 8;
     const long long flat = live ? item : 0;
     const int half = flat % 8 * 4;
@@ -88,23 +88,17 @@ extern "C" __global__ void __launch_bounds__(512, 1) rope_backward(
     load_vector<4>(sin, sin_ptr + time * sin_stride + half);
     float cos[4];
     load_vector<4>(cos, cos_ptr + time * cos_stride + half);
-    for (long long run = part * 512; run < n_batch * n_head; run += n_parts * 512) {
-        for (long long first = run; first < min(run + 512, n_batch * n_head); first += 256) {
+    for (long long run = part * 128; run < n_batch * n_head; run += n_parts * 128) {
+        for (long long first = run + threadIdx.x / 32; first < min(run + 128, n_batch * n_head); first += 64) {
             // Load for 4 iterations at once
-            long long index[4];
-            bool present[4];
-            long long flat_index[4];
             long long head[4];
             long long batch[4];
             float x[4][4][2];
             float dy[4][4][2];
             UNROLL for (int ahead = 0; ahead < 4; ++ahead) {
-                if (first + ahead * 64 < min(run + 512, n_batch * n_head)) {
-                    index[ahead] = first + ahead * 64 + threadIdx.x / 8;
-                    present[ahead] = index[ahead] < n_batch * n_head;
-                    flat_index[ahead] = present[ahead] ? index[ahead] : first + ahead * 64;
-                    head[ahead] = flat_index[ahead] % n_head;
-                    batch[ahead] = flat_index[ahead] / n_head;
+                if (first + ahead * 16 < min(run + 128, n_batch * n_head)) {
+                    head[ahead] = (first + ahead * 16) % n_head;
+                    batch[ahead] = (first + ahead * 16) / n_head;
                     load_vector<8>(&x[ahead][0][0], x_ptr + batch[ahead] * x_batch_stride + time * x_time_stride + head[ahead] * x_head_stride + half * 2);
                     load_vector<8>(&dy[ahead][0][0], dy_ptr + batch[ahead] * dy_batch_stride + time * dy_time_stride + head[ahead] * dy_head_stride + half * 2);
                 }
@@ -112,7 +106,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) rope_backward(
 
             // Take them in order
             UNROLL for (int ahead = 0; ahead < 4; ++ahead) {
-                if (first + ahead * 64 < min(run + 512, n_batch * n_head)) {
+                if (first + ahead * 16 < min(run + 128, n_batch * n_head)) {
                     // dx = where(arange(pair) == 0, sin * dy[1] + cos * dy[0], where(arange(pair) == 1, cos * dy[1]
                     //     - sin * dy[0], 0))
                     float sin_or_cos[4][2];
@@ -121,26 +115,26 @@ extern "C" __global__ void __launch_bounds__(512, 1) rope_backward(
                         const float real = x[ahead][i][0];
                         sin_or_cos[i][0] = sin[i] * dy[ahead][i][1] + cos[i] * dy[ahead][i][0];
                         sin_or_cos[i][1] = cos[i] * dy[ahead][i][1] - sin[i] * dy[ahead][i][0];
-                        if (present[ahead]) partial_dcos[i] += imag * dy[ahead][i][1] + real * dy[ahead][i][0];
-                        if (present[ahead]) partial_dsin[i] += real * dy[ahead][i][1] - imag * dy[ahead][i][0];
+                        if (live) partial_dcos[i] += imag * dy[ahead][i][1] + real * dy[ahead][i][0];
+                        if (live) partial_dsin[i] += real * dy[ahead][i][1] - imag * dy[ahead][i][0];
                     }
-                    if (live && present[ahead]) {
+                    if (live) {
                         store_vector<8>(dx_ptr + batch[ahead] * (64 * n_time * n_head) + time * (64 * n_head) + head[ahead] * 64 + half * 2, &sin_or_cos[0][0]);
                     }
                 }
             }
         }
     }
-    block_reduce_each<4, Sum, 0x1f8>(partial_dcos, per_thread);
-    block_reduce_each<4, Sum, 0x1f8>(partial_dsin, per_thread);
+    block_reduce_each<4, Sum, 0x1e0>(partial_dcos, per_thread);
+    block_reduce_each<4, Sum, 0x1e0>(partial_dsin, per_thread);
 
     // Store partial_dcos
-    if (live && (threadIdx.x & 0x1f8) == 0) {
+    if (live && (threadIdx.x & 0x1e0) == 0) {
         store_vector<4>(partial_dcos_ptr + part * (32 * n_time) + time * 32 + half, partial_dcos);
     }
 
     // Store partial_dsin
-    if (live && (threadIdx.x & 0x1f8) == 0) {
+    if (live && (threadIdx.x & 0x1e0) == 0) {
         store_vector<4>(partial_dsin_ptr + part * (32 * n_time) + time * 32 + half, partial_dsin);
     }
 }

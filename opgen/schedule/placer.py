@@ -262,7 +262,7 @@ class _Placer:
             return 0
         if self.wide in self.roles.spread and not tile_bits:
             return 0
-        chunks = volume([self.wide]) // self.wide_vector
+        chunks = volume([self.wide] if tile_bits else self.roles.rows) // self.wide_vector
         bits = min(_log2(chunks), _log2(tuning.neighbours(self.wide_vector > 1 and tile_bits > 0)))
         if self.time:  # a sector's worth, which leaves the most threads to time
             bits = min(bits, _log2(32 // dtypes.itemsize(self.accesses[0].memory.dtype)))

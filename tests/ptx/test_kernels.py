@@ -23,7 +23,7 @@ FUZZED = 4
 # Sizes at which a launch takes its other kernel.
 OTHER_SIZES = {
     "dense": [{"fan_out": 67}],
-    "rope": [{"batch": 130, "head": 8, "time": 1}],
+    "rope": [{"batch": 20, "head": 8, "time": 1}, {"batch": 1, "head": 3, "time": 5}],
     "linear_scan": [{"batch": 2, "time": 1027, "feature": 3}],
     **{f"sequence_{name}": [{"feature": 3}, {"feature": 67}] for name in ("mask", "reverse", "last")},
 }
