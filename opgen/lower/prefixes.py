@@ -12,7 +12,7 @@ from opgen.lower.statements import Invoke
 from opgen.lower.values import Values
 from opgen.passes.tuning import WARP
 
-_STEP_INSTRUCTIONS = {"decays": 5, "resets": 12, "increments": 9}
+_STEP_INSTRUCTIONS = {"decays": 6, "resets": 10, "increments": 12}
 
 
 def prefix(node: Node, values: Values) -> Array:
@@ -37,10 +37,10 @@ def prefix(node: Node, values: Values) -> Array:
     )
     layout = (place.vector, place.steps, bits(lanes), bits(tiles), Const(node.attr.reverse, "bool"))
     form = [node.attr.form.title()] * affine
-    levels = lanes.bit_count() * (13 if affine else 3 + place.vector)
+    levels = lanes.bit_count() * (11 if affine else 3 + place.vector) + 10 * affine
     count = (
         place.steps * (place.vector * (_STEP_INSTRUCTIONS[node.attr.form] if affine else 3) + levels)
-        + (7 if affine else 4) * 2 ** tiles.bit_count()
+        + (5 if affine else 4) * 2 ** tiles.bit_count()
     )
     with code.each(others) as element:
         args = (*(array.registers(element) for array in arrays), carry.at(element), *slots)

@@ -1,6 +1,5 @@
 """A linear layer, whose weight is a matrix or a structure."""
 
-import copy
 from typing import Any, Self
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 from opgen.errors import ArgumentError
 from opgen.generated import dense
 from opgen.language.annotations import Accepts, Float
+from opgen.language.reads import slots
 from opgen.nn.casting import autocast
 from opgen.specs.activations import Activation
 from opgen.support import containers
@@ -33,14 +33,14 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, torch.Tensor | np.ndarray)
 
 
-def _filled(shell: Any, keys: tuple[Any, ...], items: list[Any]) -> Any:
+def _filled(shell: Any, keys: tuple[Any, ...], items: list[Any], others: tuple[tuple[str, Any], ...]) -> Any:
     """`containers.rebuild`, in steps that torch.compile can trace."""
     if isinstance(shell, tuple):
         return tuple.__new__(type(shell), items)
     if isinstance(shell, (list, dict)):
         return items if isinstance(shell, list) else dict(zip(keys, items))
-    twin = copy.copy(shell)
-    for key, item in zip(keys, items):
+    twin = object.__new__(type(shell))
+    for key, item in (*others, *zip(keys, items)):
         object.__setattr__(twin, key, item)
     return twin
 
@@ -65,6 +65,8 @@ class StructuredWeight(torch.nn.Module):
                     self._cast += [number] * (declared.tensor.kind is Float)
         self._items = tuple(None if number in self._names else item for number, item in enumerate(items))
         self._shell = containers.rebuild(structure, keys, self._items)
+        names = (*getattr(structure, "__dict__", ()), *slots(type(structure)))
+        self._others = tuple((n, getattr(structure, n)) for n in names if n not in keys and hasattr(structure, n))
 
     def _hold(self, number: int, key: Any, value: Any) -> None:
         name = str(key).replace(".", "_") or "_"
@@ -82,7 +84,7 @@ class StructuredWeight(torch.nn.Module):
         for number, name in self._names.items():
             item = getattr(self, name)
             items[number] = item() if callable(item) else autocast(item) if number in self._cast else item
-        return _filled(self._shell, self._keys, items)
+        return _filled(self._shell, self._keys, items, self._others)
 
 
 class Dense(torch.nn.Linear):

@@ -68,6 +68,17 @@ inline void __syncthreads(int line = __builtin_LINE()) {
     simt::self()->services->barrier(simt::mutable_self(), 0, line);
 }
 
+// The count of votes only grows, so no thread has to clear it.
+inline int __syncthreads_or(int predicate, int line = __builtin_LINE()) {
+    static constexpr simt::SharedDeclaration VOTES = {"votes", sizeof(unsigned), alignof(unsigned), 0};
+    volatile unsigned& votes = *(unsigned*)simt::shared_array(&VOTES);
+    const unsigned before = votes;
+    __syncthreads(line);
+    votes = votes + (predicate != 0);
+    __syncthreads(line);
+    return votes != before;
+}
+
 inline void __syncwarp(unsigned mask = simt::ALL_LANES, int line = __builtin_LINE()) {
     if (mask != 1u << simt::lane()) simt::collective(simt::Collective::sync_warp, mask, 0, 0, line);
 }

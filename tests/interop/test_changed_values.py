@@ -86,7 +86,7 @@ def test_a_graph_tells_closures_apart_and_sees_their_state():
     def times(factors):
         return lambda x: x * factors[0]
 
-    factors, fast = [4], compiled(lambda x, layer: applied(x, layer))
+    factors, fast = [4], compiled(lambda x, layer: applied(x, layer), fullgraph=torch.__version__ >= "2.13")
     last = Layer(ONE, times(factors))
     assert [fast(ONE, layer) for layer in (Layer(ONE, times([2])), Layer(ONE, times([3])), last)] == [2, 3, 4]
     factors[0] = 5

@@ -216,6 +216,7 @@ WARP_FORMS = [
     Form(r"bar\.warp\.sync", "void b32", "sync_warp(a, line)"),
     Form(r"(?:bar|barrier)(?:\.cta)?\.sync(?:\.aligned)?", "void u32", "sync_block(a, line)"),
     Form(r"(?:bar|barrier)(?:\.cta)?\.sync(?:\.aligned)?", "void u32 u32", "sync_some(a, b, line)"),
+    Form(r"(?:bar|barrier)(?:\.cta)?\.red\.or(?:\.aligned)?\.pred", "pred u32 pred", "any_in_block(a, b, line)"),
     Form("trap", "void", 'fail("the kernel ran `trap`.", line)'),
 ]
 

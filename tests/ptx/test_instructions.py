@@ -107,6 +107,8 @@ CASES = {
     f"shfl.sync.down.b32 %d|%p, %t, 3, 31, -1; {FLAG}": lambda lane: lane < 29,
     "setp.lt.u32 %p, %t, 3; vote.sync.ballot.b32 %d, !%p, -1;": ALL - 7,
     f"setp.lt.u32 %p, %t, 3; vote.sync.all.pred %p, %p, -1; {FLAG}": 0,
+    f"setp.eq.u32 %p, %t, 7; bar.red.or.pred %p, 0, %p; {FLAG}": 1,
+    f"setp.eq.u32 %p, %t, 999; bar.red.or.pred %p, 0, %p; {FLAG}": 0,
     "shr.u32 %e, %t, 2; match.any.sync.b32 %d, %e, -1;": lambda lane: 15 << lane // 4 * 4,
     "sub.s32 %e, %t, 9; redux.sync.max.s32 %d, %e, -1;": 22,
     "sub.s32 %e, %t, 9; redux.sync.max.u32 %d, %e, -1;": ALL,

@@ -74,6 +74,16 @@ inline void sync_block(u32 barrier, int line) {
     self()->services->barrier(self(), 0, line);
 }
 
+inline bool any_in_block(u32 barrier, bool vote, int line) {
+    static constexpr simt::SharedDeclaration VOTES = {"votes", sizeof(u32), alignof(u32), 0};
+    volatile u32& votes = *(u32*)shared_array(VOTES);
+    const u32 before = votes;
+    sync_block(barrier, line);
+    votes = votes + vote;
+    sync_block(barrier, line);
+    return votes != before;
+}
+
 // The hardware joins any `count` threads that name a barrier, and the runtime joins an aligned group. The two agree
 // as long as each barrier belongs to one group and each group to one barrier, so anything else is reported.
 inline void sync_some(u32 barrier, u32 count, int line) {

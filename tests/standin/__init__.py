@@ -65,10 +65,11 @@ def install() -> None:
     os.environ["TRITON_LIBCUDA_PATH"] = native.folder.name  # Inductor asks Triton about the device
     site = Path(importlib.util.find_spec("cupy").origin).parent.parent
     header = next(_from_nvidia("*/include/cuda.h")).read_text()
+    version = int(re.search(r"#define CUDA_VERSION (\d+)", header)[1])
     native.load_driver(re.findall(r"\bcu[A-Z]\w+", header))
     for module in _WITH_A_STATIC_RUNTIME:
         native.redirect(next(site.glob(f"{module}.*.so")))
-    _replace_cublas(next(site.glob("cupy_backends/cuda/libs/cublas.*.so")))
+    _replace_cublas(next(site.glob("cupy_backends/cuda/libs/cublas.*.so")), version // 1000)
     images.watch_compiler()
 
     import cupy
@@ -81,9 +82,8 @@ def _from_nvidia(pattern: str) -> Iterator[Path]:
         yield from Path(folder).glob(pattern)
 
 
-def _replace_cublas(binding: Path) -> None:
+def _replace_cublas(binding: Path, major: int) -> None:
     """Whatever links against cuBLAS must find all its functions: CuPy's binding, and beside PyTorch its libraries."""
-    major = int(re.search(rb"libcublas\.so\.(\d+)", binding.read_bytes())[1])
     names = {name for name in native.symbols(binding, "-D", "--undefined-only") if name.startswith("cublas")}
     if real := next(_from_nvidia(f"*/lib/libcublas.so.{major}"), None):
         names |= {name for name in native.symbols(real, "-D", "--defined-only") if name.isidentifier()}

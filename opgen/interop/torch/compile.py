@@ -63,6 +63,13 @@ def _handle(value: Any) -> str:
 
 
 @torch.compiler.assume_constant_result
+def _has_state(function: types.FunctionType) -> bool:
+    """Whether another function may have the same code, which is all that Dynamo guards on before 2.13."""
+    defaults = function.__defaults__ or function.__kwdefaults__
+    return bool(function.__closure__ or (defaults and function.__globals__.get("__package__") != "opgen.language"))
+
+
+@torch.compiler.assume_constant_result
 def _field_names(cls: type) -> str | None:
     """A structure's fields, between spaces. Dynamo cannot look for them in every class."""
     names = containers.field_names(cls)
@@ -87,20 +94,21 @@ def _settable(cls: type, attributes: str) -> str:
     return " ".join(name for name, each in found.items() if inspect.isfunction(each) or not hasattr(each, "__get__"))
 
 
-def _held(handles: str) -> list[Held]:
-    return [Held(_pinned[handle], taken_apart=False) for handle in handles.split()]
+@torch.compiler.disable  # after a graph break, Dynamo would read it as a frame of its own
+def _survey(op: str, handles: str) -> Survey:
+    return Survey(_pinned[op].__wrapped__, [Held(_pinned[handle], taken_apart=False) for handle in handles.split()])
 
 
 @torch.compiler.assume_constant_result
 def _attributes(op: str, handles: str) -> str:
     """The attributes that an op may read when it is given these objects, between spaces."""
-    return " ".join(sorted(Survey(_pinned[op].__wrapped__, _held(handles)).names))
+    return " ".join(sorted(_survey(op, handles).names))
 
 
 @torch.compiler.assume_constant_result
 def _watch(op: str, handles: str) -> str:
     """The name of an attribute of `_live` that is true while the values that the op reads stay as they are now."""
-    _watches[name := f"unchanged{next(_numbers)}"] = Watch(Survey(_pinned[op].__wrapped__, _held(handles)).reads)
+    _watches[name := f"unchanged{next(_numbers)}"] = Watch(_survey(op, handles).reads)
     return name
 
 
@@ -157,11 +165,21 @@ class _Encoder:
         self.handles.append(handle := _handle(value))
         return handle
 
+    def _instance_variables(self, value: Any) -> list[str]:
+        if not _has_dict(type(value)):
+            return []
+        if "*" not in self.attributes:
+            return [name for name in self.attributes if name in value.__dict__]
+        if _PASSES_OBJECTS:
+            return [*value.__dict__]
+        self.obstacles.append(value)  # an older Dynamo cannot list them
+        return []
+
     def _structure(self, value: Any, names: str, depth: int) -> Encoded:
         fields = names.split()
         for name in _settable(type(value), " ".join(self.attributes)).split():
             getattr(value, name, None)  # for its guard: Dynamo has none on the keys of `__dict__`
-        variables = [*(value.__dict__ if _has_dict(type(value)) else ()), *_slots(type(value)).split()]
+        variables = [*self._instance_variables(value), *_slots(type(value)).split()]
         wanted = [name for name in variables if name in self.attributes or "*" in self.attributes]
         others = [name for name in wanted if name not in fields and hasattr(value, name)]
         outer, self.in_attribute = self.in_attribute, True
@@ -181,6 +199,8 @@ class _Encoder:
         if cls is Key:
             return ("key", value.bits)
         if isinstance(value, _CONSTANTS):
+            if not _PASSES_OBJECTS and isinstance(value, types.FunctionType) and _has_state(value):
+                self.obstacles.append(value)
             return ("object", self._object(value))
         if depth > containers.MAX_DEPTH + 2:
             self.obstacles.append(value)  # for the ordinary call to refuse
@@ -225,7 +245,8 @@ def _decode(encoded: Encoded) -> Any:
 
 @torch.compiler.disable(
     reason="The op is given a NumPy array, a Generator that the compiled function makes, or, before PyTorch 2.13, "
-    "a comptime object of a class of your own. Or it reads an array in a structure's attribute that is no field."
+    "a closure, a comptime object of your own class, or a structure whose attributes it reads by computed names. "
+    "Or it reads an array in a structure's attribute that is no field."
 )
 def _outside(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return op(*args, **kwargs)
