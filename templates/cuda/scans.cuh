@@ -82,9 +82,9 @@ template <class Form, class T> struct alignas(2 * sizeof(T)) Affine {
 template <class T> DEVICE bool same(T x, T y) { return x == y || (x != x && y != y); }
 
 //@ within_rounding
-// Whether x and y differ by at most 64 units in the last place of `scale`, or by a subnormal number.
+// Whether x and y differ by at most 16 units in the last place of `scale`, or by a subnormal number.
 template <class T> DEVICE bool within_rounding(T x, T y, T scale) {
-    constexpr T RELATIVE = sizeof(T) == 4 ? 0x1p-17 : 0x1p-46, SUBNORMAL = sizeof(T) == 4 ? 0x1p-126 : 0x1p-1022;
+    constexpr T RELATIVE = sizeof(T) == 4 ? 0x1p-19 : 0x1p-48, SUBNORMAL = sizeof(T) == 4 ? 0x1p-126 : 0x1p-1022;
     return fabs(x - y) < fma(RELATIVE, scale, SUBNORMAL) || same(x, y);
 }
 

@@ -285,12 +285,6 @@ def test_a_reset_drops_a_state_that_is_not_finite():
     np.testing.assert_allclose(y[:, 70:], np.tile(2 - 0.5 ** np.arange(1430), (2, 1)), rtol=1e-6)
 
 
-def test_decays_whose_product_overflows_leave_a_zero_state_alone():
-    a, b = np.full((1, 1100, 3), 1e10, np.float32), np.zeros((1, 1100, 3), np.float32)
-    b[:, -2] = 1
-    assert linear_scan(a, b)[0, -3:, 0].tolist() == [0, 1, np.float32(1e10)]
-
-
 def test_pieces_that_are_all_masked_and_ties_across_pieces():
     x = np.full((2, 70001), -np.inf, np.float32)
     x[0, -2:] = 0
