@@ -485,19 +485,76 @@ template <unsigned LANES, unsigned TILES, bool REVERSE> struct Tiles {
     DEVICE static int slot(int tile) { return ((threadIdx.x & ~TILES) + tile * APART) / (LANES + 1); }
 };
 
-// The step h -> a * h + b. IDLE is the a that changes nothing, and `both` the a of two steps in a row.
+// The step h -> a * h + b. IDLE is the a that changes nothing, and `both` the a of two steps in a row. `scale` follows the
+// magnitude of h's terms, to which its rounding error is proportional.
 struct Decays {
     static constexpr int IDLE = 1;
     template <class T> DEVICE static T step(T a, T h, T b) { return a * h + b; }
     template <class T> DEVICE static T both(T first, T a) { return a * first; }
+    template <class T> DEVICE static T scale(T last, T a, T, T b) { return fma(fabs(a), last, fabs(b)); }
 };
 
-// Several steps as one. A product of many decays may overflow where no single step does, so h = 0 gives b.
+// Several steps as one.
 template <class Form, class T> struct alignas(2 * sizeof(T)) Affine {
     T a, b;
-    DEVICE T operator()(T h) const { return h == 0 ? b : Form::step(a, h, b); }
+    DEVICE T operator()(T h) const { return Form::step(a, h, b); }
     DEVICE Affine after(Affine first) const { return {Form::both(first.a, a), (*this)(first.b)}; }
 };
+
+template <class T> DEVICE bool same(T x, T y) { return x == y || (x != x && y != y); }
+
+// Whether x and y differ by at most 16 units in the last place of `scale`, or by a subnormal number.
+template <class T> DEVICE bool within_rounding(T x, T y, T scale) {
+    constexpr T RELATIVE = sizeof(T) == 4 ? 0x1p-19 : 0x1p-48, SUBNORMAL = sizeof(T) == 4 ? 0x1p-126 : 0x1p-1022;
+    return fabs(x - y) < fma(RELATIVE, scale, SUBNORMAL) || same(x, y);
+}
+
+// Fills h with the carry before each step of a tile, and returns the carry after the tile. The composed maps give each
+// vector's first carry, and the one after the tile. Composing can overflow, underflow or cancel where single steps do
+// not, so each vector's own steps must lead to the next one's start. If they do not, the tile takes its steps in order.
+template <int N, int COUNT, unsigned LANES, bool REVERSE, class Form, class T>
+DEVICE T scan_tile(T* h, const T* a, const T* b, const Affine<Form, T>* maps, T before) {
+    constexpr int NEXT = REVERSE ? -1 : 1, FIRST = REVERSE ? LANES : 0;
+    const int lane = threadIdx.x & LANES;
+    const auto from_lane = [](T x, int source) { return LANES ? __shfl_sync(0xffffffff, x, source, LANES + 1) : x; };
+    const auto any_lane = [](bool x) { return LANES ? __any_sync(0xffffffff, x) : x; };
+    T x, scale;
+    const auto take_steps = [&](int v) {
+        scale = fabs(x);
+        UNROLL for (int j = v * N; j < v * N + N; ++j) {
+            const int i = REVERSE ? COUNT * N - 1 - j : j;
+            h[i] = x;
+            scale = Form::scale(scale, a[i], x, b[i]);
+            x = Form::step(a[i], x, b[i]);
+        }
+    };
+    T start = LANES ? maps[0](before) : before;
+    bool wrong = false;
+    UNROLL for (int v = 0; v < COUNT; ++v) {
+        x = start;
+        take_steps(v);
+        const T following = maps[v + 1](before), next = from_lane(lane == FIRST ? following : start, lane + NEXT);
+        const bool settled = Form::IDLE == 0 && x == before;  // the moving average of a constant stays exact
+        wrong |= settled ? next != x : !within_rounding(x, next, scale);
+        start = following;
+    }
+    if constexpr (LANES == 0 && COUNT == 1) return wrong ? x : start;
+    if (!any_lane(wrong)) return start;
+
+    // Each round settles at least one more lane. Other scans in the warp keep their results.
+    if constexpr (LANES != 0) wrong = warp_any<LANES>(wrong);
+    UNROLL for (int v = 0; v < COUNT; ++v) {
+        for (T guess = before;;) {
+            x = guess;
+            if (wrong) take_steps(v);
+            const T previous = from_lane(x, lane - NEXT);
+            if (!any_lane(lane != FIRST && !same(guess, previous))) break;
+            if (lane != FIRST) guess = previous;
+        }
+        before = from_lane(x, FIRST - NEXT);
+    }
+    return wrong ? before : start;
+}
 
 // For steps of one Form from h = carry, replaces each b by the h that its step starts from.
 template <int N, int COUNT, unsigned LANES, unsigned TILES, bool REVERSE, class Form, class T>
@@ -505,43 +562,45 @@ DEVICE void affine_scan(T* b, const T* a, T& carry, T* shared = nullptr) {
     using Order = Tiles<LANES, TILES, REVERSE>;
     using Map = Affine<Form, T>;
     const auto at = [](int i) { return REVERSE ? COUNT * N - 1 - i : i; };
-    Map tile = {Form::IDLE, 0}, earlier[COUNT];  // all of the tile's steps, and those before each of the thread's vectors
+    Map maps[COUNT + 1];  // the tile's steps before each of the thread's vectors, and then all of its steps
+    Map& tile = maps[COUNT];
     UNROLL for (int v = 0; v < COUNT; ++v) {
-        Map own = {Form::IDLE, 0};
-        UNROLL for (int i = v * N; i < v * N + N; ++i) {
-            own = {Form::both(own.a, a[at(i)]), Form::step(a[at(i)], own.b, b[at(i)])};
-        }
-        Map lanes = {Form::IDLE, 0};
+        Map own = {a[at(v * N)], b[at(v * N)]}, lanes = {Form::IDLE, 0};
+        UNROLL for (int i = v * N + 1; i < v * N + N; ++i) own = Map{a[at(i)], b[at(i)]}.after(own);
         UNROLL for (int bit = 1; bit <= LANES; bit *= 2) {
             const Map other = {swap_lanes(own.a, bit), swap_lanes(own.b, bit)};
             const bool later = bool(threadIdx.x & bit) != REVERSE;
             if (later) lanes = lanes.after(other);
             own = later ? own.after(other) : other.after(own);
         }
-        earlier[v] = v ? lanes.after(tile) : lanes;
+        maps[v] = v ? lanes.after(tile) : lanes;
         tile = v ? own.after(tile) : own;
     }
-    T before = carry;
-    if constexpr (TILES != 0) {
-        Map* const tiles = reinterpret_cast<Map*>(shared);
-        if ((threadIdx.x & LANES) == 0) store(tiles + Order::slot(Order::own()), tile);
+    T h[COUNT * N];
+    if constexpr (TILES == 0) {
+        carry = scan_tile<N, COUNT, LANES, REVERSE>(h, a, b, maps, carry);
+    } else {
+        const auto slot = [shared](int tile) { return reinterpret_cast<Map*>(shared) + Order::slot(tile); };
+        const int own = Order::own(), place = Order::nth(own);
+        T before = carry;
+        if ((threadIdx.x & LANES) == 0) store(slot(own), tile);
         __syncthreads();
         UNROLL for (int n = 0; n < Order::COUNT; ++n) {
-            if (Order::nth(n) == Order::own()) before = carry;
-            carry = load(tiles + Order::slot(Order::nth(n)))(carry);
+            if (n == place) before = carry;
+            carry = load(slot(Order::nth(n)))(carry);
         }
-        __syncthreads();
-    } else {
-        carry = tile(carry);
-    }
-    UNROLL for (int v = 0; v < COUNT; ++v) {
-        T h = LANES || v ? earlier[v](before) : before;
-        UNROLL for (int i = v * N; i < v * N + N; ++i) {
-            const T next = Form::step(a[at(i)], h, b[at(i)]);
-            b[at(i)] = h;
-            h = next;
+        // If a tile took its steps in order, the tiles after it start again from its result.
+        for (T passed = tile(before);;) {
+            const T after = scan_tile<N, COUNT, LANES, REVERSE>(h, a, b, maps, before);
+            if (!__syncthreads_or(!same(after, passed))) break;
+            passed = after;
+            if ((threadIdx.x & LANES) == 0) store(&slot(own)->b, after);
+            __syncthreads();
+            if (place > 0) before = load(&slot(Order::nth(place - 1))->b);
+            carry = load(&slot(Order::nth(Order::COUNT - 1))->b);
         }
     }
+    UNROLL for (int i = 0; i < COUNT * N; ++i) b[i] = h[i];
 }
 
 // Starts to copy 16 bytes from global to shared memory. Unless `present`, it reads nothing and writes zeros.
