@@ -24,6 +24,7 @@ from opgen.passes import (
     chunks,
     cut,
     factors,
+    gathers,
     groups,
     pairs,
     parts,
@@ -237,6 +238,7 @@ def emit(state: State) -> State:
 PASSES: tuple[Pass, ...] = (
     _on_each_graph(parts.split_concatenations),
     _on_each_graph(factors.factor_reshapes),
+    _on_each_graph(gathers.join_gathers),
     _on_each_graph(algebra.simplify),
     transform,
     differentiate,

@@ -360,13 +360,25 @@ def lookup(x: Node, indices: Mapping[Axis, Node]) -> Node:
     return make(Op.LOOKUP, (x, *(indices[axis] for axis in over)), x.dtype, over=over, bounds=x.bounds) if over else x
 
 
+def flatten(indices: Mapping[Axis, Node]) -> Node:
+    """The flat index of some that are in range. It is marked, so that `unflatten` finds them again."""
+    flat = const(0, "int64")
+    for axis, position in indices.items():
+        flat = add(mul(flat, size((axis,))), position, attr="flat")
+    return flat
+
+
 def unflatten(flat: Node, axes: Axes) -> dict[Axis, Node]:
     """The index along each axis that a flat index, which is in range, stands for."""
     if flat.op is Op.IOTA and [axis.size for axis in flat.into] == [axis.size for axis in axes]:
         return {axis: iota(other) for axis, other in zip(axes, flat.into)}
     indices = {}
     for axis in reversed(axes[1:]):
-        indices[axis], flat = apply(Op.MOD, flat, size((axis,))), apply(Op.FLOORDIV, flat, size((axis,)))
+        match flat:
+            case Node(op=Op.ADD, attr="flat", args=(Node(op=Op.MUL, args=(rest, n)), last)) if n is size((axis,)):
+                indices[axis], flat = last, rest
+            case _:
+                indices[axis], flat = apply(Op.MOD, flat, size((axis,))), apply(Op.FLOORDIV, flat, size((axis,)))
     return {**dict.fromkeys(axes[:1], flat), **indices}
 
 

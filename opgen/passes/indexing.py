@@ -10,10 +10,16 @@ from opgen.ir.graph import Names
 from opgen.ir.naming import readable
 from opgen.ir.nodes import GROUPED, POINTWISE, Axes, Axis, Kind, Node, Op, fresh, make, ordered, volume, walk
 from opgen.ir.plan import ceiling
-from opgen.passes import tuning
+from opgen.passes import tuning, windows
 from opgen.passes.spread import Spreader
 
 _IN_MEMORY = (Op.INPUT, Op.DOT, Op.SORT, Op.RUN, Op.SEGMENT_SUM, Op.IOTA, *GROUPED)
+COMBINES = {"sum": Op.ADD, "unrolled": Op.ADD, "max": Op.MAXIMUM, "peak": Op.MAXIMUM, "min": Op.MINIMUM}
+
+
+def _is_cheap(node: Node) -> bool:
+    """A stencil is pointwise too, but one of another would multiply their terms."""
+    return node.op in POINTWISE and not (node.op is Op.STOP and node.attr == "stencil")
 
 
 def index(x: Node, indices: Mapping[Axis, Node], *, always_push: bool = False) -> Node:
@@ -23,12 +29,12 @@ def index(x: Node, indices: Mapping[Axis, Node], *, always_push: bool = False) -
         return not node.axes.isdisjoint(indices)
 
     def operands(node: Node) -> tuple[Node, ...]:
-        return () if not varies(node) else node.args[1:] if node.op is Op.LOOKUP else node.args * (node.op in POINTWISE)
+        return () if not varies(node) else node.args[1:] if node.op is Op.LOOKUP else node.args * _is_cheap(node)
 
     if x.holes:
         return _rename_dot(x, indices) or build.lookup(x, indices)
     region = walk([x], operands)
-    sources = [n.args[0] if n.op is Op.LOOKUP else n for n in region if varies(n) and n.op not in POINTWISE]
+    sources = [n.args[0] if n.op is Op.LOOKUP else n for n in region if varies(n) and not _is_cheap(n)]
     # A computed source is then stored instead of x. That pays where x is much larger, as an outer product is.
     names_registers = all(a.static and a.length <= tuning.SHORT_AXIS and i.op is Op.CONST for a, i in indices.items())
     if (
@@ -45,24 +51,17 @@ def index(x: Node, indices: Mapping[Axis, Node], *, always_push: bool = False) -
     for node in region:
         if not varies(node):
             done[node] = node
-        elif node.op in POINTWISE:
+        elif _is_cheap(node):
             done[node] = build.rebuild(node, [done[arg] for arg in node.args])
         elif node.op is Op.LOOKUP:
             done[node] = build.lookup(
                 node.args[0], {**indices, **{a: done[i] for a, i in zip(node.over, node.args[1:])}}
             )
         elif node.op is Op.IOTA:
-            done[node] = _flat({axis: indices.get(axis) or build.iota(axis) for axis in node.into})
+            done[node] = build.flatten({axis: indices.get(axis) or build.iota(axis) for axis in node.into})
         else:
             done[node] = build.lookup(node, indices)
     return done[x]
-
-
-def _flat(indices: Mapping[Axis, Node]) -> Node:
-    flat = build.const(0, "int64")
-    for axis, position in indices.items():
-        flat = build.add(build.mul(flat, build.size((axis,))), position)
-    return flat
 
 
 def _rename_dot(x: Node, indices: Mapping[Axis, Node]) -> Node | None:
@@ -77,6 +76,12 @@ def _rename_dot(x: Node, indices: Mapping[Axis, Node]) -> Node | None:
     return build.dot(left, right, [twins.get(axis, axis) for axis in x.over], x.attr)
 
 
+def term_by_term(kind: str, x: Node, over: Axes) -> Node:
+    picks = (build.unflatten(build.const(number, "int64"), over) for number in range(volume(over)))
+    terms = (index(x, pick, always_push=True) for pick in picks)
+    return functools.reduce(functools.partial(build.apply, COMBINES[kind]), terms)
+
+
 def lower(node: Node, spreader: Spreader, names: Names) -> Node | None:
     match node.op:
         case Op.GATHER:
@@ -88,8 +93,9 @@ def lower(node: Node, spreader: Spreader, names: Names) -> Node | None:
             moved = index(node.args[0], {over: build.clamp(build.add(build.iota(into), node.attr), node.over)})
             return build.where(build.inside_window(over, into, node.attr), moved, 0)
         case Op.REDUCE if node.attr == "unrolled":
-            picks = (build.unflatten(build.const(number, "int64"), node.over) for number in range(volume(node.over)))
-            return functools.reduce(build.add, (index(node.args[0], pick, always_push=True) for pick in picks))
+            return term_by_term(node.attr, node.args[0], node.over)
+        case Op.REDUCE if node.attr in COMBINES and windows.is_stencil(node):
+            return build.apply(Op.STOP, term_by_term(node.attr, node.args[0], node.over), attr="stencil")
         case Op.REDUCE if single := {axis: build.const(0, "int64") for axis in node.over if axis.size == 1}:
             return build.reduce(node.attr, index(node.args[0], single, always_push=True), set(node.over) - set(single))
         case Op.SCATTER:
@@ -110,7 +116,7 @@ def _scatter(node: Node, spreader: Spreader, names: Names) -> Node:
     if across and (
         targets > (tuning.SHORT_AXIS if carries_rows else tuning.WIDEST_HISTOGRAM) or set(across) & set(into)
     ):
-        return _sorted_scatter(node, names)
+        return _gathered(node, spreader, names) or _sorted_scatter(node, names)
     if not carries_rows and tuning.scatters_through_shared(entries, targets):
         row = build.scatter(x, ids, within, into, kind)  # stays a SCATTER, which goes through shared memory
     elif entries <= tuning.SHORT_AXIS:
@@ -122,8 +128,17 @@ def _scatter(node: Node, spreader: Spreader, names: Names) -> Node:
         x, ids = (index(arg, {axis: build.iota(twin) for axis, twin in twins.items()}) for arg in (x, ids))
         row = build.reduce(kind, build.scatter(x, ids, (), into, kind), twins.values())
     else:
-        return _sorted_scatter(node, names)
+        return _gathered(node, spreader, names) or _sorted_scatter(node, names)
     return build.reduce(kind, row, across)
+
+
+def _gathered(scatter: Node, spreader: Spreader, names: Names) -> Node | None:
+    found = None if scatter.holes else windows.sources(scatter)
+    if found is None:
+        return None
+    kind, term = scatter.attr, index(scatter.args[0], found.indices, always_push=True)
+    total = build.reduce(kind, build.where(found.exists, term, build.identity(kind, term.dtype)), found.taps)
+    return (total.op is Op.REDUCE and lower(total, spreader, names)) or total
 
 
 def _sort(keys: Node, entries: Axes, targets: Axes, names: Names) -> tuple[Node, ...]:

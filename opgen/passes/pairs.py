@@ -1,6 +1,5 @@
 """Tells which values outgrow every array of an op, and which short sums among those need never be stored."""
 
-import functools
 from collections import Counter
 from collections.abc import Iterable
 
@@ -8,8 +7,6 @@ from opgen.ir import build
 from opgen.ir.graph import Graph, Names
 from opgen.ir.nodes import Axis, Node, Op, volume
 from opgen.passes import indexing, tuning
-
-_EXTREMES = {"max": Op.MAXIMUM, "min": Op.MINIMUM}
 
 
 class Sizes:
@@ -60,10 +57,8 @@ def unroll_pair_sums(graphs: list[Graph], names: Names) -> list[Graph]:
                 node = build.reduce("sum", build.mul(*node.args), node.over)
         if not (node.op is Op.REDUCE and _within(node.over, tuning.SHORT_AXIS) and sizes.outgrows_ports(node.axes)):
             return node
-        if node.attr in _EXTREMES:  # as in a norm; an extreme has the same bits in any order, and needs no mark
-            picks = (build.unflatten(build.const(number, "int64"), node.over) for number in range(volume(node.over)))
-            terms = (indexing.index(node.args[0], pick, always_push=True) for pick in picks)
-            return functools.reduce(functools.partial(build.apply, _EXTREMES[node.attr]), terms)
+        if node.attr in ("max", "min"):  # as in a norm; an extreme has the same bits in any order, and needs no mark
+            return indexing.term_by_term(node.attr, node.args[0], node.over)
         return build.unrolled_sum(node.args[0], node.over) if node.attr == "sum" else node
 
     return [graph.rewrite(rewrite, names) for graph in graphs]

@@ -4,21 +4,19 @@ Each piece gets a block, and a second reduction merges the pieces in a fixed ord
 pieces, so a row has the same bits in any batch.
 """
 
-import functools
 import math
 from collections.abc import Callable, Mapping
 
 from opgen.ir import build
 from opgen.ir.graph import Graph, inherit
 from opgen.ir.naming import candidates
-from opgen.ir.nodes import Axes, Axis, Kind, Node, Op, volume
+from opgen.ir.nodes import POINTWISE, Axes, Axis, Kind, Node, Op, volume
 from opgen.passes import statistics, tuning
 from opgen.passes.arithmetic import is_softmax_total
-from opgen.passes.indexing import index
+from opgen.passes.indexing import COMBINES, index, term_by_term
 from opgen.passes.order import AxisOrder
 from opgen.passes.spread import Spreader
-
-_MERGES = {"sum": Op.ADD, "max": Op.MAXIMUM, "peak": Op.MAXIMUM, "min": Op.MINIMUM}
+from opgen.passes.terms import region
 
 
 class _Pieces:
@@ -63,11 +61,9 @@ class _Pieces:
 
         Not so the pieces of columns: each thread would read every piece of its own column.
         """
-        if volume(self.outer) > tuning.SHORT_AXIS or self.in_columns or kind not in _MERGES:
+        if volume(self.outer) > tuning.SHORT_AXIS or self.in_columns or kind not in COMBINES:
             return build.reduce(kind, partial, self.outer)
-        picks = (build.unflatten(build.const(number, "int64"), self.outer) for number in range(volume(self.outer)))
-        terms = (index(partial, pick, always_push=True) for pick in picks)
-        return functools.reduce(functools.partial(build.apply, _MERGES[kind]), terms)
+        return term_by_term(kind, partial, self.outer)
 
 
 def split_long_rows(graph: Graph) -> Graph:
@@ -84,7 +80,9 @@ def split_long_rows(graph: Graph) -> Graph:
         length, rows = volume(along, run_time=0), volume(node.axes.difference(node.into), run_time=1)
         if not node.args[0].axes.issuperset(node.over) or length <= tuning.LONGEST_WHOLE_COLUMN:
             return None
-        in_columns = order(node.args[0].axes)[-1] in node.axes and volume(order(node.axes)[-1:]) >= tuning.WARP
+        column, read = order(node.args[0].axes)[-1], (n for n in region(node.args[0], along) if n.op not in POINTWISE)
+        in_columns = column in node.axes and volume([column]) >= tuning.WARP
+        in_columns &= any(n.axes >= node.axes and not n.axes.isdisjoint(along) for n in read)  # else it reduces pairs
         if node.op is Op.REDUCE and in_columns and not across and rows < tuning.WARP * tuning.ENOUGH_ROWS:
             return _reduction(node, done, _Pieces(along, tuning.column_piece(length), in_columns=True), named)
         if node.op is Op.TOP_K:

@@ -17,6 +17,8 @@ MOST_UNSHARED = 8  # independent elements that one row's threads may keep to the
 MOST_ELEMENTS = 48  # of one value in one thread, in 32-bit words
 MOST_ELEMENTS_ALONE = 256  # for a single node, which has no other schedule
 MOST_UNROLLED = 6000  # elements of all values in one thread; more take long to compile, and overflow a fiber's stack
+MOST_EARLY_LOADS = 10  # that a kernel issues before anything else, each with registers of its own
+MOST_RAGGED = 24  # vector accesses along an axis of run-time size, each of which takes long to compile
 MOST_UNROLLED_ROUNDS = 16  # of a top-k
 LONGEST_SORTED = 8192  # elements that a block sorts in its registers
 SORTED_KEYS = 16  # for each thread, which fills the largest block at that length
@@ -48,6 +50,7 @@ SEGMENT_PIECES = 16, 512  # sorted entries of a scatter that are added up, befor
 ENTRIES_AHEAD = 2  # in a loop over a target's own entries, of which it has few; more would cost every thread registers
 SHORT_ROW = 64  # elements of a last axis, below which a thread's vectors run on into the next row
 PAIRED_ROWS, SHORTEST_PAIRED = 8, 256  # rows that share a thread's loads from an array of at least so many elements
+SHORTEST_SIDE, MOST_PRODUCT_TERMS = 32, 128  # of a reduction over pairs of rows, and what a thread computes at a time
 LARGEST_SQUARE = 64  # elements that a thread transposes in its registers
 
 # Sums over rows
@@ -55,6 +58,8 @@ LONGEST_UNSPREAD = 1024  # static rows that a single stage reduces
 WIDEST_UNSPREAD = 64  # elements of a result that leaves the rows of a sequence to one block
 WIDEST_PARTIAL = 16384  # a wider result has parallel work enough of its own, and would not fit a multiprocessor
 SHORTEST_RUN = 8  # rows that a thread adds to a column's partial sum, to pay for combining and storing it
+MOST_TAPS = 64  # entries that each target of a scatter may try, where ids are linear in the entries' positions
+LARGEST_STENCIL = 2000  # nodes of a reduction over such taps, when it is written out term by term
 WIDEST_HISTOGRAM = 1024  # targets that every row may visit, where a scatter across rows then needs no sort
 
 # Saving, recomputing and copying
@@ -152,6 +157,16 @@ def scatters_through_shared(entries: int, targets: int) -> bool:
 def looped_threads(static: bool, beside_rows: bool) -> int:
     """For a row that is read in a loop. A run-time length is often short."""
     return 32 if beside_rows else 256 if static else 64
+
+
+def product_rows(nodes: int) -> int:
+    """Of a thread's rectangle of pairs. The more work each pair takes, the less it matters how often a load is used."""
+    return PAIRED_ROWS if nodes <= 6 else PAIRED_ROWS // 2 if nodes <= 24 else PAIRED_ROWS // 4
+
+
+def product_threads(length: int) -> int:
+    """That share each reduction of a rectangle of pairs. Each has a whole rectangle of sums to combine at the end."""
+    return 4 if length <= 1024 else 32
 
 
 def looped_elements(static: bool, beside_rows: bool) -> int:

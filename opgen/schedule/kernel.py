@@ -98,6 +98,7 @@ class Kernel:
                 late.add(node)
         early = [node for node in self.loads if node not in late and not all(axis.static for axis in node.axes)]
         early.sort(key=lambda node: bool(self.operands(node)))
+        del early[tuning.MOST_EARLY_LOADS :]
         # A sum over rows that waits for no reduction goes next, which frees the registers of its terms.
         early += [node for node in self.heavy if node.op is Op.PARTIAL and node.args[0] not in late]
         return walk([*early, *found], self.operands)

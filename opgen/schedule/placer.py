@@ -13,6 +13,7 @@ from opgen.schedule.kernel import Kernel
 from opgen.schedule.memory import Access
 from opgen.schedule.placement import Place, Placement, Stage
 from opgen.schedule.roles import Roles, assign
+from opgen.schedule.sides import find_sides
 
 _MOST_BITS = tuning.LARGEST_BLOCK.bit_length() - 1
 
@@ -33,6 +34,7 @@ def place(kernel: Kernel, order: AxisOrder, *, alone: bool = False, whole_blocks
     placer = _Placer(kernel, roles, order, whole_blocks)
     looped = {axis for axis in roles.tile if not axis.static}.union(*(node.over for node in kernel.prefixes))
     looped |= {axis for axis in roles.loopable if kernel.stepped and volume([axis]) > 2 * tuning.WARP}
+    looped |= roles.loopable if placer.sides else set()
     while True:
         loops = placer.loop_order(looped)
         if loops is None:
@@ -64,19 +66,31 @@ class _Placer:
         self._staged = [n for n in kernel.exchanges if n.op is Op.SCATTER or not roles.unthreaded.issuperset(n.over)]
         inner = next(filter(None, map(self._innermost, self.accesses)), None)
         self.wide = inner[0] if inner and inner[0] in roles.rows + roles.spread else None
+        only_summed = kernel.heavy and set(kernel.heavy[0].over) == {*roles.tile, *roles.spread}
+        self.sides = find_sides(kernel, kernel.heavy, roles.rows) if only_summed else None
+        self.wide = self.sides[0] if self.sides else self.wide
         self.wide_vector, self.most_steps = 1, tuning.MOST_ELEMENTS
         # Whether several sequences can share a warp: they have one length, and only shuffles pass values
         self.in_step = not (kernel.exchanges or any(Scan.of(loop).lengths.axes for loop in kernel.scans))
         self.time = kernel.prefixes[0].over[0] if kernel.prefixes else None
         self.outer = self._has_outer_carry()
         self.crosswise = self._crosswise()
-        self.paired = self._paired()
+        self.paired = self.sides[1] if self.sides else self._paired()
         self.paired_rows = (
             (tuning.CARRIED_ROWS if self.outer or kernel.stepped or self.wide else tuning.PAIRED_ROWS)
             if self.paired
             else 1
         )
+        if self.sides:
+            each = sum(node.axes.issuperset(self.sides) for node in kernel.nodes)
+            self.paired_rows = tuning.product_rows(each * len(kernel.heavy) * self.words)
         self._most_threads = max(volume((meeting & self.tile) - roles.unthreaded) for meeting in self.meetings)
+
+    def _dominant(self) -> list[Access]:
+        """The arrays that all rows share and of which each reads far more than of its own, as with a table of centres."""
+        own = [volume(a.axes & self.tile) for a in self.accesses if not a.axes.isdisjoint(self.roles.rows)]
+        least = max(tuning.SHORTEST_PAIRED, *(4 * count for count in own), 0)
+        return [a for a in self.accesses if own and not self.kernel.scans and volume(a.axes & self.tile) > least]
 
     def _crosswise(self) -> Axis | None:
         """Another row axis that is contiguous in a large array of an elementwise kernel, as in a transpose.
@@ -128,7 +142,8 @@ class _Placer:
                 (axis for axis in reversed(rows) if with_it and not any(axis in axes for axes in with_it)), None
             )
         long = {axis for node in kernel.heavy for axis in node.over if volume([axis]) >= tuning.SHORTEST_PAIRED}
-        touched = frozenset().union(*(access.axes for access in self.accesses if access.axes & long))
+        read = self._dominant() or [access for access in self.accesses if access.axes & long]
+        touched = frozenset().union(*(access.axes for access in read))
         shared = (axis for axis in reversed(rows) if axis not in touched and volume([axis]) >= tuning.ENOUGH_ROWS)
         return next(shared, None) if touched else None
 
@@ -222,6 +237,10 @@ class _Placer:
     def _wide_vector(self, axis: Axis) -> int:
         uneven = [node.args[1].axes for node in self.kernel.heavy if node.op is Op.SEGMENT_SUM]
         # Where the rows themselves are all that is contiguous, one to a thread keeps more threads busy.
+        if not axis.static and sum(axis in access.axes for access in self.accesses) > tuning.MOST_RAGGED:
+            return 1
+        if self.sides:
+            return math.gcd(volume([axis]), tuning.CARRIED_ROWS)
         if self.kernel.stepped:
             return min(self._vector(axis), tuning.CARRIED_ROWS)
         if self.kernel.scans or self.time or self.kernel.sorts or self._staged or any(axis in axes for axes in uneven):
@@ -292,6 +311,8 @@ class _Placer:
             threads = (
                 tuning.WARP if looped else -(-elements * self.wide_vector // (tuning.CARRIED_ROWS * tuning.BLOCK_STEPS))
             )
+        elif self.sides:
+            threads = tuning.product_threads(volume(self.tile, run_time=2**31))
         elif looped:
             threads = tuning.looped_threads(all(axis.static for axis in looped), self.wide is not None)
         else:
@@ -303,7 +324,7 @@ class _Placer:
     def _visits(self) -> list[tuple[Axis, int]]:
         """The tile's axes in the order in which they choose bits, each with the elements of the value that asks."""
         visits = [(axis, 0) for axis in reversed(self.order(self.carried))]
-        for access in self.accesses:
+        for access in (*self._dominant(), *self.accesses):
             inward = [axis for index in access.indices for axis in self.order(index.axes)]
             visits += [(axis, volume(access.axes & self.tile)) for axis in reversed(inward)]
         for meeting in sorted(self.meetings, key=lambda meeting: -volume(meeting & self.tile)):
@@ -366,6 +387,8 @@ class _Placer:
         else:
             within_share = 1 << max(share.bit_length() - 1, 0)  # a longer vector would leave threads idle
             vector = self._vector(axis) if looped or not free else min(self._vector(axis), within_share)
+        if self.sides:
+            vector = min(vector, tuning.CARRIED_ROWS)
         if looped and self.kernel.stepped:  # the steps and the rows fill its registers already
             vector = 1
         if axis in self.roles.unthreaded:
@@ -437,6 +460,7 @@ class _Placer:
         small = self.widest(placement) * self.words <= tuning.MOST_ELEMENTS * (
             2 if self.kernel.scans or self.crosswise else 1
         )
+        small |= bool(self.sides) and self.widest(placement) * self.words <= tuning.MOST_PRODUCT_TERMS
         small |= bool(self.kernel.scans and self.kernel.stepped)  # only the last step's values are kept
         arrays = (placement.registers(node.axes) for node in self.kernel.nodes if node.op is not Op.SCAN)
         small = small and sum(count for count in arrays if count > 1) <= tuning.MOST_UNROLLED

@@ -9,6 +9,7 @@ from opgen.ir.nodes import Axes, Axis, Kind, Node, Op, Scan, volume, walk
 from opgen.passes import tuning
 from opgen.passes.order import AxisOrder
 from opgen.schedule.kernel import Kernel
+from opgen.schedule.sides import find_sides
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,20 @@ def assign(kernel: Kernel, order: AxisOrder) -> Roles | None:
     if any(axis.kind is Kind.PIECES and any(axis in node.axes for node in kernel.heavy) for axis in tile):
         return None
     if not kernel.scans and any(_serializes(axis, mixing, [work & tile for work in works]) for axis in loopable):
+        return None
+    # Reductions along different axes of a huge tile would leave one block with what each could spread over many.
+    kept = (volume(node.axes & loopable, run_time=1) for node in mixing if node.op is Op.REDUCE and not node.holes)
+    if max(kept, default=1) >= tuning.LONGEST_NESTED and volume(tile, run_time=1) > tuning.LONGEST_WHOLE_ROW:
+        return None
+    if len({node.over for node in kernel.heavy}) > 1 and any(
+        node.op is Op.REDUCE
+        and volume(node.over) >= tuning.SHORTEST_PAIRED
+        and find_sides(kernel, [node], order(node.axes))
+        for node in kernel.heavy
+    ):
+        return None  # a kernel of its own reads far less
+    unrelated = tile - consumed - set(unthreaded)  # threads that differ in these would repeat a work that lacks them
+    if any(volume(unrelated - w) >= tuning.MOST_UNSHARED and volume(w & tile) >= tuning.ENOUGH_ROWS for w in works):
         return None
     if (
         not spread

@@ -139,6 +139,8 @@ class SpecWriter:
             self.sort,
             self.float8,
             self.running,
+            self.window,
+            self.sample,
         ]
         if products:
             self.widen_and_narrow(moves)
@@ -248,6 +250,31 @@ class SpecWriter:
             dots = ["..."] * ("..." in self.floats[0].axes and self.volume([*rest, *slot, "..."]) <= MOST_ELEMENTS)
             ids = self.int_input(list(dict.fromkeys(self.some(dots + rest) + slot)), -1, self.sizes[axis] + 1)
             self.define(f"og.gather({x.name}, {axis!r}, {ids.name}, fill=0.5)", [*ids.axes, *rest])
+
+    def window(self, x):
+        """Sums or pools the neighbours of each position, along one or two axes."""
+        value, axes, taps = x.name, list(x.axes), []
+        for axis in dict.fromkeys(filter(None, (self.axis_of(x), self.axis_of(x)))):
+            count, stride, step = (self.random.choice(each) for each in ((2, 3, 9), (1, 1, 2, 3, -1), (1, 1, -1, 2)))
+            if count * self.volume(axes + taps) <= MOST_ELEMENTS:
+                taps.append(self.new_axis(count))
+                tap, start = f"og.arange(og.axis({taps[-1]!r}, {count}))", self.random.randint(-3, 3)
+                value = f"og.gather({value}, {axis!r}, {stride} * og.arange({axis!r}) + {step} * {tap} + {start}, 0.5)"
+        if taps:
+            windows = self.define(value, axes + taps)
+            form = self.random.choice(("og.sum({0} * {1}, {2})", "og.max({0} + {1}, {2})", "{0}"))
+            weight = self.float_input(taps).name if form != "{0}" else ""
+            self.define(form.format(windows.name, weight, self.spelled(taps)), axes + taps * (form == "{0}"))
+
+    def sample(self, x):
+        """Picks points by two coordinates."""
+        first, second = self.axis_of(x), self.axis_of(x)
+        if first != second:
+            rest = self.without(x, first, second)
+            points = [*self.some(rest), self.new_axis(self.fitting_size(self.without(x, first), 300))]
+            rows, columns = (self.int_input(points, -1, self.sizes[axis] + 1).name for axis in (first, second))
+            picked = f"og.tanh(og.gather({x.name}, {first!r}, {rows}, fill=0.5))"
+            self.define(f"og.gather({picked}, {second!r}, {columns}, fill=0.25)", [*points, *rest])
 
     def scatter(self, x):
         over = self.some(x.axes)
