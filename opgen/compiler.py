@@ -34,6 +34,7 @@ from opgen.passes import (
     requirements,
     rounding,
     tiles,
+    traces,
     tuning,
 )
 from opgen.passes.order import AxisOrder
@@ -247,6 +248,7 @@ PASSES: tuple[Pass, ...] = (
     _on_all_graphs(rounding.round_products),
     _with_notes(tiles.fuse_tiles),
     _with_notes(groups.group_products),
+    _on_all_graphs(traces.recompute_steps),
     _on_all_graphs(pairs.unroll_pair_sums),
     choose_chunks,
     save_or_recompute,

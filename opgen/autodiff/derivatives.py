@@ -88,7 +88,9 @@ def derivative(op: Op, operand: int, args: Sequence[Node], result: Node) -> Prod
     known = {**dict(zip((a, b), args)), y: result, r: build.apply(Op.SIGMOID, build.neg(args[0]))}
     known |= {symbol: build.apply(op, args[0]) for symbol, op in ((s, Op.SIGMOID), (t, Op.TANH), (q, Op.SECH2))}
     if op in (Op.ASIN, Op.ACOS):
-        known[w] = build.apply(Op.SQRT, build.mul(build.sub(1, args[0]), build.add(1, args[0])))
+        x = args[0]  # near 0, the slope of (1 - x) * (1 + x) would cancel
+        small, product = build.less(build.apply(Op.ABS, x), 0.5), build.mul(build.sub(1, x), build.add(1, x))
+        known[w] = build.apply(Op.SQRT, build.where(small, build.sub(1, build.mul(x, x)), product))
     if op is Op.ATAN2:
         known[h] = build.apply(Op.HYPOT, *args)
     return _product(template(op, operand), known, result.dtype)

@@ -32,7 +32,7 @@ def generate(
     requests, output = words.read(arguments, max_variants), output.expanduser()
     if any(request.found.folder.path.resolve() == output.resolve() for request in requests):
         raise ArgumentError(f"{output} holds the specs. Give -o a folder of its own, such as {output / 'kernels'}.")
-    cases = [(request.found, bound) for request in requests for bound in _signatures(request, max_variants)]
+    cases = [(request.found, bound) for request in requests for bound in _signatures(request, max_variants, c)]
     compiled = []
     with options.config(batch_invariant=False):  # what a package runs; the environment must not change its bytes
         for found, bound in terminal.progress(cases, "compiling", lambda case: case[0].name):
@@ -56,7 +56,7 @@ def generate(
             print(f"warning: `import` cannot spell {output.resolve().name!r}. Rename the folder.", file=sys.stderr)
 
 
-def _signatures(request: words.Request, most: int) -> list[signatures.Bound]:
+def _signatures(request: words.Request, most: int, c: bool) -> list[signatures.Bound]:
     found = request.found
     bound = [signatures.bind(found.op, signature) for signature in (*found.op.examples, *request.given)]
     distinct = {
@@ -68,18 +68,16 @@ def _signatures(request: words.Request, most: int) -> list[signatures.Bound]:
             f"{found.name} has {len(distinct)} signatures, over the limit of {most}. Give fewer, or raise "
             "--max-variants."
         )
-    return list(reversed(distinct.values())) or _by_default(found)
+    return list(reversed(distinct.values())) or _by_default(found, c)
 
 
-def _by_default(found: Found) -> list[signatures.Bound]:
-    """With no example and no signature, the defaults serve if they need no size."""
+def _by_default(found: Found, c: bool) -> list[signatures.Bound]:
+    """With no example and no signature, the defaults serve if the annotations give every comptime size."""
     with contextlib.suppress(signatures.MissingError):
-        bound = signatures.bind(found.op, {})
-        if not bound.match.trace.sizes:
-            return [bound]
+        return [signatures.bind(found.op, {})]
     print(
-        f"warning: {found.name} gets no .cu file, and will compile on first use. To ship one, give its sizes as "
-        "name=value, or in @og.op(examples=[...]).",
+        f"warning: {found.name} gets no .cu file{' and no C launcher' if c else ', and will compile on first use'}. "
+        "To ship one, give its sizes as name=value, or in @og.op(examples=[...]).",
         file=sys.stderr,
     )
     return []

@@ -280,10 +280,19 @@ class Precision(NamedTuple):
 
 
 class Stepping(NamedTuple):
-    """Of a PREFIX or STEPS."""
+    """Of a PREFIX or STEPS.
+
+    With "decays" a step is a * h + b, and with "resets" too, but a = 0 drops even a NaN. With "increments" it is
+    h + a * h + b, and with "maxima" max(h + a, b).
+    """
 
     reverse: bool
-    form: str = "decays"  # with "resets", a = 0 drops even a NaN; with "increments", a step is h += a * h + b
+    form: str = "decays"
+
+    @property
+    def idle(self) -> tuple[float, float]:
+        """The a and the b of a step that leaves the carry alone."""
+        return {"increments": (0.0, -0.0), "maxima": (-0.0, -math.inf)}.get(self.form, (1.0, -0.0))
 
 
 class Tiling(NamedTuple):

@@ -24,6 +24,12 @@ _INSTEAD = {
     "og.acos(x)": "arccos",
     "og.atan(x)": "arctan",
     "og.atan2(a, b)": "arctan2",
+    "og.log1p(2 * x / (1 - x)) / 2": "atanh arctanh",
+    "og.log(x + og.hypot(x, 1)), which suits x >= 0": "asinh arcsinh",
+    "og.log(x + og.sqrt((x - 1) * (x + 1)))": "acosh arccosh",
+    "og.roll(a, axis, -1) * og.roll(b, axis, 1) - og.roll(a, axis, 1) * og.roll(b, axis, -1)": "cross",
+    "og.log(og.cumsum(og.exp(x - peak), axis)) + peak, or a scan of og.logaddexp": "logcumsumexp",
+    "a few steps of Newton's method on og.erf": "erfinv",
     "og.lgamma(x)": "gammaln",
     "og.digamma(x)": "psi",
     "og.sigmoid(x)": "expit",
@@ -60,13 +66,13 @@ def _vocabulary() -> dict[str, Any]:
     return {name: vars(opgen).get(name) for name in opgen.__all__}
 
 
-def _usage(word: str) -> str:
-    """A call of one of our words, with the parameters that it needs."""
+def _usage(word: str, *, every: bool = False) -> str:
+    """A call of one of our words, with the parameters that it needs, or with `every` one."""
     function = _vocabulary()[word]
     if not inspect.isfunction(function):
         return f"og.{word}"
     parameters = inspect.signature(function).parameters.values()
-    return f"og.{word}({', '.join(p.name for p in parameters if p.default is p.empty)})"
+    return f"og.{word}({', '.join(p.name for p in parameters if every or p.default is p.empty)})"
 
 
 def for_word(word: str) -> str | None:
@@ -98,6 +104,8 @@ def for_position(position: int, axes: Sequence[str]) -> str:
     """For an axis that is given by its number. `axes` may hold `...`, past which no position is known."""
     passed = axes[position:] if position < 0 else axes[: position + 1]
     known = -len(axes) <= position < len(axes) and "..." not in passed
+    if not -len(axes) <= position < len(axes) and position > 0:
+        return f'an axis is a name, not {position}. og.axis("name", {position}) makes one of that size.'
     return f"an axis is a name, not {position}. Use {f'{axes[position]!r} or ' if known else ''}x.axes[{position}]."
 
 
@@ -123,13 +131,15 @@ def _whole(item: object) -> bool:
 
 def for_foreign(error: Exception) -> str:
     """The end of the message for an error that is not opgen's."""
+    if isinstance(error, AttributeError) and isinstance(error.obj, tuple) and error.name in ("values", "indices"):
+        return ". og.sort and og.top_k give a plain pair: write `values, ids = ...`."
     if not isinstance(error, TypeError):
         return ""
     if "'Tensor' has no len()" in str(error):
         return ". Use og.size(axis)."
     called = re.match(r"(\w+)\(\) (got an unexpected keyword|missing \d+ required|takes)", str(error))
     if called and called[1] in _vocabulary():
-        usage = _usage(called[1])
+        usage = _usage(called[1], every="keyword" in called[2])
         return f". Use {usage}." + " Axes go by name, and broadcast by name with no keepdim." * ("axis" in usage)
     other_library = any(sign in str(error) for sign in ("ufunc", "not Tensor", "language.tensor.Tensor"))
     return ". A spec's tensors are traced: use opgen's functions, such as og.exp for np.exp." * other_library

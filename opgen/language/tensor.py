@@ -209,6 +209,8 @@ def lift(value: Any) -> Tensor:
         return Tensor(build.const(value, "float64"))
     if value is None:
         raise SpecError("None is not a value. If it is an optional parameter, test it first with `is not None`.")
+    if isinstance(value, str):
+        raise SpecError(f"a number or a tensor is needed here, not {value!r}. Check the order of the arguments.")
     raise SpecError(f"a {type(value).__name__} cannot be used in a spec's math. Pass arrays as parameters.")
 
 

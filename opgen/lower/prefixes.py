@@ -12,7 +12,7 @@ from opgen.lower.statements import Invoke
 from opgen.lower.values import Values
 from opgen.passes.tuning import WARP
 
-_STEP_INSTRUCTIONS = {"decays": 6, "resets": 10, "increments": 12}
+_STEP_INSTRUCTIONS = {"decays": 6, "resets": 10, "increments": 12, "maxima": 10}
 
 
 def prefix(node: Node, values: Values) -> Array:
@@ -23,7 +23,7 @@ def prefix(node: Node, values: Values) -> Array:
         first = (lambda element: values.at(node.args[2], element)) if affine else lambda _: Const(0, dtype)
         carry = code.start(("carry", *(f"{name}_carry" for name in names)), dtype, others, first)
     arrays = []
-    neutrals = 0, int(node.attr.form != "increments")
+    neutrals = node.attr.idle[1] or 0, node.attr.idle[0]
     for arg, neutral, own in zip(node.args[:2], neutrals, (names, ("decay", *(f"{name}_decay" for name in names)))):
         arrays.append(array := code.declare(own, dtype, (*others, axis), Const(neutral, dtype)))
         with code.each(array.axes) as element, code.when(values.positions.within([axis], element)):

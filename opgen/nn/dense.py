@@ -125,6 +125,11 @@ class Dense(torch.nn.Linear):
         layer.in_features, layer.out_features = sizes.get("fan_in"), sizes.get("fan_out")
         return layer
 
+    def reset_parameters(self) -> None:
+        if isinstance(self.weight, StructuredWeight):
+            raise ArgumentError("A structured weight has no default values. Initialize `parameters()` yourself.")
+        super().reset_parameters()
+
     def forward(self, x: Any) -> Any:
         weight = self.weight() if isinstance(self.weight, StructuredWeight) else autocast(self.weight)
         return dense(autocast(x), weight, autocast(self.bias), activation=self.activation)

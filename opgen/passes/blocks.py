@@ -37,7 +37,9 @@ def can_block(graph: Graph, is_large: IsLarge) -> bool:
     if len(times) != 1 or volume(times, run_time=2**31) <= 2 * tuning.BLOCK_STEPS or any(map(is_large, graph.values)):
         return False
     for scan in scans:
-        if len(scan.holes) > 1 or not dtypes.is_float(scan.holes[0].dtype) or not affine(*scan.following, *scan.holes):
+        single = len(scan.holes) == 1 and dtypes.is_float(scan.holes[0].dtype)
+        found = affine(*scan.following, *scan.holes) if single else None
+        if found is None or found.form == "maxima":
             return False
 
     def allowed(node: Node) -> bool:
@@ -140,9 +142,7 @@ class _Blocker:
         scan = Scan.of(loop)
         found = affine(*scan.following, *scan.holes)
         assert found
-        a, b = (
-            build.where(self._active(loop), self._made(x), idle) for x, idle in ((found.a, found.idle), (found.b, -0.0))
-        )
+        a, b = (build.where(self._active(loop), self._made(x), idle) for x, idle in zip((found.a, found.b), found.idle))
         return make(Op.STEPS, (b, a, start), start.dtype, Stepping(scan.reverse, found.form), (self.step,))
 
     def _made(self, root: Node) -> Node:

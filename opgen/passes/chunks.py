@@ -53,12 +53,20 @@ def choose(graphs: Sequence[Graph], order: AxisOrder) -> tuple[Chunking, tuple[C
     values = large_values(graphs)
     if not values:
         return None
+    if values[0].op is not Op.TRACE:
+        return _choose(graphs, order, values, [value for value in values if value.op is not Op.TRACE], serial=False)
+    # Where something looks along a scan's time, as a shift does, the chunks are of whole sequences.
+    return _choose(graphs, order, values, values, serial=True) or _choose(graphs, order, values, values, serial=False)
+
+
+def _choose(
+    graphs: Sequence[Graph], order: AxisOrder, values: list[Node], wanted: list[Node], *, serial: bool
+) -> tuple[Chunking, tuple[Count, ...]] | None:
     ports = [port for graph in graphs for port in graph.inputs + graph.outputs]
     factors = {axis for port in ports for dim in port.dims if len(dim) > 1 for axis in dim}
-    serial = values[0].op is Op.TRACE
 
     def chunking(axes: Sequence[Axis]) -> Chunking:
-        large = (value.axes for value in values if value.axes >= set(axes) and (serial or value.op is not Op.TRACE))
+        large = (value.axes for value in wanted if value.axes >= set(axes))
         return Chunking(order(axes), tuple(dict.fromkeys(large)), serial)
 
     def loops(axes: Sequence[Axis]) -> float:

@@ -1,4 +1,4 @@
-"""Finds the scans whose steps many threads can share: those that only add, or that multiply their carry and add.
+"""Finds the scans whose steps many threads can share: those that only add, multiply and add, or take a maximum.
 
 With a thread for each sequence, few long sequences would leave most of the device idle.
 """
@@ -13,6 +13,8 @@ from opgen.passes import tuning
 from opgen.passes.indexing import index
 from opgen.passes.order import AxisOrder
 from opgen.passes.pairs import Sizes
+
+_OWN_IDLES = ("increments", "maxima")  # the forms in which a is not a factor of the carry
 
 
 def find_prefixes(graph: Graph) -> Graph:
@@ -80,9 +82,8 @@ class Affine(NamedTuple):
     form: str = "decays"
 
     @property
-    def idle(self) -> int:
-        """The a of a step that leaves the carry alone."""
-        return int(self.form != "increments")
+    def idle(self) -> tuple[float, float]:
+        return Stepping(False, self.form).idle
 
 
 def affine(node: Node, carry: Node) -> Affine | None:
@@ -91,6 +92,8 @@ def affine(node: Node, carry: Node) -> Affine | None:
         return Affine(build.const(1, node.dtype), build.const(-0.0, node.dtype))
     if not node.holes:
         return Affine(build.const(0, node.dtype), node, "resets")
+    if maximum := _maximum(node, carry):
+        return maximum
     places = [place for place, arg in enumerate(node.args) if arg.holes]
     if node.op is Op.WHERE and 0 not in places:
         return _either(node.args[0], affine(node.args[1], carry), affine(node.args[2], carry))
@@ -99,26 +102,42 @@ def affine(node: Node, carry: Node) -> Affine | None:
     found = [affine(node.args[place], carry) for place in places]
     if len(found) == 2:
         return _increment(node, *found)
-    if found[0] is None or (
-        found[0].form == "increments" and not (node.op is Op.ADD or (node.op, places) == (Op.SUB, [0]))
-    ):
+    inner, shifts = found[0], node.op is Op.ADD or (node.op, places) == (Op.SUB, [0])
+    if inner is None or (inner.form in _OWN_IDLES and not shifts):
         return None
-    inner = found[0]
     a, b = (build.rebuild(node, [part if arg.holes else arg for arg in node.args]) for part in (inner.a, inner.b))
-    if node.op in (Op.ADD, Op.SUB):
+    if node.op in (Op.ADD, Op.SUB) and inner.form != "maxima":
         return inner._replace(a=build.neg(inner.a) if node.op is Op.SUB and places == [1] else inner.a, b=b)
-    return inner._replace(a=a, b=inner.b if build.is_const(inner.b, 0) else b)
+    return inner._replace(a=a, b=inner.b if build.is_const(inner.b, 0) and not shifts else b)
+
+
+def _maximum(node: Node, carry: Node) -> Affine | None:
+    """max(carry + a, b), also as `cummax` writes it."""
+    if node.op not in (Op.MAXIMUM, Op.WHERE) or bool(node.args[-1].holes) == bool(node.args[-2].holes):
+        return None
+    other, own = sorted(node.args[-2:], key=lambda arg: bool(arg.holes))
+    takes_other = build.any_of([build.apply(Op.LE, own, other), build.negate(build.equal(other, other))])
+    if node.op is Op.WHERE and node.args != (takes_other, other, own):
+        return None
+    inner = affine(own, carry)
+    return Affine(inner.b, other, "maxima") if inner and _keeps(inner) else None
 
 
 def _keeps(x: Affine) -> bool:
     return x.form == "decays" and build.is_const(x.a, 1)
 
 
+def _shift(x: Node, form: str) -> Affine:
+    """carry + x, in another form."""
+    a, b = (build.const(idle, x.dtype) for idle in Stepping(False, form).idle)
+    return Affine(x, b, form) if form == "maxima" else Affine(a, x, form)
+
+
 def _either(condition: Node, x: Affine | None, y: Affine | None) -> Affine | None:
     if x is None or y is None:
         return None
-    if "increments" in (x.form, y.form):
-        x, y = (Affine(build.const(0, z.a.dtype), z.b, "increments") if _keeps(z) else z for z in (x, y))
+    if own := next((z.form for z in (x, y) if z.form in _OWN_IDLES), None):
+        x, y = (_shift(z.b, own) if _keeps(z) else z for z in (x, y))
         if x.form != y.form:
             return None
     form = y.form if x.form == "decays" else x.form
@@ -168,7 +187,7 @@ def _befores(loop: Node, graph: Graph) -> dict[Node, Node] | None:
         )
         if found is None:
             return None
-        args = (build.where(active, found.b, -0.0), build.where(active, found.a, found.idle), start)
+        args = (build.where(active, found.b, found.idle[1]), build.where(active, found.a, found.idle[0]), start)
         befores[carry] = make(Op.PREFIX, args, carry.dtype, Stepping(scan.reverse, found.form), (scan.time,))
         inherit(graph.names, carry, befores[carry])
     return befores

@@ -64,6 +64,7 @@ WIDEST_HISTOGRAM = 1024  # targets that every row may visit, where a scatter acr
 
 # Saving, recomputing and copying
 WIDEST_RECOMPUTED = 64  # elements of a reduction; saving the statistics of a shorter row would add too much to it
+LARGEST_RECORDED = 8  # times a scan's largest carry: a value of its step that is never stored for every step
 BUFFER_COST = 4  # bytes for each row, which stand for the instructions that one more saved buffer takes
 LONGEST_COPIED = 48  # pointwise nodes in a row; a longer chain that has several users is computed once
 LARGEST_PUSHED = 64  # nodes that are computed again at a look-up's indices

@@ -1,5 +1,6 @@
-"""Scatters whose ids slide along an axis, as `stride * frame + tap` does. Each target can then work out its own entries,
-so the gradient of a convolution or of overlapping frames needs no sort.
+"""Scatters whose ids slide along an axis, as `stride * frame + tap` does.
+
+Each target can work out its own entries, so the gradient of a convolution or of overlapping frames needs no sort.
 """
 
 from typing import NamedTuple

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 
 from opgen.ir import build
 from opgen.ir.graph import Graph, Port, substitute
-from opgen.ir.nodes import Axes, Axis, Node, Op, Scan
+from opgen.ir.nodes import POINTWISE, Axes, Axis, Node, Op, Scan, walk
 from opgen.ir.plan import Dot, Matrices
 from opgen.ir.positions import positional
+from opgen.passes.traces import outgrows_carries
 from opgen.schedule.memory import Memory
 
 
@@ -47,7 +48,13 @@ def loop_operands(loop: Node, traces: Sequence[Node]) -> list[Node]:
     """What the steps of a scan read from outside it, but for what constants and scalars give."""
     scan = Scan.of(loop)
     used = [scan.lengths, *scan.following, *(arg for node in scan.step(t.args[1] for t in traces) for arg in node.args)]
-    outside = (node for node in dict.fromkeys(used) if not (node.holes or node.on_host))
+
+    def in_each_step(node: Node) -> bool:
+        local = node.op in (*POINTWISE, Op.LOOKUP, Op.REDUCE) and scan.time in node.axes.difference(node.over)
+        return local and outgrows_carries(node, scan)
+
+    used = walk((node for node in used if not node.holes), lambda node: node.args if in_each_step(node) else ())
+    outside = (node for node in used if not (in_each_step(node) or node.on_host))
     return [node for node in outside if scan.time in node.axes or not positional(node)]
 
 

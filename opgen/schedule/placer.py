@@ -39,7 +39,9 @@ def place(kernel: Kernel, order: AxisOrder, *, alone: bool = False, whole_blocks
         loops = placer.loop_order(looped)
         if loops is None:
             return None
+        tried = []
         for placement in placer.options(loops):
+            tried.append(placement)
             if placer.fits(placement):
                 alone_in_block = dataclasses.replace(placement, block=max(1 << placement.tile_bits, tuning.WARP))
                 placement = alone_in_block if not placement.low_bits and placer.cached(alone_in_block) else placement
@@ -49,9 +51,10 @@ def place(kernel: Kernel, order: AxisOrder, *, alone: bool = False, whole_blocks
         if placement.resident and roles.spread and not loops and placer.fits(lean := placer.leaner(placement)):
             return lean
         candidates = order(roles.loopable - looped)
-        if not candidates or kernel.scans:
-            settle = alone and not kernel.scans and placer.widest(placement) <= tuning.MOST_ELEMENTS_ALONE
-            return placement if settle and placer.shared_bytes(placement) <= tuning.SHARED_BYTES else None
+        if not candidates or kernel.scans or kernel.prefixes:
+            possible = (each for each in tried if placer.shared_bytes(each) <= tuning.SHARED_BYTES)
+            least = min(possible, key=placer.widest, default=None) if alone and not kernel.scans else None
+            return least if least and placer.widest(least) <= tuning.MOST_ELEMENTS_ALONE else None
         looped.add(max(candidates, key=lambda axis: axis.length))
 
 
@@ -87,7 +90,7 @@ class _Placer:
         self._most_threads = max(volume((meeting & self.tile) - roles.unthreaded) for meeting in self.meetings)
 
     def _dominant(self) -> list[Access]:
-        """The arrays that all rows share and of which each reads far more than of its own, as with a table of centres."""
+        """The arrays that all rows share and of which each reads far more than of its own, such as centres."""
         own = [volume(a.axes & self.tile) for a in self.accesses if not a.axes.isdisjoint(self.roles.rows)]
         least = max(tuning.SHORTEST_PAIRED, *(4 * count for count in own), 0)
         return [a for a in self.accesses if own and not self.kernel.scans and volume(a.axes & self.tile) > least]

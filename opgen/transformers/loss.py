@@ -91,6 +91,7 @@ def obstacle(model: Any) -> str | None:
 def causal_lm(labels_at: int, capped: bool, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`labels_at` is that parameter's position. `capped` says that the model's forward applies a soft cap."""
     labels = args[labels_at] if len(args) > labels_at else kwargs.get("labels")
-    if labels is None or not model.training or obstacle(model):
+    as_tuple = not (model.config.return_dict if kwargs.get("return_dict") is None else kwargs["return_dict"])
+    if labels is None or as_tuple or not model.training or obstacle(model):  # a tuple would leave the logits out
         return modules.own_forward(model, *args, **kwargs)
     return type(model).forward(_ModelWithoutLogits(model, capped), *args, **kwargs)

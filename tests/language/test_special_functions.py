@@ -94,6 +94,15 @@ def test_gradients_and_tangents(dtype, tolerance):
     np.testing.assert_allclose(words.jvp(a, b, tangents={"a": dy})[1], wanted[0], rtol=tolerance, atol=tolerance / 10)
 
 
+def test_the_second_derivative_of_asin_does_not_cancel_near_zero():
+    @og.op
+    def slope(x: Annotated[og.Float, "n"]) -> Annotated[og.Float, "n"]:
+        return og.grad(og.asin)(x)
+
+    x = np.float32([1e-8, 1e-6, 0.3, 0.9])
+    np.testing.assert_allclose(slope.vjp(x)[1](np.ones_like(x))["x"], x * (1 - x.astype(float) ** 2) ** -1.5, rtol=1e-6)
+
+
 def test_gradients_keep_their_range_and_their_digits():
     a, b = columns([0, 3e30, 3e-30, 1 - 2**-20], np.float32), columns([0, 4e30, 4e-30, 1], np.float32)
     da = words.vjp(a, b)[1](np.ones_like(a))["a"]

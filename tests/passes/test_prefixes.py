@@ -13,6 +13,7 @@ STEPS = {
     "decays": lambda h, a, b, where: a * h + b,
     "resets": lambda h, a, b, where: a * where(b == 7, 0, h) + b,
     "increments": lambda h, a, b, where: h + a * (b - h),
+    "maxima": lambda h, a, b, where: (og.maximum if where is og.where else np.maximum)(h + a, b),
 }
 
 
@@ -32,6 +33,11 @@ def hard_sequences(form):
     rng = np.random.default_rng(0)
     a, b, h0 = np.ones((9, 1300), np.float32), np.zeros((9, 1300), np.float32), np.ones(9, np.float32)
     a[0], b[0] = rng.random(1300), rng.random(1300)  # an easy one, in the same warp as the others
+    if form == "maxima":  # whole numbers, whose sums are exact
+        a[:], b[:] = rng.integers(-3, 3, a.shape), rng.integers(-50, 0, a.shape)
+        b[1, 500], b[2], h0[3], a[4, 700], a[5, 40:44] = np.nan, -np.inf, -np.inf, -np.inf, (3e38, 3e38, 0, 0)
+        h0[5], b[5] = -3e38, -np.inf
+        return a, b, h0
     if form == "increments":
         a[1:6], b[1:6], h0[1:6] = np.float32([[0.01], [-0.02], [0.9], [2.05], [2.5]]), 0.7, 0.7
         a[6], b[6], h0[6] = 0.5, 1, 1e30
@@ -50,8 +56,14 @@ def hard_sequences(form):
 
 @pytest.mark.parametrize(
     ("form", "layout", "reverse"),
-    [("decays", Across, False), ("resets", Along, True), ("increments", Along, False), ("increments", Across, True)],
-    ids=["decays", "resets", "increments", "increments across"],
+    [
+        ("decays", Across, False),
+        ("resets", Along, True),
+        ("increments", Along, False),
+        ("increments", Across, True),
+        ("maxima", Along, False),
+    ],
+    ids=["decays", "resets", "increments", "increments across", "maxima"],
 )
 def test_composing_steps_keeps_what_single_steps_keep(form, layout, reverse):
     op, (a, b, h0) = scanned(form, layout, reverse), hard_sequences(form)

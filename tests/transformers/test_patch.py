@@ -146,7 +146,7 @@ def test_when_there_are_logits():
     model, original = twins()
     patch(model)
     assert model(TOKENS, None, None, None, None, TOKENS).logits is None and model(TOKENS).logits is not None
-    assert_close(model(TOKENS, labels=TOKENS, return_dict=False)[0], original(TOKENS, labels=TOKENS).loss)
+    assert_close(*(each(TOKENS, labels=TOKENS, return_dict=False)[:2] for each in (model, original)))
     assert patch(model, fused_loss=False).left[""] == "fused_loss=False"
     assert_same_step(model, original, fused=False)
 
