@@ -65,7 +65,8 @@ class StructuredWeight(torch.nn.Module):
                     self._cast += [number] * (declared.tensor.kind is Float)
         self._items = tuple(None if number in self._names else item for number, item in enumerate(items))
         self._shell = containers.rebuild(structure, keys, self._items)
-        names = (*getattr(structure, "__dict__", ()), *slots(type(structure)))
+        cls: type = type(structure)
+        names = (*getattr(structure, "__dict__", ()), *slots(cls))
         self._others = tuple((n, getattr(structure, n)) for n in names if n not in keys and hasattr(structure, n))
 
     def _hold(self, number: int, key: Any, value: Any) -> None:

@@ -103,17 +103,38 @@ def test_a_graph_follows_a_dicts_order():
     assert [fast({"a": ONE, "b": 2 * ONE}), fast({"b": 2 * ONE, "a": ONE})] == [12, 21]
 
 
-def test_a_compiled_function_may_change_a_value_between_two_calls():
-    settings = types.SimpleNamespace(gain=1.0)
+class Settings:
+    gain = 1.0
+
+
+GAIN = 1.0
+
+
+@pytest.mark.parametrize("place", ["attribute", "item", "global", "cell"])
+def test_a_compiled_function_may_change_a_value_between_two_calls(place, monkeypatch):
+    settings, gains, gain = Settings(), {"only": 1.0}, 1.0
+    monkeypatch.setitem(globals(), "GAIN", 1.0)
 
     @og.op
     def amplify(x: Flat) -> Flat:
-        return x * settings.gain
+        return x * settings.gain * gains["only"] * GAIN * gain
+
+    def assign(value):
+        global GAIN
+        nonlocal gain
+        if place == "attribute":
+            settings.gain = value
+        elif place == "item":
+            gains["only"] = value
+        elif place == "global":
+            GAIN = value
+        else:
+            gain = value
 
     def twice(x):
-        settings.gain = 2.0
+        assign(2.0)
         y = amplify(x)
-        settings.gain = 3.0
+        assign(3.0)
         return y + 10 * amplify(x)
 
     fast = compiled(twice, fullgraph=False)

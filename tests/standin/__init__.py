@@ -69,6 +69,8 @@ def install() -> None:
     native.load_driver(re.findall(r"\bcu[A-Z]\w+", header))
     for module in _WITH_A_STATIC_RUNTIME:
         native.redirect(next(site.glob(f"{module}.*.so")))
+    if (site / "cuda/bindings").exists():  # from 14.3, CuPy calls the runtime through this package
+        native.redirect_table(importlib.import_module("cuda.bindings.cyruntime").__pyx_capi__)
     _replace_cublas(next(site.glob("cupy_backends/cuda/libs/cublas.*.so")), version // 1000)
     images.watch_compiler()
 

@@ -22,6 +22,7 @@ import torch
 
 from opgen import options, random
 from opgen.errors import ArgumentError
+from opgen.interop.torch import assignments
 from opgen.ir.keys import Key
 from opgen.language.reads import Held, Survey, slots
 from opgen.ops import Op
@@ -110,6 +111,11 @@ def _watch(op: str, handles: str) -> str:
     """The name of an attribute of `_live` that is true while the values that the op reads stay as they are now."""
     _watches[name := f"unchanged{next(_numbers)}"] = Watch(_survey(op, handles).reads)
     return name
+
+
+@torch.compiler.assume_constant_result
+def _is_overwritten(op: str, handles: str) -> bool:
+    return assignments.overwrite(_survey(op, handles).reads)
 
 
 def _now(name: str) -> Any:
@@ -246,7 +252,7 @@ def _decode(encoded: Encoded) -> Any:
 @torch.compiler.disable(
     reason="The op is given a NumPy array, a Generator that the compiled function makes, or, before PyTorch 2.13, "
     "a closure, a comptime object of your own class, or a structure whose attributes it reads by computed names. "
-    "Or it reads an array in a structure's attribute that is no field."
+    "Or it reads an array in a structure's attribute that is no field, or a value that the compiled function assigns."
 )
 def _outside(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return op(*args, **kwargs)
@@ -275,7 +281,7 @@ def call(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not handles or (found := _attributes(handle, handles)) == attributes:
             break
         attributes = found
-    if encoder.obstacles:
+    if encoder.obstacles or _is_overwritten(handle, handles):
         return _outside(op, args, kwargs)
     results = _call(handle, encoded, chosen)
     if not getattr(_live, _watch(handle, handles)):
