@@ -70,7 +70,10 @@ def install() -> None:
     for module in _WITH_A_STATIC_RUNTIME:
         native.redirect(next(site.glob(f"{module}.*.so")))
     if (site / "cuda/bindings").exists():  # from 14.3, CuPy calls the runtime through this package
-        native.redirect_table(importlib.import_module("cuda.bindings.cyruntime").__pyx_capi__)
+        renamed = dict(
+            re.findall(r"#define (cuda\w+) (\1_v2)", next(_from_nvidia("*/include/cuda_runtime_api.h")).read_text())
+        )
+        native.redirect_table(importlib.import_module("cuda.bindings.cyruntime").__pyx_capi__, renamed)
     _replace_cublas(next(site.glob("cupy_backends/cuda/libs/cublas.*.so")), version // 1000)
     images.watch_compiler()
 

@@ -83,6 +83,7 @@ def _multiply(handle: int, sizes: Sequence[int], factors: Sequence[int], matrice
     if state.device != current_device():
         raise StandinError(f"the handle belongs to device {state.device}, but device {current_device()} is current")
     machine.require_stream_of(state.device, state.stream)
+    compute = {_F32: _COMPUTE_32F, _F64: _COMPUTE_64F}.get(compute, compute)  # CuPy 14.3 names it by a data type
     if a.type != b.type or (a.type, c.type) not in _SUPPORTED.get(compute, ()):
         raise StandinError(f"compute type {compute} does not take the types {a.type}, {b.type} and {c.type}", status=15)
     shapes = (m, k), (k, n), (m, n)

@@ -142,10 +142,10 @@ def redirect(path: Path) -> None:
             assert protect(*pages, mmap.PROT_READ | mmap.PROT_EXEC) == 0
 
 
-def redirect_table(functions: Mapping[str, object]) -> None:
+def redirect_table(functions: Mapping[str, object], renamed: Mapping[str, str]) -> None:
     """The same for the C functions that a Cython module hands to others."""
     point = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(
         ("PyCapsule_SetPointer", ctypes.pythonapi)
     )
     for name in functions.keys() & symbols(core._name, "-D", "--defined-only").keys():
-        point(functions[name], ctypes.cast(core[name], ctypes.c_void_p))
+        point(functions[name], ctypes.cast(core[renamed.get(name, name)], ctypes.c_void_p))

@@ -20,6 +20,7 @@ from standin.runtime_api import Word, WordOut
 _FILL = re.compile(r"vectorized_elementwise_kernel.*?11FillFunctorI(\w|N3c10(?:4Half|8BFloat16)E)")
 _ITEMSIZES = {"b": 1, "h": 1, "a": 1, "s": 2, "i": 4, "l": 8, "f": 4, "d": 8}
 _OFFSET_CALCULATOR_BYTES = 408  # in the functor of a 0-d `randint`, ahead of the output
+_ARGSORT = "_Z14thrust_argsortiPmPvS0_RKSt6vectorIlSaIlEElS0_"
 _THRUST_DTYPES = "bBhHiIqQefd"  # by CuPy's number for each
 
 
@@ -88,7 +89,7 @@ def _launch_configured(configuration: Word, stub: Word) -> None:
     _refuse(native.core.standin_kernel_name(Word(stub)).decode())
 
 
-@serves("_Z14thrust_argsortiPmPvS0_RKSt6vectorIlSaIlEElS0_")
+@serves(_ARGSORT)
 def _argsort(dtype: c_int, order: Word, keys: Word, rows: Word, shape: WordOut, stream: Word) -> None:
     """Sorts along the last axis, stably. `shape` is a std::vector, whose first two words bound its items."""
     *outer, width = np.frombuffer(ctypes.string_at(shape[0], shape[1] - shape[0]), np.int64).tolist()
@@ -99,6 +100,22 @@ def _argsort(dtype: c_int, order: Word, keys: Word, rows: Word, shape: WordOut, 
         machine.view(order, np.int64, *layout)[...] = np.argsort(values, kind="stable")
 
     machine.submit(stream, work)
+
+
+@serves(f"{_ARGSORT}b")
+def _argsort_of_cupy_14_3(
+    dtype: c_int,
+    order: Word,
+    keys: Word,
+    rows: Word,
+    shape: WordOut,
+    stream: Word,
+    pool: Word,
+    descending: ctypes.c_bool,
+) -> None:
+    if descending:
+        _refuse("Thrust's descending sort")
+    _argsort(dtype, order, keys, rows, shape, stream)
 
 
 @serves("_Z11thrust_sortiPvPmRKSt6vectorIlSaIlEElS_", "_Z14thrust_lexsortiPmPvmmlS0_")
