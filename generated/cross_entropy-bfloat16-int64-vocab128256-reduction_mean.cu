@@ -67,10 +67,10 @@ extern "C" __global__ void __launch_bounds__(256) cross_entropy_reduce_piece_pea
 extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(
         const long long* __restrict__ labels_ptr,      // [rows]
         const float* __restrict__ piece_peak_ptr,      // [rows, 16]
-        const float* __restrict__ piece_total_ptr,     // [rows, 16]
-        const float* __restrict__ piece_sum_lead_ptr,  // [rows, 16]
         const bf16* __restrict__ logits_ptr,           // [rows, 128256]
         long long logits_stride,                       // from one row to the next
+        const float* __restrict__ piece_total_ptr,     // [rows, 16]
+        const float* __restrict__ piece_sum_lead_ptr,  // [rows, 16]
         float* __restrict__ total_ptr,                 // [rows], may be null
         float* __restrict__ peak_ptr,                  // [rows], may be null
         float* __restrict__ partial_loss_ptr,          // [parts(rows)]
@@ -96,21 +96,21 @@ extern "C" __global__ void __launch_bounds__(256) cross_entropy_forward(
         const long long labels = load(labels_ptr + row);
         float piece_peak[16];
         UNROLL for (int i = 0; i < 16; ++i) piece_peak[i] = load(piece_peak_ptr + row * 16 + i);
-        float piece_total[16];
-        UNROLL for (int i = 0; i < 16; ++i) piece_total[i] = load(piece_total_ptr + row * 16 + i);
-        float piece_sum_lead[16];
-        UNROLL for (int i = 0; i < 16; ++i) piece_sum_lead[i] = load(piece_sum_lead_ptr + row * 16 + i);
-        const float logits_at = to_float(load(logits_ptr + row * logits_stride + int(max(min(labels, 128255LL), 0LL))));
         const bool labels_is_ignore_index = labels == ignore_index;
         const bool labels_in_range = 0 <= labels && labels < 128256;
         const bool valid = labels_is_ignore_index || labels_in_range;
+        const float logits_at = to_float(load(logits_ptr + row * logits_stride + int(max(min(labels, 128255LL), 0LL))));
         float peak = piece_peak[0];
         UNROLL for (int i = 1; i < 16; ++i) peak = max_nan(peak, piece_peak[i]);
+        float piece_total[16];
+        UNROLL for (int i = 0; i < 16; ++i) piece_total[i] = load(piece_total_ptr + row * 16 + i);
         float total = -0.0f;
         UNROLL for (int i = 0; i < 16; ++i) {
             total += piece_peak[i] == -INF ? 0.0f : piece_total[i] * fast_exp(piece_peak[i] - peak);
         }
         const float nll = -(labels_in_range ? logits_at - peak - logf(total) : NOT_A_NUMBER);
+        float piece_sum_lead[16];
+        UNROLL for (int i = 0; i < 16; ++i) piece_sum_lead[i] = load(piece_sum_lead_ptr + row * 16 + i);
         float sum_margin = -0.0f;
         UNROLL for (int i = 0; i < 16; ++i) sum_margin += piece_sum_lead[i];
         const float margin = sum_margin / 128256.0f;

@@ -485,10 +485,11 @@ template <unsigned LANES, unsigned TILES, bool REVERSE> struct Tiles {
     DEVICE static int slot(int tile) { return ((threadIdx.x & ~TILES) + tile * APART) / (LANES + 1); }
 };
 
-// The step h -> a * h + b. IDLE is the a that changes nothing, and `both` the a of two steps in a row. `scale` follows the
-// magnitude of h's terms, to which its rounding error is proportional.
+// The step h -> a * h + b. IDLE and `nothing` are the a and the b that leave h alone, and `both` is the a of two steps in
+// a row. `scale` follows the magnitude of h's terms, to which its rounding error is proportional.
 struct Decays {
     static constexpr int IDLE = 1;
+    template <class T> DEVICE static T nothing() { return 0; }
     template <class T> DEVICE static T step(T a, T h, T b) { return a * h + b; }
     template <class T> DEVICE static T both(T first, T a) { return a * first; }
     template <class T> DEVICE static T scale(T last, T a, T, T b) { return fma(fabs(a), last, fabs(b)); }
@@ -565,7 +566,7 @@ DEVICE void affine_scan(T* b, const T* a, T& carry, T* shared = nullptr) {
     Map maps[COUNT + 1];  // the tile's steps before each of the thread's vectors, and then all of its steps
     Map& tile = maps[COUNT];
     UNROLL for (int v = 0; v < COUNT; ++v) {
-        Map own = {a[at(v * N)], b[at(v * N)]}, lanes = {Form::IDLE, 0};
+        Map own = {a[at(v * N)], b[at(v * N)]}, lanes = {Form::IDLE, Form::template nothing<T>()};
         UNROLL for (int i = v * N + 1; i < v * N + N; ++i) own = Map{a[at(i)], b[at(i)]}.after(own);
         UNROLL for (int bit = 1; bit <= LANES; bit *= 2) {
             const Map other = {swap_lanes(own.a, bit), swap_lanes(own.b, bit)};
