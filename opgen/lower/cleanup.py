@@ -15,6 +15,7 @@ from opgen.lower.statements import (
     parts,
     replaced,
     variables,
+    written,
 )
 
 _LONGEST_JOINED = 64  # statements; each join reads the whole loop again
@@ -47,8 +48,8 @@ def hoist_offsets(body: list[Statement], loop: If, parameters: Collection[Var]) 
 
     Where registers are scarce, the CUDA compiler would multiply them out again in every iteration.
     """
-    inside = (part for part in parts(loop) if isinstance(part, Declare | Assign | For))
-    changing, hoisted = {variables(part)[0] for part in inside}, dict[Expr, Var]()
+    changing = written(loop) | {part.var for part in parts(loop) if isinstance(part, For)}
+    hoisted: dict[Expr, Var] = {}
 
     def rule(part: object) -> Address | None:
         if not isinstance(part, Address) or part.base not in parameters:
@@ -150,7 +151,7 @@ def scalarize(body: list[Statement]) -> list[Statement]:
             array, later = target.array, loop.body[number + 1 :]
             reads = list(_items(later, array))
             local = mentions[array] == len(reads) + 2  # with its declaration and this assignment
-            if reads and local and all(read == target for read in reads) and array not in _assigned(later):
+            if reads and local and all(read == target for read in reads) and array not in written(later):
                 loop.body[number] = Declare(array, statement.value, constant=True)
                 scalars.add(array)
 

@@ -24,6 +24,7 @@ from opgen.lower.statements import (
     parts,
     replaced,
     variables,
+    written,
 )
 from opgen.passes import tuning
 
@@ -36,11 +37,6 @@ def load_ahead(kernel: KernelCode) -> None:
             kernel.registers, kernel.all_registers = kernel.registers + taken, True
 
 
-def _written(statement: Statement) -> set[Var]:
-    writers = (part for part in parts(statement) if isinstance(part, Declare | Assign | LoadVector))
-    return {variables(part)[0] for part in writers}
-
-
 def _loads(statement: Statement) -> list[Any]:
     return [part for part in parts(statement) if isinstance(part, Load | LoadVector)]
 
@@ -48,8 +44,9 @@ def _loads(statement: Statement) -> list[Any]:
 def _levels(loop: For, sources: Collection[Var]) -> dict[int, int]:
     """The statements that load or find a load's address, by their place, each with its round of loads."""
     own = {statement.var for statement in loop.body if isinstance(statement, Declare)}
-    changing = set[Var]().union(*map(_written, loop.body))
+    changing = written(loop.body)
     rounds: dict[Var, int] = {}
+    settled: set[Var] = set()  # a later write to one of these must stay behind what has used it
     levels: dict[int, int] = {}
     for place, statement in enumerate(loop.body):
         pure = all(
@@ -57,17 +54,19 @@ def _levels(loop: For, sources: Collection[Var]) -> dict[int, int]:
             for part in parts(statement)
             if isinstance(part, Statement | Reduce)
         )
-        written, loads = _written(statement), _loads(statement)
-        read = set(variables(statement)) & changing - written
+        targets, loads = written(statement), _loads(statement)
+        read = set(variables(statement)) & changing - targets
         direct = all(load.address.base in sources for load in loads)
-        if pure and direct and written <= own and read <= rounds.keys():
-            levels[place] = max((rounds[var] for var in read), default=0)
-            rounds |= dict.fromkeys(written, levels[place] + bool(loads))
+        if pure and direct and targets <= own - settled and read <= rounds.keys():
+            levels[place] = max((rounds.get(var, 0) for var in read | targets), default=0)
+            rounds |= dict.fromkeys(targets, levels[place] + bool(loads))
         else:
-            rounds = {var: level for var, level in rounds.items() if var not in written}
+            rounds = {var: level for var, level in rounds.items() if var not in targets}
+            settled |= targets
+        settled |= read
     needed: set[Var] = set()
     for place in sorted(levels, reverse=True):
-        if _loads(loop.body[place]) or not needed.isdisjoint(_written(loop.body[place])):
+        if _loads(loop.body[place]) or not needed.isdisjoint(written(loop.body[place])):
             needed.update(variables(loop.body[place]))
         else:
             del levels[place]
@@ -80,7 +79,7 @@ def _rewrite(loop: For, sources: Collection[Var], room: int) -> int:
         return 0
     levels = _levels(loop, sources)
     early = [loop.body[place] for place in levels]
-    loaded = set[Var]().union(*(_written(statement) for statement in early if _loads(statement)))
+    loaded = written([statement for statement in early if _loads(statement)])
     registers = sum(math.prod(var.shape) * max(dtypes.itemsize(var.type) // 4, 1) for var in loaded)
     most = min(room // max(registers, 1), tuning.INSTRUCTIONS_AHEAD // max(_instructions(loop.body), 1), loop.serial)
     count = 1 << max(int(most), 1).bit_length() - 1

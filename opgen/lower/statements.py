@@ -230,6 +230,19 @@ def variables(root: object) -> list[Var]:
 _T = TypeVar("_T")
 
 
+def written(root: object) -> set[Var]:
+    """The variables that some statements declare or change. A helper may change any registers that it is given."""
+    targets: list[object] = []
+    for part in parts(root):
+        if isinstance(part, Declare | Assign | LoadVector):
+            targets.append(part)
+        elif isinstance(part, ReducePair):
+            targets += part.first, part.second
+        elif isinstance(part, Invoke | ReduceEach):
+            targets += (arg for arg in parts(part) if isinstance(arg, Registers))
+    return {variables(target)[0] for target in targets}
+
+
 def replaced(root: _T, rule: Callable[[Any], Any]) -> _T:
     """A copy in which each part is replaced by what `rule` gives for it, unless that is None."""
     if isinstance(root, list | tuple):
