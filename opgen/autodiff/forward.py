@@ -6,9 +6,10 @@ import math
 from opgen.autodiff.shifts import stop_cancelling_shifts
 from opgen.ir import build, dtypes, permutations
 from opgen.ir.graph import Graph, Names, inherit, substitute
-from opgen.ir.nodes import POINTWISE, Axis, Node, Op, walk
+from opgen.ir.nodes import POINTWISE, Axis, Node, Op, volume, walk
 
 LARGEST_PUSHED = 64  # nodes; gathers of gathers would otherwise copy a graph exponentially
+SPARSEST_DENSE = 512  # entries of a product that tensor cores compute in the time that one gathered entry takes
 
 
 def simplify(graph: Graph) -> Graph:
@@ -16,6 +17,7 @@ def simplify(graph: Graph) -> Graph:
     graph = assume_requirements(round_once(graph), names)
     graph = stop_cancelling_shifts(graph, names).rewrite(scatter_as_gather, names)
     graph = graph.rewrite(lambda node: push_gather(node, names), names)  # first: renormalize looks through no gather
+    graph = gather_operands(graph, names)
     graph = graph.rewrite(lambda node: renormalize(node, names), names)
     peaks = {(node.args[0], node.over): node for node in graph.nodes() if node.op is Op.REDUCE and node.attr == "peak"}
     return graph.rewrite(lambda node: reuse_peak(node, peaks), names)
@@ -74,6 +76,32 @@ def push_gather(node: Node, names: Names) -> Node | None:
         )
     names.update({done[part]: f"{names[part]}_at" for part in region[:-1] if part in names and opened(part)})
     return done[source]
+
+
+def gather_operands(graph: Graph, names: Names) -> Graph:
+    """gather(dot(a, b)) -> dot(a, gather(b)), where nothing reads more than a few entries of each long row. Each of
+    those is the same sum.
+    """
+
+    def is_sparse(user: Node, product: Node) -> bool:
+        if user.op is not Op.GATHER or user.holes or not user.args[1].axes.isdisjoint(product.over):
+            return False
+        sides = [side for side in product.args if not side.axes.isdisjoint(user.over)]
+        picked = volume(user.args[1].axes - product.axes, run_time=2**31)
+        apart = user.args[1].axes.isdisjoint(user.over)
+        return apart and len(sides) == 1 and SPARSEST_DENSE * picked <= volume(user.over, run_time=0)
+
+    dense = {arg for node in graph.nodes() for arg in node.args if arg.op is Op.DOT and not is_sparse(node, arg)}
+    dense.update(graph.values)
+    done: dict[Node, Node] = {}
+    for node in graph.nodes():
+        args = [done[arg] for arg in node.args]
+        if node.op is Op.GATHER and args[0].op is Op.DOT and node.args[0] not in dense:
+            done[node] = build.rebuild(args[0], [build.gather(side, node.over, args[1]) for side in args[0].args])
+        else:
+            done[node] = build.rebuild(node, args)
+        inherit(names, node, done[node])
+    return graph.mapped(done, names)
 
 
 def renormalize(node: Node, names: Names) -> Node | None:

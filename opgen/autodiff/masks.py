@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from opgen.ir import build, dtypes
 from opgen.ir.graph import substitute
-from opgen.ir.nodes import Node, Op, walk
+from opgen.ir.nodes import Axis, Node, Op, walk
 
 # An infinity passes through these, and through the operands of a `where`.
 _KEEP_INFINITY = frozenset(
@@ -52,3 +52,23 @@ def holds_at_nan(guard: Node, value: Node) -> bool:
             nan.add(node)
     decided = {node: build.FALSE for node in walk([guard]) if node.op in (Op.LT, Op.LE, Op.EQ) and nan & set(node.args)}
     return substitute([guard], decided)[0] is build.TRUE
+
+
+def somewhere(guard: Node, axes: frozenset[Axis]) -> Node:
+    """any(guard) along the axes. Alternatives are taken one by one, so that a scatter's targets need not be visited."""
+    parts = walk([guard], lambda node: node.args if node.op is Op.OR else ())
+    found = []
+    for part in (part for part in parts if part.op is not Op.OR):
+        match part:
+            case Node(op=Op.LT, args=(zero, Node(op=Op.SCATTER, args=(Node(op=Op.CAST) as ones, ids)) as counts)) if (
+                build.is_const(zero, 0) and counts.attr == "sum" and ones.args[0].dtype == "bool"
+            ):
+                entries = axes.difference(counts.into).union(counts.over)
+                if axes.issuperset(counts.into):
+                    found.append(build.reduce("any", ones.args[0], entries))
+                    continue
+                if axes.isdisjoint(counts.into):
+                    found.append(build.less(0, build.scatter(ones, ids, entries, counts.into)))
+                    continue
+        found.append(build.reduce("any", part, part.axes & axes))
+    return build.any_of(found)

@@ -174,7 +174,7 @@ def _through_dot(edge: Edge, masked: Masked) -> Masked:
     for guard in whole:
         if guard.axes & over:
             wider = guard if guard.axes <= other.axes else _once_reached(guard)
-            other = build.where(build.reduce("any", wider, wider.axes - other.axes), other, 0)
+            other = build.where(masks.somewhere(wider, wider.axes - other.axes), other, 0)
     outer = tuple(guard for guard in masked.guards if not guard.axes & over)
     value = build.where(build.all_of(outer), build.dot(masked.value, other, over, edge.node.attr), 0)
     return Masked(value, outer)

@@ -104,7 +104,7 @@ class _Launchers:
         paragraphs = (textwrap.wrap(_comment(text), _WIDTH) for text in (summary, signature.text) if text)
         self.description = [line for lines in paragraphs for line in ("", *lines)]
         launches = [launch for plan in plans.values() for launch in plan.launches()]
-        kernels = dict.fromkeys(version.kernel for launch in launches for version in _versions(launch))
+        kernels = dict.fromkeys(version.kernel for launch in launches for version in launch.versions)
         self.symbols = {kernel: f"{name}_kernel_{number}" for number, kernel in enumerate(kernels, 1)}
         self.directions = [_Direction(signature, role, plan, self.symbols) for role, plan in plans.items()]
         self.sizes = ", ".join(map(str, self.directions[0].size_parameters))
@@ -218,21 +218,21 @@ class _Direction:
 
     def _launches(self) -> Iterator[str]:
         grids = [self._fresh("blocks") for _ in self.launches]
-        flags = [self._fresh(f"use_{each.instead[1].kernel}") if each.instead else "" for each in self.launches]
-        for launch, grid, flag in zip(self.launches, grids, flags):
+        flags = [[self._fresh(f"use_{other.kernel}") for _, other in each.instead] for each in self.launches]
+        for launch, grid, own in zip(self.launches, grids, flags):
             blocks = self._blocks(launch)
-            if launch.instead:
-                yield from _wrapped(f"const bool {flag} = {self._holds(launch.instead[0])};")
-                blocks = f"{flag} ? {self._blocks(launch.instead[1])} : {blocks}"
+            for flag, (when, other) in zip(own, launch.instead):
+                yield from _wrapped(f"const bool {flag} = {self._holds(when)};")
+                blocks = f"{flag} ? {self._blocks(other)} : {blocks}"
             yield from _wrapped(f"const int64_t {grid} = {blocks};")
         inputs, outputs = ([f"&{self.names[b.name]}" for b in part] for part in (self.inputs, self.plan.outputs))
         pairs = [_braced([f"&{self.names[b.name]}" for b in pair]) for pair in self.in_place]
         yield from _wrapped(f"if (!call.ready({_braced(inputs)}, {_braced(outputs)}, {_braced(pairs)})) return call;")
         lines, values = print_values(self.plan.host, self.scalars, self._size, self._fresh)
         yield from ["", *lines] * bool(lines)
-        for launch, grid, flag in zip(self.launches, grids, flags):
+        for launch, grid, own in zip(self.launches, grids, flags):
             optional = all(self.buffers[name].optional for name in launch.writes)
-            for version, chosen in zip(_versions(launch), [f"!{flag}", flag] if flag else [""]):
+            for version, chosen in zip(launch.versions, [" && ".join(f"!{flag}" for flag in own), *own]):
                 geometry = [self.symbols[version.kernel], grid, str(version.block), str(version.shared)]
                 arguments = [self._argument(argument, version, values) for argument in version.arguments]
                 tests = list(filter(None, [f"{self.names[launch.writes[0]]}.address" * optional, chosen]))
@@ -273,10 +273,6 @@ class _Direction:
                 return f"opgen::whole_blocks({width}, {argument.index}, {_braced(arrays)})"
         assert argument.kind == "value", argument
         return values[argument.index]
-
-
-def _versions(launch: Launch) -> list[Launch]:
-    return [launch, launch.instead[1]] if launch.instead else [launch]
 
 
 def _as_launch(step: object) -> Launch:

@@ -133,7 +133,7 @@ class Specialization:
         for title, plan in self.plan.plans().items():
             backward = title.startswith("backward")
             launches = plan.launches()
-            for launch in launches + [each.instead[1] for each in launches if each.instead]:
+            for launch in launches + [other for each in launches for _, other in each.instead]:
                 used = binary.kernels[launch.kernel]
                 resources = (used.registers, used.spill_bytes, used.shared_bytes + launch.shared)
                 kernels.setdefault(used.name, CompiledKernel(used.name, backward, *resources, binary.cubin))

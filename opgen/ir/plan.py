@@ -126,7 +126,10 @@ class When:
     dense: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        tests = [f"{count} >= {least}" if most is None else f"{count} <= {most}" for count, least, most in self.limits]
+        tests = [
+            f"{count} >= {least}" if most is None else f"{least} <= " * (least > 1) + f"{count} <= {most}"
+            for count, least, most in self.limits
+        ]
         return " and ".join([*tests, *["the arrays have no gaps"] * bool(self.dense)])
 
 
@@ -141,7 +144,11 @@ class Launch:
     shared: int = 0  # bytes of dynamic shared memory
     joins: tuple[str, ...] = ()  # the sizes of all its arrays, if it may take them as one long row
     products: tuple[tuple[str, Count], ...] = ()  # the dtype and the flops of each product that it computes itself
-    instead: "tuple[When, Launch] | None" = None  # a kernel with the same results that is faster at some sizes
+    instead: "tuple[tuple[When, Launch], ...]" = ()  # kernels with the same results, each faster at sizes of its own
+
+    @property
+    def versions(self) -> "list[Launch]":
+        return [self, *(launch for _, launch in self.instead)]
 
     @property
     def buffers(self) -> tuple[str, ...]:
@@ -150,7 +157,7 @@ class Launch:
     def __str__(self) -> str:
         grid = " * ".join(map(str, self.grid))
         head = f"launch {self.kernel}: {grid} blocks of {self.block_text}, writing {', '.join(self.writes)}"
-        instead = ["if {}, instead {}".format(*self.instead)] if self.instead else []
+        instead = [f"if {when}, instead {launch}" for when, launch in self.instead]
         return _indented(head, "\n".join([*self.placement, *instead]))
 
     def blocks(self, sizes: Mapping[str, int]) -> int:

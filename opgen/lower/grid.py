@@ -14,6 +14,7 @@ from opgen.lower.expressions import ONE, ZERO, Apply, Const, Expr, Var, convert,
 from opgen.lower.positions import Positions
 from opgen.lower.statements import For, If, Return
 from opgen.passes import tuning
+from opgen.schedule.placement import grid_order
 
 
 def axis_names(axis: Axis, pattern: str = "{}") -> tuple[str, ...]:
@@ -41,7 +42,7 @@ class Grid:
 
     def measure(self, axes: Axes) -> tuple[dict[Axis, Expr], Expr]:
         """Row axes in the order in which they are counted, each with its number of threads; and the product."""
-        counts = {axis: self._threads_along(axis) for axis in sorted(axes, key=lambda a: a == self.placement.wide)}
+        counts = {axis: self._threads_along(axis) for axis in grid_order(axes, self.placement.wide)}
         widest_first = sorted(counts.values(), key=lambda count: count.type == "int32")
         return counts, functools.reduce(operator.mul, widest_first, ONE)
 

@@ -309,7 +309,9 @@ def _usual_and_longest(segment: Node, case: Case) -> tuple[int, int]:
     """The entries to assume for a target. Ids are skewed in practice: a quarter of a padded batch is one token."""
     (member,), count, sizes = segment.over, segment.args[1], case.sizes
     entries = int(member.size) if str(member.size).isdigit() else sizes[str(member.size)]
-    targets = max(math.prod(resolve(axis.size, sizes) for axis in count.axes), 1)
+    sorts = (node for node in walk([count], lambda n: () if n.op is Op.SORT else n.args) if node.op is Op.SORT)
+    batch = (axis for sort in sorts for axis in sort.attr[:-1] if axis in sort.over)
+    targets = max(math.prod(resolve(axis.size, sizes) for axis in count.axes.difference(batch)), 1)
     longest = min(-(-entries // 4), (count.bounds or dtypes.INT64)[1])
     return min(round(entries / targets), longest), longest
 

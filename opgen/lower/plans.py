@@ -1,7 +1,7 @@
 """From a schedule to the plan that runs it, lowering each kernel on the way."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from opgen.ir.naming import first_free, identifier, readable
 from opgen.ir.nodes import Kind, Op
@@ -100,10 +100,20 @@ class PlanWriter:
             shapes = {memory.name: memory.shape for memory in self.schedule.temporaries}
             if isinstance(size := shapes[step.order][0], str) and shapes[step.order] != shapes[step.keys]:
                 self.sizes[size] = Count(tuple((factor, 1) for factor in shapes[step.keys]))
-            self.sizes |= _pieces(size, tuning.SEGMENT_PIECES)
+            self._count_entries(shapes[step.keys])
         else:
             self._may_alias(number, [step.result.buffer], ())
         return step
+
+    def _count_entries(self, keys: Sequence[Size]) -> None:
+        """Lists the run-time sizes of a scatter's loops and pieces. Its keys end in the axes of one batch's entries."""
+        used = {axis.size for node in self.schedule.graph.nodes() for axis in node.axes if not axis.static}
+        for factors in (keys[start:] for start in range(len(keys))):
+            size = " * ".join(map(str, factors))
+            if size in used and len(factors) > 1:
+                self.sizes[size] = Count(tuple((factor, 1) for factor in factors))
+            pieces = {str(ceiling(size, length)): Count(((size, length),)) for length in tuning.SEGMENT_PIECES}
+            self.sizes |= {name: count for name, count in pieces.items() if name in used}
 
     def _may_alias(self, number: int, writes: Collection[str], in_place: Collection[tuple[str, str]]) -> set[str]:
         """Notes the inputs that a step's outputs must not overwrite, and gives the buffers that may share memory."""
@@ -153,13 +163,10 @@ class PlanWriter:
         self.alignments |= {name: max(self.alignments.get(name, 0), need) for name, need in alignments.items()}
 
     def _launch(self, placed: PlacedKernel, number: int) -> Launch:
-        other = (
-            None if self.overwritten else alternatives.find(placed.kernel, placed.placement, placed.order, placed.names)
+        others = (
+            [] if self.overwritten else alternatives.find(placed.kernel, placed.placement, placed.order, placed.names)
         )
-        versions = [
-            placed,
-            *([dataclasses.replace(placed, kernel=other.kernel, placement=other.placement)] if other else []),
-        ]
+        versions = [placed, *(dataclasses.replace(placed, kernel=o.kernel, placement=o.placement) for o in others)]
         lowered = [LoweredKernel(version, self.host, self.optional, self.overwritten) for version in versions]
         for each in lowered:
             self._align(each.alignments)
@@ -168,17 +175,13 @@ class PlanWriter:
         aliased |= self._reuse_memory(number, placed, in_place)
         code, launch = lowered[0].finish(self._name(placed), aliased, self.sizes)
         self.kernels.append(code)
-        if other is None:
-            return launch
-        self.sizes |= dict(other.sizes)
-        code, instead = lowered[1].finish(f"{launch.kernel}_{other.suffix}", aliased, self.sizes)
-        code.notes.insert(0, f"The same results as {launch.kernel}, and faster if {readable(other.when, 'rows')}.")
-        self.kernels.append(code)
-        return dataclasses.replace(launch, instead=(other.when, instead))
-
-
-def _pieces(size: Size, lengths: Iterable[int]) -> dict[str, Count]:
-    return {str(ceiling(size, length)): Count(((size, length),)) for length in lengths if isinstance(size, str)}
+        for other, each in zip(others, lowered[1:]):
+            self.sizes |= dict(other.sizes)
+            code, instead = each.finish(f"{launch.kernel}_{other.suffix}", aliased, self.sizes)
+            code.notes.insert(0, f"The same results as {launch.kernel}, and faster if {readable(other.when, 'rows')}.")
+            self.kernels.append(code)
+            launch = dataclasses.replace(launch, instead=(*launch.instead, (other.when, instead)))
+        return launch
 
 
 def _reads(step: Scheduled) -> set[str]:

@@ -134,7 +134,8 @@ class Reducer:
     def _as_tree(self, node: Node) -> bool:
         """Whether a thread adds its terms pairwise. In a masked loop that would take a select for every term."""
         masked_loop = self.code.loops_of(frozenset(node.over)) and self._counted(node, {})
-        return _rounds(node) and not (self._fuses(node) or masked_loop) and self.placement.registers(node.over) > 3
+        in_order = self._fuses(node) or (masked_loop and not self.placement.pairwise)
+        return _rounds(node) and not in_order and self.placement.registers(node.over) > 3
 
     def _terms(self, node: Node) -> Array:
         """A sum's terms as an array with the reduced axes last, and 0 for those that do not count."""

@@ -2,12 +2,12 @@
 
 import copy
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import networkx as nx
 
 from opgen.ir.graph import Graph
-from opgen.ir.nodes import Axes, Axis, Node, Op, volume
+from opgen.ir.nodes import Axes, Axis, Node, Op, ordered, volume
 
 
 class AxisOrder:
@@ -16,7 +16,8 @@ class AxisOrder:
     def __init__(self, graph: Graph) -> None:
         before = nx.DiGraph()
         ports = sorted((port.axes for port in graph.inputs + graph.outputs), key=lambda axes: -volume(axes))
-        for axes in (*ports, *(node.into for node in graph.nodes() if node.op is Op.GROUPED_DOT)):
+        nodes = graph.nodes()
+        for axes in (*ports, *(node.into for node in nodes if node.op is Op.GROUPED_DOT), *_rows_of_products(nodes)):
             before.add_nodes_from(axes)
             for outer, inner in itertools.pairwise(axes):
                 if not before.has_edge(outer, inner) and not nx.has_path(before, inner, outer):
@@ -48,6 +49,15 @@ class AxisOrder:
         twin = copy.copy(self)
         twin._ranks = self._ranks | {new: self._ranks[old] for old, new in renames.items() if old in self._ranks}
         return twin
+
+
+def _rows_of_products(nodes: Sequence[Node]) -> Iterator[Axes]:
+    """Where no port decides, a softmax or a ranking of a product's result should run along memory."""
+    products = {node.axes for node in nodes if node.op is Op.DOT}
+    for node in nodes:
+        along_rows = node.op in (Op.TOP_K, Op.ARGSORT) or (node.op is Op.REDUCE and node.attr == "peak")
+        if along_rows and node.args[0].axes in products:
+            yield from itertools.product(ordered(node.args[0].axes.difference(node.over)), node.over)
 
 
 def dot_layouts(node: Node, order: AxisOrder) -> list[Axes]:

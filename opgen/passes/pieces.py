@@ -4,6 +4,7 @@ Each piece gets a block, and a second reduction merges the pieces in a fixed ord
 pieces, so a row has the same bits in any batch.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 
@@ -66,6 +67,22 @@ class _Pieces:
         return term_by_term(kind, partial, self.outer)
 
 
+def _down_columns(node: Node, along: Axes, order: AxisOrder) -> _Pieces | None:
+    """Pieces for a reduction whose result has the contiguous axis, or has it but for a few neighbours, as a group."""
+    axes = order(node.args[0].axes)
+    group = tuple(itertools.takewhile(along.__contains__, reversed(axes)))[::-1]
+    down = tuple(axis for axis in along if axis not in group)
+    if volume(down, run_time=0) <= tuning.LONGEST_WHOLE_COLUMN or volume(group) >= tuning.WARP:
+        return None
+    read = (part for part in region(node.args[0], along) if part.op not in POINTWISE)
+    whole = any(part.axes >= node.axes and not part.axes.isdisjoint(along) for part in read)  # else it reduces pairs
+    if not whole or volume(axes[-1 - len(group) :]) < tuning.WARP:
+        return None
+    pieces = _Pieces(down, tuning.column_piece(volume(down)), in_columns=True)
+    pieces.outer += group
+    return pieces
+
+
 def split_long_rows(graph: Graph) -> Graph:
     order, spreader, names = AxisOrder(graph), Spreader(graph), graph.names
     done: dict[Node, Node] = {}
@@ -80,11 +97,9 @@ def split_long_rows(graph: Graph) -> Graph:
         length, rows = volume(along, run_time=0), volume(node.axes.difference(node.into), run_time=1)
         if not node.args[0].axes.issuperset(node.over) or length <= tuning.LONGEST_WHOLE_COLUMN:
             return None
-        column, read = order(node.args[0].axes)[-1], (n for n in region(node.args[0], along) if n.op not in POINTWISE)
-        in_columns = column in node.axes and volume([column]) >= tuning.WARP
-        in_columns &= any(n.axes >= node.axes and not n.axes.isdisjoint(along) for n in read)  # else it reduces pairs
-        if node.op is Op.REDUCE and in_columns and not across and rows < tuning.WARP * tuning.ENOUGH_ROWS:
-            return _reduction(node, done, _Pieces(along, tuning.column_piece(length), in_columns=True), named)
+        few_rows = node.op is Op.REDUCE and not across and rows < tuning.WARP * tuning.ENOUGH_ROWS
+        if few_rows and (pieces := _down_columns(node, along, order)):
+            return _reduction(node, done, pieces, named)
         if node.op is Op.TOP_K:
             long = length > tuning.LONGEST_RANKED and 8 * node.into[0].length <= tuning.RANKED_PIECE
             return _top_k(done[node], named) if long and rows < tuning.ENOUGH_ROWS else None

@@ -38,7 +38,7 @@ def find_prefixes(graph: Graph) -> Graph:
             shared = along_memory or (small and bool(traced) and scan.time.kind is Kind.PLAIN)
             return _as_sums(node, terms, bool(traced)) if shared else None  # type: ignore[arg-type]
         simple = all(part.op in (*POINTWISE, Op.HOLE) for part in scan.step(traced))
-        composed = sum(bool(following.holes) for following in scan.following)
+        composed = sum(bool(after.holes) for after in scan.following if after.dtype != "bool")
         return _as_affine(node, graph) if simple and small and 0 < composed <= tuning.MOST_SHARED_CARRIES else None
 
     return graph.rewrite(rewrite, graph.names)
@@ -55,6 +55,11 @@ def _as_sums(node: Node, terms: Sequence[Node], recorded: bool) -> Node | None:
         return None
     number = node.attr if node.op is Op.FINAL else scan.following.index(node.args[1])
     start, term = scan.initial[number], build.where(active, terms[number], 0)
+    if node.dtype == "bool":
+        if node.op is Op.FINAL:
+            return build.any_of([start, build.reduce("any", term, [scan.time])])
+        counts = make(Op.PREFIX, (build.cast(term, "float32"),), "float32", Stepping(scan.reverse), (scan.time,))
+        return build.all_of([active, build.any_of([start, build.less(0, counts)])])
     sums = make(Op.PREFIX, (term,), node.dtype, Stepping(scan.reverse), (scan.time,), (), node.bounds and dtypes.INT64)
     if node.op is Op.TRACE:
         return build.where(active, build.add(start, sums), 0)
@@ -71,7 +76,7 @@ def _term(carry: Node, following: Node) -> Node | None:
         return None
     if following.op is Op.SUB and following.args[0] is carry:
         return build.neg(others[0])
-    return others[0] if following.op is Op.ADD else None
+    return others[0] if following.op is (Op.OR if carry.dtype == "bool" else Op.ADD) else None
 
 
 class Affine(NamedTuple):
@@ -154,6 +159,14 @@ def _increment(node: Node, x: Affine | None, y: Affine | None) -> Affine | None:
     return Affine(x.a, b, "increments") if _keeps(y) and node.op is Op.ADD else None
 
 
+def _as_number(following: Node, carry: Node) -> Affine | None:
+    """A flag's step is exactly affine in the flag as 0 or 1. A masked cotangent gives a backward such a carry."""
+    if carry.dtype != "bool":
+        return None
+    on, off = (build.cast(substitute([following], {carry: flag})[0], "float32") for flag in (build.TRUE, build.FALSE))
+    return Affine(build.sub(on, off), off)
+
+
 def _delayed(scan: Scan, x: Node, start: Node) -> Node:
     """A carry that only remembers x from the step before."""
     now, last = build.iota(scan.time), build.sub(build.size((scan.time,)), 1)
@@ -182,13 +195,14 @@ def _befores(loop: Node, graph: Graph) -> dict[Node, Node] | None:
             befores[carry] = _delayed(scan, following, start)
             inherit(graph.names, carry, befores[carry])
             continue
-        found = (
-            affine(substitute([following], befores, graph.names)[0], carry) if dtypes.is_float(carry.dtype) else None
-        )
+        (following,) = substitute([following], befores, graph.names)
+        found = affine(following, carry) if dtypes.is_float(carry.dtype) else _as_number(following, carry)
         if found is None:
             return None
-        args = (build.where(active, found.b, found.idle[1]), build.where(active, found.a, found.idle[0]), start)
-        befores[carry] = make(Op.PREFIX, args, carry.dtype, Stepping(scan.reverse, found.form), (scan.time,))
+        b, a = build.where(active, found.b, found.idle[1]), build.where(active, found.a, found.idle[0])
+        args = (b, a, build.cast(start, b.dtype))
+        before = make(Op.PREFIX, args, b.dtype, Stepping(scan.reverse, found.form), (scan.time,))
+        befores[carry] = build.less(0, before) if carry.dtype == "bool" else before
         inherit(graph.names, carry, befores[carry])
     return befores
 
@@ -202,5 +216,6 @@ def _as_affine(node: Node, graph: Graph) -> Node | None:
     if node.op is Op.TRACE:
         return build.where(active, value, 0)
     last = build.const(0, "int64") if scan.reverse else build.sub(scan.lengths, 1)
-    picked = build.reduce("sum", build.where(build.equal(build.iota(scan.time), last), value, 0), [scan.time])
+    only_last = build.where(build.equal(build.iota(scan.time), last), value, 0)
+    picked = build.reduce("any" if value.dtype == "bool" else "sum", only_last, [scan.time])
     return build.where(build.less(0, scan.lengths), picked, scan.initial[node.attr])

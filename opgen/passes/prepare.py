@@ -4,14 +4,14 @@ from opgen.ir import build
 from opgen.ir.graph import Graph
 from opgen.ir.nodes import Node, Op
 from opgen.ir.precision import HALVES
-from opgen.passes import indexing
+from opgen.passes import methods
 from opgen.passes.prefixes import find_prefixes
 from opgen.passes.spread import Spreader
 
 
 def lower_indexing(graph: Graph) -> Graph:
     spreader = Spreader(graph)
-    return graph.rewrite(lambda node: indexing.lower(node, spreader, graph.names), graph.names)
+    return graph.rewrite(lambda node: methods.lower(node, spreader, graph.names), graph.names)
 
 
 def expand_products(graph: Graph, *, batch_invariant: bool) -> Graph:

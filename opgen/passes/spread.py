@@ -41,7 +41,11 @@ class Spreader:
                 or not rows_remain
                 or (volume(kept, run_time=1) > tuning.WIDEST_UNSPREAD and self.last not in over)
             )
-        return tuple(axis for axis in over if not axis.static or axis in self.leading) if spread else ()
+        rows = tuple(axis for axis in over if not axis.static or axis in self.leading)
+        in_columns = self.last in kept and not rows_remain and len(rows) < len(over)
+        if in_columns and volume({*over, *kept}.difference(rows)) > tuning.LONGEST_WHOLE_ROW:
+            rows = over  # the pixels of an image with its channels last, which would be too many for one block
+        return rows if spread else ()
 
     def split(self, node: Node) -> Node | None:
         if node.op is not Op.REDUCE or node.holes or volume(node.axes, run_time=1) > tuning.WIDEST_PARTIAL:

@@ -47,10 +47,14 @@ BLOCK_STEPS, BLOCKED_REGISTERS = 8, 140  # for which a backward holds a large ca
 STEPS_AHEAD = 16  # whose loads a serial loop issues at once
 REGISTERS_AHEAD, INSTRUCTIONS_AHEAD = 96, 1600  # the most that those steps may take
 SEGMENT_PIECES = 16, 512  # sorted entries of a scatter that are added up, before they join a long run's sum
+LONGEST_SEGMENT = 512  # entries of one row's scatter that need no pieces
+BUCKET = 32  # targets that share a run, where a row has at most one entry for so many
 ENTRIES_AHEAD = 2  # in a loop over a target's own entries, of which it has few; more would cost every thread registers
 SHORT_ROW = 64  # elements of a last axis, below which a thread's vectors run on into the next row
 PAIRED_ROWS, SHORTEST_PAIRED = 8, 256  # rows that share a thread's loads from an array of at least so many elements
 SHORTEST_SIDE, MOST_PRODUCT_TERMS = 32, 128  # of a reduction over pairs of rows, and what a thread computes at a time
+SINGLE_STEPS = 4  # elements that share a thread's work of finding its row, where shifts rule out vectors
+CACHED_BYTES = 32 * 1024  # of an array that every row reads again, and that stays in a multiprocessor's cache
 LARGEST_SQUARE = 64  # elements that a thread transposes in its registers
 
 # Sums over rows

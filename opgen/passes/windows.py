@@ -1,4 +1,4 @@
-"""Scatters whose ids slide along an axis, as `stride * frame + tap` does.
+"""Shifts, and scatters whose ids slide along an axis, as `stride * frame + tap` does.
 
 Each target can work out its own entries, so the gradient of a convolution or of overlapping frames needs no sort.
 """
@@ -9,6 +9,7 @@ from opgen.ir import build
 from opgen.ir.naming import readable
 from opgen.ir.nodes import POINTWISE, Axis, Node, Op, ordered, volume, walk
 from opgen.passes import terms, tuning
+from opgen.passes.indexing import index
 
 
 class Sources(NamedTuple):
@@ -61,6 +62,30 @@ def is_stencil(reduction: Node) -> bool:
     indices = [_unclamped(ids, axis) for node in read for axis, ids in zip(node.over, node.args[1:])]
     sliding = [ids for ids in indices if not ids.axes.isdisjoint(taps) and not ids.axes.issubset(taps)]
     return bool(sliding) and all(part.op in (*POINTWISE, Op.IOTA, Op.CONST, Op.SIZE) for part in walk(sliding))
+
+
+def moved(window: Node) -> Node:
+    """A window's elements, where they are inside its operand. A shift of a shift is read at the sum of the two."""
+    (over,), (into,) = window.over, window.into
+    position = build.clamp(build.add(build.iota(into), window.attr), window.over)
+    value = index(window.args[0], {over: position})
+
+    def summed(ids: Node) -> Node:
+        shifts = ids.op is Op.ADD and ids.args[0] is position and ids.args[1].op is Op.CONST
+        return build.add(build.iota(into), window.attr + ids.args[1].attr) if shifts else ids
+
+    def operands(node: Node) -> tuple[Node, ...]:
+        return node.args if node.op in POINTWISE and into in node.axes and node.dtype != "int64" else ()
+
+    done: dict[Node, Node] = {}
+    for node in walk([value], operands):
+        if node.op is Op.LOOKUP:
+            raws = ((axis, ids, _unclamped(ids, axis)) for axis, ids in zip(node.over, node.args[1:]))
+            indices = {a: ids if summed(raw) is raw else build.clamp(summed(raw), (a,)) for a, ids, raw in raws}
+            done[node] = build.lookup(node.args[0], indices)
+        else:
+            done[node] = build.rebuild(node, [done[arg] for arg in node.args]) if operands(node) else summed(node)
+    return done[value]
 
 
 def _solved(ids: Node, target: Axis, entries: frozenset[Axis]) -> Sources | None:

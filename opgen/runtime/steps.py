@@ -31,8 +31,7 @@ class BoundSort(NamedTuple):
 
 
 def bind_launch(step: Launch, plan: BoundPlan) -> Ready | None:
-    if step.instead and _holds(step.instead[0], plan):
-        step = step.instead[1]
+    step = next((launch for when, launch in step.instead if _holds(when, plan)), step)
     sizes = step.joined(plan.sizes, lambda name: plan.layouts[name].strides or ())
     grid, present = step.blocks(sizes), [name for name in step.buffers if name not in plan.null]
     if not grid or plan.null.issuperset(step.writes):

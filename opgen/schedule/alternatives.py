@@ -1,13 +1,13 @@
-"""A second kernel for sizes at which the first is slow. Both give the same bits, and the call's sizes choose."""
+"""Other kernels for sizes at which the first is slow. All give the same bits, and the call's sizes choose."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from opgen.ir import build
 from opgen.ir.graph import Names, inherit
 from opgen.ir.naming import readable
-from opgen.ir.nodes import POINTWISE, Axis, Kind, Node, Op, volume
+from opgen.ir.nodes import POINTWISE, Axes, Axis, Kind, Node, Op, volume
 from opgen.ir.plan import Count, When
 from opgen.passes import tuning
 from opgen.passes.order import AxisOrder
@@ -32,20 +32,54 @@ def _count(axes: Iterable[Axis]) -> Count:
     return Count(tuple((axis.size, 1) for axis in axes))
 
 
-def find(kernel: Kernel, placement: Placement, order: AxisOrder, names: Names) -> Alternative | None:
+def find(kernel: Kernel, placement: Placement, order: AxisOrder, names: Names) -> list[Alternative]:
+    """At most one of them holds at any size."""
     if placement.tiles:
+        return []
+    if placement.wide in placement.roles.rows and placement.roles.spread:
+        found = [_other_columns(kernel, placement)]
+    else:
+        found = [
+            _few_terms(kernel, placement),
+            *_short_rows(kernel, placement),
+            _block_per_sequence(kernel, placement, order),
+            _flattened(kernel, placement, order, names),
+        ]
+    return list(filter(None, found))
+
+
+def _is_plane(rows: Axes) -> bool:
+    return len(rows) > 1 or volume(rows, run_time=1) >= tuning.SMALLEST_PLANE
+
+
+def _side_by_side(placement: Placement) -> Placement:
+    return dataclasses.replace(placement, tile_bits=0, low_bits=tuning.BLOCK.bit_length() - 1, block=tuning.BLOCK)
+
+
+def _few_terms(kernel: Kernel, placement: Placement) -> Alternative | None:
+    """For a reduction down a plane's columns that has at most one term for each of its threads.
+
+    One thread then takes them all, in the same order: those of a warp's lanes pairwise, and then the warps in turn.
+    """
+    if len(placement.loops) != 1 or placement.wide not in placement.roles.rows or not _is_plane(placement.roles.rows):
         return None
-    if placement.wide in placement.roles.rows and (placement.roles.spread or _sums_parts(placement)):
-        return _other_columns(kernel, placement)
-    return (
-        _block_per_sequence(kernel, placement, order)
-        or _short_rows(kernel, placement)
-        or _flattened(kernel, placement, order, names)
-    )
+    (axis,), lanes = placement.loops, tuning.WARP >> placement.low_bits
+    own = placement.places[axis]
+    if axis.static or own.vector > 1 or own.mask != placement.tile_mask or own.threads <= lanes or kernel.exchanges:
+        return None
+    plain = (n.op is Op.REDUCE and n.attr != "prod" and (axis not in n.over or len(n.over) == 1) for n in kernel.heavy)
+    if kernel.online or _has_fused_terms(kernel) or not all(plain):
+        return None
+    places = {**placement.places, axis: Place(steps=lanes, looped=True)}
+    alone = dataclasses.replace(_side_by_side(placement), places=places, pairwise=True)
+    if lanes > tuning.SHORT_ROW_LANES or max(map(alone.registers, kernel.meetings())) > tuning.MOST_PRODUCT_TERMS:
+        return None
+    return Alternative("few_terms", When(((_count([axis]), 0, own.threads),)), kernel, alone)
 
 
-def _sums_parts(placement: Placement) -> bool:
-    return [axis.kind for axis in placement.loops] == [Kind.PARTS]
+def _has_fused_terms(kernel: Kernel) -> bool:
+    """A sum rounds such a term only where it is a thread's first."""
+    return any(node.op is Op.MUL and node.attr == "term" for node in kernel.nodes)
 
 
 def _other_columns(kernel: Kernel, placement: Placement) -> Alternative | None:
@@ -55,30 +89,19 @@ def _other_columns(kernel: Kernel, placement: Placement) -> Alternative | None:
     """
     roles, wide = placement.roles, placement.wide
     assert wide
-    plane = len(roles.rows) > 1 or volume(roles.rows, run_time=1) >= tuning.SMALLEST_PLANE
-    side_by_side = dataclasses.replace(
-        placement, tile_bits=0, low_bits=tuning.BLOCK.bit_length() - 1, block=tuning.BLOCK
-    )
-    if not roles.spread:
-        (parts,) = placement.loops
-        if not plane or roles.tile != (parts,) or placement.cached:
-            return None
-        alone = dataclasses.replace(side_by_side, places={**placement.places, parts: Place(looped=True)})
-        return Alternative("one_part", When(((_count([parts]), 0, 1),)), kernel, alone)
     warps = placement.block >> placement.low_bits
-    fused = any(node.op is Op.MUL and node.attr == "term" for node in kernel.nodes)  # a sum would round it otherwise
     if (
         placement.tile_bits
         or placement.loops
         or placement.lean
         or placement.rows_per_block < tuning.WARP
-        or kernel.exchanges
+        or any(map(placement.through_shared, kernel.exchanges))
     ):
         return None
-    if plane:
-        possible = volume(roles.spread, run_time=1) <= warps and not fused
+    if _is_plane(roles.rows):
+        possible = volume(roles.spread, run_time=1) <= warps and not _has_fused_terms(kernel)
         return (
-            Alternative("few_rows", When(((_count(roles.spread), 0, warps),)), kernel, side_by_side)
+            Alternative("few_rows", When(((_count(roles.spread), 0, warps),)), kernel, _side_by_side(placement))
             if possible
             else None
         )
@@ -96,23 +119,27 @@ def _other_columns(kernel: Kernel, placement: Placement) -> Alternative | None:
     return Alternative("narrow", When(((_count([wide]), 0, tuning.SHORT_AXIS),)), kernel, narrow)
 
 
-def _short_rows(kernel: Kernel, placement: Placement) -> Alternative | None:
+def _short_rows(kernel: Kernel, placement: Placement) -> Iterator[Alternative]:
     """For reduced rows of run-time length that end within their first few vectors. Only idle threads are left out."""
-    if len(placement.loops) != 1 or placement.roles.spread or placement.stage is None or kernel.exchanges:
-        return None
-    (axis,), lanes = placement.loops, tuning.SHORT_ROW_LANES
+    if not placement.loops or placement.roles.spread or placement.stage is None or kernel.exchanges:
+        return
+    axis, least = placement.loops[-1], 0
     own = placement.places[axis]
     if axis.static or not own.in_warps or own.mask != placement.tile_mask or placement.low_bits:
-        return None
-    if any(node.op is not Op.REDUCE for node in kernel.heavy) or all(axis.static for axis in placement.roles.rows):
-        return None
-    short = dataclasses.replace(
-        placement,
-        places={**placement.places, axis: dataclasses.replace(own, threads=lanes, steps=1)},
-        tile_bits=lanes.bit_length() - 1,
-        stage=placement.stage._replace(lanes=lanes),
-    )
-    return Alternative("short", When(((_count([axis]), 0, lanes * own.vector),)), kernel, short)
+        return
+    sums = all(node.op is Op.REDUCE or (node.op is Op.PREFIX and len(node.args) == 1) for node in kernel.heavy)
+    if not sums or all(axis.static for axis in placement.roles.rows):
+        return
+    for suffix, lanes in (("short", tuning.SHORT_ROW_LANES), ("one_warp", tuning.WARP)):
+        short = dataclasses.replace(
+            placement,
+            places={**placement.places, axis: dataclasses.replace(own, threads=lanes, steps=1)},
+            tile_bits=lanes.bit_length() - 1,
+            stage=placement.stage._replace(lanes=lanes),
+        )
+        if short != placement:
+            yield Alternative(suffix, When(((_count([axis]), least, lanes * own.vector),)), kernel, short)
+        least = lanes * own.vector + 1
 
 
 def _block_per_sequence(kernel: Kernel, placement: Placement, order: AxisOrder) -> Alternative | None:
@@ -127,7 +154,8 @@ def _block_per_sequence(kernel: Kernel, placement: Placement, order: AxisOrder) 
     wide = place(kernel, order, whole_blocks=True) if volume(rows, run_time=1) <= most_rows else None
     if wide is None or _tile(wide.places[time]) != _tile(placement.places[time]):
         return None
-    when = When(((_count([time]), tuning.LONG_SEQUENCE, None), (_count(rows), 0, most_rows)))
+    few = [] if all(axis.static for axis in rows) else [(_count(rows), 0, most_rows)]
+    when = When(((_count([time]), tuning.LONG_SEQUENCE, None), *few))
     return Alternative("long", when, kernel, wide)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from opgen.ir.nodes import Axes, Axis, Node, Op
+from opgen.ir.nodes import Axes, Axis, Kind, Node, Op
 from opgen.passes import tuning
 from opgen.passes.tile_shapes import Shape
 from opgen.schedule.roles import Roles
@@ -87,6 +87,7 @@ class Placement:
     parked: Mapping[Node, int] = dataclasses.field(default_factory=dict)  # registers of sums, moved to shared memory
     cached: tuple[Node, ...] = ()  # the loads that a first pass keeps in shared memory for the later ones
     tiles: Tiles | None = None
+    pairwise: bool = False  # a thread adds the terms of each turn of a loop as the lanes of a warp would
     in_order: bool = False  # the threads that share a sum across rows add as they would if each had a warp
 
     @property
@@ -156,6 +157,11 @@ class Placement:
             *lines,
             *[f"each block sums its share of {', '.join(map(str, self.roles.spread))}"] * bool(self.roles.spread),
         )
+
+
+def grid_order(rows: Axes, wide: Axis | None) -> Axes:
+    """Row axes as the grid counts them, outermost first. Beside a wide axis, neighbouring threads share a piece."""
+    return tuple(sorted(rows, key=lambda axis: (axis == wide, not wide or axis.kind is not Kind.PIECES)))
 
 
 def _bits(mask: int) -> list[int]:

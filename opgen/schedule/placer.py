@@ -11,7 +11,7 @@ from opgen.passes import tuning
 from opgen.passes.order import AxisOrder
 from opgen.schedule.kernel import Kernel
 from opgen.schedule.memory import Access
-from opgen.schedule.placement import Place, Placement, Stage
+from opgen.schedule.placement import Place, Placement, Stage, grid_order
 from opgen.schedule.roles import Roles, assign
 from opgen.schedule.sides import find_sides
 
@@ -127,10 +127,8 @@ class _Placer:
             lacking = (axis for axis in reversed(rows) if not any(axis in axes for axes in with_it))
             (loop,) = kernel.scans
             return next((axis for axis in lacking if axis not in Scan.of(loop).lengths.axes), None)
-        if self.wide and not (self.wide.static or kernel.heavy or self.tile or self._staged or self.crosswise):
-            sizes = [(a.axes, dtypes.itemsize(a.memory.dtype)) for a in self.accesses if self.wide in a.axes]
-            outweighed = (axis for axis in reversed(rows) if sum(-n if axis in axes else n for axes, n in sizes) > 0)
-            return next(outweighed, None)  # by each column's statistics, which are read again for each row
+        if self.wide and not (kernel.heavy or self.tile or self._staged or self.crosswise):
+            return self._sharing_columns(self.wide, [axis for axis in reversed(rows) if volume([axis]) > 1])
         if self.wide and not kernel.heavy and not self._staged and not self.crosswise:  # a few weights for each column
             weights = [a.axes for a in kernel.loads.values() if self.wide in a.axes and a.axes & self.tile]
             stored = frozenset().union(*(store.memory.axes for store in kernel.stores))
@@ -149,6 +147,20 @@ class _Placer:
         touched = frozenset().union(*(access.axes for access in read))
         shared = (axis for axis in reversed(rows) if axis not in touched and volume([axis]) >= tuning.ENOUGH_ROWS)
         return next(shared, None) if touched else None
+
+    def _sharing_columns(self, wide: Axis, rows: list[Axis]) -> Axis | None:
+        """For elementwise work: the first of `rows` along which each column's statistics would be read again."""
+        largest = self.accesses[0]
+        if volume([wide]) < tuning.SHORT_AXIS and any(
+            len(dim) > 1 for dim in largest.memory.dims[-1:]
+        ):  # a narrow group of channels
+            small = {axis for access in self.accesses if access.axes < largest.axes for axis in access.axes}
+            return next((axis for axis in rows if small and axis not in small), None)
+        if wide.static and self._vector(wide) == 1:
+            return None
+        uncached = (a for a in self.accesses if wide in a.axes and (a.bytes > tuning.CACHED_BYTES or not wide.static))
+        sizes = [(access.axes, dtypes.itemsize(access.memory.dtype)) for access in uncached]
+        return next((axis for axis in rows if sum(-n if axis in axes else n for axes, n in sizes) > 0), None)
 
     def cached(self, placement: Placement) -> tuple[Node, ...]:
         """The loads of a looped row that more than one pass needs, as far as shared memory goes."""
@@ -269,7 +281,9 @@ class _Placer:
         vector, roles = self.wide_vector, self.roles
         others = set(roles.spread if axis in roles.spread else roles.rows) - {axis}
         if vector == 1 and not axis.static:
-            return Place()
+            shifted = self._vector(axis) == 1 and all(node.op is Op.PARTIAL for node in self.kernel.heavy)
+            steps = min(tuning.SINGLE_STEPS, self.most_steps)
+            return Place(steps=steps, lanes=tuning.WARP) if shifted and others and not threaded else Place()
         each = sum(axis in node.axes for node in self.kernel.nodes)
         if threaded or self.crosswise or self.kernel.heavy or self.paired or each > tuning.LONGEST_STEPPED:
             return Place(vector, lanes=1 if axis.static else tuning.neighbours(threaded or bool(others)))
@@ -284,13 +298,25 @@ class _Placer:
             return 0
         if self.wide in self.roles.spread and not tile_bits:
             return 0
-        chunks = volume([self.wide] if tile_bits else self.roles.rows) // self.wide_vector
+        chunks = volume(self._contiguous_rows() if tile_bits else self.roles.rows) // self.wide_vector
         bits = min(_log2(chunks), _log2(tuning.neighbours(self.wide_vector > 1 and tile_bits > 0)))
         if self.time:  # a sector's worth, which leaves the most threads to time
             bits = min(bits, _log2(32 // dtypes.itemsize(self.accesses[0].memory.dtype)))
         bits = min(bits, max(_MOST_BITS - _log2(self._sorting_threads()), 0))
         staged = 8 * sum(volume((node.axes | node.args[0].axes) & self.tile) for node in self._staged)
         return min(bits, max((tuning.SHARED_BYTES // staged).bit_length() - 1, 0)) if staged else bits
+
+    def _contiguous_rows(self) -> list[Axis]:
+        """The wide axis, with the row axes that lie just outside it both in the largest array and in the grid."""
+        assert self.wide
+        found, access = [self.wide], self.accesses[0]
+        stored = [along and along[0] for along in map(access.along, reversed(range(len(access.indices))))]
+        others = (axis for axis in reversed(grid_order(self.roles.rows, self.wide)) if axis != self.wide)
+        for axis, neighbour in zip(others, stored[1:] if stored[:1] == found else ()):
+            if axis != neighbour:
+                break
+            found.append(axis)
+        return found
 
     def _sorting_threads(self) -> int:
         return max((-(-volume(node.axes & self.tile) // tuning.SORTED_KEYS) for node in self.kernel.sorts), default=1)
@@ -321,6 +347,8 @@ class _Placer:
         else:
             rounds = any(node.op is Op.TOP_K and node.into[0].length > 2 for node in self.kernel.heavy)
             threads = max(tuning.row_threads(elements * self.wide_vector, rounds), self._sorting_threads())
+            few = self.wide_vector > 1 and not (rounds or self.kernel.sorts or self.roles.spread)
+            threads = 1 if few and elements * self.wide_vector <= tuning.MOST_ELEMENTS else threads
         bits = min(_log2(threads), _log2(self._most_threads))
         return min(bits, (_log2(threads) if self.whole_blocks else _MOST_BITS) - self._low_bits(bits))
 
@@ -345,7 +373,9 @@ class _Placer:
         if self.crosswise:
             places[self.crosswise] = Place(min(self._vector(self.crosswise), tuning.LARGEST_SQUARE // self.wide_vector))
         if self.paired:
-            places[self.paired] = Place(math.gcd(volume([self.paired]), self.paired_rows))
+            length = volume([self.paired])  # of a long axis, the last thread's idle rows are a small share
+            plain = not self.kernel.heavy and length >= tuning.SHORT_AXIS
+            places[self.paired] = Place(self.paired_rows if plain else math.gcd(length, self.paired_rows))
         visits = self._visits()
         # A loop can do without threads, so it chooses last, unless it runs along memory.
         for axis, elements in visits[:1] + sorted(visits[1:], key=lambda visit: visit[0] in loops):

@@ -233,15 +233,15 @@ def test_a_sum_across_rows_has_the_same_bits_whichever_kernel_its_sizes_choose()
     assert_same_bits(channel_means(x[:, :16]), channel_means(x)[:16])
     padded = np.zeros((200, 7, 300), np.float32)
     padded[:16] = np.resize(x, (16, 7, 300))
-    assert len(kernels(batch_sum, x=padded[:16]) - kernels(batch_sum, x=padded)) == 2
+    assert kernels(batch_sum, x=padded[:16]) - kernels(batch_sum, x=padded) == {"batch_sum_forward_few_rows"}
     assert_same_bits(batch_sum(padded[:16]), batch_sum(padded))
 
 
-@pytest.mark.parametrize(("dtype", "longest"), [(np.float32, 32), (np.float16, 64)])
+@pytest.mark.parametrize(("dtype", "longest"), [(np.float32, 32), (np.float16, 64), (np.float32, 128)])
 def test_a_short_row_has_the_same_bits_when_it_is_padded(dtype, longest):
     op, rng = og.op(dynamic=["n"])(softmax.__wrapped__), np.random.default_rng(0)
     for length in (3, longest - 1, longest):
-        x, dy = np.full((37, 100), -np.inf, dtype), np.zeros((37, 100), dtype)
+        x, dy = np.full((37, 300), -np.inf, dtype), np.zeros((37, 300), dtype)
         x[:, :length], dy[:, :length] = rng.standard_normal((2, 37, length))
         assert kernels(op, x=x).isdisjoint(kernels(op, x=x[:, :length]))
         with og.config(sanitize=True):

@@ -1,0 +1,1 @@
+"""The specs as they were when this package was generated."""
