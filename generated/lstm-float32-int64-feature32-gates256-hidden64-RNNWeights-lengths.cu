@@ -457,11 +457,11 @@ extern "C" __global__ void __launch_bounds__(256) lstm_sum_dforward_b_ih(
     if ((threadIdx.x & 0xf8) == 0) store_vector<4>(dforward_b_hh_ptr + gate * 64 + unit, dforward_b_hh);
 }
 
-// The same results as lstm_sum_dforward_b_ih, and faster if parts(batch, time) <= 1.
+// The same results as lstm_sum_dforward_b_ih, and faster if parts(batch, time) <= 32.
 // Launch 1 block of 128 threads.
-// part: 1 thread x 1 per thread, looped
+// part: 1 thread x 4 per thread, looped
 // unit: 4 per thread, in vectors of 4
-extern "C" __global__ void __launch_bounds__(128) lstm_sum_dforward_b_ih_one_part(
+extern "C" __global__ void __launch_bounds__(128) lstm_sum_dforward_b_ih_few_terms(
         const float* __restrict__ partial_dforward_b_hh_ptr,  // [parts(batch, time), 4, 64], aligned to 16 bytes
         float* __restrict__ dforward_b_ih_ptr,                // [256], aligned to 16 bytes
         float* __restrict__ dforward_b_hh_ptr,                // [256], aligned to 16 bytes
@@ -474,11 +474,19 @@ extern "C" __global__ void __launch_bounds__(128) lstm_sum_dforward_b_ih_one_par
 
     // dforward_b_hh = sum(partial_dforward_b_hh, part)
     float dforward_b_hh[4] = {};
-    for (long long part_start = 0; part_start < n_parts; ++part_start) {
-        const int part_start_left = min(n_parts - part_start, 1LL);
-        float partial_dforward_b_hh[4];
-        load_vector<4>(partial_dforward_b_hh, partial_dforward_b_hh_ptr + min(part_start, n_parts - 1) * 256 + gate * 64 + unit);
-        UNROLL for (int i = 0; i < 4; ++i) if (0 < part_start_left) dforward_b_hh[i] += partial_dforward_b_hh[i];
+    for (long long part_start = 0; part_start < n_parts; part_start += 4) {
+        const int part_start_left = min(n_parts - part_start, 4LL);
+        float partial_dforward_b_hh[4][4];
+        UNROLL for (int i = 0; i < 4; ++i) {
+            load_vector<4>(&partial_dforward_b_hh[i][0], partial_dforward_b_hh_ptr + min(part_start + i, n_parts - 1) * 256 + gate * 64 + unit);
+        }
+        float dforward_b_hh_terms[4][4] = {};
+        UNROLL for (int i = 0; i < 4; ++i) {
+            UNROLL for (int j = 0; j < 4; ++j) {
+                if (j < part_start_left) dforward_b_hh_terms[i][j] = partial_dforward_b_hh[j][i];
+            }
+            dforward_b_hh[i] += tree_reduce<4, Sum>(&dforward_b_hh_terms[i][0]);
+        }
     }
 
     // Store dforward.b_ih

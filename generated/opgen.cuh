@@ -368,13 +368,14 @@ template <class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE void bloc
 }
 
 // Reduces N values, where MASK covers several warps but only some of their lanes. `slots` has WIDTH for each thread.
+// Neighbouring lanes are combined first, as in tree_reduce, and then the warps in order.
 template <int N, class Op, unsigned MASK, unsigned GROUP = 0, class T> DEVICE void block_reduce_each(T* x, T* slots) {
     constexpr int WIDTH = (N & -N) * sizeof(T) < 16 ? N & -N : 16 / sizeof(T);
     constexpr unsigned WARPS = MASK & ~31u;
     const T* const first = slots + (threadIdx.x & ~WARPS) * WIDTH;
     UNROLL for (int i = 0; i < N; i += WIDTH) {
         Vec<T, WIDTH> own;
-        UNROLL for (int j = 0; j < WIDTH; ++j) own.v[j] = warp_reduce<Op, MASK & 31>(x[i + j]);
+        UNROLL for (int j = 0; j < WIDTH; ++j) own.v[j] = warp_reduce<Op, MASK & 16>(warp_reduce<Op, MASK & 8>(warp_reduce<Op, MASK & 7>(x[i + j])));
         store_vec(slots + threadIdx.x * WIDTH, own);
         sync_group<GROUP>();
         own = load_vec<WIDTH>(first);

@@ -284,11 +284,11 @@ extern "C" __global__ void __launch_bounds__(256) rope_sum_dcos(
     if (live && (threadIdx.x & 0xf8) == 0) store_vector<4>(dsin_ptr + time * 64 + half, dsin);
 }
 
-// The same results as rope_sum_dcos, and faster if parts(batch, head) <= 1.
+// The same results as rope_sum_dcos, and faster if parts(batch, head) <= 32.
 // Launch ceil(time * 16 / 128) blocks of 128 threads.
-// part: 1 thread x 1 per thread, looped
+// part: 1 thread x 4 per thread, looped
 // half: 4 per thread, in vectors of 4
-extern "C" __global__ void __launch_bounds__(128) rope_sum_dcos_one_part(
+extern "C" __global__ void __launch_bounds__(128) rope_sum_dcos_few_terms(
         const float* __restrict__ partial_dcos_ptr,  // [parts(batch, head), time, 64], aligned to 16 bytes
         const float* __restrict__ partial_dsin_ptr,  // [parts(batch, head), time, 64], aligned to 16 bytes
         float* __restrict__ dcos_ptr,                // [time, 64], aligned to 16 bytes
@@ -304,15 +304,23 @@ extern "C" __global__ void __launch_bounds__(128) rope_sum_dcos_one_part(
     // dcos = sum(partial_dcos, part); dsin = sum(partial_dsin, part)
     float dcos[4] = {};
     float dsin[4] = {};
-    for (long long part_start = 0; part_start < n_parts; ++part_start) {
-        const int part_start_left = min(n_parts - part_start, 1LL);
-        float partial_dcos[4];
-        load_vector<4>(partial_dcos, partial_dcos_ptr + min(part_start, n_parts - 1) * (64 * n_time) + time * 64 + half);
-        float partial_dsin[4];
-        load_vector<4>(partial_dsin, partial_dsin_ptr + min(part_start, n_parts - 1) * (64 * n_time) + time * 64 + half);
+    for (long long part_start = 0; part_start < n_parts; part_start += 4) {
+        const int part_start_left = min(n_parts - part_start, 4LL);
+        float partial_dcos[4][4];
         UNROLL for (int i = 0; i < 4; ++i) {
-            if (0 < part_start_left) dcos[i] += partial_dcos[i];
-            if (0 < part_start_left) dsin[i] += partial_dsin[i];
+            load_vector<4>(&partial_dcos[i][0], partial_dcos_ptr + min(part_start + i, n_parts - 1) * (64 * n_time) + time * 64 + half);
+        }
+        float partial_dsin[4][4];
+        UNROLL for (int i = 0; i < 4; ++i) {
+            load_vector<4>(&partial_dsin[i][0], partial_dsin_ptr + min(part_start + i, n_parts - 1) * (64 * n_time) + time * 64 + half);
+        }
+        float dcos_terms[4][4] = {};
+        float dsin_terms[4][4] = {};
+        UNROLL for (int i = 0; i < 4; ++i) {
+            UNROLL for (int j = 0; j < 4; ++j) if (j < part_start_left) dcos_terms[i][j] = partial_dcos[j][i];
+            dcos[i] += tree_reduce<4, Sum>(&dcos_terms[i][0]);
+            UNROLL for (int j = 0; j < 4; ++j) if (j < part_start_left) dsin_terms[i][j] = partial_dsin[j][i];
+            dsin[i] += tree_reduce<4, Sum>(&dsin_terms[i][0]);
         }
     }
 

@@ -139,6 +139,92 @@ extern "C" __global__ void __launch_bounds__(512, 1) rope_backward(
     }
 }
 
+// The same results as rope_backward, and faster if batch * head <= 16.
+// Launch (n_parts = min(ceil(batch * head / 128), 128)) * ceil(time * 8 / 128) blocks of 128 threads.
+// pair: 1 thread x 2 per thread, in vectors of 2
+// half: 4 per thread, in vectors of 4
+// each block sums its share of batch, head
+extern "C" __global__ void __launch_bounds__(128, 1) rope_backward_few_rows(
+        const bf16* x_ptr,                     // [batch, time, head, 64], aligned to 16 bytes
+        long long x_batch_stride,              // from one batch to the next
+        long long x_time_stride,               // from one time to the next
+        long long x_head_stride,               // from one head to the next
+        const bf16* dy_ptr,                    // [batch, time, head, 64], aligned to 16 bytes
+        long long dy_batch_stride,             // from one batch to the next
+        long long dy_time_stride,              // from one time to the next
+        long long dy_head_stride,              // from one head to the next
+        const float* __restrict__ sin_ptr,     // [time, 32], aligned to 16 bytes
+        long long sin_stride,                  // from one time to the next
+        const float* __restrict__ cos_ptr,     // [time, 32], aligned to 16 bytes
+        long long cos_stride,                  // from one time to the next
+        bf16* dx_ptr,                          // [batch, time, head, 64], aligned to 16 bytes
+        float* __restrict__ partial_dcos_ptr,  // [parts(batch, head), time, 32], aligned to 16 bytes
+        float* __restrict__ partial_dsin_ptr,  // [parts(batch, head), time, 32], aligned to 16 bytes
+        long long n_parts,
+        long long n_time,
+        long long n_batch,
+        long long n_head) {
+    // This thread's elements
+    const int part = blockIdx.x % n_parts;
+    const long long item = blockIdx.x / n_parts * 128LL + threadIdx.x;
+    const bool live = item < n_time * 8;
+    const long long flat = live ? item : 0;
+    const int half = flat % 8 * 4;
+    const long long time = flat / 8;
+
+    // partial_dcos = partial_sum(imag * dy[1] + real * dy[0], (batch, head)); partial_dsin = partial_sum(real *
+    //     dy[1] - imag * dy[0], (batch, head))
+    float partial_dcos[4] = {};
+    float partial_dsin[4] = {};
+    float sin[4];
+    load_vector<4>(sin, sin_ptr + time * sin_stride + half);
+    float cos[4];
+    load_vector<4>(cos, cos_ptr + time * cos_stride + half);
+    for (long long run = part * 8; run < n_batch * n_head; run += n_parts * 8) {
+        for (long long first = run; first < min(run + 8, n_batch * n_head); first += 4) {
+            // Load for 4 iterations at once
+            long long head[4];
+            long long batch[4];
+            float x[4][4][2];
+            float dy[4][4][2];
+            UNROLL for (int ahead = 0; ahead < 4; ++ahead) {
+                if (first + ahead < min(run + 8, n_batch * n_head)) {
+                    head[ahead] = (first + ahead) % n_head;
+                    batch[ahead] = (first + ahead) / n_head;
+                    load_vector<8>(&x[ahead][0][0], x_ptr + batch[ahead] * x_batch_stride + time * x_time_stride + head[ahead] * x_head_stride + half * 2);
+                    load_vector<8>(&dy[ahead][0][0], dy_ptr + batch[ahead] * dy_batch_stride + time * dy_time_stride + head[ahead] * dy_head_stride + half * 2);
+                }
+            }
+
+            // Take them in order
+            UNROLL for (int ahead = 0; ahead < 4; ++ahead) {
+                if (first + ahead < min(run + 8, n_batch * n_head)) {
+                    // dx = where(arange(pair) == 0, sin * dy[1] + cos * dy[0], where(arange(pair) == 1, cos * dy[1]
+                    //     - sin * dy[0], 0))
+                    float sin_or_cos[4][2];
+                    UNROLL for (int i = 0; i < 4; ++i) {
+                        const float imag = x[ahead][i][1];
+                        const float real = x[ahead][i][0];
+                        sin_or_cos[i][0] = sin[i] * dy[ahead][i][1] + cos[i] * dy[ahead][i][0];
+                        sin_or_cos[i][1] = cos[i] * dy[ahead][i][1] - sin[i] * dy[ahead][i][0];
+                        if (live) partial_dcos[i] += imag * dy[ahead][i][1] + real * dy[ahead][i][0];
+                        if (live) partial_dsin[i] += real * dy[ahead][i][1] - imag * dy[ahead][i][0];
+                    }
+                    if (live) {
+                        store_vector<8>(dx_ptr + batch[ahead] * (64 * n_time * n_head) + time * (64 * n_head) + head[ahead] * 64 + half * 2, &sin_or_cos[0][0]);
+                    }
+                }
+            }
+        }
+    }
+
+    // Store partial_dcos
+    if (live) store_vector<4>(partial_dcos_ptr + part * (32 * n_time) + time * 32 + half, partial_dcos);
+
+    // Store partial_dsin
+    if (live) store_vector<4>(partial_dsin_ptr + part * (32 * n_time) + time * 32 + half, partial_dsin);
+}
+
 // Launch ceil(time * 8 / 8) blocks of 256 threads.
 // part: 32 threads x 2 per thread, looped
 // half: 4 per thread, in vectors of 4
@@ -197,11 +283,11 @@ extern "C" __global__ void __launch_bounds__(256) rope_sum_dcos(
     if (live && (threadIdx.x & 0xf8) == 0) store_vector<4>(dsin_ptr + time * 32 + half, dsin);
 }
 
-// The same results as rope_sum_dcos, and faster if parts(batch, head) <= 1.
+// The same results as rope_sum_dcos, and faster if parts(batch, head) <= 32.
 // Launch ceil(time * 8 / 128) blocks of 128 threads.
-// part: 1 thread x 1 per thread, looped
+// part: 1 thread x 4 per thread, looped
 // half: 4 per thread, in vectors of 4
-extern "C" __global__ void __launch_bounds__(128) rope_sum_dcos_one_part(
+extern "C" __global__ void __launch_bounds__(128) rope_sum_dcos_few_terms(
         const float* __restrict__ partial_dcos_ptr,  // [parts(batch, head), time, 32], aligned to 16 bytes
         const float* __restrict__ partial_dsin_ptr,  // [parts(batch, head), time, 32], aligned to 16 bytes
         float* __restrict__ dcos_ptr,                // [time, 32], aligned to 16 bytes
@@ -217,15 +303,23 @@ extern "C" __global__ void __launch_bounds__(128) rope_sum_dcos_one_part(
     // dcos = sum(partial_dcos, part); dsin = sum(partial_dsin, part)
     float dcos[4] = {};
     float dsin[4] = {};
-    for (long long part_start = 0; part_start < n_parts; ++part_start) {
-        const int part_start_left = min(n_parts - part_start, 1LL);
-        float partial_dcos[4];
-        load_vector<4>(partial_dcos, partial_dcos_ptr + min(part_start, n_parts - 1) * (32 * n_time) + time * 32 + half);
-        float partial_dsin[4];
-        load_vector<4>(partial_dsin, partial_dsin_ptr + min(part_start, n_parts - 1) * (32 * n_time) + time * 32 + half);
+    for (long long part_start = 0; part_start < n_parts; part_start += 4) {
+        const int part_start_left = min(n_parts - part_start, 4LL);
+        float partial_dcos[4][4];
         UNROLL for (int i = 0; i < 4; ++i) {
-            if (0 < part_start_left) dcos[i] += partial_dcos[i];
-            if (0 < part_start_left) dsin[i] += partial_dsin[i];
+            load_vector<4>(&partial_dcos[i][0], partial_dcos_ptr + min(part_start + i, n_parts - 1) * (32 * n_time) + time * 32 + half);
+        }
+        float partial_dsin[4][4];
+        UNROLL for (int i = 0; i < 4; ++i) {
+            load_vector<4>(&partial_dsin[i][0], partial_dsin_ptr + min(part_start + i, n_parts - 1) * (32 * n_time) + time * 32 + half);
+        }
+        float dcos_terms[4][4] = {};
+        float dsin_terms[4][4] = {};
+        UNROLL for (int i = 0; i < 4; ++i) {
+            UNROLL for (int j = 0; j < 4; ++j) if (j < part_start_left) dcos_terms[i][j] = partial_dcos[j][i];
+            dcos[i] += tree_reduce<4, Sum>(&dcos_terms[i][0]);
+            UNROLL for (int j = 0; j < 4; ++j) if (j < part_start_left) dsin_terms[i][j] = partial_dsin[j][i];
+            dsin[i] += tree_reduce<4, Sum>(&dsin_terms[i][0]);
         }
     }
 

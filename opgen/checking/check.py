@@ -172,7 +172,8 @@ class _Checker:
         if self.wrt:
             backward, given = function.transformed(Vjp(self.wrt, function.floats)), [*arrays, *cotangents.values()]
             ports += backward.outputs
-            expected += rounding.expect(backward.reference_graph, given, scalars, **how)
+            seeds = backward.inputs[len(arrays) :]
+            expected += rounding.expect(backward.reference_graph, given, scalars, cotangents=seeds, **how)
         return ports, expected
 
     def _compare(self, arrays: list[np.ndarray], scalars: dict[str, float], cotangents: dict[int, np.ndarray]) -> None:

@@ -5,17 +5,19 @@ element is its tolerance. So a tolerance follows the dtype, grows where large te
 choice that rounding could tip.
 """
 
+import dataclasses
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from opgen.ir import build, dtypes
+from opgen.ir import activity, build, dtypes
 from opgen.ir.evaluate import Evaluator, Value
-from opgen.ir.graph import Graph
-from opgen.ir.nodes import COMPARISONS, Axes, Node, Op, walk
+from opgen.ir.graph import Graph, Port
+from opgen.ir.nodes import COMPARISONS, Axes, Node, Op, ordered, walk
 from opgen.runtime import reference
 
 PAIRS = 4  # of runs with opposite errors, so that a near tie tips in one of the two
@@ -23,6 +25,8 @@ _ERROR = 16  # in epsilons of the compute dtype; the GPU's approximate instructi
 _FLUSHED = 2**10  # in smallest normal numbers: those instructions flush denormals, which later factors scale up
 
 _ARITHMETIC = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MOD})
+_LINEAR = {Op.SUB: Op.ADD, Op.DIV: Op.MUL, Op.NEG: Op.ABS}  # each with what does the same to magnitudes
+_LINEAR |= {op: op for op in (Op.ADD, Op.MUL, Op.WHERE, Op.GATHER, Op.RESHAPE, Op.WINDOW)}
 _FUNCTIONS = frozenset(
     Op(name)
     for names in (
@@ -94,10 +98,14 @@ class _AsWritten(_Rounded):
     """Also rounds each step to the compute dtype, so that it overflows and underflows where the formula does.
 
     A sum or a product that may leave the range in some order of its terms is NaN. A mean of equal elements is exact.
+    The nodes of the `chain` rule are one sum of products, whose terms and factors a kernel takes in any order.
     """
 
-    def __init__(self, exact: Evaluator, error: float, seed: int) -> None:
+    def __init__(self, exact: Evaluator, error: float, seed: int, chain: Collection[Node] = ()) -> None:
         super().__init__(exact, error, seed)
+        self._chain = chain
+        self._terms: dict[Node, Value] = {}  # the sum of the magnitudes of a cotangent's terms
+        self._reach: dict[Node, Value] = {}  # the same, without the factors that are under 1
         self._common: dict[Node, np.ndarray] = {}  # of each sum's terms where they are equal, and else NaN
         self._means: set[Node] = set()
         self.rankings: list[bytes] = []  # the ids that each top-k or sort chose
@@ -121,6 +129,11 @@ class _AsWritten(_Rounded):
             reach = self._compute(node, [Value(x, arg.axes) for x, arg in zip(sizes, args)], value.axes)
             self._overflowed |= bool((reach.array >= limits.max).any())
             array = np.where(reach.along(value.axes) < limits.max, array, np.nan)
+        if node in self._chain and self.error and node.op in _LINEAR:
+            terms = self._bound(self._terms, node, args, 0).along(value.axes)
+            if node.op in (Op.ADD, Op.SUB):
+                array = array + self.error * terms * _hashed(terms, self.seed)
+            array = np.where(self._bound(self._reach, node, args, 1).along(value.axes) < limits.max, array, np.nan)
         if node.op is Op.REDUCE and node.attr == "sum":
             terms = self._flattened(args[0], value.axes, node.over)
             highest = terms.max(-1, initial=-np.inf)
@@ -140,6 +153,20 @@ class _AsWritten(_Rounded):
         elif self.error > 0:  # a kernel's functions may flush a denormal, and its gradients underflow elsewhere
             array = np.where(np.abs(array) < limits.tiny, array * 0, array)
         return Value(np.asarray(array), value.axes)
+
+    def _bound(self, bounds: dict[Node, Value], node: Node, args: list[Value], least: float) -> Value:
+        """A cotangent as it would be with no signs, and with no factor under `least`."""
+        axes, sizes = ordered(node.axes.difference(self.step)), []
+        for place, (arg, value) in enumerate(zip(node.args, args)):
+            if arg in bounds and bounds[arg].axes == value.axes:
+                value = bounds[arg]
+            elif dtypes.is_float(arg.dtype):
+                size = np.abs(value.array) ** (-1.0 if node.op is Op.DIV and place else 1.0)
+                value = Value(np.asarray(np.fmax(size, least)), value.axes)
+            sizes.append(value)
+        unsigned = dataclasses.replace(node, op=_LINEAR[node.op])
+        bounds[node] = self._compute(unsigned, sizes, axes)
+        return bounds[node]
 
 
 def _counts(divisor: Node, total: Node) -> bool:
@@ -172,18 +199,21 @@ def expect(
     *,
     extreme: bool = False,
     pairs: int = PAIRS,
+    cotangents: Sequence[Port] = (),
 ) -> list[tuple[Any, Any]]:
     """For each output, the reference's values and how far each may be from what a correct kernel stores.
 
     On `extreme` inputs a kernel need only be as good as the formula as written, and only where that is finite.
-    Fewer `pairs` of runs give tolerances sooner, and tighter ones.
+    Fewer `pairs` of runs give tolerances sooner, and tighter ones. A backward lists its `cotangents`.
     """
     run = reference.evaluator(graph, arrays, scalars)
     exact, compute = reference.outputs(graph, run), np.finfo(graph.compute)
     spreads = [np.zeros(value.shape) for value in exact]
     with np.errstate(all="ignore"):
         errors = [(sign * _ERROR * float(compute.eps), seed) for seed in range(pairs) for sign in (1, -1)]
-        trials = [(_AsWritten if extreme else _Rounded)(run, *how) for how in [(0.0, 0)] * extreme + errors]
+        chain = activity.between(graph.values, [graph.read(port) for port in cotangents])
+        model = functools.partial(_AsWritten, chain=chain) if extreme else _Rounded
+        trials = [model(run, *how) for how in [(0.0, 0)] * extreme + errors]
         for trial in trials:
             moved = reference.outputs(graph, trial)
             spreads = [np.maximum(old, distance(a, b)) for old, a, b in zip(spreads, moved, exact)]

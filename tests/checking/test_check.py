@@ -257,3 +257,23 @@ def test_the_rounding_of_operands_is_allowed_for_and_a_wrong_product_is_not(dtyp
     monkeypatch.setattr(np, "matmul", lambda a, b, **out: matmul(a * fault if out else a, b, **out))
     with pytest.raises(og.CheckError, match="differs from the reference"):
         og.check(layer, **signature)
+
+
+def test_a_gradient_may_take_its_factors_and_terms_in_any_order():
+    Steps, Channels = Annotated[og.Float, "batch time channel"], Annotated[og.Float, "channel"]
+
+    @og.op
+    def dynamic_tanh(x: Steps, slope: Annotated[og.Float, ""], gain: Channels) -> Steps:
+        return og.tanh(slope * x) * gain  # slope * gain overflows where the slope of tanh is 0
+
+    @og.op
+    def weighted_average(key: Steps, value: Steps, decay: Channels) -> Steps:
+        def step(sums, now):
+            peak = og.maximum(sums[2] - decay, now[0])
+            old, new = og.exp(sums[2] - decay - peak), og.exp(now[0] - peak)
+            above, below = old * sums[0] + new * now[1], old * sums[1] + new
+            return (above, below, peak), above / below  # one key may take all the weight
+
+        return og.scan(step, (0.0, 0.0, -1e30), (key, value), "time")[1]
+
+    assert "dx" in str(og.check(dynamic_tanh)) and "dkey" in str(og.check(weighted_average))

@@ -106,4 +106,4 @@ def test_a_sample_does_not_visit_whole_rows():
         points = dict.fromkeys("uv", "f32[4, 1000000]")
         return sum(step.instructions for step in sample.specialize(x=f"f32[4, 8, 64, {width}]", **points).cost().steps)
 
-    assert instructions(1024) < 1.5 * instructions(64)
+    assert instructions(256) < 1.5 * instructions(16)
