@@ -97,3 +97,11 @@ def test_a_tied_array_is_one_parameter_and_a_parameter_is_kept():
 def test_what_is_no_weight_or_bias_is_refused(weight, bias):
     with pytest.raises(og.ArgumentError, match="bias must" if bias else "weight must"):
         nn.Dense.from_weight(weight, bias)
+
+
+def test_only_a_plain_weight_can_be_reset():
+    layer = nn.Dense.from_weight(torch.zeros(4, 6))
+    layer.reset_parameters()
+    assert 0 < layer.weight.abs().max() <= 6**-0.5
+    with pytest.raises(og.ArgumentError, match="no default values"):
+        nn.Dense.from_weight(low_rank()).reset_parameters()

@@ -38,6 +38,11 @@ def total(x: Annotated[og.Float, "..."]) -> Annotated[og.Float, ""]:
 @og.op(examples=[{}, {"x": "float16"}])
 def ramp(x: Row) -> Row:
     return x * og.arange("feature")
+
+
+@og.op(dynamic=["feature"])
+def squares(x: Row) -> Annotated[og.Float, "..."]:
+    return og.sum(x * x, "feature")
 '''
 GATED, NOISY, TOTAL = "gated_float32_feature2048", "noisy_float16", "total_float32"
 
@@ -115,6 +120,13 @@ def test_the_sizes_choose_between_two_kernels_as_in_python(library, load, width,
     arrays, op = [normal(50, width)], load(library.package).ramp
     assert_same_bits(library, "ramp_float32", op, arrays, {}, n_rows=50, n_feature=width)
     assert any(kernel.endswith("_flat") for kernel, _ in library.launches) == flat
+
+
+@pytest.mark.parametrize(("width", "suffix"), [(32, "_short"), (33, "_one_warp"), (129, "")])
+def test_an_op_with_no_example_gets_launchers_for_all_three_of_its_kernels(library, load, width, suffix):
+    op = load(library.package).squares
+    assert_same_bits(library, "squares_float32", op, [normal(5, width)], {}, n_rows=5, n_feature=width)
+    assert library.launches[0][0].endswith(f"forward{suffix}")
 
 
 def gated_backward(library):
