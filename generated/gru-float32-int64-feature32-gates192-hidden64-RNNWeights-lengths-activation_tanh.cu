@@ -50,19 +50,22 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_forward(
     float forward_b_hh[3];
     UNROLL for (int i = 0; i < 3; ++i) forward_b_hh[i] = load(forward_b_hh_ptr + i * 64 + unit);
     const bool valid = 0 <= lengths && lengths <= n_time;
-    for (int time = 0; time < length; time += 4) {
-        // Load for 4 iterations at once
-        float projected[4][3];
-        UNROLL for (int ahead = 0; ahead < 4; ++ahead) {
+    const long long projected_offset = pinned(batch * (192 * n_time) + unit);
+    const long long y_offset = pinned(batch * (64 * n_time) + unit);
+    const long long previous_offset = pinned(batch * (64 * n_time));
+    for (int time = 0; time < length; time += 8) {
+        // Load for 8 iterations at once
+        float projected[8][3];
+        UNROLL for (int ahead = 0; ahead < 8; ++ahead) {
             if (time + ahead < length) {
                 UNROLL for (int i = 0; i < 3; ++i) {
-                    projected[ahead][i] = load(projected_ptr + batch * (192 * n_time) + (time + ahead) * 192LL + i * 64 + unit);
+                    projected[ahead][i] = load(projected_ptr + projected_offset + (time + ahead) * 192LL + i * 64);
                 }
             }
         }
 
         // Take them in order
-        UNROLL for (int ahead = 0; ahead < 4; ++ahead) {
+        UNROLL for (int ahead = 0; ahead < 8; ++ahead) {
             if (time + ahead < length) {
                 // recurrent = sum(previous * forward_w_hh, hidden)
                 float gates[3];
@@ -100,28 +103,26 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_forward(
 
                 // y = where(valid, steps(new_h), nan)
                 if (threadIdx.x % 4 == 0) {
-                    store(y_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, valid ? new_h : NOT_A_NUMBER);
+                    store(y_ptr + y_offset + (time + ahead) * 64LL, valid ? new_h : NOT_A_NUMBER);
                 }
 
                 // Save for the backward, if there is to be one
                 if (x_update_sum_ptr && threadIdx.x % 4 == 0) {
-                    store(x_update_sum_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, x_update_sum);
+                    store(x_update_sum_ptr + y_offset + (time + ahead) * 64LL, x_update_sum);
                 }
                 if (x_new_plus_reset_ptr && threadIdx.x % 4 == 0) {
-                    store(x_new_plus_reset_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, x_new_plus_reset);
+                    store(x_new_plus_reset_ptr + y_offset + (time + ahead) * 64LL, x_new_plus_reset);
                 }
-                if (h_new_ptr && threadIdx.x % 4 == 0) {
-                    store(h_new_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, h_new);
-                }
+                if (h_new_ptr && threadIdx.x % 4 == 0) store(h_new_ptr + y_offset + (time + ahead) * 64LL, h_new);
                 if (x_reset_sum_ptr && threadIdx.x % 4 == 0) {
-                    store(x_reset_sum_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, x_reset_sum);
+                    store(x_reset_sum_ptr + y_offset + (time + ahead) * 64LL, x_reset_sum);
                 }
                 if (h_minus_candidate_ptr && threadIdx.x % 4 == 0) {
-                    store(h_minus_candidate_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, h_minus_candidate);
+                    store(h_minus_candidate_ptr + y_offset + (time + ahead) * 64LL, h_minus_candidate);
                 }
                 if (previous_ptr && (threadIdx.x & 0xfc) == 0) {
                     UNROLL for (int i = 0; i < 16; i += 4) {
-                        store_vector<4>(previous_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + hidden + i * 4, &previous[i]);
+                        store_vector<4>(previous_ptr + previous_offset + (time + ahead) * 64LL + hidden + i * 4, &previous[i]);
                     }
                 }
 
@@ -215,6 +216,9 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_backward(
             forward_w_hh[i][j] = load(forward_w_hh_ptr + i * (forward_w_hh_stride * 64) + (other_unit + j / 4 * 16 + j % 4) * forward_w_hh_stride + unit);
         }
     }
+    const long long x_update_sum_offset = pinned(batch * (64 * n_time) + unit);
+    const long long dy_offset = pinned(batch * dy_batch_stride + unit);
+    const long long new_dgates_offset = pinned(batch * (192 * n_time) + unit);
     for (int step = 0; step < length; step += 4) {
         // Load for 4 iterations at once
         int time[4];
@@ -227,12 +231,12 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_backward(
         UNROLL for (int ahead = 0; ahead < 4; ++ahead) {
             if (step + ahead < length) {
                 time[ahead] = length - 1 - (step + ahead);
-                x_update_sum[ahead] = load(x_update_sum_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
-                dy[ahead] = load(dy_ptr + batch * dy_batch_stride + time[ahead] * dy_time_stride + unit);
-                x_new_plus_reset[ahead] = load(x_new_plus_reset_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
-                h_new[ahead] = load(h_new_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
-                x_reset_sum[ahead] = load(x_reset_sum_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
-                h_minus_candidate[ahead] = load(h_minus_candidate_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
+                x_update_sum[ahead] = load(x_update_sum_ptr + x_update_sum_offset + time[ahead] * 64LL);
+                dy[ahead] = load(dy_ptr + dy_offset + time[ahead] * dy_time_stride);
+                x_new_plus_reset[ahead] = load(x_new_plus_reset_ptr + x_update_sum_offset + time[ahead] * 64LL);
+                h_new[ahead] = load(h_new_ptr + x_update_sum_offset + time[ahead] * 64LL);
+                x_reset_sum[ahead] = load(x_reset_sum_ptr + x_update_sum_offset + time[ahead] * 64LL);
+                h_minus_candidate[ahead] = load(h_minus_candidate_ptr + x_update_sum_offset + time[ahead] * 64LL);
             }
         }
 
@@ -278,23 +282,21 @@ extern "C" __global__ void __launch_bounds__(256, 1) gru_backward(
 
                 // x_new_plus_reset_dcandidate = steps(x_new_plus_reset_dcandidate)
                 if (threadIdx.x % 4 == 0) {
-                    store(x_new_plus_reset_dcandidate_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit, x_new_plus_reset_dcandidate);
+                    store(x_new_plus_reset_dcandidate_ptr + x_update_sum_offset + time[ahead] * 64LL, x_new_plus_reset_dcandidate);
                 }
 
                 // dh_reset = steps(dh_reset)
-                if (threadIdx.x % 4 == 0) {
-                    store(dh_reset_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit, dh_reset);
-                }
+                if (threadIdx.x % 4 == 0) store(dh_reset_ptr + x_update_sum_offset + time[ahead] * 64LL, dh_reset);
 
                 // dh_update = steps(dh_update)
                 if (threadIdx.x % 4 == 0) {
-                    store(dh_update_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit, dh_update);
+                    store(dh_update_ptr + x_update_sum_offset + time[ahead] * 64LL, dh_update);
                 }
 
                 // new_dgates = steps(dgates)
                 if (threadIdx.x % 4 == 0) {
                     UNROLL for (int i = 0; i < 3; ++i) {
-                        store(new_dgates_ptr + batch * (192 * n_time) + time[ahead] * 192LL + i * 64 + unit, dgates[i]);
+                        store(new_dgates_ptr + new_dgates_offset + time[ahead] * 192LL + i * 64, dgates[i]);
                     }
                 }
 

@@ -54,13 +54,16 @@ extern "C" __global__ void __launch_bounds__(256, 1) lstm_forward(
     float forward_b_hh[4];
     UNROLL for (int i = 0; i < 4; ++i) forward_b_hh[i] = load(forward_b_hh_ptr + i * 64 + unit);
     const bool valid = 0 <= lengths && lengths <= n_time;
+    const long long projected_offset = pinned(batch * (256 * n_time) + unit);
+    const long long y_offset = pinned(batch * (64 * n_time) + unit);
+    const long long previous_offset = pinned(batch * (64 * n_time));
     for (int time = 0; time < length; time += 4) {
         // Load for 4 iterations at once
         float projected[4][4];
         UNROLL for (int ahead = 0; ahead < 4; ++ahead) {
             if (time + ahead < length) {
                 UNROLL for (int i = 0; i < 4; ++i) {
-                    projected[ahead][i] = load(projected_ptr + batch * (256 * n_time) + (time + ahead) * 256LL + i * 64 + unit);
+                    projected[ahead][i] = load(projected_ptr + projected_offset + (time + ahead) * 256LL + i * 64);
                 }
             }
         }
@@ -100,31 +103,23 @@ extern "C" __global__ void __launch_bounds__(256, 1) lstm_forward(
 
                 // y = where(valid, steps(new_h), nan)
                 if (threadIdx.x % 4 == 0) {
-                    store(y_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, valid ? new_h : NOT_A_NUMBER);
+                    store(y_ptr + y_offset + (time + ahead) * 64LL, valid ? new_h : NOT_A_NUMBER);
                 }
 
                 // Save for the backward, if there is to be one
                 if (saved_c_ptr && threadIdx.x % 4 == 0) {
-                    store(saved_c_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, new_c);
+                    store(saved_c_ptr + y_offset + (time + ahead) * 64LL, new_c);
                 }
-                if (o_ptr && threadIdx.x % 4 == 0) {
-                    store(o_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, o);
-                }
+                if (o_ptr && threadIdx.x % 4 == 0) store(o_ptr + y_offset + (time + ahead) * 64LL, o);
                 if (previous_c_ptr && threadIdx.x % 4 == 0) {
-                    store(previous_c_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, c);
+                    store(previous_c_ptr + y_offset + (time + ahead) * 64LL, c);
                 }
-                if (f_ptr && threadIdx.x % 4 == 0) {
-                    store(f_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, f);
-                }
-                if (g_ptr && threadIdx.x % 4 == 0) {
-                    store(g_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, g);
-                }
-                if (i_ptr && threadIdx.x % 4 == 0) {
-                    store(i_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, i);
-                }
+                if (f_ptr && threadIdx.x % 4 == 0) store(f_ptr + y_offset + (time + ahead) * 64LL, f);
+                if (g_ptr && threadIdx.x % 4 == 0) store(g_ptr + y_offset + (time + ahead) * 64LL, g);
+                if (i_ptr && threadIdx.x % 4 == 0) store(i_ptr + y_offset + (time + ahead) * 64LL, i);
                 if (previous_ptr && (threadIdx.x & 0xfc) == 0) {
                     UNROLL for (int j = 0; j < 16; j += 4) {
-                        store_vector<4>(previous_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + hidden + j * 4, &previous[j]);
+                        store_vector<4>(previous_ptr + previous_offset + (time + ahead) * 64LL + hidden + j * 4, &previous[j]);
                     }
                 }
 
@@ -183,12 +178,12 @@ extern "C" __global__ void __launch_bounds__(256, 1) lstm_forward(
     }
 }
 
-// Launch batch blocks of 512 threads.
+// Launch batch blocks of 256 threads.
 // gate: 1 thread x 4 per thread, in vectors of 4
 // unit: 64 threads x 1 per thread
-// unit': 8 threads x 8 per thread, in vectors of 4
+// unit': 4 threads x 16 per thread, in vectors of 4
 // time: in order, in one loop
-extern "C" __global__ void __launch_bounds__(512, 1) lstm_backward(
+extern "C" __global__ void __launch_bounds__(256, 1) lstm_backward(
         const long long* __restrict__ lengths_ptr,   // [batch]
         const float* __restrict__ dh_ptr,            // [1, batch, 64]
         long long dh_batch_stride,                   // from one batch to the next
@@ -211,8 +206,8 @@ extern "C" __global__ void __launch_bounds__(512, 1) lstm_backward(
 
     // This thread's row, and its first element in it
     const long long batch = blockIdx.x;
-    const int unit = threadIdx.x / 8;
-    const int other_unit = threadIdx.x % 8 * 4;
+    const int unit = threadIdx.x / 4;
+    const int other_unit = threadIdx.x % 4 * 4;
 
     // The initial carries
     const long long lengths = load(lengths_ptr + batch);
@@ -223,12 +218,15 @@ extern "C" __global__ void __launch_bounds__(512, 1) lstm_backward(
     const int length = max(min(lengths, n_time), 0LL);
 
     // Scan along time, in reverse, up to the sequence's length
-    float forward_w_hh[4][8];
+    float forward_w_hh[4][16];
     UNROLL for (int i = 0; i < 4; ++i) {
-        UNROLL for (int j = 0; j < 8; ++j) {
-            forward_w_hh[i][j] = load(forward_w_hh_ptr + i * (forward_w_hh_stride * 64) + (other_unit + j / 4 * 32 + j % 4) * forward_w_hh_stride + unit);
+        UNROLL for (int j = 0; j < 16; ++j) {
+            forward_w_hh[i][j] = load(forward_w_hh_ptr + i * (forward_w_hh_stride * 64) + (other_unit + j / 4 * 16 + j % 4) * forward_w_hh_stride + unit);
         }
     }
+    const long long saved_c_offset = pinned(batch * (64 * n_time) + unit);
+    const long long dy_offset = pinned(batch * dy_batch_stride + unit);
+    const long long new_dgates_offset = pinned(batch * (256 * n_time) + unit);
     for (int step = 0; step < length; step += 4) {
         // Load for 4 iterations at once
         int time[4];
@@ -242,13 +240,13 @@ extern "C" __global__ void __launch_bounds__(512, 1) lstm_backward(
         UNROLL for (int ahead = 0; ahead < 4; ++ahead) {
             if (step + ahead < length) {
                 time[ahead] = length - 1 - (step + ahead);
-                saved_c[ahead] = load(saved_c_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
-                o[ahead] = load(o_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
-                dy[ahead] = load(dy_ptr + batch * dy_batch_stride + time[ahead] * dy_time_stride + unit);
-                previous_c[ahead] = load(previous_c_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
-                f[ahead] = load(f_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
-                g[ahead] = load(g_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
-                i[ahead] = load(i_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
+                saved_c[ahead] = load(saved_c_ptr + saved_c_offset + time[ahead] * 64LL);
+                o[ahead] = load(o_ptr + saved_c_offset + time[ahead] * 64LL);
+                dy[ahead] = load(dy_ptr + dy_offset + time[ahead] * dy_time_stride);
+                previous_c[ahead] = load(previous_c_ptr + saved_c_offset + time[ahead] * 64LL);
+                f[ahead] = load(f_ptr + saved_c_offset + time[ahead] * 64LL);
+                g[ahead] = load(g_ptr + saved_c_offset + time[ahead] * 64LL);
+                i[ahead] = load(i_ptr + saved_c_offset + time[ahead] * 64LL);
             }
         }
 
@@ -274,31 +272,31 @@ extern "C" __global__ void __launch_bounds__(512, 1) lstm_backward(
                 dgates[2] = dg;
                 dgates[3] = do_;
                 __syncthreads();
-                if (threadIdx.x % 8 == 0) {
+                if (threadIdx.x % 4 == 0) {
                     UNROLL for (int j = 0; j < 4; ++j) store(dgates_shared + j * 64 + unit, dgates[j]);
                 }
                 __syncthreads();
-                float gathered_dgates[4][8];
+                float gathered_dgates[4][16];
                 UNROLL for (int j = 0; j < 4; ++j) {
-                    UNROLL for (int k = 0; k < 8; k += 4) {
-                        load_vector<4>(&gathered_dgates[j][k], dgates_shared + j * 64 + other_unit + k * 8);
+                    UNROLL for (int k = 0; k < 16; k += 4) {
+                        load_vector<4>(&gathered_dgates[j][k], dgates_shared + j * 64 + other_unit + k * 4);
                     }
                 }
                 float sum_dgates_forward_w_hh = 0.0f;
                 UNROLL for (int j = 0; j < 4; ++j) {
-                    UNROLL for (int k = 0; k < 8; ++k) {
+                    UNROLL for (int k = 0; k < 16; ++k) {
                         sum_dgates_forward_w_hh = fmaf(gathered_dgates[j][k], forward_w_hh[j][k], sum_dgates_forward_w_hh);
                     }
                 }
-                sum_dgates_forward_w_hh = warp_reduce<Sum, 0x7>(sum_dgates_forward_w_hh);
+                sum_dgates_forward_w_hh = warp_reduce<Sum, 0x3>(sum_dgates_forward_w_hh);
 
                 // One step
                 float next_dc = new_dc * keep;
 
                 // new_dgates = steps(dgates)
-                if (threadIdx.x % 8 == 0) {
+                if (threadIdx.x % 4 == 0) {
                     UNROLL for (int j = 0; j < 4; ++j) {
-                        store(new_dgates_ptr + batch * (256 * n_time) + time[ahead] * 256LL + j * 64 + unit, dgates[j]);
+                        store(new_dgates_ptr + new_dgates_offset + time[ahead] * 256LL + j * 64, dgates[j]);
                     }
                 }
 
@@ -312,7 +310,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) lstm_backward(
     // Past its length, every step gives 0
     for (int time = length; time < n_time; ++time) {
         // new_dgates = steps(dgates)
-        if (threadIdx.x % 8 == 0) {
+        if (threadIdx.x % 4 == 0) {
             UNROLL for (int i = 0; i < 4; ++i) {
                 store(new_dgates_ptr + batch * (256 * n_time) + time * 256LL + i * 64 + unit, 0.0f);
             }

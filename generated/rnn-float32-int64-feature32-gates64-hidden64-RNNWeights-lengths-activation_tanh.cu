@@ -42,12 +42,14 @@ extern "C" __global__ void __launch_bounds__(128, 1) rnn_forward(
     }
     const float forward_b_hh = load(forward_b_hh_ptr + unit);
     const bool valid = 0 <= lengths && lengths <= n_time;
+    const long long projected_offset = pinned(batch * (64 * n_time) + unit);
+    const long long previous_offset = pinned(batch * (64 * n_time));
     for (int time = 0; time < length; time += 8) {
         // Load for 8 iterations at once
         float projected[8];
         UNROLL for (int ahead = 0; ahead < 8; ++ahead) {
             if (time + ahead < length) {
-                projected[ahead] = load(projected_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit);
+                projected[ahead] = load(projected_ptr + projected_offset + (time + ahead) * 64LL);
             }
         }
 
@@ -71,16 +73,16 @@ extern "C" __global__ void __launch_bounds__(128, 1) rnn_forward(
 
                 // y = where(valid, steps(new_h), nan)
                 if (threadIdx.x % 2 == 0) {
-                    store(y_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, valid ? new_h : NOT_A_NUMBER);
+                    store(y_ptr + projected_offset + (time + ahead) * 64LL, valid ? new_h : NOT_A_NUMBER);
                 }
 
                 // Save for the backward, if there is to be one
                 if (total_ptr && threadIdx.x % 2 == 0) {
-                    store(total_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + unit, total);
+                    store(total_ptr + projected_offset + (time + ahead) * 64LL, total);
                 }
                 if (previous_ptr && (threadIdx.x & 0x7e) == 0) {
                     UNROLL for (int i = 0; i < 32; i += 4) {
-                        store_vector<4>(previous_ptr + batch * (64 * n_time) + (time + ahead) * 64LL + hidden + i * 2, &previous[i]);
+                        store_vector<4>(previous_ptr + previous_offset + (time + ahead) * 64LL + hidden + i * 2, &previous[i]);
                     }
                 }
 
@@ -152,6 +154,8 @@ extern "C" __global__ void __launch_bounds__(128, 1) rnn_backward(
     UNROLL for (int i = 0; i < 32; ++i) {
         forward_w_hh[i] = load(forward_w_hh_ptr + (other_unit + i / 4 * 8 + i % 4) * forward_w_hh_stride + unit);
     }
+    const long long total_offset = pinned(batch * (64 * n_time) + unit);
+    const long long dy_offset = pinned(batch * dy_batch_stride + unit);
     for (int step = 0; step < length; step += 16) {
         // Load for 16 iterations at once
         int time[16];
@@ -160,8 +164,8 @@ extern "C" __global__ void __launch_bounds__(128, 1) rnn_backward(
         UNROLL for (int ahead = 0; ahead < 16; ++ahead) {
             if (step + ahead < length) {
                 time[ahead] = length - 1 - (step + ahead);
-                total[ahead] = load(total_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit);
-                dy[ahead] = load(dy_ptr + batch * dy_batch_stride + time[ahead] * dy_time_stride + unit);
+                total[ahead] = load(total_ptr + total_offset + time[ahead] * 64LL);
+                dy[ahead] = load(dy_ptr + dy_offset + time[ahead] * dy_time_stride);
             }
         }
 
@@ -185,9 +189,7 @@ extern "C" __global__ void __launch_bounds__(128, 1) rnn_backward(
                 sum_dtotal_forward_w_hh = warp_reduce<Sum, 0x1>(sum_dtotal_forward_w_hh);
 
                 // new_dtotal = steps(dtotal)
-                if (threadIdx.x % 2 == 0) {
-                    store(new_dtotal_ptr + batch * (64 * n_time) + time[ahead] * 64LL + unit, dtotal);
-                }
+                if (threadIdx.x % 2 == 0) store(new_dtotal_ptr + total_offset + time[ahead] * 64LL, dtotal);
 
                 // The carries for the next step
                 dh_carry = sum_dtotal_forward_w_hh;

@@ -468,6 +468,17 @@ def custom(values: Sequence[Node], holes: Sequence[Node], pairs: Sequence[tuple[
     return [make(Op.CUSTOM, (value, hole, *shared), value.dtype, bound) for value, hole in zip(values, holes)]
 
 
+def custom_operands(node: Node, args: Sequence[Node], relabeled: Mapping[Axis, Axes] = {}) -> tuple[Node, ...]:
+    """New operands for a CUSTOM node. If an argument and its gradient both lose an axis, the sum along it remains."""
+    count = len(args) // 2 - 1
+    gradients = []
+    for place in range(2, 2 + count):
+        old, new = (each[place].axes | each[place + count].axes for each in (node.args, args))
+        lost = {part for axis in old for part in relabeled.get(axis, (axis,))} - new
+        gradients.append(reduce("sum", args[place + count], lost))
+    return (*args[: 2 + count], *gradients)
+
+
 def scan(parts: Scan) -> Node:
     args = (parts.lengths, *parts.holes, *parts.initial, *parts.following)
     return make(Op.SCAN, args, "bool", parts.reverse, (parts.time,))
@@ -494,7 +505,7 @@ def final(loop: Node, index: int) -> Node:
 
 def rebuild(node: Node, args: Sequence[Node], over: Axes | None = None, into: Axes | None = None) -> Node:
     """`node` on other operands, and on other axes if they are given."""
-    args = tuple(args)
+    args = custom_operands(node, args) if node.op is Op.CUSTOM and over is None else tuple(args)
     over, into = node.over if over is None else over, node.into if into is None else into
     if args == node.args and over == node.over and into == node.into:
         return node

@@ -81,7 +81,9 @@ class Graph:
 
         done: dict[Node, Node] = {}
         for node in self.nodes():
-            done[node] = build.rebuild(node, [done[arg] for arg in node.args], expand(node.over), expand(node.into))
+            args = tuple(done[arg] for arg in node.args)
+            args = build.custom_operands(node, args, mapping) if node.op is Op.CUSTOM else args
+            done[node] = build.rebuild(node, args, expand(node.over), expand(node.into))
         inputs, outputs = tuple(map(port, self.inputs)), tuple(map(port, self.outputs))
         return dataclasses.replace(self.mapped(done), inputs=inputs, outputs=outputs)
 

@@ -318,7 +318,8 @@ class Plan:
         return sizes
 
     def __str__(self) -> str:
-        lines = [*(f"{name} = {count}" for name, count in self.sizes if name != str(count)), *map(str, self.steps)]
+        defined = (pair for pair in self.sizes if len({frozenset(str(side).split(" * ")) for side in pair}) > 1)
+        lines = [*(f"{name} = {count}" for name, count in defined), *map(str, self.steps)]
         return "\n".join([*lines, *(f"save {buffer}" for buffer in self.saved)])
 
 

@@ -43,7 +43,7 @@ def drop_unused(body: list[Statement]) -> list[Statement]:
     return prune(body)
 
 
-def hoist_offsets(body: list[Statement], loop: If, parameters: Collection[Var]) -> None:
+def hoist_offsets(body: list[Statement], loop: If | For, parameters: Collection[Var]) -> None:
     """Computes before a loop the parts of its global addresses that do not change, and keeps them in registers.
 
     Where registers are scarce, the CUDA compiler would multiply them out again in every iteration.

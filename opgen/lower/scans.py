@@ -8,6 +8,7 @@ from opgen.ir.nodes import Node, Op, Scan
 from opgen.ir.plan import resolve
 from opgen.lower.arithmetic import type_of
 from opgen.lower.builder import Array, variable
+from opgen.lower.cleanup import hoist_offsets
 from opgen.lower.expressions import ZERO, Apply, Const
 from opgen.lower.reductions import Run, Sink
 from opgen.lower.statements import For
@@ -35,16 +36,9 @@ class Scanner:
         code.end_phase("The initial carries")
         name = readable(scan.time.name).partition("'")[0]
         counter = variable("step" if scan.reverse else (name, "step"), "int32")
-        with code.looping(
-            scan.time,
-            For(
-                counter,
-                ZERO,
-                length,
-                expected=lambda case: (resolve(scan.time.size, case.sizes),) * 2,
-                serial=tuning.STEPS_AHEAD,
-            ),
-        ):
+        steps = For(counter, ZERO, length, expected=lambda case: (resolve(scan.time.size, case.sizes),) * 2)
+        steps.serial = tuning.STEPS_AHEAD
+        with code.looping(scan.time, steps):
             self.positions.start_at(
                 scan.time, code.let((name, "now"), length - 1 - counter) if scan.reverse else counter
             )
@@ -56,6 +50,9 @@ class Scanner:
             for carry, following in zip(carries, nexts):
                 code.fill(carry, following.at)
             code.end_phase("The carries for the next step")
+        if code.placement.tile_bits:  # its stores stand in branches, where an offset would be computed at each step
+            parameters = [parameter.var for parameter in self.positions.parameters.declared.values()]
+            hoist_offsets(code.scopes[-1].body, steps, parameters)
         code.end_phase(f"Scan along {name}{', in reverse' * scan.reverse}, up to the sequence's length")
         code.keep(loop, Array(counter))
         if sinks and scan.lengths is not build.size((scan.time,)):

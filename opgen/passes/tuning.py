@@ -28,6 +28,7 @@ LONGEST_REPEATED = 24  # nodes of an elementwise kernel that has a copy with no 
 MOST_REGISTERS = 65536  # of a block
 OTHER_REGISTERS = 24  # that addresses and scalars usually take
 LEAN_REGISTERS = 92  # in arrays, that a kernel aims for once it has to move sums to shared memory
+FEWEST_PARKED = 32  # registers that it then moves; after moving only a few, the assembler still spills
 SHARED_BYTES = 36 * 1024  # of the 48 KB that need no opt-in; reductions use the rest
 OPT_IN_SHARED_BYTES = 90 * 1024  # of the 99 KB that a block can have on every supported device
 

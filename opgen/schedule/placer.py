@@ -28,7 +28,7 @@ def place(kernel: Kernel, order: AxisOrder, *, alone: bool = False, whole_blocks
 
     With `whole_blocks`, all the threads of a block share a sequence's scan.
     """
-    roles = assign(kernel, order)
+    roles = assign(kernel, order, alone=alone)
     if roles is None:
         return None
     placer = _Placer(kernel, roles, order, whole_blocks)
@@ -216,7 +216,8 @@ class _Placer:
         """Frees registers that a loop over rows would hold, which costs less than reading the rows again."""
         placement = dataclasses.replace(placement, lean=True)
         room = (tuning.OPT_IN_SHARED_BYTES - self.shared_bytes(placement)) // (4 * placement.block)
-        words, parked = min(self.pressure(placement) - tuning.LEAN_REGISTERS, room), {}
+        excess = self.pressure(placement) - tuning.LEAN_REGISTERS
+        words, parked = min(max(excess, tuning.FEWEST_PARKED) if excess > 0 else 0, room), {}
         for node in self.kernel.heavy:
             if node.op is Op.PARTIAL and node.dtype == "float32":
                 count = min(words, placement.registers(node.axes)) // 4 * 4
@@ -489,7 +490,8 @@ class _Placer:
         if self.shared_bytes(placement) > tuning.SHARED_BYTES:
             return False
         budget = tuning.registers(placement.block, resident=placement.resident and not self.kernel.scans)
-        budget = tuning.BLOCKED_REGISTERS if self.kernel.stepped else budget
+        half_block = self.kernel.scans and 2 * placement.block == tuning.LARGEST_BLOCK  # more warps would repeat a step
+        budget = tuning.BLOCKED_REGISTERS if self.kernel.stepped or half_block else budget
         small = self.widest(placement) * self.words <= tuning.MOST_ELEMENTS * (
             2 if self.kernel.scans or self.crosswise else 1
         )

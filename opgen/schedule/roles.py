@@ -1,11 +1,11 @@
 """What each axis is to a kernel: a row, a row that is summed over, time, or part of the tile of one row's threads.
 
-`assign` refuses a kernel that would be wrong, or that would leave most of the device idle.
+`assign` refuses a kernel that would be wrong, or that would leave most of the device idle and could be split.
 """
 
 from dataclasses import dataclass
 
-from opgen.ir.nodes import Axes, Axis, Kind, Node, Op, Scan, volume, walk
+from opgen.ir.nodes import Axes, Axis, Kind, Node, Op, Scan, ordered, volume, walk
 from opgen.passes import tuning
 from opgen.passes.order import AxisOrder
 from opgen.schedule.kernel import Kernel
@@ -25,7 +25,7 @@ class Roles:
     backwards: bool  # a running sum needs the loop to go from its axis's end to the start
 
 
-def assign(kernel: Kernel, order: AxisOrder) -> Roles | None:
+def assign(kernel: Kernel, order: AxisOrder, *, alone: bool = False) -> Roles | None:
     partials = [node for node in kernel.heavy if node.op is Op.PARTIAL]
     segments = [node for node in kernel.heavy if node.op is Op.SEGMENT_SUM]
     if len({node.over for node in partials}) + len(kernel.scans) + bool(segments) > 1:
@@ -76,39 +76,13 @@ def assign(kernel: Kernel, order: AxisOrder) -> Roles | None:
         return None
     if any(axis.kind is Kind.PIECES and any(axis in node.axes for node in kernel.heavy) for axis in tile):
         return None
-    if not kernel.scans and any(_serializes(axis, mixing, [work & tile for work in works]) for axis in loopable):
-        return None
-    # Reductions along different axes of a huge tile would leave one block with what each could spread over many.
-    kept = (volume(node.axes & loopable, run_time=1) for node in mixing if node.op is Op.REDUCE and not node.holes)
-    if max(kept, default=1) >= tuning.LONGEST_NESTED and volume(tile, run_time=1) > tuning.LONGEST_WHOLE_ROW:
-        return None
-    if len({node.over for node in kernel.heavy}) > 1 and any(
-        node.op is Op.REDUCE
-        and volume(node.over) >= tuning.SHORTEST_PAIRED
-        and find_sides(kernel, [node], order(node.axes))
-        for node in kernel.heavy
-    ):
-        return None  # a kernel of its own reads far less
-    unrelated = tile - consumed - set(unthreaded)  # threads that differ in these would repeat a work that lacks them
-    if any(volume(unrelated - w) >= tuning.MOST_UNSHARED and volume(w & tile) >= tuning.ENOUGH_ROWS for w in works):
-        return None
-    if (
-        not spread
-        and all(axis.static for axis in rows)
-        and any(volume((w & tile) - consumed - set(unthreaded)) > tuning.MOST_UNSHARED for w in works)
-    ):
-        return None
-    own = max(tuning.SHORT_ROW, *(4 * volume(work & tile) for work in works))
-    tables = (node.args[0].axes for node in sharing if node.op is Op.LOOKUP and not node.holes)
-    if any(not rows <= table and volume(table & tile) > own for table in tables):  # each row would compute it again
-        return None
     for node in segments:  # the threads of a warp loop for different lengths, so none may wait for another
         if not node.args[1].axes <= rows or any(node.over[0] in other.axes for other in sharing):
             return None
     if kernel.scans and not _scan_fits(kernel, rows, mixing):
         return None
     backwards = any(node.attr.reverse for node in kernel.prefixes)
-    return Roles(
+    roles = Roles(
         order(rows),
         order(spread),
         parts,
@@ -119,6 +93,41 @@ def assign(kernel: Kernel, order: AxisOrder) -> Roles | None:
         bool(kernel.prefixes),
         backwards,
     )
+    can_split = not alone or kernel.scans
+    return None if can_split and _is_wasteful(kernel, roles, works, mixing, sharing) else roles
+
+
+def _is_wasteful(
+    kernel: Kernel, roles: Roles, works: list[frozenset[Axis]], mixing: list[Node], sharing: list[Node]
+) -> bool:
+    """Whether separate kernels would keep more of the device busy, or repeat less."""
+    rows, tile, loopable = frozenset(roles.rows), frozenset(roles.tile), roles.loopable
+    consumed = {axis for node in mixing for axis in node.over + node.into}
+    if not kernel.scans and any(_serializes(axis, mixing, [work & tile for work in works]) for axis in loopable):
+        return True
+    # Reductions along different axes of a huge tile would leave one block with what each could spread over many.
+    kept = (volume(node.axes & loopable, run_time=1) for node in mixing if node.op is Op.REDUCE and not node.holes)
+    if max(kept, default=1) >= tuning.LONGEST_NESTED and volume(tile, run_time=1) > tuning.LONGEST_WHOLE_ROW:
+        return True
+    if len({node.over for node in kernel.heavy}) > 1 and any(
+        node.op is Op.REDUCE
+        and volume(node.over) >= tuning.SHORTEST_PAIRED
+        and find_sides(kernel, [node], ordered(node.axes))
+        for node in kernel.heavy
+    ):
+        return True  # a kernel of its own reads far less
+    unrelated = tile - consumed - roles.unthreaded  # threads that differ in these would repeat a work that lacks them
+    if any(volume(unrelated - w) >= tuning.MOST_UNSHARED and volume(w & tile) >= tuning.ENOUGH_ROWS for w in works):
+        return True
+    if (
+        not roles.spread
+        and all(axis.static for axis in rows)
+        and any(volume((w & tile) - consumed - roles.unthreaded) > tuning.MOST_UNSHARED for w in works)
+    ):
+        return True
+    own = max(tuning.SHORT_ROW, *(4 * volume(work & tile) for work in works))
+    tables = (node.args[0].axes for node in sharing if node.op is Op.LOOKUP and not node.holes)
+    return any(not rows <= table and volume(table & tile) > own for table in tables)  # each row would compute it again
 
 
 def _serializes(axis: Axis, mixing: list[Node], works: list[frozenset[Axis]]) -> bool:

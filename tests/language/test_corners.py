@@ -245,3 +245,21 @@ def test_a_thread_past_the_rows_end_does_not_divide_by_zero():
         return og.sum(x * (60 // (og.size("n") - og.arange("n"))), "n")
 
     assert weighted(np.ones((2, 37), np.float32)).tolist() == [sum(60 // left for left in range(1, 38))] * 2
+
+
+def test_a_custom_gradient_sums_along_an_axis_that_folding_removes():
+    @og.op
+    def length(x: Annotated[og.Float, "n"], fill: Annotated[og.Float, ""]) -> Annotated[og.Float, ""]:
+        return og.norm(og.where(og.arange("n") < 9, fill, x), "n")  # the mask folds once n has its size
+
+    y, pullback = length.vjp(np.ones(4), np.array(3.0))
+    assert y == 6 and pullback(np.array(1.0))["fill"] == 2
+
+
+def test_a_large_k_from_an_axis_of_run_time_size():
+    @og.op(dynamic=["n"])
+    def best(x: Annotated[og.Float, "... n"]) -> Annotated[og.Float, "... slot"]:
+        return og.top_k(x, "n", 20, "slot")[0]
+
+    x = np.random.default_rng(0).standard_normal((3, 300), np.float32)
+    assert np.array_equal(best(x), -np.sort(-x)[:, :20])
