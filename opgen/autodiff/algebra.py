@@ -142,6 +142,14 @@ class SumAlgebra:
                     _accumulate(result, whole, coefficient)
         return self._bounded(result)
 
+    def split(self, cotangent: Terms, axes: frozenset[Axis]) -> tuple[Terms, Product | None]:
+        outer = [monomial.split(axes)[1].factors for monomial in cotangent]
+        shared = dict(frozenset.intersection(*outer)) if outer else {}
+        rest = {Monomial(m.guards, m.factors.difference(shared.items())): c for m, c in cotangent.items()}
+        if not shared or all(len(monomial.factors) < 2 for monomial in rest):
+            return cotangent, None
+        return rest, Product(Fraction(1), tuple((atom, shared[atom]) for atom in self.horner.sort(shared)))
+
     def _sift(self, monomial: Monomial, axes: frozenset[Axis]) -> tuple[Monomial, frozenset[Axis]]:
         """A sum under a guard that picks one position is the term at that position. Gives the axes still to sum."""
         for axis, index in filter(None, map(picked, self.horner.sort(monomial.guards))):

@@ -34,6 +34,9 @@ class Algebra(Protocol[C]):
 
     def sum(self, cotangent: C, axes: frozenset[Axis], /) -> C: ...
 
+    def split(self, cotangent: C, axes: frozenset[Axis], /) -> tuple[C, Product | None]:
+        """The same value as a product, whose second part does not vary along the axes."""
+
 
 def anywhere(guards: Iterable[Node], axes: Iterable[Axis]) -> tuple[Node, ...]:
     """The guards of a sum along `axes`."""
@@ -70,6 +73,9 @@ class Plain:
     def sum(self, cotangent: Masked, axes: frozenset[Axis]) -> Masked:
         return Masked(build.reduce("sum", cotangent.value, axes), anywhere(cotangent.guards, axes))
 
+    def split(self, cotangent: Masked, axes: frozenset[Axis]) -> tuple[Masked, None]:
+        return cotangent, None
+
 
 class PlainScalars:
     """Another algebra for the compute dtype, and the plain one for arithmetic on scalars alone, which is in float64."""
@@ -97,3 +103,6 @@ class PlainScalars:
 
     def sum(self, cotangent: Any, axes: frozenset[Axis]) -> Any:
         return self._for(cotangent).sum(cotangent, axes)
+
+    def split(self, cotangent: Any, axes: frozenset[Axis]) -> tuple[Any, Product | None]:
+        return self._for(cotangent).split(cotangent, axes)

@@ -87,7 +87,7 @@ def gather_operands(graph: Graph, names: Names) -> Graph:
         if user.op is not Op.GATHER or user.holes or not user.args[1].axes.isdisjoint(product.over):
             return False
         sides = [side for side in product.args if not side.axes.isdisjoint(user.over)]
-        picked = volume(user.args[1].axes - product.axes, run_time=2**31)
+        picked = volume(user.args[1].axes - product.axes, run_time=64)
         apart = user.args[1].axes.isdisjoint(user.over)
         return apart and len(sides) == 1 and SPARSEST_DENSE * picked <= volume(user.over, run_time=0)
 

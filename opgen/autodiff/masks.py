@@ -11,6 +11,7 @@ from opgen.ir.nodes import Axis, Node, Op, walk
 _KEEP_INFINITY = frozenset(
     {Op.NEG, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.LOG, Op.LOG2, Op.LOG1P, Op.ABS, Op.MAXIMUM, Op.MINIMUM, Op.WHERE}
     | {Op.CAST, Op.NARROW, Op.STOP, Op.GATHER, Op.RESHAPE, Op.WINDOW}
+    | {Op.REDUCE, Op.SCATTER, Op.SCAN, Op.TRACE, Op.FINAL}
 )
 # These take an infinity to a finite value, where their slope is 0.
 _SATURATE = frozenset({Op.EXP, Op.EXP2, Op.EXPM1, Op.SIGMOID, Op.TANH, Op.SOFTPLUS, Op.ERF, Op.ERFC, Op.ATAN})
@@ -18,7 +19,8 @@ _KEEP_NAN = frozenset({Op.NEG, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.ABS, Op.MAXIMU
 
 
 def _through_infinity(node: Node) -> Iterable[Node]:
-    return [arg for arg in node.args if dtypes.is_float(arg.dtype)] if node.op in _KEEP_INFINITY else ()
+    carrying = (arg for arg in node.args if dtypes.is_float(arg.dtype) or arg.op is Op.SCAN)
+    return list(carrying) if node.op in _KEEP_INFINITY else ()
 
 
 def scalings(nodes: Iterable[Node]) -> set[tuple[Node, int]]:

@@ -44,6 +44,9 @@ class Rules(Generic[C]):
             return self.narrow(self._reduction(edge, cotangent), frozenset(node.over) - target)
         if node.op is Op.SCATTER and node.attr == "max":
             return self.narrow(self._scattered_maximum(edge, cotangent), edge.args[1].axes - target)
+        weights = None
+        if node.op is Op.WINDOW:  # the taps of a filter then all shift one value
+            cotangent, weights = self.algebra.split(cotangent, frozenset(node.into))
         masked = self.algebra.freeze(cotangent)
         match node.op:
             case Op.GATHER if back := permutations.inverse(edge.args[1], node.over):
@@ -66,7 +69,8 @@ class Rules(Generic[C]):
                 share, covers = _through_dot(edge, masked), target
             case _:
                 raise AssertionError(f"{node} has no gradient rule")
-        return self.narrow(self.algebra.of(share), covers - target)
+        moved = self.algebra.of(share)
+        return self.narrow(self.algebra.times(moved, weights) if weights else moved, covers - target)
 
     def narrow(self, cotangent: C, axes: frozenset[Axis]) -> C:
         return self.algebra.sum(cotangent, axes) if axes else cotangent

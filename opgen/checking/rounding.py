@@ -26,7 +26,7 @@ _FLUSHED = 2**10  # in smallest normal numbers: those instructions flush denorma
 
 _ARITHMETIC = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MOD})
 _LINEAR = {Op.SUB: Op.ADD, Op.DIV: Op.MUL, Op.NEG: Op.ABS}  # each with what does the same to magnitudes
-_LINEAR |= {op: op for op in (Op.ADD, Op.MUL, Op.WHERE, Op.GATHER, Op.RESHAPE, Op.WINDOW)}
+_LINEAR |= {op: op for op in (Op.ADD, Op.MUL, Op.WHERE, Op.GATHER, Op.RESHAPE, Op.WINDOW, Op.REDUCE)}
 _FUNCTIONS = frozenset(
     Op(name)
     for names in (
@@ -115,6 +115,8 @@ class _AsWritten(_Rounded):
         if node.on_host:
             return super()._node(node, args)
         args = [_stored(value, arg.dtype) for arg, value in zip(node.args, args)]
+        if node.op is Op.DOT and node.attr and node.attr.operands == "float16":
+            args = list(map(self._unscaled, node.args, args))
         value = _stored(super()._node(node, args), node.dtype)
         if not dtypes.is_float(node.dtype):
             self.rankings += [value.array.tobytes()] * (node.op in (Op.TOP_K, Op.ARGSORT))
@@ -153,6 +155,13 @@ class _AsWritten(_Rounded):
         elif self.error > 0:  # a kernel's functions may flush a denormal, and its gradients underflow elsewhere
             array = np.where(np.abs(array) < limits.tiny, array * 0, array)
         return Value(np.asarray(array), value.axes)
+
+    def _unscaled(self, operand: Node, value: Value) -> Value:
+        """A small factor is applied after a product, so its float16 operand may overflow without it."""
+        reach = self._reach.get(operand)
+        if reach is None or reach.axes != value.axes:
+            return value
+        return Value(np.where(reach.array < float(np.finfo(np.float16).max), value.array, np.nan), value.axes)
 
     def _bound(self, bounds: dict[Node, Value], node: Node, args: list[Value], least: float) -> Value:
         """A cotangent as it would be with no signs, and with no factor under `least`."""

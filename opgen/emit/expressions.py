@@ -151,6 +151,8 @@ class ExpressionPrinter:
                 return self._cast(first, x.type)
             case Apply(op=Op.NOT, args=(Apply(op=Op.LT | Op.EQ) as test,)) if not dtypes.is_float(test.args[0].type):
                 return self._infix(test, ">=" if test.op is Op.LT else "!=", COMPARE)
+            case Apply(op=Op.ADD, args=(_, Const() as last)) if not real and dtypes.INT32[0] < last.value < 0:
+                return self._infix(Apply(Op.SUB, (first, Const(-last.value, last.type)), x.type), "-", SUM)
             case Apply(op=Op.NOT | Op.NEG):
                 symbol = "-" if op is Op.NEG else "!" if x.type == "bool" else "~"
                 return Printed(symbol + self._print(first).within(ATOM), UNARY)

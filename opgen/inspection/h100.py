@@ -29,6 +29,7 @@ L2_BYTES_PER_SECOND, L2_BYTES_PER_CYCLE = 5.5e12, 64  # in all, and into one mul
 MEMORY_LATENCY, L2_LATENCY = 600e-9, 200e-9
 IN_L2 = 25e6  # bytes: half of the cache, since each multiprocessor is near one half
 SORT_LAUNCHES, SORT_BYTES_PER_KEY = 10, 8 * 2 * 16  # a radix sort makes 8 passes over 64-bit keys and their places
+SORT_BYTES_PER_RUN = 8 + 2 * 32  # its key, and for each of its ends a search and a copy
 
 
 class Estimate(NamedTuple):
@@ -54,7 +55,7 @@ def estimate(item: object, kernels: Mapping[str, KernelCode], scalars: Mapping[s
             name = f"product {f'{batch} x ' * (batch > 1)}{rows} x {inner} x {columns}"
             return _bound_by(name, limits, moved)._replace(flops=(item.left.dtype, flops))
         case BoundSort():
-            found = _bound_by("sort", {}, item.keys * SORT_BYTES_PER_KEY)
+            found = _bound_by("sort", {}, item.keys * SORT_BYTES_PER_KEY + item.runs * SORT_BYTES_PER_RUN)
             return found._replace(seconds=found.seconds + (SORT_LAUNCHES - 1) * LAUNCH)
     assert isinstance(item, Copy), item
     return _bound_by("copy", {}, 2 * item.bytes)

@@ -10,6 +10,7 @@ import collections
 import contextvars
 import enum
 import functools
+import gc
 import importlib.util
 import inspect
 import operator
@@ -17,6 +18,7 @@ import os
 import random
 import sys
 import types
+import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -32,6 +34,8 @@ COLLECTIONS = (list, tuple, set, frozenset, collections.deque, Mapping, collecti
 _ARRAY_LIBRARIES = ("numpy", "torch", "cupy")  # whose arrays can change in place
 _LIBRARIES = frozenset({*_ARRAY_LIBRARIES, "jax", "jaxlib", "autograd", "ml_dtypes", "scipy", "sympy", "opgen"})
 _TORCH_DRAWS = ("rand", "normal", "bernoulli", "multinomial", "poisson")
+_TORCH_SETTINGS = ("get_default_dtype", "get_float32_matmul_precision", "are_deterministic_algorithms_enabled")
+_CACHED_FUNCTION = type(functools.cache(print))
 _STANDARD_FOLDER = os.path.dirname(inspect.__file__)
 
 # What Python and its libraries call without the spec's code naming it.
@@ -111,6 +115,29 @@ def context_value(variable: contextvars.ContextVar[Any], _: None) -> Any:
         return variable.get()
     except LookupError:
         return MISSING
+
+
+def called(getter: Any, _: None) -> Any:
+    return getter()
+
+
+def cached_objects(function: Any, _: None) -> tuple[Any, ...]:
+    """The mutable results that `functools.lru_cache` holds, such as a configuration. Only the collector lists them."""
+    held = [each for each in gc.get_referents(function) if each is not vars(function)]
+    tables = [each for each in held if type(each) is dict and each]
+    if function.cache_parameters()["maxsize"] is None:
+        held = [result for table in tables for result in table.values()]
+    else:  # the results stand beside a table of links
+        links = [id(table) for table in tables if type(next(iter(table.values()))).__name__ == "_lru_list_elem"]
+        held = [each for each in held if id(each) not in links and function.cache_info().currsize]
+    mutable = (x for x in held if isinstance(x, dict | list | set) or _variables(x) or slots(type(x)))
+    return tuple(sorted((x for x in mutable if not isinstance(x, type | types.FunctionType)), key=id))
+
+
+def _is_getter(value: Any) -> bool:
+    """Whether a library's callable takes no argument, and gives a value that may change."""
+    torch = sys.modules.get("torch")
+    return isinstance(value, weakref.ref) or any(value is getattr(torch, name, MISSING) for name in _TORCH_SETTINGS)
 
 
 def _variables(owner: Any) -> Mapping[str, Any]:
@@ -266,7 +293,12 @@ class Survey:
     def _open(self, value: Any) -> None:
         if (generator := _generator_of(value)) is not None:
             self.generators.append(generator)
-        if wrapped := next((names for cls, names in _WRAPPERS.items() if isinstance(value, cls)), None):
+        if isinstance(value, _CACHED_FUNCTION) and cached_objects(value, None):
+            for result in self._read(cached_objects, value, None, portable=False):
+                self._visit(result)
+        if _is_getter(value):
+            self._visit(self._read(called, value, None))
+        elif wrapped := next((names for cls, names in _WRAPPERS.items() if isinstance(value, cls)), None):
             for name in wrapped:
                 self._visit(self._read(attribute, value, name, name))
         elif isinstance(value, types.FunctionType):
@@ -386,8 +418,10 @@ class Survey:
             return
         if isinstance(value, enum.Enum):
             self._visit(self._read(own, value, "_value_", "_value_"))
-        if cls.__dictoffset__ or _variables(value):
+        if cls.__dictoffset__ or _variables(value) or cls.__name__ in _NAMESPACES:
             self._open_variables(value, fields)
+        if cls.__module__ in ("ctypes", "multiprocessing.sharedctypes") and "value" in self.names:
+            self._read(attribute, value, "value", "value")
         if not library:
             for name in self._wanted(slots(cls)):
                 if name not in fields:

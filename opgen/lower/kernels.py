@@ -42,6 +42,7 @@ class LoweredKernel:
         )
         self.block = variable("block", "uint32") if overwritten else BLOCK
         self.joinable = () if tiles else dense.joinable(kernel, placement)
+        assert tiles or not placement.mask(placement.roles.tile) & ~placement.tile_mask, "an axis lacks its threads"
         positions, self.products = Positions(self.builder, self.parameters), None
         lowering: Lowering
         if tiles:

@@ -72,7 +72,7 @@ def _down_columns(node: Node, along: Axes, order: AxisOrder) -> _Pieces | None:
     axes = order(node.args[0].axes)
     group = tuple(itertools.takewhile(along.__contains__, reversed(axes)))[::-1]
     down = tuple(axis for axis in along if axis not in group)
-    if volume(down, run_time=0) <= tuning.LONGEST_WHOLE_COLUMN or volume(group) >= tuning.WARP:
+    if volume(down, run_time=0) <= tuning.LONGEST_WHOLE_COLUMN or volume(group) > tuning.WIDEST_GROUP:
         return None
     read = (part for part in region(node.args[0], along) if part.op not in POINTWISE)
     whole = any(part.axes >= node.axes and not part.axes.isdisjoint(along) for part in read)  # else it reduces pairs
@@ -105,7 +105,7 @@ def split_long_rows(graph: Graph) -> Graph:
             return _top_k(done[node], named) if long and rows < tuning.ENOUGH_ROWS else None
         if length <= tuning.LONGEST_WHOLE_ROW or rows >= tuning.ENOUGH_ROWS:
             return None
-        pieces = _Pieces(along, tuning.piece(length))
+        pieces = _Pieces(along, tuning.piece(length), in_columns=order(node.args[0].axes)[-1] in node.axes)
         if not across:
             return _reduction(node, done, pieces, named)
         each = named(pieces.reduce(node.attr, pieces.of(done[node.args[0]])), node)

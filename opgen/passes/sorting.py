@@ -39,9 +39,11 @@ def sorted_groups(node: Node, names: Names) -> Node:
 
 def sorted_scatter(node: Node, names: Names) -> Node:
     """Sorts the ids, then lets each target add up its own entries in their order: no atomics, and the same bits."""
-    (x, ids), entries = node.args, volume(node.over, run_time=2**31)
-    sparse = x.axes <= ids.axes and entries * tuning.BUCKET <= volume(node.into, run_time=0)
-    return _in_buckets(node, names) if sparse and entries <= tuning.LONGEST_SEGMENT else _in_pieces(node, names)
+    x, ids = node.args
+    sparse = x.axes <= ids.axes and volume(node.over) * tuning.BUCKET <= volume(node.into, run_time=0)
+    by_rows = len(node.over) == len(node.into) == 1 and not ids.axes.issubset(node.over)
+    few = by_rows or volume(node.over, run_time=2**31) <= tuning.LONGEST_SEGMENT
+    return _in_buckets(node, names) if sparse and few else _in_pieces(node, names)
 
 
 class _Runs:

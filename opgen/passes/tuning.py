@@ -35,6 +35,7 @@ OPT_IN_SHARED_BYTES = 90 * 1024  # of the 99 KB that a block can have on every s
 # Few long rows
 LONGEST_WHOLE_ROW = 65536  # elements that one block reduces; it moves those in about the time of a launch
 LONGEST_WHOLE_COLUMN = 2048  # the same for a block that takes 32 or more columns side by side
+WIDEST_GROUP = 96  # neighbouring columns that such a reduction may also take; more are a row of their own
 LONGEST_RANKED, RANKED_PIECE = 16384, 4096  # of a top-k: what a block's registers hold, and a piece of a longer row
 ENOUGH_ROWS = 1024  # to fill the device with a block for each
 SMALLEST_PLANE = 65536  # columns of a sum that fill the device with no help from its rows

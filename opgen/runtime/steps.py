@@ -28,6 +28,7 @@ class BoundLaunch(NamedTuple):
 
 class BoundSort(NamedTuple):
     keys: int
+    runs: int
 
 
 def bind_launch(step: Launch, plan: BoundPlan) -> Ready | None:
@@ -103,7 +104,7 @@ def bind_sort(step: Sort, plan: BoundPlan) -> Ready:
     def run(values: Values, arrays: list[Any], scalars: Scalars) -> None:
         backend.sort(adapter, *(adapter.reshape(arrays[slot], (math.prod(arrays[slot].shape),)) for slot in slots))
 
-    return Ready(run, [(1, BoundSort(math.prod(plan.shapes[step.keys])))])
+    return Ready(run, [(1, BoundSort(*(math.prod(plan.shapes[name]) for name in (step.keys, step.begin))))])
 
 
 BINDERS: dict[type, Callable[[Any, BoundPlan], Ready | None]] = {

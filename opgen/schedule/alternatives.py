@@ -68,13 +68,18 @@ def _few_terms(kernel: Kernel, placement: Placement) -> Alternative | None:
     if axis.static or own.vector > 1 or own.mask != placement.tile_mask or own.threads <= lanes or kernel.exchanges:
         return None
     plain = (n.op is Op.REDUCE and n.attr != "prod" and (axis not in n.over or len(n.over) == 1) for n in kernel.heavy)
-    if kernel.online or _has_fused_terms(kernel) or not all(plain):
+    if kernel.online or _has_fused_terms(kernel) or not all(plain) or _other_threads(placement, axis):
         return None
     places = {**placement.places, axis: Place(steps=lanes, looped=True)}
     alone = dataclasses.replace(_side_by_side(placement), places=places, pairwise=True)
     if lanes > tuning.SHORT_ROW_LANES or max(map(alone.registers, kernel.meetings())) > tuning.MOST_PRODUCT_TERMS:
         return None
     return Alternative("few_terms", When(((_count([axis]), 0, own.threads),)), kernel, alone)
+
+
+def _other_threads(placement: Placement, axis: Axis) -> int:
+    """The bits of a thread's number that the tile's other axes use. A kernel with fewer threads must keep them."""
+    return placement.mask(set(placement.roles.tile) - {axis})
 
 
 def _has_fused_terms(kernel: Kernel) -> bool:
@@ -127,19 +132,18 @@ def _short_rows(kernel: Kernel, placement: Placement) -> Iterator[Alternative]:
     own = placement.places[axis]
     if axis.static or not own.in_warps or own.mask != placement.tile_mask or placement.low_bits:
         return
-    sums = all(node.op is Op.REDUCE or (node.op is Op.PREFIX and len(node.args) == 1) for node in kernel.heavy)
-    if not sums or all(axis.static for axis in placement.roles.rows):
+    if any(n.op not in (Op.REDUCE, Op.PREFIX) for n in kernel.heavy) or all(a.static for a in placement.roles.rows):
         return
-    for suffix, lanes in (("short", tuning.SHORT_ROW_LANES), ("one_warp", tuning.WARP)):
+    for suffix, lanes in (("one_thread", 1), ("short", tuning.SHORT_ROW_LANES), ("one_warp", tuning.WARP)):
         short = dataclasses.replace(
             placement,
             places={**placement.places, axis: dataclasses.replace(own, threads=lanes, steps=1)},
             tile_bits=lanes.bit_length() - 1,
             stage=placement.stage._replace(lanes=lanes),
         )
-        if short != placement:
+        if short != placement and _other_threads(placement, axis) < lanes:
             yield Alternative(suffix, When(((_count([axis]), least, lanes * own.vector),)), kernel, short)
-        least = lanes * own.vector + 1
+            least = lanes * own.vector + 1
 
 
 def _block_per_sequence(kernel: Kernel, placement: Placement, order: AxisOrder) -> Alternative | None:

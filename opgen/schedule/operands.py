@@ -1,10 +1,15 @@
-"""Tensor cores read an operand from memory, in rows of half-precision elements. Any other operand gets a copy."""
+"""Copies the operands that a kernel could not read well where they lie.
 
+Tensor cores need rows of half-precision elements. A long filter's taps should each have their channels together.
+"""
+
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from opgen.ir import build
 from opgen.ir.graph import Graph, inherit
-from opgen.ir.nodes import Axes, Axis, Node, Op
+from opgen.ir.nodes import Axes, Axis, Node, Op, volume
+from opgen.passes import tuning
 from opgen.passes.indexing import index
 from opgen.passes.order import AxisOrder
 from opgen.schedule.memory import Access, Memory
@@ -37,6 +42,16 @@ def in_rows(access: Access, steps: Sequence[Axes], row: Axes) -> bool:
     return len(row) > 1 or bool(
         start and start.op is Op.CONST and stored.static and (start.attr | stored.length) % 8 == 0
     )
+
+
+def _long_filters(graph: Graph, inputs: Mapping[str, Memory]) -> set[Node]:
+    """The matrices whose columns are picked one by one, and whose rows lie along the largest input's last axis."""
+    picks = Counter[Node]()
+    for node in graph.nodes():
+        if node.op is Op.LOOKUP and node.args[0].op is Op.INPUT and node.args[1].op is Op.CONST and not node.holes:
+            largest = max((memory.axes for memory in inputs.values()), key=volume)
+            picks[node.args[0]] += inputs[node.args[0].attr[0]].axes == (largest[-1], *node.over) != largest
+    return {weights for weights, count in picks.items() if count > tuning.WIDEST_VECTOR}
 
 
 def copy_operands(graph: Graph, inputs: Mapping[str, Memory], order: AxisOrder) -> tuple[Graph, dict[Node, Axes]]:
@@ -84,9 +99,19 @@ def copy_operands(graph: Graph, inputs: Mapping[str, Memory], order: AxisOrder) 
         outer, inner = sides if order(stack.axes)[-1] in sides[1] else sides[::-1]
         return stored(stack, half, [groups, outer], inner)
 
+    def by_tap(weights: Node) -> Node:
+        copy = build.apply(Op.STOP, weights)
+        layouts[copy] = inputs[weights.attr[0]].axes[::-1]
+        graph.names.setdefault(copy, f"{weights.attr[0]}_transposed")
+        return copy
+
+    filters = _long_filters(graph, inputs)
+
     def rule(node: Node) -> Node | None:
         args = list(node.args)
         match node.op:
+            case Op.LOOKUP if args[0] in filters:
+                args[0] = by_tap(args[0])
             case Op.PAIR_DOT:
                 args = [tiled(arg, node, node.over) for arg in args]
             case Op.PAIR_PRODUCT:

@@ -30,6 +30,16 @@ def test_masked_logits_leave_a_learned_scale_its_gradient(scaled):
     np.testing.assert_allclose(pullback(f32([1, 0, 0]))["t"], t.grad, rtol=1e-5)
 
 
+@pytest.mark.parametrize(("total", "slope"), [(og.cumsum, -2 * np.exp(-1)), (og.sum, 0)])
+def test_a_learned_scale_keeps_its_gradient_through_a_sum_of_masked_logits(total, slope):
+    @og.op
+    def decays(x: Row, t: Number) -> Row:
+        return og.exp(total(x * t, "feature")) * og.full(1.0, x.axes)
+
+    _, pullback = decays.vjp(f32([-1, 0, -inf]), np.array(1, np.float32))
+    np.testing.assert_allclose(pullback(f32([1, 1, 1]))["t"], slope, rtol=1e-6)
+
+
 def test_a_mask_from_a_dots_own_result_keeps_nan_from_the_other_operand():
     @og.op
     def layer(x: Annotated[og.Float, "row a"], w: Annotated[og.Float, "a b"]) -> Annotated[og.Float, "row b"]:

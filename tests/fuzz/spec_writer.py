@@ -141,6 +141,9 @@ class SpecWriter:
             self.running,
             self.window,
             self.sample,
+            *(self.beside, self.broadcast) * 2,
+            self.taps,
+            self.flagged_scan,
         ]
         if products:
             self.widen_and_narrow(moves)
@@ -234,6 +237,46 @@ class SpecWriter:
         over = [axis for axis in self.some(x.axes) or x.axes[-1:] if axis != "..." or 0 not in self.dots]
         if over:
             self.define(f"og.{self.random.choice(REDUCTIONS)}({x.name}, {self.spelled(over)})", self.without(x, *over))
+
+    def beside(self, x):
+        """Scales by the reduction of another input along an axis of its own."""
+        rows = [axis for axis in x.axes[: self.random.randint(0, len(x.axes))] if axis in self.floats[0].axes]
+        axis = self.new_axis(self.fitting_size(rows, 300))
+        if self.random.random() < 0.7:
+            self.dynamic.append(axis)
+            self.run_time.add(axis)
+        other = self.float_input(self.anywhere(rows, axis)).name
+        self.define(f"{x.name} * og.{self.random.choice(REDUCTIONS)}({other}, {axis!r})", x.axes)
+
+    def broadcast(self, x):
+        """Only the backward reduces the new axis, which so has a run-time size."""
+        axis = self.new_axis(self.fitting_size(x.axes, 100))
+        other = self.float_input(self.anywhere([a for a in self.some(x.axes) if a in self.floats[0].axes], axis))
+        self.define(f"{x.name} * {other.name}", self.anywhere(x.axes, axis))
+
+    def anywhere(self, axes, new):
+        place = self.random.choice((len(axes), self.random.randint(0, len(axes))))
+        return [*axes[:place], new, *axes[place:]]
+
+    def taps(self, x):
+        if axis := self.axis_of(x):
+            tap = self.new_axis(self.random.choice((2, 4, 9)))
+            channels = [a for a in self.without(x, axis, "...")[-1:] if a in self.floats[0].axes]
+            weights = f"enumerate(og.unstack({self.float_input([*channels, tap]).name}, {tap!r}))"
+            self.define(f"og.silu(sum(w * og.shift({x.name}, {axis!r}, 2 - n) for n, w in {weights}))", x.axes)
+
+    def flagged_scan(self, x):
+        source = self.floats[0]  # an input, so that no rounding decides a flag
+        if (time := self.axis_of(source, most=130)) and set(x.axes) == set(source.axes):
+            flag = self.random.choice(
+                ("c[0] | (x[1] > 1.1)", "c[0] ^ (x[1] > 0.6)", "(c[0] | (x[1] > 0.6)) & (x[1] > -1.1)")
+            )
+            value = self.random.choice(("c[1] + x[0] / 8", "og.where(c[0], c[1] / 2, 0) + x[0]"))
+            step = f"lambda c, x: (({flag}, {value}), og.where({flag}, {value}, 0.5))"
+            reverse = self.random.random() < 0.4
+            self.define(
+                f"og.scan({step}, (False, 0.25), ({x.name}, {source.name}), {time!r}, None, {reverse})[1]", x.axes
+            )
 
     def along_row(self, x):
         if over := x.axes[-1:] if self.random.random() < 0.6 else self.some(x.axes):

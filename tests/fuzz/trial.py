@@ -4,12 +4,14 @@ import contextlib
 import itertools
 import linecache
 from random import Random
+from unittest import mock
 
 import numpy as np
 from fuzz.spec_writer import SpecWriter
 
 import opgen as og
 from opgen.options import Options
+from opgen.runtime import steps
 
 
 def load(source):
@@ -120,6 +122,11 @@ def try_written(writer, random):
         assert all(map(same_bits, outputs, moved)), "an output depends on the layout of the inputs"
         gradients = pullback(outputs), moved_pullback([scrambled(y, random) for y in outputs])
         assert all(map(same_bits, *(found.values() for found in gradients))), "a gradient depends on a layout"
+        if any(each.instead for plan in op.specialize(**inputs).plan.plans().values() for each in plan.launches()):
+            with mock.patch.object(steps, "_holds", lambda when, plan: False):
+                first, first_pullback = load(writer.source).vjp(**inputs, key=key)
+                found = (*first, *first_pullback(outputs).values())
+            assert all(map(same_bits, found, (*outputs, *gradients[0].values()))), "the choice of a kernel matters"
     if random.random() < 0.3:  # a plain launch is optimised, and takes any row for aligned
         with og.config(backend="sim", sanitize=False, batch_invariant=invariant):
             plain, plain_pullback = op.vjp(**{name: scrambled(x, random) for name, x in inputs.items()}, key=key)

@@ -53,6 +53,11 @@ CHANGES = {
     "either object": ("a, b = [types.SimpleNamespace(g=2) for _ in 'ab']", "(a if x.axes else b).g", "a.g = 3"),
     "getattr": ("c = types.SimpleNamespace(g1=2)", "getattr(c, f'g{len(x.axes)}')", "c.g1 = 3"),
     "new attribute": ("c = types.SimpleNamespace()", "getattr(c, 'g', 2)", "c.g = 3"),
+    "cached object": ("f = functools.cache(lambda: types.SimpleNamespace(g=2))", "f().g", "f().g = 3"),
+    "cached dict": ("f = functools.lru_cache(lambda key: {'g': 2})", "f(0)['g']", "f(0)['g'] = 3"),
+    "new thread-local": ("c = threading.local()", "getattr(c, 'g', 2)", "c.g = 3"),
+    "weak reference": ("import weakref\nclass C: g = 2\nc = C()\nr = weakref.ref(c)", "r().g", "c.g = 3"),
+    "shared value": ("import multiprocessing\nv = multiprocessing.Value('i', 2)", "v.value", "v.value = 3"),
     "vars": ("c = types.SimpleNamespace(g=2)", "sum(vars(c).values())", "c.h = 1"),
     "globals": ("G = 2", "globals()['G']", "G = 3"),
     "class attribute": ("class C: g = 2", "C.g", "C.g = 3"),
@@ -319,3 +324,18 @@ def test_a_dict_keeps_its_order_and_its_kind_of_key():
     for parts, wanted in [({0: ONE, 1: 2 * ONE}, 12), ({1: 2 * ONE, 0: ONE}, 21), ({False: ONE, 1: 2 * ONE}, 112)]:
         y, pullback = digits.vjp(parts)
         assert y == wanted and [pullback(ONE)["parts"][key] for key in parts] == [10, 1]
+
+
+def test_pytorchs_default_dtype_is_followed():
+    import torch
+
+    @og.op
+    def size(x: Flat) -> Flat:
+        return x * torch.finfo(torch.get_default_dtype()).bits
+
+    try:
+        assert size(ONE) == 32
+        torch.set_default_dtype(torch.float64)
+        assert size(ONE) == 64
+    finally:
+        torch.set_default_dtype(torch.float32)

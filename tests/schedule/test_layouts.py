@@ -74,6 +74,11 @@ def convolve(
 
 
 @og.op
+def long_filter(x: Sequences, taps: Annotated[og.Float, "n tap"]) -> Sequences:
+    return og.silu(sum(tap * og.shift(x, "time", 5 - n) for n, tap in enumerate(og.unstack(taps, "tap"))))
+
+
+@og.op
 def clipped_totals(x: Steps) -> Steps:
     return og.relu(og.cumsum(x * x - 1, "time"))
 
@@ -145,6 +150,11 @@ CASES = {
         lambda x, taps: F.conv1d(F.pad(x, (2, 1)), taps[:, None], groups=3).tanh(),
         [(2, 3, 141), (3, 4)],
     ),
+    "long filter": (
+        long_filter,
+        lambda x, taps: F.silu(F.conv1d(x.mT, taps[:, None], padding=5, groups=12)).mT,
+        [(2, 21, 12), (12, 11)],
+    ),
     "clipped totals": (clipped_totals, lambda x: (x * x - 1).cumsum(1).relu(), [(5, 101)]),
     "clipped states": (clipped_states, lambda a, x: _states(a.sigmoid(), x).relu(), [(2, 70, 3), (2, 70, 3)]),
     "toggled": (toggled, _toggled, [(3, 70)]),
@@ -174,7 +184,7 @@ def test_a_few_terms_have_the_bits_that_they_have_among_zeros(groups):
         assert_same_bits(*(gate.vjp(shared, x)[1](x)["shared"] for x in (few, gates)))
 
 
-@pytest.mark.parametrize("length", [5, 32, 33, 128])
+@pytest.mark.parametrize("length", [3, 32, 33, 128])
 def test_a_short_running_sum_has_the_same_bits_when_it_is_padded(length):
     x, dy = np.zeros((2, 7, 200), np.float32)
     x[:, :length], dy[:, :length] = np.random.default_rng(0).standard_normal((2, 7, length))
@@ -182,6 +192,35 @@ def test_a_short_running_sum_has_the_same_bits_when_it_is_padded(length):
     (y, pullback), (short, short_pullback) = clipped_totals.vjp(x), clipped_totals.vjp(x[:, :length])
     assert_same_bits(short, y[:, :length].copy())
     assert np.array_equal(short_pullback(dy[:, :length])["x"], pullback(dy)["x"][:, :length])
+
+
+@pytest.mark.parametrize("length", [3, 30, 100])
+def test_a_short_affine_scan_has_the_same_bits_when_it_is_padded(length):
+    @og.op
+    def returns(decay: Steps, x: Steps) -> Steps:
+        return og.scan(lambda h, now: (now[0] * h + now[1],) * 2, 0.0, (decay, x), "time")[1]
+
+    decay, x, dy = np.zeros((3, 7, 200), np.float32)
+    decay[:, :length], x[:, :length], dy[:, :length] = np.random.default_rng(0).standard_normal((3, 7, length))
+    assert kernels(returns, x=x).isdisjoint(kernels(returns, x=x[:, :length]))
+    (y, pullback), (short, short_pullback) = returns.vjp(decay, x), returns.vjp(decay[:, :length], x[:, :length])
+    assert_same_bits(short, y[:, :length].copy())
+    assert np.array_equal(short_pullback(dy[:, :length])["x"], pullback(dy)["x"][:, :length])
+
+
+def test_a_long_filters_backward_stores_one_cotangent_for_all_taps():
+    assert long_filter.specialize(x="f32[32,1000,512]", tap=31).cost().peak_bytes < 1.5 * 4 * 32 * 1000 * 512
+
+
+@pytest.mark.parametrize("length", [3, 20, 100])
+def test_a_short_row_keeps_the_threads_of_a_wide_row_beside_it(length):
+    @og.op(dynamic=["time"], static=["n"])
+    def rescale(gains: Steps, x: Annotated[og.Float, "batch n"]) -> Annotated[og.Float, "batch n"]:
+        return x * og.sum(gains, "time") * og.sum(x, "n")
+
+    rng = np.random.default_rng(0)
+    gains, x = rng.standard_normal((9, length), np.float32), rng.standard_normal((9, 64), np.float32)
+    assert_matches(rescale, lambda gains, x: x * gains.sum(1, True) * x.sum(1, True), gains, x, tolerance=1e-5)
 
 
 def test_a_rows_scatter_has_the_same_bits_in_any_batch():
@@ -209,7 +248,7 @@ def test_the_estimate_is_near_the_time_of_the_least_bytes(op, signature, megabyt
 
 
 def test_a_few_logits_of_each_row_cost_no_more_products_or_memory_than_one():
-    signature = {"x": "bf16[16384,2048]", "head": "bf16[151936,2048]", "ids": "i64[16384,64]"}
+    signature = {"x": "bf16[16384,2048]", "head": "bf16[151936,2048]", "ids": "i64[16384,600]"}
     cost = distil.specialize(**signature).cost()
     assert cost.product_flops == {"bfloat16": 3 * 2 * 16384 * 2048 * 151936} and cost.peak_bytes < 3 * 2**30
-    assert sampled.specialize(**signature).cost().product_flops == {}
+    assert sampled.specialize(**signature | {"ids": "i64[16384,64]"}).cost().product_flops == {}
