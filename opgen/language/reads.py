@@ -130,8 +130,8 @@ def cached_objects(function: Any, _: None) -> tuple[Any, ...]:
     else:  # the results stand beside a table of links
         links = [id(table) for table in tables if type(next(iter(table.values()))).__name__ == "_lru_list_elem"]
         held = [each for each in held if id(each) not in links and function.cache_info().currsize]
-    mutable = (x for x in held if isinstance(x, dict | list | set) or _variables(x) or slots(type(x)))
-    return tuple(sorted((x for x in mutable if not isinstance(x, type | types.FunctionType)), key=id))
+    mutable = (x for x in held if isinstance(x, dict | list | set) or _variables(x) or hasattr(x, "__slots__"))
+    return tuple(sorted((x for x in mutable if not isinstance(x, type | tuple | types.FunctionType)), key=id))
 
 
 def _is_getter(value: Any) -> bool:

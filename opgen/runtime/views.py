@@ -13,6 +13,7 @@ from opgen.ir import dtypes
 from opgen.ir.nodes import Axes, Axis, Op, volume
 from opgen.language.trace import Place, Trace
 from opgen.passes import tuning
+from opgen.passes.factors import factor_reshapes
 from opgen.passes.spread import Spreader
 from opgen.runtime.arrays import adapter_of
 from opgen.runtime.binding import Arguments
@@ -52,11 +53,12 @@ def _is_innermost(function: Function, axis: Axis) -> bool:
 
 def _keeps_order(arguments: Arguments, function: Function, axis: Axis, innermost: bool) -> bool:
     """Whether each sum of floats along this axis, in the forward or for a gradient, is one that is spread over rows."""
-    reductions = (node for node in function.graph.nodes() if node.op is Op.REDUCE and axis in node.over)
+    graph = factor_reshapes(function.graph)
+    reductions = (node for node in graph.nodes() if node.op is Op.REDUCE and axis in node.over)
     sums: list[tuple[Axes, Collection[Axis]]] = [(n.over, n.axes) for n in reductions if dtypes.is_float(n.dtype)]
-    sums += [((axis,), port.axes) for port in function.inputs if port.differentiable and axis not in port.axes]
+    sums += [((axis,), port.axes) for port in graph.inputs if port.differentiable and axis not in port.axes]
     sums += [((axis,), ()) for scalar in arguments.scalars.values() if adapter_of(scalar)]
-    spreader = Spreader(function.graph)
+    spreader = Spreader(graph)
     return all(
         not innermost and axis in spreader.across(over, kept) and volume(kept, run_time=1) <= tuning.WIDEST_PARTIAL
         for over, kept in sums

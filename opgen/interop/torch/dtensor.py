@@ -98,7 +98,9 @@ def _local(array: Any, partial: Sequence[bool]) -> Any:
 def _total(part: Any, mesh: Any, partial: Sequence[bool]) -> Any:
     """The sum along the `partial` dimensions of the mesh. Along the others it is only called replicated."""
     parts = DTensor.from_local(part, mesh, [Partial() if p else Replicate() for p in partial])
-    return parts.redistribute(placements=[Replicate()] * mesh.ndim)
+    whole = parts.redistribute(placements=[Replicate()] * mesh.ndim)
+    # The backward of `from_local` adds up the ranks' partial gradients. That of `redistribute` does so only from 2.11.
+    return DTensor.from_local(whole.to_local(), mesh)
 
 
 def _mesh_of(arguments: Arguments) -> Any:

@@ -66,7 +66,7 @@ def test_the_disk_cache_is_keyed_by_text_target_flags_and_version(tmp_path, monk
         nvrtc.compile_source(source + " ", "sm_90")
         monkeypatch.setattr(nvrtc, "FLAGS", (*nvrtc.FLAGS, "-DFLAG"))
         nvrtc.compile_source(source, "sm_90", "flags.cu")
-        monkeypatch.setattr(binding, "getVersion", lambda: (major, minor + 1))
+        monkeypatch.setattr(binding, "getVersion", lambda: (major, minor - 1))
         nvrtc.compile_source(source, "sm_90", "version.cu")
     assert len(compiles) == 5
 

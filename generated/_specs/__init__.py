@@ -1,1 +1,0 @@
-"""The specs as they were when this package was generated."""
