@@ -110,7 +110,7 @@ def _other_columns(kernel: Kernel, placement: Placement) -> Alternative | None:
             if possible
             else None
         )
-    if wide.static or warps * tuning.NARROW_LANES <= tuning.WARP:
+    if wide.static or warps * tuning.NARROW_LANES < tuning.WARP:
         return None
     narrow = dataclasses.replace(
         placement,
