@@ -4,6 +4,7 @@ import json
 import random
 import re
 from pathlib import Path
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -16,6 +17,7 @@ import ptx
 from opgen import generated
 from opgen.checking import check as checking
 from opgen.packages.opening import INCLUDE
+from opgen.runtime import steps
 
 FOLDER = Path(generated.__file__).parent
 OPS = json.loads((FOLDER / "opgen.json").read_text())["ops"]
@@ -23,9 +25,14 @@ FUZZED = 4
 # Sizes at which a launch takes its other kernel.
 OTHER_SIZES = {
     "dense": [{"fan_out": 67}],
-    "rope": [{"batch": 20, "head": 8, "time": 1}, {"batch": 1, "head": 3, "time": 5}],
+    "rope": [{"batch": 1, "head": 3, "time": 5}],
     "linear_scan": [{"batch": 2, "time": 1027, "feature": 3}],
     **{f"sequence_{name}": [{"feature": 3}, {"feature": 67}] for name in ("mask", "reverse", "last")},
+}
+# A launch's first kernel may be for sizes that would take minutes here. It is right at any, so it is forced at these.
+FORCED_SIZES = {
+    "rope": {"batch": 2, "head": 70, "time": 1},
+    **{name: {"batch": 2, "time": 2} for name in ("gru", "lstm")},
 }
 
 
@@ -43,6 +50,9 @@ def test_every_shipped_kernel_matches_the_reference(name):
     executed = [each for example in op.examples for each in check(op, **example)]
     for sizes in OTHER_SIZES.get(name, ()):
         executed += [each for example in op.examples for each in check(op, **example | sizes)]
+    if name in FORCED_SIZES:
+        with mock.patch.object(steps, "_holds", lambda when, plan: False):
+            executed += [each for example in op.examples for each in check(op, **example | FORCED_SIZES[name])]
     if op.specialize(**op.examples[0]).plan.chunked:
         with og.config(workspace=2**14):
             executed += check(op, **op.examples[0])
