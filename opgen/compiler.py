@@ -21,6 +21,7 @@ from opgen.lower.statements import KernelCode
 from opgen.passes import (
     arithmetic,
     blocks,
+    carries,
     chunks,
     cut,
     factors,
@@ -126,7 +127,7 @@ def differentiate(state: State) -> State:
     """The forward saves values for the backward from every cotangent, though the one that runs may have fewer."""
     forward, (fullest, backward) = state.graphs["forward"], (state.variant.saves_for, state.variant.backward)
     wanted = {"fullest backward": fullest if fullest != backward else None, "backward": backward}
-    derived = {role: derive(forward, [vjp]) for role, vjp in wanted.items() if vjp}
+    derived = {role: carries.separate_carries(derive(forward, [vjp])) for role, vjp in wanted.items() if vjp}
     return dataclasses.replace(state, graphs={"forward": forward, **derived})
 
 
@@ -242,6 +243,7 @@ PASSES: tuple[Pass, ...] = (
     _on_each_graph(gathers.join_gathers),
     _on_each_graph(algebra.simplify),
     transform,
+    _on_each_graph(carries.separate_carries),
     differentiate,
     # Before the cut, so that whatever the backward recomputes has the forward's bits
     _on_all_graphs(arithmetic.choose_instructions),

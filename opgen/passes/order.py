@@ -52,10 +52,10 @@ class AxisOrder:
 
 
 def _rows_of_products(nodes: Sequence[Node]) -> Iterator[Axes]:
-    """Where no port decides, a softmax or a ranking of a product's result should run along memory."""
+    """Where no port decides, a softmax, a ranking or a gather of a product's result should run along memory."""
     products = {node.axes for node in nodes if node.op is Op.DOT}
     for node in nodes:
-        along_rows = node.op in (Op.TOP_K, Op.ARGSORT) or (node.op is Op.REDUCE and node.attr == "peak")
+        along_rows = node.op in (Op.TOP_K, Op.ARGSORT, Op.GATHER) or (node.op is Op.REDUCE and node.attr == "peak")
         if along_rows and node.args[0].axes in products:
             yield from itertools.product(ordered(node.args[0].axes.difference(node.over)), node.over)
 

@@ -436,10 +436,24 @@ class SpecWriter:
         if kind == "state" and (time := self.axis_of(Variable("", tuple(rest)))):
             v = self.float_input([*rest, out])
             cell = self.random.choice(("0.5 * h + k * v", "og.sigmoid(k) * h + k * v", "og.tanh(h + k * v)"))
+            if self.random.random() < 0.3:
+                cell = f"og.where(v > 1.1, 0, {cell})"
             step = f"lambda h, kv: (lambda k, v: (lambda new: (new, og.dot(new, k, {axis!r})))({cell}))(*kv)"
             lengths = self.int_input(self.some(self.without(x, axis, time)), 0, self.sizes[time] + 1).name
             options = f"{self.random.choice((lengths, None))}, {self.random.random() < 0.4}"
-            self.lines.append(f"state = og.scan({step}, 0.25, ({x.name}, {v.name}), {time!r}, {options})")
+            if self.random.random() < 0.3:  # with a small carry that scales the large one's keys
+                inner, step = (
+                    step,
+                    "lambda c, kv: (lambda n: (lambda h, y: ((h, n), y))(*step(c[0], (n * kv[0], kv[1]))))",
+                )
+                self.lines.append(f"step = {inner}")
+                step += "(0.5 * c[1] + og.tanh(kv[0]))"
+                self.lines.append(
+                    f"(last, _), ys = og.scan({step}, (0.25, 0.5), ({x.name}, {v.name}), {time!r}, {options})"
+                )
+                self.lines.append("state = last, ys")
+            else:
+                self.lines.append(f"state = og.scan({step}, 0.25, ({x.name}, {v.name}), {time!r}, {options})")
             self.define("state[0]", [*self.without(x, time), out])
             self.define("state[1]", v.axes)
             return
