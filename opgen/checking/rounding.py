@@ -17,7 +17,7 @@ import numpy as np
 from opgen.ir import activity, build, dtypes
 from opgen.ir.evaluate import Evaluator, Value
 from opgen.ir.graph import Graph, Port
-from opgen.ir.nodes import COMPARISONS, Axes, Node, Op, ordered, walk
+from opgen.ir.nodes import COMPARISONS, Axes, Node, Op, ordered, volume, walk
 from opgen.runtime import reference
 
 PAIRS = 4  # of runs with opposite errors, so that a near tie tips in one of the two
@@ -68,7 +68,7 @@ class _Rounded(Evaluator):
         return Value(np.asarray(value.array * (1 + self.error * noise)), value.axes)
 
     def _node(self, node: Node, args: list[Value]) -> Value:
-        sums = _accumulates(node)
+        sums = _accumulates(node) and not (node.op is Op.REDUCE and volume(node.over) == 1)
         if node.on_host or not dtypes.is_float(node.dtype) or not (sums or node.op in _ARITHMETIC | _FUNCTIONS):
             return super()._node(node, args)
         # Arithmetic takes its operands as they are, but for a constant or a scalar, which is rounded on the way in.
