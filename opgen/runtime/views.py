@@ -54,13 +54,17 @@ def _is_innermost(function: Function, axis: Axis) -> bool:
 def _keeps_order(arguments: Arguments, function: Function, axis: Axis, innermost: bool) -> bool:
     """Whether each sum of floats along this axis, in the forward or for a gradient, is one that is spread over rows."""
     graph = factor_reshapes(function.graph)
-    reductions = (node for node in graph.nodes() if node.op is Op.REDUCE and axis in node.over)
+    reductions = (node for node in graph.nodes() if node.op in (Op.REDUCE, Op.SCATTER) and axis in node.over)
     sums: list[tuple[Axes, Collection[Axis]]] = [(n.over, n.axes) for n in reductions if dtypes.is_float(n.dtype)]
     sums += [((axis,), port.axes) for port in graph.inputs if port.differentiable and axis not in port.axes]
     sums += [((axis,), ()) for scalar in arguments.scalars.values() if adapter_of(scalar)]
-    spreader = Spreader(graph)
+    spreader, rows = Spreader(graph), [set(port.axes) for port in graph.inputs + graph.outputs if axis in port.axes]
+    if sums and (innermost or any(node.op is Op.SCATTER and axis in node.over for node in graph.nodes())):
+        return False
     return all(
-        not innermost and axis in spreader.across(over, kept) and volume(kept, run_time=1) <= tuning.WIDEST_PARTIAL
+        axis in spreader.across(over, kept)
+        and volume(kept, run_time=1) <= tuning.WIDEST_PARTIAL
+        and any(row.issuperset(kept) for row in rows)  # else the layout would depend on which array seems the larger
         for over, kept in sums
     )
 

@@ -282,7 +282,11 @@ class _Placer:
         vector, roles = self.wide_vector, self.roles
         others = set(roles.spread if axis in roles.spread else roles.rows) - {axis}
         if vector == 1 and not axis.static:
-            shifted = self._vector(axis) == 1 and all(node.op is Op.PARTIAL for node in self.kernel.heavy)
+            moved = (
+                access for access in self.kernel.loads.values() if access.indices and axis in access.indices[-1].axes
+            )
+            shifted = self._vector(axis) == 1 and any(not access.along(len(access.indices) - 1) for access in moved)
+            shifted = shifted and all(node.op is Op.PARTIAL for node in self.kernel.heavy)
             steps = min(tuning.SINGLE_STEPS, self.most_steps)
             return Place(steps=steps, lanes=tuning.WARP) if shifted and others and not threaded else Place()
         each = sum(axis in node.axes for node in self.kernel.nodes)
