@@ -1,7 +1,9 @@
 """Gives the whole run throwaway caches and a CUDA device: a real GPU if there is one, and otherwise the stand-in."""
 
+import importlib
 import os
 import shlex
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -44,6 +46,8 @@ def quick_builds(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch
     """The simulator's own tests, the fuzzer and the examples that train get kernels as a user does."""
     optimized = request.path.parent.name in ("simulator", "fuzz") or request.path.stem == "test_training_examples"
     if not optimized and (compiler := host_compiler.find()):
+        if "torch" in sys.modules:  # Inductor reads CXX when it is imported, and takes no command with arguments
+            importlib.import_module("torch._inductor.config")
         script = Path(__file__).with_name("quick_build.sh")
         monkeypatch.setenv("CXX", shlex.join(["/bin/sh", str(script), *compiler.command]))
 
