@@ -146,9 +146,7 @@ class _AsWritten(_Rounded):
             self._means.add(node)
         elif node.op is Op.SUB and node.args[1] in self._means:
             # The bare chain rule cancels a mean's rounding error out of a gradient. No kernel, or PyTorch, does.
-            mean = args[1].along(value.axes)
-            noise = _hashed(array, self.seed) + _hashed(mean, self.seed)  # all elements share the second part
-            array = array + (array != 0) * self.error * mean * noise / 2
+            array = array + (array != 0) * self.error * args[1].along(value.axes) * _hashed(array, self.seed)
         if self.error and node.dtype == "float64" and node.op in (Op.MUL, Op.DIV):
             # The reference has no more range than the formula here, so past that range nothing is known.
             a, b = (np.abs(arg.along(value.axes)) for arg in args)
