@@ -1,6 +1,7 @@
 """Where an op's random key comes from: its argument, a scope, a framework, or the default generator."""
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -36,9 +37,7 @@ class Generator:
         """The next key. Where a PyTorch checkpoint recomputes, it is the key that the forward got."""
         if "torch.utils.checkpoint" not in sys.modules:
             return self._advance()
-        from opgen.interop.torch import checkpoints as torch_checkpoints
-
-        return torch_checkpoints.direct_key(self._advance)
+        return _checkpoints().direct_key(self._advance)
 
     def _advance(self) -> Key:
         with _lock:
@@ -117,6 +116,14 @@ def _start_process() -> None:
 _start_process()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_process)
+
+
+@functools.cache
+def _checkpoints() -> Any:
+    """An import statement would take a tenth of a warm call."""
+    from opgen.interop.torch import checkpoints
+
+    return checkpoints
 
 
 def key_of(given: Any, adapter: Adapter, arrays: Sequence[Any]) -> Any:

@@ -96,7 +96,7 @@ def public_names(owner: Any, _: None) -> tuple[str, ...]:
 
 
 def contents(owner: Any, _: None) -> tuple[Any, ...]:
-    return (*owner.keys(), *owner.values()) if isinstance(owner, Mapping) else tuple(owner)
+    return (*owner.keys(), *owner.values()) if isinstance(owner, (dict, Mapping)) else tuple(owner)
 
 
 def data(owner: Any, _: None) -> tuple[Any, ...]:
