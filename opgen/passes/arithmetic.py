@@ -38,7 +38,7 @@ def fragile(roots: Iterable[Node], *, maxima: bool) -> set[Node]:
         for node in walk(roots)
         if (node.op in _JUMPS and not any(arg.op is Op.CONST and math.isinf(arg.attr) for arg in node.args))
         or (node.op is Op.CAST and not dtypes.is_float(node.dtype))
-        or (maxima and node.op is Op.REDUCE and node.attr in ("max", "min", "peak"))
+        or (maxima and node.op in (Op.REDUCE, Op.SCATTER) and node.attr in ("max", "min", "peak"))
     ]
     return set(walk(arg for node in jumps for arg in node.args))
 

@@ -72,3 +72,15 @@ def test_it_passes_its_check_at_ties():
     x = RNG.integers(-3, 0, (5, 60)).astype(float)
     report = og.check(in_rows, inputs={"x": x}, size=40)
     assert ("dx", "differences") in {(each.name, each.against) for each in report.comparisons}
+
+
+def test_the_winner_of_a_short_product_is_found_again_in_the_backward():
+    @og.op
+    def best(x: Annotated[og.Float, "... n"], ids: Annotated[og.Int, "..."]) -> Annotated[og.Float, "n"]:
+        return og.scatter_max(og.prod(1 + 0.2 * og.tanh(og.shift(x, "n", -2)), "n"), ids, ..., "n")
+
+    x, ids = np.random.default_rng(0).standard_normal((16, 16), np.float32), np.arange(16)
+    twin = torch.tensor(x, dtype=torch.float64, requires_grad=True)
+    (1 + 0.2 * twin[:, 2:].tanh()).prod(1).sum().backward()
+    np.testing.assert_allclose(best.vjp(x, ids)[1](np.ones(16, np.float32))["x"], twin.grad, atol=1e-6)
+    assert any(isinstance(buffer.shape[0], str) for buffer in best.specialize(x=x).plan.forward.saved)
