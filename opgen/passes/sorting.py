@@ -52,6 +52,7 @@ class _Runs:
     def __init__(self, scatter: Node, ids: Node, targets: Axes, names: Names) -> None:
         self.scatter, self.names = scatter, names
         self.batch = ordered(scatter.args[1].axes.difference(scatter.over))
+        self.origin = build.mul(build.iota(*self.batch), build.size(scatter.over))  # of a batch's first entry
         keys = build.add(build.mul(build.iota(*self.batch), build.size(targets)), ids)
         self.order, self.begin, self.end = _sort(keys, self.batch + scatter.over, self.batch + targets, names)
         self.member = Axis("member", str(_product(scatter.over)), Kind.ENTRIES)
@@ -60,8 +61,10 @@ class _Runs:
         """x of the entry that the sort has put at a position."""
         entry = build.lookup(self.order, {self.order.into[0]: position})
         self.names.setdefault(entry, "entry")
-        indices = build.unflatten(entry, self.order.over)
-        return index(x, {axis: indices[axis] for axis in self.scatter.over})
+        if self.batch:  # which the sort keeps in place, so no division has to find it
+            entry = build.clamp(build.sub(entry, self.origin), self.scatter.over)
+            self.names.setdefault(entry, "own_entry")
+        return index(x, build.unflatten(entry, self.scatter.over))
 
     def reduce(self, term: Node, count: Node, member: Axis) -> Node:
         self.names.setdefault(count, f"n_{readable(member.name)}s")
@@ -96,7 +99,7 @@ def _in_pieces(node: Node, names: Names) -> Node:
     entries = volume(node.over, run_time=2**31)
     short = runs.batch and entries <= tuning.LONGEST_SEGMENT
     lengths = [length for length in tuning.SEGMENT_PIECES if entries > 4 * length and not short]
-    origin = build.mul(build.iota(*runs.batch), count_of_all if lengths else 0)
+    origin = runs.origin if lengths else build.const(0, "int64")
     begin, end = (build.apply(Op.MAXIMUM, build.sub(side, origin), 0) for side in (runs.begin, runs.end))
 
     def at(value: Node, position: Node) -> Node:

@@ -107,3 +107,4 @@ def test_a_sample_does_not_visit_whole_rows():
         return sum(step.instructions for step in sample.specialize(x=f"f32[4, 8, 64, {width}]", **points).cost().steps)
 
     assert instructions(256) < 1.5 * instructions(16)
+    assert instructions(1024) < 1.2e9  # with few entries for each target, most of the work is in the targets' loops
