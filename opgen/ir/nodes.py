@@ -59,6 +59,11 @@ def volume(axes: Iterable[Axis], run_time: int = 1024) -> int:
     return math.prod(axis.length if axis.static else run_time for axis in axes)
 
 
+def joint_size(axes: Axes) -> int | str:
+    """The size of one axis that stands for all of these."""
+    return volume(axes) if all(axis.static for axis in axes) else " * ".join(str(axis.size) for axis in axes)
+
+
 def fresh(axis: Axis, taken: Container[Axis]) -> Axis:
     """An axis of the same size that is not in `taken`. No spec can write its name."""
     while axis in taken:

@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,6 +57,11 @@ class Count:
     per: int = 1
     most: int | None = None
     plus: int = 0
+
+    @classmethod
+    def of(cls, sizes: Iterable[Size]) -> "Count":
+        """The product of some sizes."""
+        return cls(tuple((size, 1) for size in sizes))
 
     @classmethod
     def of_ceiling(cls, text: str) -> "Count":

@@ -93,11 +93,6 @@ def _only_computes(loop: For) -> bool:
     return all(isinstance(part, Assign | If) or (isinstance(part, For) and part.unroll) for part in statements)
 
 
-def _assigned(root: object) -> set[Var]:
-    targets = (part.target for part in parts(root) if isinstance(part, Assign))
-    return {target.array if isinstance(target, Item) else target for target in targets}
-
-
 def _partner(before: list[Statement], loop: For) -> int | None:
     """Where the loop stands that `loop` can join, if whatever lies between the two can move above that one."""
     for at in reversed(range(len(before))):
@@ -106,7 +101,7 @@ def _partner(before: list[Statement], loop: For) -> int | None:
             return None
         if isinstance(other, For) and _only_computes(other):
             between = set(variables(before[at + 1 :]))
-            alike = _header(other) == _header(loop) and between.isdisjoint(_assigned(other))
+            alike = _header(other) == _header(loop) and between.isdisjoint(written(other))
             return at if alike and _independent(other, loop) else None
         if not _can_move_up(other):
             return None
@@ -125,7 +120,7 @@ def _can_move_up(statement: Statement) -> bool:
 def _independent(first: For, second: For) -> bool:
     """Whether an array that one loop writes and the other uses is indexed by the loop's variable throughout."""
     mentioned = [set(variables(loop.body)) for loop in (first, second)]
-    for array in (_assigned(first) & mentioned[1]) | (_assigned(second) & mentioned[0]):
+    for array in (written(first) & mentioned[1]) | (written(second) & mentioned[0]):
         places = {
             item.indices.index(loop.var) if loop.var in item.indices else None
             for loop in (first, second)

@@ -99,7 +99,7 @@ class PlanWriter:
         if isinstance(step, Sort):
             shapes = {memory.name: memory.shape for memory in self.schedule.temporaries}
             if isinstance(size := shapes[step.order][0], str) and shapes[step.order] != shapes[step.keys]:
-                self.sizes[size] = Count(tuple((factor, 1) for factor in shapes[step.keys]))
+                self.sizes[size] = Count.of(shapes[step.keys])
             self._count_entries(shapes[step.keys])
         else:
             self._may_alias(number, [step.result.buffer], ())
@@ -111,7 +111,7 @@ class PlanWriter:
         for factors in (keys[start:] for start in range(len(keys))):
             size = " * ".join(map(str, factors))
             if size in used and len(factors) > 1:
-                self.sizes[size] = Count(tuple((factor, 1) for factor in factors))
+                self.sizes[size] = Count.of(factors)
             pieces = {str(ceiling(size, length)): Count(((size, length),)) for length in tuning.SEGMENT_PIECES}
             self.sizes |= {name: count for name, count in pieces.items() if name in used}
 

@@ -6,21 +6,17 @@ from collections.abc import Callable, Mapping
 from opgen.ir import build, dtypes
 from opgen.ir.graph import Names
 from opgen.ir.naming import readable
-from opgen.ir.nodes import Axes, Axis, Kind, Node, Op, make, ordered, volume
-from opgen.ir.plan import Size, ceiling
+from opgen.ir.nodes import Axes, Axis, Kind, Node, Op, joint_size, make, ordered, volume
+from opgen.ir.plan import ceiling
 from opgen.passes import tuning
 from opgen.passes.indexing import index
 
 Terms = Callable[[Node], Node]  # from a position to the term there
 
 
-def _product(axes: Axes) -> Size:
-    return volume(axes) if all(axis.static for axis in axes) else " * ".join(str(axis.size) for axis in axes)
-
-
 def _sort(keys: Node, entries: Axes, targets: Axes, names: Names) -> tuple[Node, ...]:
     """The entries in the order of their keys, and where each target's run begins and ends in that order."""
-    entry = Axis("entry", _product(entries), Kind.ENTRIES)
+    entry = Axis("entry", joint_size(entries), Kind.ENTRIES)
     order = make(Op.SORT, (keys,), "int64", targets, entries, (entry,), (0, 2**62))
     begin, end = build.runs(order)
     names.update({keys: "keys", order: "order", begin: "begin", end: "end"})
@@ -55,7 +51,7 @@ class _Runs:
         self.origin = build.mul(build.iota(*self.batch), build.size(scatter.over))  # of a batch's first entry
         keys = build.add(build.mul(build.iota(*self.batch), build.size(targets)), ids)
         self.order, self.begin, self.end = _sort(keys, self.batch + scatter.over, self.batch + targets, names)
-        self.member = Axis("member", str(_product(scatter.over)), Kind.ENTRIES)
+        self.member = Axis("member", str(joint_size(scatter.over)), Kind.ENTRIES)
 
     def at(self, x: Node, position: Node) -> Node:
         """x of the entry that the sort has put at a position."""
@@ -107,7 +103,7 @@ def _in_pieces(node: Node, names: Names) -> Node:
 
     def pieces(terms: Terms, count: int, length: int, member: Axis, word: str) -> tuple[Node, Axis]:
         """The sum of each `count` terms, which are `length` entries, if those all have one target."""
-        piece = Axis(word, ceiling(_product(node.over), length), Kind.ENTRIES)
+        piece = Axis(word, ceiling(joint_size(node.over), length), Kind.ENTRIES)
         start, last = build.mul(build.iota(piece), length), build.sub(count_of_all, 1)
         stop = build.add(start, length - 1)
         ends = (at(ids, build.apply(Op.MINIMUM, position, last)) for position in (start, stop))

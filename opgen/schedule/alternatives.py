@@ -7,7 +7,7 @@ from typing import NamedTuple
 from opgen.ir import build
 from opgen.ir.graph import Names, inherit
 from opgen.ir.naming import readable
-from opgen.ir.nodes import POINTWISE, Axes, Axis, Kind, Node, Op, volume
+from opgen.ir.nodes import POINTWISE, Axes, Axis, Kind, Node, Op, joint_size, volume
 from opgen.ir.plan import Count, When
 from opgen.passes import tuning
 from opgen.passes.order import AxisOrder
@@ -29,7 +29,7 @@ class Alternative(NamedTuple):
 
 
 def _count(axes: Iterable[Axis]) -> Count:
-    return Count(tuple((axis.size, 1) for axis in axes))
+    return Count.of(axis.size for axis in axes)
 
 
 def find(kernel: Kernel, placement: Placement, order: AxisOrder, names: Names) -> list[Alternative]:
@@ -185,7 +185,7 @@ def _flattened(kernel: Kernel, placement: Placement, order: AxisOrder, names: Na
     if last.static and (last.length % 4 == 0 or last.length >= tuning.SHORT_ROW):
         return None
     axes = kernel.stores[0].memory.axes
-    size = volume(axes) if all(axis.static for axis in axes) else " * ".join(str(axis.size) for axis in axes)
+    size = joint_size(axes)
     flat = Axis("element", size, Kind.ENTRIES)
     at, rest = {}, build.iota(flat)
     for axis in reversed(axes[1:]):
