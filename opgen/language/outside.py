@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 from opgen.errors import SpecError
-from opgen.language.reads import is_library_module
+from opgen.language.survey import is_library_module
 
 _DRAW = "Draw with og.uniform or og.normal. For fixed numbers, make a seeded generator inside the spec."
 _PASS = "Read it outside the spec, and pass the value as a parameter or keep it in a global."

@@ -8,7 +8,7 @@ import torch
 from opgen.errors import ArgumentError
 from opgen.generated import dense
 from opgen.language.annotations import Accepts, Float
-from opgen.language.reads import slots
+from opgen.language.survey import slots
 from opgen.nn.casting import autocast
 from opgen.specs.activations import Activation
 from opgen.support import containers

@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 
 from opgen.language import annotations, reads
-from opgen.language.reads import MISSING, Read, Survey
+from opgen.language.reads import MISSING, Read
+from opgen.language.survey import Survey
 from opgen.runtime.binding import Arguments
 from opgen.runtime.describe import without_address
 from opgen.support import containers

@@ -12,8 +12,9 @@ from opgen.errors import ArgumentError, suggest
 from opgen.ir import dtypes
 from opgen.language import annotations
 from opgen.language.annotations import MAX_AXIS, Accepts, TensorType
-from opgen.language.reads import ATOMS, Held
+from opgen.language.reads import ATOMS
 from opgen.language.spec import ScalarLeaf, Spec, TensorLeaf
+from opgen.language.survey import Held
 from opgen.runtime.arrays import SYMBOLIC, Adapter, Device, Shape, adapter_module, adapter_of
 from opgen.support import containers
 

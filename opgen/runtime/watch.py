@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from typing import Any
 
 from opgen.language import outside, reads
-from opgen.language.reads import MISSING, Held, Read, Survey
+from opgen.language.reads import MISSING, Read
+from opgen.language.survey import Held, Survey, slots
 from opgen.support import containers, forks
 
 _PLAIN_FIELDS = ("cell_contents", "__code__", "__defaults__")
@@ -123,5 +124,5 @@ def _has_state(held: Held, names: Collection[str]) -> bool:
     cls: type = type(value)
     if not held.taken_apart:
         return not isinstance(value, enum.Enum | type)
-    others = reads.slots(cls).union(getattr(value, "__dict__", ())).difference(containers.field_names(cls) or ())
+    others = slots(cls).union(getattr(value, "__dict__", ())).difference(containers.field_names(cls) or ())
     return hasattr(value, "default_factory") or bool(others and ("*" in names or not others.isdisjoint(names)))

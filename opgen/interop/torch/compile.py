@@ -24,7 +24,7 @@ from opgen import options, random
 from opgen.errors import ArgumentError
 from opgen.interop.torch import assignments
 from opgen.ir.keys import Key
-from opgen.language.reads import Held, Survey, slots
+from opgen.language.survey import Held, Survey, slots
 from opgen.ops import Op
 from opgen.runtime.arrays import SYMBOLIC, Adapter, adapter_module, register
 from opgen.runtime.targets import check_apart
